@@ -1,0 +1,69 @@
+"""Launch, chat with, watch and serve open language models from a notebook."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from workbench.api.launch import launch
+    from workbench.api.model import Model
+    from workbench.api.reply import Reply
+    from workbench.api.running import get, models
+    from workbench.api.stream import Stream
+    from workbench.server.endpoint import Endpoint, serve
+    from workbench.types.errors import WorkbenchError
+    from workbench.widgets.chat import chat
+    from workbench.widgets.dashboard import dashboard
+
+__version__ = "0.1.0"
+__all__ = [
+    "Endpoint",
+    "Model",
+    "Reply",
+    "Stream",
+    "WorkbenchError",
+    "chat",
+    "dashboard",
+    "get",
+    "launch",
+    "models",
+    "serve",
+]
+
+# Loaded on first use, so that %load_ext is instant and a worker imports no face.
+_HOMES = {
+    "Endpoint": "server.endpoint",
+    "Model": "api.model",
+    "Reply": "api.reply",
+    "Stream": "api.stream",
+    "WorkbenchError": "types.errors",
+    "chat": "widgets.chat",
+    "dashboard": "widgets.dashboard",
+    "get": "api.running",
+    "launch": "api.launch",
+    "models": "api.running",
+    "serve": "server.endpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(import_module(f"workbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    from workbench.kernel_ext import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    from workbench.kernel_ext import extension
+
+    extension.unload(shell)

@@ -1,0 +1,56 @@
+"""python -m workbench serve SOURCE"""
+
+import shlex
+import signal
+import sys
+import time
+
+import workbench
+from workbench.kernel_ext.commands import LAUNCH_FLAGS, SERVE_FLAGS
+from workbench.kernel_ext.flags import Words, describe_flags, in_flag_terms, parse
+from workbench.render.page import printable
+from workbench.types.errors import InputError, UnavailableError, WorkbenchError
+
+_FLAGS = [*SERVE_FLAGS, *LAUNCH_FLAGS]
+_USAGE = "python -m workbench serve SOURCE [FLAGS]"
+
+
+def _serve(argv: list[str]) -> None:
+    arguments, options = parse(Words(shlex.join(argv)), _FLAGS)
+    if len(arguments) != 2 or arguments[0] != "serve":
+        raise InputError(f"Use it as: {_USAGE}.", "--help lists the flags.")
+    # The port comes first: finding it busy after minutes of loading would waste them.
+    endpoint = workbench.serve(
+        **{flag.name: options.pop(flag.name) for flag in SERVE_FLAGS if flag.name in options}
+    )
+    try:
+        model = workbench.launch(arguments[1], **options)
+        print(printable(model._repr_mimebundle_()["text/plain"]))
+        print(f"Serving at {endpoint.url} (key: {endpoint._key_place})", flush=True)
+        while model.status == "ready":
+            time.sleep(0.2)
+        raise UnavailableError(str(model._deployment.problem))
+    finally:
+        endpoint.stop()
+
+
+def main(argv: list[str]) -> int:
+    if not argv or {"-h", "--help"} & set(argv):
+        print(f"{_USAGE}\n\nLaunch a model and serve it on an OpenAI endpoint.\n\n{describe_flags(_FLAGS)}")
+        return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _serve(argv)
+    except KeyboardInterrupt:
+        pass
+    except WorkbenchError as error:
+        message = in_flag_terms(error, _FLAGS) if isinstance(error, InputError) else error
+        print(printable(f"Workbench: {message}"), file=sys.stderr)
+        for model in workbench.models():  # there is no %llm logs to ask afterwards
+            print(printable(model.logs()), file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""The Python API. Magics, panels and the endpoint all go through it."""

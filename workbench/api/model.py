@@ -1,0 +1,105 @@
+"""The handle to a launched model."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+
+from workbench.api import frames
+from workbench.api.deployment import Deployment
+from workbench.api.reply import Reply
+from workbench.api.stream import Stream
+from workbench.render import cards
+from workbench.render.page import Bundle
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Prompt = str | Reply | Sequence[Any]
+
+
+class SamplingOptions(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    logprobs: bool | int | None
+    ignore_eos: bool
+
+
+class Model:
+    """A launched model. Any thread may use it, and requests made at the same time are batched."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+
+    @property
+    def name(self) -> str:
+        return self._deployment.name
+
+    @property
+    def status(self) -> Literal["loading", "ready", "failed", "stopped"]:
+        return self._deployment.status
+
+    @property
+    def pid(self) -> int | None:
+        """The process that holds the weights, while one does."""
+        return self._deployment.pid
+
+    def ask(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[SamplingOptions]) -> Reply:
+        """Answer a text or a list of messages, through the model's chat template.
+
+        Options: max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, presence_penalty,
+        frequency_penalty, logit_bias, seed, stop, logprobs, ignore_eos. Defaults are the model's own.
+        """
+        return self.stream(prompt, system=system, **options).reply
+
+    def stream(
+        self, prompt: Prompt, *, system: str | None = None, **options: Unpack[SamplingOptions]
+    ) -> Stream:
+        """Like `ask`, but returns as soon as the request is accepted."""
+        return Stream(self._deployment.chat(prompt, options, system=system, origin="python"))
+
+    def complete(self, prompt: str | Reply | Sequence[int], **options: Unpack[SamplingOptions]) -> Reply:
+        """Continue a text or a list of token ids, with no chat template. Takes the options of `ask`."""
+        return Stream(self._deployment.complete(prompt, options, origin="python")).reply
+
+    def requests(self) -> "pd.DataFrame":
+        """A row for each recent request, from any cell, panel or client."""
+        return frames.requests_frame(self._deployment.telemetry.snapshot().requests)
+
+    def steps(self) -> "pd.DataFrame":
+        """A row for each recent forward pass."""
+        return frames.steps_frame(self._deployment.telemetry.snapshot().steps)
+
+    def logs(self) -> str:
+        """The latest lines of the engine's log. They outlive a crash or a stop."""
+        return "\n".join(self._deployment.telemetry.snapshot(last=0).log)
+
+    def stop(self) -> None:
+        """End open requests with an error, and free the model's memory."""
+        self._deployment.stop()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {self.status}>"
+
+    def _repr_mimebundle_(self, **_: object) -> Bundle:
+        return model_card(self._deployment)
+
+
+def model_card(deployment: Deployment) -> Bundle:
+    info, status = deployment.info, deployment.status
+    if status != "ready" or info is None:
+        return cards.card(deployment.name, status, {}, [deployment.problem] if deployment.problem else [])
+    facts = cards.engine_facts(info)
+    if deployment.trial_speed:
+        facts["Speed"] = f"{deployment.trial_speed:.0f} tokens/s for one request"
+    facts["Runs"] = (
+        "in this process" if deployment.plan.in_kernel else f"in a worker, process {deployment.pid}"
+    )
+    return cards.card(deployment.name, status, facts, list(info.notes))

@@ -1,0 +1,89 @@
+"""An answer as it is being written."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from workbench.api.reply import Reply
+from workbench.engines.stream import EventStream
+from workbench.types.events import Delta, Event, Failed, Finished
+
+__all__ = ["EventStream", "Stream", "raise_if_failed", "reply_of", "text_of"]
+
+
+class Stream:
+    """Pieces of text, by `for` or `async for`. The request runs whether or not anyone reads it.
+
+    Leaving a loop early cancels it, and so does an interrupt.
+    """
+
+    def __init__(self, events: EventStream) -> None:
+        self._events = events
+        with self._cancel_if_interrupted():
+            raise_if_failed(events.read(0)[0])  # a refusal is raised here, before any streaming
+
+    def cancel(self) -> None:
+        """End the request now. `reply` keeps what was written."""
+        self._events.cancel()
+
+    @property
+    def reply(self) -> Reply:
+        """The whole answer. Waits for it."""
+        for _ in self:
+            pass
+        return reply_of(self._events.read(0))
+
+    def __iter__(self) -> Iterator[str]:
+        position = 0
+        with self._cancel_if_interrupted():
+            while events := self._events.read(position):
+                position += len(events)
+                yield from _pieces(events)
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        position = 0
+        with self._cancel_if_interrupted():
+            while events := await self._events.read_async(position):
+                position += len(events)
+                for piece in _pieces(events):
+                    yield piece
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __repr__(self) -> str:
+        return f"<Stream: {'ended' if self._events.ended else 'running'}>"
+
+    @contextmanager
+    def _cancel_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.cancel()
+            raise
+
+
+def _pieces(events: list[Event]) -> Iterator[str]:
+    for event in events:
+        raise_if_failed(event)
+        if isinstance(event, Delta) and event.text:
+            yield event.text
+
+
+def text_of(events: list[Event]) -> str:
+    return "".join(event.text for event in events if isinstance(event, Delta))
+
+
+def raise_if_failed(event: Event) -> None:
+    if isinstance(event, Failed):
+        raise event.failure.error()
+
+
+def reply_of(events: list[Event]) -> Reply:
+    """The reply of a stream that has ended."""
+    raise_if_failed(finished := events[-1])
+    assert isinstance(finished, Finished)
+    return Reply([event for event in events if isinstance(event, Delta)], finished)

@@ -1,0 +1,1 @@
+"""Everything that turns a Request into Events."""

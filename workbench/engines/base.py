@@ -1,0 +1,35 @@
+"""The one seam between the API and whatever runs a model."""
+
+from concurrent.futures import Future
+from typing import Protocol
+
+from workbench.engines.stream import EventStream
+from workbench.types.errors import Failure, UnavailableError
+from workbench.types.records import EngineInfo
+from workbench.types.requests import Request
+
+STOPPED = Failure.of(UnavailableError("The model was stopped.", "Launch it again to use it."))
+
+
+class Engine(Protocol):
+    """Built from a Plan and the Telemetry that it reports to. It loads in the background.
+
+    Any thread may call it.
+    """
+
+    loaded: Future[EngineInfo]
+    """Its capabilities and sizes once loaded, or the WorkbenchError that says why not."""
+
+    @property
+    def pid(self) -> int:
+        """The process that holds the weights."""
+
+    @property
+    def failure(self) -> Failure | None:
+        """Why it takes no more requests, if so."""
+
+    def submit(self, request: Request) -> EventStream:
+        """Call it once loaded. It never blocks or raises: a refusal is the first event of the stream."""
+
+    def close(self) -> None:
+        """Fail open requests and free the model. It may be called twice, or during loading."""

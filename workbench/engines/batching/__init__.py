@@ -1,0 +1,1 @@
+"""Continuous batching over any runner. It knows token counts, and no tensors."""

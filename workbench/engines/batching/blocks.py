@@ -1,0 +1,56 @@
+"""Which blocks of KV memory are free, and what became of the others."""
+
+import heapq
+from collections import Counter
+
+from workbench.types.records import Block
+
+FREE = Block("free")
+IDLE = Block("idle")
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int, block_tokens: int) -> None:
+        self.num_blocks = num_blocks
+        self.block_tokens = block_tokens
+        self._free = list(range(num_blocks))  # a heap: lowest first, so that untouched memory stays unmapped
+        self._blocks = [FREE] * num_blocks
+        self._counts = Counter({"free": num_blocks})
+        self._changes: dict[int, Block] = {}
+
+    @property
+    def num_available(self) -> int:
+        """Blocks that no sequence holds."""
+        return self._counts["free"] + self._counts["idle"]
+
+    @property
+    def num_used(self) -> int:
+        return self.num_blocks - self.num_available
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_tokens)
+
+    def take(self, owner: str) -> int:
+        index = heapq.heappop(self._free)
+        self.mark(index, Block("owned", owner))
+        return index
+
+    def give_back(self, index: int) -> None:
+        heapq.heappush(self._free, index)
+        self.mark(index, FREE)
+
+    def mark(self, index: int, block: Block) -> None:
+        self._counts[self._blocks[index].state] -= 1
+        self._counts[block.state] += 1
+        self._blocks[index] = self._changes[index] = block
+
+    def snapshot(self) -> list[Block]:
+        return list(self._blocks)
+
+    def drain_changes(self) -> dict[int, Block]:
+        changes, self._changes = self._changes, {}
+        return changes

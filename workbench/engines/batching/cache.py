@@ -1,0 +1,31 @@
+"""The scheduler's view of KV memory."""
+
+from typing import Protocol
+
+from workbench.engines.batching.blocks import BlockPool
+from workbench.engines.batching.sequence import Sequence
+
+
+class KVCache(Protocol):
+    """Bookkeeping only: the runner holds the tensors. Idle prefixes give way to any sequence."""
+
+    pool: BlockPool
+
+    def admit(self, sequence: Sequence) -> int | None:
+        """Make room for all known tokens. Returns how many are computed already, or None if there is no
+        room. The last token never counts as computed, since its logits are needed."""
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Make room for the tokens that an admitted sequence has gained."""
+
+    def commit(self, sequence: Sequence, num_tokens: int) -> None:
+        """The step being planned computes the sequence this far; others may build on that."""
+
+    def trim(self, sequence: Sequence, num_tokens: int) -> int:
+        """Keep at most `num_tokens` computed tokens. Returns how many were kept."""
+
+    def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
+        """`reusable=False` says that what was committed cannot be trusted."""
+
+    def locate(self, sequence: Sequence) -> tuple[int, ...]:
+        """Where the runner keeps the sequence: its blocks, or its slot."""

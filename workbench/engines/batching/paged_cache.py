@@ -1,0 +1,131 @@
+"""KV memory as hashed, reference-counted pages."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from workbench.engines.batching.blocks import IDLE, BlockPool
+from workbench.engines.batching.sequence import Sequence
+from workbench.types.records import Block
+
+
+@dataclass
+class _Table:
+    blocks: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)  # of the leading, committed blocks
+
+
+class PagedCache:
+    """Only full blocks are shared, and none is written twice, so nothing is ever copied.
+
+    A block can be shared in the very step that fills it: each layer stores the whole step's keys and
+    values before it attends. That is how requests that arrive together share their prefix.
+    """
+
+    def __init__(self, num_blocks: int, block_tokens: int) -> None:
+        self.pool = BlockPool(num_blocks, block_tokens)
+        self._tables: dict[str, _Table] = {}
+        self._holders: dict[int, list[str]] = {}
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+
+    def admit(self, sequence: Sequence) -> int | None:
+        table = self._find_prefix(sequence)
+        num_held_by_others = sum(block in self._holders for block in table.blocks)
+        if self.pool.blocks_for(sequence.num_tokens) - num_held_by_others > self.pool.num_available:
+            return None
+        for block in table.blocks:
+            self._idle.pop(block, None)
+            self._holders.setdefault(block, []).append(sequence.id)
+            self._mark_held(block)
+        self._tables[sequence.id] = table
+        self.reserve(sequence)
+        return len(table.hashes) * self.pool.block_tokens
+
+    def reserve(self, sequence: Sequence) -> bool:
+        blocks = self._tables[sequence.id].blocks
+        num_missing = self.pool.blocks_for(sequence.num_tokens) - len(blocks)
+        if num_missing > self.pool.num_available:
+            return False
+        for _ in range(num_missing):
+            if not self.pool.num_free:
+                evicted, _ = self._idle.popitem(last=False)
+                self._forget(evicted)
+                self.pool.give_back(evicted)
+            blocks.append(self.pool.take(sequence.id))
+            self._holders[blocks[-1]] = [sequence.id]
+        return True
+
+    def commit(self, sequence: Sequence, num_tokens: int) -> None:
+        if not sequence.reuse_prefix:
+            return
+        table = self._tables[sequence.id]
+        for index in range(len(table.hashes), num_tokens // self.pool.block_tokens):
+            digest = self._next_hash(sequence, table.hashes)
+            table.hashes.append(digest)
+            if digest not in self._block_by_hash:
+                self._block_by_hash[digest] = table.blocks[index]
+                self._hash_by_block[table.blocks[index]] = digest
+
+    def trim(self, sequence: Sequence, num_tokens: int) -> int:
+        table = self._tables[sequence.id]
+        num_whole = num_tokens // self.pool.block_tokens
+        if num_whole < len(table.hashes):  # others may read a committed block: leave it as it is
+            num_tokens = num_whole * self.pool.block_tokens
+            del table.hashes[num_whole:]
+        self._let_go(sequence, keep=self.pool.blocks_for(num_tokens))
+        return num_tokens
+
+    def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
+        if not reusable:
+            for block in self._tables[sequence.id].blocks:
+                self._forget(block)
+        self._let_go(sequence, keep=0)
+        del self._tables[sequence.id]
+
+    def locate(self, sequence: Sequence) -> tuple[int, ...]:
+        return tuple(self._tables[sequence.id].blocks)
+
+    def _find_prefix(self, sequence: Sequence) -> _Table:
+        table = _Table()
+        for _ in range((sequence.num_tokens - 1) // self.pool.block_tokens if sequence.reuse_prefix else 0):
+            digest = self._next_hash(sequence, table.hashes)
+            if digest not in self._block_by_hash:
+                break
+            table.hashes.append(digest)
+            table.blocks.append(self._block_by_hash[digest])
+        return table
+
+    def _next_hash(self, sequence: Sequence, earlier: list[bytes]) -> bytes:
+        """Chained, because a token's KV depends on all that comes before it."""
+        start = len(earlier) * self.pool.block_tokens
+        end = start + self.pool.block_tokens
+        keys = [key for key in sequence.cache_keys if start <= key[0] < end]
+        parent = earlier[-1] if earlier else bytes(32)
+        tokens = array("q", sequence.token_ids[start:end]).tobytes()
+        return hashlib.sha256(parent + tokens + repr(keys).encode()).digest()
+
+    def _let_go(self, sequence: Sequence, keep: int) -> None:
+        blocks = self._tables[sequence.id].blocks
+        while len(blocks) > keep:  # from the end, so that a tail is evicted before the prefix it needs
+            block = blocks.pop()
+            self._holders[block].remove(sequence.id)
+            if self._holders[block]:
+                self._mark_held(block)
+                continue
+            del self._holders[block]
+            if block in self._hash_by_block:
+                self._idle[block] = None
+                self.pool.mark(block, IDLE)
+            else:
+                self.pool.give_back(block)
+
+    def _mark_held(self, block: int) -> None:
+        holders = self._holders[block]
+        self.pool.mark(block, Block("shared" if len(holders) > 1 else "owned", holders[0]))
+
+    def _forget(self, block: int) -> None:
+        if (digest := self._hash_by_block.pop(block, None)) is not None:
+            del self._block_by_hash[digest]

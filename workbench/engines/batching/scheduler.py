@@ -1,0 +1,116 @@
+"""Who runs in the next step, and how far."""
+
+from bisect import insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from workbench.engines.batching.cache import KVCache
+from workbench.engines.batching.runner import Chunk
+from workbench.engines.batching.sequence import Sequence
+
+_RANK = attrgetter("rank")
+_LONG = (0, b"long")
+
+
+@dataclass
+class Step:
+    budget: int  # tokens left to give out
+    chunks: list[Chunk] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    """A step spends one token budget on the gap between each sequence's known and computed tokens.
+
+    Prefill, chunked prefill, decode and resuming after preemption are all that one rule. The best-ranked
+    sequence is never preempted and any sequence fits the cache alone, so every step makes progress.
+    """
+
+    def __init__(
+        self, cache: KVCache, *, max_batch: int, max_step_tokens: int, recompute_beyond: int | None = None
+    ) -> None:
+        self.running: list[Sequence] = []  # by rank, as is waiting
+        self.waiting: list[Sequence] = []
+        self._cache = cache
+        self._max_batch = max_batch
+        self._max_step_tokens = max_step_tokens
+        self._recompute_beyond = recompute_beyond
+
+    def add(self, sequence: Sequence) -> None:
+        if self._became_long(sequence):
+            sequence.cache_keys.append(_LONG)
+        insort(self.waiting, sequence, key=_RANK)
+
+    def remove(self, sequence: Sequence, *, reusable: bool = True) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._cache.release(sequence, reusable=reusable)
+        else:
+            self.waiting.remove(sequence)
+
+    def plan(self) -> Step:
+        step = Step(self._max_step_tokens)
+        self._make_way_for_priority(step)
+        # Victims come from the end of `running`, which has no part in this step yet.
+        while len(step.chunks) < len(self.running) and step.budget:
+            sequence = self.running[len(step.chunks)]
+            if self._cache.reserve(sequence):
+                self._schedule(sequence, step)
+            else:
+                self._preempt_last(step)
+        # After a preemption, memory is too tight for newcomers.
+        while self.waiting and step.budget and not step.preempted and (admitted := self._admit_next()):
+            self._schedule(admitted, step)
+        return step
+
+    def record(self, chunk: Chunk, new_token_ids: list[int]) -> None:
+        sequence = chunk.sequence
+        sequence.num_computed_tokens = chunk.end
+        sequence.token_ids += new_token_ids
+        if self._became_long(sequence):
+            self.roll_back(sequence, 0)
+            sequence.cache_keys.append(_LONG)
+
+    def roll_back(self, sequence: Sequence, num_tokens: int) -> None:
+        """Have a running sequence computed again from position `num_tokens`, or from before it."""
+        sequence.num_computed_tokens = self._cache.trim(
+            sequence, min(num_tokens, sequence.num_computed_tokens)
+        )
+
+    def _became_long(self, sequence: Sequence) -> bool:
+        limit = self._recompute_beyond
+        return limit is not None and sequence.num_tokens > limit and _LONG not in sequence.cache_keys
+
+    def _make_way_for_priority(self, step: Step) -> None:
+        def outranked() -> bool:
+            return bool(self.running) and self.waiting[0].priority > self.running[-1].priority
+
+        if self.waiting and outranked():
+            while not self._admit_next() and outranked():
+                self._preempt_last(step)
+
+    def _admit_next(self) -> Sequence | None:
+        if len(self.running) >= self._max_batch or (num_cached := self._cache.admit(self.waiting[0])) is None:
+            return None
+        sequence = self.waiting.pop(0)
+        sequence.num_computed_tokens = num_cached
+        if not sequence.num_preemptions:
+            sequence.num_cached_tokens = num_cached
+        insort(self.running, sequence, key=_RANK)
+        return sequence
+
+    def _schedule(self, sequence: Sequence, step: Step) -> None:
+        start = sequence.num_computed_tokens
+        end = min(sequence.num_tokens, start + step.budget)
+        logit_positions = range(end - 1, end) if end == sequence.num_tokens else range(0)
+        self._cache.commit(sequence, end)
+        step.chunks.append(Chunk(sequence, start, end, self._cache.locate(sequence), logit_positions))
+        step.budget -= end - start
+
+    def _preempt_last(self, step: Step) -> None:
+        sequence = self.running.pop()
+        self._cache.release(sequence)
+        sequence.num_computed_tokens = 0
+        sequence.num_preemptions += 1
+        insort(self.waiting, sequence, key=_RANK)
+        step.preempted.append(sequence)

@@ -1,0 +1,38 @@
+"""A request as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+
+from workbench.types.options import Sampling
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    id: str
+    number: int  # order of arrival
+    token_ids: list[int]  # the prompt, then the reply so far
+    sampling: Sampling = field(default_factory=Sampling)
+    priority: int = 0
+    reuse_prefix: bool = True
+    cache_keys: list[tuple[int, bytes]] = field(default_factory=list)
+    """What else the KV depends on, each from a position on: a weights version, a picture."""
+
+    num_prompt_tokens: int = field(init=False)
+    num_computed_tokens: int = 0
+    num_cached_tokens: int = 0  # of the prompt, at its first admission
+    num_preemptions: int = 0
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.token_ids)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return self.num_tokens - self.num_prompt_tokens
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """The lowest is served first and preempted last."""
+        return -self.priority, self.number

@@ -1,0 +1,121 @@
+"""One step at a time: plan, run, record."""
+
+import time
+import traceback
+from uuid import uuid4
+
+from workbench.engines.batching.job import Job
+from workbench.engines.batching.runner import Chunk, Outcome, Runner
+from workbench.engines.batching.scheduler import Scheduler
+from workbench.engines.telemetry import Telemetry
+from workbench.types.errors import EngineError, Failure, innermost
+from workbench.types.events import Delta, FinishReason
+from workbench.types.plan import Plan
+from workbench.types.records import Report, StepRecord
+
+
+class Stepper:
+    """Lives on the thread that owns the runner."""
+
+    def __init__(self, runner: Runner, plan: Plan, telemetry: Telemetry) -> None:
+        self._engine_id = uuid4().hex[:8]
+        self._runner = runner
+        self._telemetry = telemetry
+        self._scheduler = Scheduler(
+            runner.cache,
+            max_batch=plan.max_batch,
+            max_step_tokens=plan.max_step_tokens,
+            recompute_beyond=runner.recompute_beyond,
+        )
+        self._jobs: dict[str, Job] = {}
+        self._changed: dict[str, Job] = {}
+        self._num_steps = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._jobs)
+
+    def add(self, job: Job) -> None:
+        self._jobs[job.sequence.id] = self._changed[job.sequence.id] = job
+        self._scheduler.add(job.sequence)
+
+    def cancel(self, request_id: str) -> None:
+        if job := self._jobs.get(request_id):
+            self._end(job, "cancelled")
+
+    def step(self) -> None:
+        if not self._jobs:
+            self._publish()
+            return
+        started, clock = time.time(), time.perf_counter()
+        step = self._scheduler.plan()
+        for sequence in step.preempted:
+            self._touch(sequence.id).phase = "preempted"
+        for chunk in step.chunks:
+            if self._jobs[chunk.sequence.id].phase in ("queued", "preempted"):
+                self._touch(chunk.sequence.id).start_prefill()
+        self._publish()  # a long prefill shows as one while it lasts
+        decode_tokens = sum(chunk.is_decode for chunk in step.chunks)
+        used_blocks = self._runner.cache.pool.num_used
+        outcomes = self._run(step.chunks)
+        generated = sum(self._record(*pair) for pair in zip(step.chunks, outcomes, strict=True))
+        self._num_steps += 1
+        self._publish(
+            StepRecord(
+                engine_id=self._engine_id,
+                step=self._num_steps,
+                started=started,
+                duration_s=time.perf_counter() - clock,
+                num_requests=len(step.chunks),
+                prefill_tokens=sum(chunk.num_tokens for chunk in step.chunks) - decode_tokens,
+                decode_tokens=decode_tokens,
+                generated_tokens=generated,
+                num_preempted=len(step.preempted),
+                num_waiting=len(self._scheduler.waiting),
+                used_blocks=used_blocks,
+            )
+        )
+
+    def _run(self, chunks: list[Chunk]) -> list[Outcome]:
+        try:
+            return self._runner.run(chunks)
+        except Exception as error:  # such as a GPU out of memory: the next step may well work
+            self._telemetry.log(traceback.format_exc())
+            problem = EngineError(f"The model failed ({innermost(error)}).", "%llm logs has the details.")
+            return [Failure.of(problem)] * len(chunks)
+
+    def _record(self, chunk: Chunk, outcome: Outcome) -> int:
+        job = self._touch(chunk.sequence.id)
+        if isinstance(outcome, Failure):
+            self._end(job, outcome)
+            return 0
+        token_ids, reason = job.take(outcome)
+        self._scheduler.record(chunk, token_ids)
+        if reason:
+            self._end(job, reason)
+        return len(token_ids)
+
+    def _end(self, job: Job, ending: FinishReason | Failure) -> None:
+        self._touch(job.sequence.id).end(ending)
+        self._scheduler.remove(job.sequence, reusable=not isinstance(ending, Failure))
+        del self._jobs[job.sequence.id]
+
+    def _touch(self, request_id: str) -> Job:
+        job = self._changed[request_id] = self._jobs[request_id]
+        return job
+
+    def _publish(self, *steps: StepRecord) -> None:
+        jobs, self._changed = self._changed, {}
+        blocks = self._runner.cache.pool.drain_changes()
+        if not (jobs or blocks or steps):
+            return
+        events = [(job, event) for job in jobs.values() for event in job.drain_events()]
+        texts: dict[str, str] = {}
+        for job, event in events:
+            if isinstance(event, Delta):
+                texts[job.sequence.id] = texts.get(job.sequence.id, "") + event.text
+        records = [job.record(self._engine_id) for job in jobs.values()]
+        # Records go first: whoever has seen a reply end finds it in the telemetry.
+        self._telemetry.apply(Report(steps=list(steps), requests=records, texts=texts, blocks=blocks))
+        for job, event in events:
+            job.stream.put(event)

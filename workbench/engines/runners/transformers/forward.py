@@ -1,0 +1,109 @@
+"""Two ways to get a step's logits out of a model."""
+
+import inspect
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from workbench.engines.batching.runner import Chunk
+from workbench.engines.runners.transformers.attention import (
+    PackedStep,
+    Pages,
+    current_step,
+    paged_attention,
+    row_order,
+)
+from workbench.engines.runners.transformers.long_rope import LongRope
+
+PAGED_ATTENTION = "workbench"
+AttentionInterface.register(PAGED_ATTENTION, paged_attention)
+
+
+class Forward(Protocol):
+    def __call__(self, chunks: list[Chunk]) -> Tensor:
+        """A row of logits for each of the chunks' logit positions, in order."""
+
+
+def attention_windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window. It comes from the config, since not every model passes it along."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
+    if kinds is None:
+        return [window] * int(config.num_hidden_layers)
+    if others := sorted(set(kinds) - {"full_attention", "sliding_attention"}):
+        raise ValueError(f"it has {' and '.join(others).replace('_', ' ')} layers")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+class PagedForward:
+    """All chunks in one packed row."""
+
+    def __init__(self, model: Any, pages: Pages, long_rope: LongRope) -> None:
+        self._model, self._pages, self._long_rope = model, pages, long_rope
+        self._device = model.device
+        self._windows = attention_windows(model.config.get_text_config())
+
+    def __call__(self, chunks: list[Chunk]) -> Tensor:
+        row = sorted(chunks, key=row_order)
+        token_ids: list[int] = []
+        positions: list[int] = []
+        shifts = {}  # from a position in a sequence to its place in the row
+        for chunk in row:
+            shifts[chunk] = len(token_ids) - chunk.start
+            token_ids += chunk.token_ids
+            positions += range(chunk.start, chunk.end)
+        wanted = [position + shifts[chunk] for chunk in chunks for position in chunk.logit_positions]
+        step = PackedStep(self._pages, row, self._windows, self._device)
+        self._long_rope.prepare(row)
+        token = current_step.set(step)
+        try:
+            logits: Tensor = self._model(
+                input_ids=torch.tensor([token_ids], device=self._device),
+                position_ids=torch.tensor([positions], device=self._device),
+                logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+                use_cache=False,
+            ).logits
+        finally:
+            current_step.reset(token)
+        if step.num_layers_seen < len(self._windows):
+            raise ValueError("some of its layers have attention code of their own")
+        return logits[0, : len(wanted)]
+
+
+class NativeForward:
+    """One pass for each chunk, with the model's own kind of cache in each slot."""
+
+    def __init__(self, model: Any, long_rope: LongRope, *, takes_chunks: bool) -> None:
+        self._takes_chunks = takes_chunks  # some recurrent layers can extend their state only token by token
+        self._model, self._long_rope = model, long_rope
+        self._device = model.device
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._caches: dict[int, Any] = {}
+
+    def drop(self, slot: int) -> None:
+        self._caches.pop(slot, None)
+
+    def __call__(self, chunks: list[Chunk]) -> Tensor:
+        rows = []
+        for chunk in chunks:
+            self._long_rope.prepare([chunk])
+            pieces = [chunk.token_ids]
+            if chunk.start and not self._takes_chunks:
+                pieces = [[token_id] for token_id in chunk.token_ids]
+            num_logits = chunk.end - min(chunk.logit_positions, default=chunk.end - 1)
+            logits = torch.cat([self._extend(chunk.location[0], piece, num_logits) for piece in pieces])
+            rows.append(logits[[position - chunk.end for position in chunk.logit_positions]])
+        return torch.cat(rows)
+
+    def _extend(self, slot: int, token_ids: list[int], num_logits: int) -> Tensor:
+        output = self._model(
+            input_ids=torch.tensor([token_ids], device=self._device),
+            cache=self._caches.get(slot),
+            use_cache=True,
+            **({"logits_to_keep": num_logits} if self._can_skip_logits else {}),
+        )
+        self._caches[slot] = output.cache
+        logits: Tensor = output.logits[0, -num_logits:]
+        return logits

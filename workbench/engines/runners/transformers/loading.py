@@ -1,0 +1,141 @@
+"""From a Plan to a runner: load, tune, and choose the cache that the model can use."""
+
+import ctypes
+import gc
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers
+
+from workbench.engines.batching.cache import KVCache
+from workbench.engines.batching.paged_cache import PagedCache
+from workbench.engines.batching.slot_cache import SlotCache
+from workbench.engines.runners.transformers.attention import Pages
+from workbench.engines.runners.transformers.checks import Reference
+from workbench.engines.runners.transformers.defaults import read_defaults, read_end_ids
+from workbench.engines.runners.transformers.forward import (
+    PAGED_ATTENTION,
+    Forward,
+    NativeForward,
+    PagedForward,
+)
+from workbench.engines.runners.transformers.long_rope import LongRope
+from workbench.engines.runners.transformers.packed_linear import PackedLinear, pack_linears
+from workbench.engines.runners.transformers.runner import TransformersRunner, not_finite
+from workbench.engines.runners.transformers.tokenizer import LibraryTokenizer
+from workbench.engines.runners.transformers.weights import load_model
+from workbench.engines.telemetry import Telemetry
+from workbench.types.errors import LaunchError, innermost
+from workbench.types.plan import BLOCK_TOKENS, Plan
+from workbench.types.records import Capability, EngineInfo, Progress
+
+
+def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
+    telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
+    model = load_model(plan, telemetry)
+    tokenizer = LibraryTokenizer(
+        transformers.AutoTokenizer.from_pretrained(plan.checkpoint.folder, trust_remote_code=False),
+        vocab_size=model.config.get_text_config().vocab_size,
+        end_ids=read_end_ids(model.generation_config),
+    )
+    defaults, notes = read_defaults(model.generation_config)
+    with torch.inference_mode():
+        reference = Reference(
+            model, tokenizer.encode("One step checks the next, and then the engine starts.")
+        )
+    if not reference.is_finite:
+        raise not_finite(plan.dtype)
+
+    linear = "plain"
+    if plan.tune and plan.device == "cpu" and plan.dtype == "float32":
+        try:
+            linear = _tune(model, reference, telemetry)
+        except Exception as error:
+            notes.append(f"It runs without packed weights, which failed their check ({innermost(error)}).")
+            model = None
+        if model is None:  # out here, where no traceback keeps the first copy alive
+            model = load_model(plan, telemetry)
+
+    telemetry.advance(Progress("Checking the model"))
+    long_rope = LongRope(model)
+    with torch.inference_mode():
+        forward, cache, kv_bytes = _choose_cache(model, plan, reference, long_rope, notes)
+    _return_freed_memory()
+    capabilities: set[Capability] = {"steps", "kv_map"}
+    if tokenizer.has_template:
+        capabilities.add("chat")
+    else:
+        notes.append("It has no chat template, so it only continues text: use model.complete().")
+    info = EngineInfo(
+        engine="transformers",
+        device=plan.device,
+        dtype=plan.dtype,
+        context=plan.context,
+        capabilities=frozenset(capabilities),
+        defaults=defaults,
+        weights_bytes=_weights_bytes(model),
+        kv_bytes=kv_bytes,
+        num_blocks=cache.pool.num_blocks,
+        block_tokens=BLOCK_TOKENS,
+        cache="paged" if isinstance(cache, PagedCache) else "native",
+        linear=linear,
+        notes=(*plan.notes, *notes),
+    )
+    return TransformersRunner(info, tokenizer, cache, forward, long_rope.threshold)
+
+
+def _tune(model: Any, reference: Reference, telemetry: Telemetry) -> str:
+    linear = pack_linears(
+        model, lambda done, total: telemetry.advance(Progress("Packing weights", done, total))
+    )
+    with torch.inference_mode():
+        reference.check_model(model)
+    return linear
+
+
+def _choose_cache(
+    model: Any, plan: Plan, reference: Reference, long_rope: LongRope, notes: list[str]
+) -> tuple[Forward, KVCache, int]:
+    num_blocks = plan.kv_tokens // BLOCK_TOKENS
+    own_attention = model.config._attn_implementation
+    try:
+        pages = Pages(max(2, num_blocks), BLOCK_TOKENS)  # the check needs two
+        paged = PagedForward(model, pages, long_rope)
+        if not model._can_set_attn_implementation():
+            raise ValueError("it has attention code of its own")
+        model.set_attn_implementation(PAGED_ATTENTION)
+        reference.check_forward(paged)
+        return paged, PagedCache(num_blocks, BLOCK_TOKENS), pages.num_bytes
+    except torch.OutOfMemoryError:
+        raise LaunchError("The KV cache does not fit beside the weights.", "Lower --kv-tokens.") from None
+    except Exception as error:  # model code that cannot be packed fails in any number of ways
+        reason = str(error) if type(error) is ValueError else innermost(error)
+        notes.append(
+            f"Paging cannot serve it ({reason}), so each request has a native cache and its own forward "
+            "pass, and only a continued conversation reuses its prefix."
+        )
+    model.set_attn_implementation(own_attention)
+    native = _native_forward(model, reference, long_rope)
+    return native, SlotCache(num_blocks, BLOCK_TOKENS, plan.max_batch, native.drop), plan.kv_bytes
+
+
+def _native_forward(model: Any, reference: Reference, long_rope: LongRope) -> NativeForward:
+    try:
+        reference.check_forward(NativeForward(model, long_rope, takes_chunks=True))
+    except Exception:
+        reference.check_forward(NativeForward(model, long_rope, takes_chunks=False))
+        return NativeForward(model, long_rope, takes_chunks=False)
+    return NativeForward(model, long_rope, takes_chunks=True)
+
+
+def _weights_bytes(model: torch.nn.Module) -> int:
+    packed = sum(module.num_bytes for module in model.modules() if isinstance(module, PackedLinear))
+    return packed + sum(parameter.nbytes for parameter in model.parameters())
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what packing freed, which is as much as the weights themselves."""
+    gc.collect()
+    with suppress(AttributeError):  # other C libraries
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,76 @@
+"""A transformers tokenizer behind our Tokenizer protocol."""
+
+import re
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from workbench.engines.text.tokenizer import Conversation
+from workbench.types.errors import LaunchError
+
+_BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+_SAMPLE = "a Sample, with words."
+
+
+class LibraryTokenizer:
+    def __init__(self, tokenizer: Any, *, vocab_size: int, end_ids: set[int]) -> None:
+        self.vocab_size = vocab_size
+        self.end_ids = frozenset({*end_ids, tokenizer.eos_token_id} - {None})
+        special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.control_ids = frozenset({*special, *tokenizer.all_special_ids, *self.end_ids})
+        self.has_template = bool(tokenizer.chat_template)
+        self._tokenizer = tokenizer
+        self._bytes: dict[int, bytes] = {}
+
+        sample_ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+        self._anchor = sample_ids[:1]
+        self._anchor_length = len(self._decode(self._anchor))
+        whole, pieced = self._decode(sample_ids), b"".join(map(self.token_bytes, sample_ids)).decode()
+        if not whole or pieced.removeprefix(" ") != whole.removeprefix(" "):
+            raise LaunchError(
+                f"The tokenizer cannot decode token by token: it gives {pieced!r} for {_SAMPLE!r}.",
+                "Check that the model's tokenizer files are beside its weights.",
+            )
+        self.adds_leading_space = pieced != whole
+
+    def encode(self, text: str) -> list[int]:
+        start = self._tokenizer.bos_token
+        has_start = bool(start) and text.startswith(start)  # as a prompt formatted by hand does
+        return list(self._tokenizer.encode(text, add_special_tokens=not has_start, verbose=False))
+
+    def render_chat(self, conversation: Conversation) -> str:
+        return str(
+            self._tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+        )
+
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        return list(
+            self._tokenizer.apply_chat_template(
+                conversation,
+                add_generation_prompt=True,
+                sanitize_control_tokens=True,
+                return_dict=False,
+                tokenizer_kwargs={"verbose": False},
+            )
+        )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        symbol = self._tokenizer.convert_ids_to_tokens(token_id)
+        if symbol is None:  # an embedding table is often padded beyond the vocabulary
+            return b""
+        # Decoded behind another token, because decoders strip a text's first space.
+        text = self._decode([*self._anchor, token_id])[self._anchor_length :]
+        if "\ufffd" in text:  # part of a character: only the vocabulary's spelling has the bytes
+            if byte := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", symbol):
+                return bytes.fromhex(byte[1])
+            if all(character in _BYTE_OF_SYMBOL for character in symbol):
+                return bytes(_BYTE_OF_SYMBOL[character] for character in symbol)
+        return text.encode()
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))

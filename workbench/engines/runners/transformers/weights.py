@@ -1,0 +1,76 @@
+"""Read a checkpoint into a transformers model."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from workbench.engines.telemetry import Telemetry
+from workbench.types.errors import LaunchError
+from workbench.types.plan import Plan
+from workbench.types.records import Progress
+
+_loading = threading.Lock()  # the library swaps process-wide settings while it loads
+
+
+def load_model(plan: Plan, telemetry: Telemetry) -> Any:
+    config = _load_config(plan.checkpoint.folder)
+    # The library's default attention leaves soft caps out.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    with _loading, _progress_to(telemetry):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            plan.checkpoint.folder,
+            config=config,
+            dtype=getattr(torch, plan.dtype),
+            attn_implementation="eager" if capped else None,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise LaunchError(
+            f"The checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}, so it "
+            "would answer at random.",
+            "Check that it is a complete language model.",
+        )
+    return model.to(plan.device).eval().requires_grad_(False)
+
+
+def _load_config(folder: str) -> Any:
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    kind = settings.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise LaunchError(
+            f"transformers {transformers.__version__} does not know the architecture {kind!r}.",
+            "The model brings code of its own, which Workbench does not run."
+            if "auto_map" in settings
+            else "Upgrade it: pip install -U transformers.",
+        )
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise LaunchError(
+            f"The architecture {kind!r} is not a causal language model.", "Choose a text generator."
+        )
+    return config
+
+
+@contextmanager
+def _progress_to(telemetry: Telemetry) -> Iterator[None]:
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __iter__(self) -> Iterator[Any]:
+            for done, item in enumerate(self.iterable):
+                telemetry.advance(Progress("Loading weights", done, int(self.total or 0)))
+                yield item
+
+    def hook(_: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bar:
+        kwargs["disable"] = True
+        return Bar(*args, **kwargs)
+
+    previous = transformers.logging.set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(previous)

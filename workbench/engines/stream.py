@@ -1,0 +1,105 @@
+"""One request's events, on their way from an engine to any thread or event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from workbench.types.errors import Failure
+from workbench.types.events import Event, Failed, Finished
+
+
+class EventStream:
+    """Readers keep their own position, so one that is interrupted loses nothing."""
+
+    def __init__(self, on_cancel: Callable[[], None]) -> None:
+        self.cancelled = False
+        self._on_cancel: Callable[[], None] | None = on_cancel
+        self._events: list[Event] = []
+        self._listeners: list[Callable[[Event], None]] = []
+        self._changed = threading.Condition()
+
+    @property
+    def ended(self) -> bool:
+        return bool(self._events) and isinstance(self._events[-1], Finished | Failed)
+
+    def put(self, event: Event) -> None:
+        with self._changed:
+            if self.ended:
+                return
+            self._events.append(event)
+            for listener in self._listeners:
+                listener(event)
+            if self.ended:
+                self._on_cancel = None  # a kept reply must not keep its engine alive
+            self._changed.notify_all()
+
+    def cancel(self) -> None:
+        if on_cancel := self._on_cancel:
+            self.cancelled = True
+            on_cancel()
+
+    def listen(self, listener: Callable[[Event], None]) -> None:
+        """Call `listener` with every event, past and future. It must not block."""
+        with self._changed:
+            for event in self._events:
+                listener(event)
+            self._listeners.append(listener)
+
+    def read(self, start: int, timeout: float | None = None) -> list[Event]:
+        """The events from position `start` on. Waits until there is one, unless the stream has ended."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._events) > start or self.ended, timeout)
+            return self._events[start:]
+
+    async def read_async(self, start: int) -> list[Event]:
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: Event) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrived.set)
+
+        with self._changed:
+            if len(self._events) > start or self.ended:
+                return self._events[start:]
+            self._listeners.append(wake)
+        try:
+            await arrived.wait()
+        finally:
+            with self._changed:
+                self._listeners.remove(wake)
+        return self.read(start, timeout=0)
+
+
+class OpenStreams:
+    """An engine's unfinished streams. Closing it fails them and all later ones, so nobody waits forever."""
+
+    def __init__(self) -> None:
+        self.failure: Failure | None = None
+        self._streams: dict[str, EventStream] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def get(self, request_id: str) -> EventStream | None:
+        return self._streams.get(request_id)
+
+    def open(self, request_id: str, on_cancel: Callable[[], None]) -> EventStream:
+        def forget_when_ended(_: Event) -> None:
+            if stream.ended:
+                self._streams.pop(request_id, None)
+
+        stream = EventStream(on_cancel)
+        stream.listen(forget_when_ended)
+        with self._lock:
+            self._streams[request_id] = stream
+            if self.failure:
+                stream.put(Failed(self.failure))
+        return stream
+
+    def close(self, failure: Failure) -> None:
+        with self._lock:
+            self.failure = self.failure or failure
+            for stream in list(self._streams.values()):
+                stream.put(Failed(self.failure))

@@ -1,0 +1,1 @@
+"""Any Engine, in a child process."""

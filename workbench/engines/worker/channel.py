@@ -1,0 +1,50 @@
+"""Typed messages over a socket, each behind its length."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+Incoming = TypeVar("Incoming")
+Outgoing = TypeVar("Outgoing")
+
+
+class Channel(Generic[Incoming, Outgoing]):
+    """A thread does the writing: a slow peer then stalls nobody, and an interrupt cannot cut a frame."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        connection.settimeout(None)  # the notebook may have set a default
+        self._connection = connection
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._outbox: SimpleQueue[bytes] = SimpleQueue()
+        threading.Thread(target=self._write, name="workbench-channel", daemon=True).start()
+
+    def send(self, message: Outgoing) -> None:
+        body = msgspec.msgpack.encode(message)
+        self._outbox.put(len(body).to_bytes(4, "big") + body)
+
+    def __iter__(self) -> Iterator[Incoming]:
+        """Messages, until either side closes."""
+        with suppress(OSError), self._connection.makefile("rb", buffering=1 << 16) as reader:
+            while size := int.from_bytes(reader.read(4), "big"):
+                if len(body := reader.read(size)) < size:
+                    return
+                yield self._decoder.decode(body)
+
+    def close(self) -> None:
+        """Hang up once all that was sent has been written."""
+        self._outbox.put(b"")
+
+    def _write(self) -> None:
+        with self._connection, suppress(OSError):
+            frames = [b"start"]
+            while all(frames):
+                frames = [self._outbox.get()]
+                while not self._outbox.empty():
+                    frames.append(self._outbox.get())
+                self._connection.sendall(b"".join(frames))
+            self._connection.shutdown(socket.SHUT_RDWR)  # a forked child may hold the socket open

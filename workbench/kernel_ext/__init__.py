@@ -1,0 +1,1 @@
+"""The %llm magic: its lines, its completion and its cell output."""

@@ -1,0 +1,156 @@
+"""The subcommands. Each hands its flags to the Python function that does the job.
+
+They import that function late, so that loading the extension stays instant.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import workbench
+from workbench.kernel_ext.flags import Flag, describe_flags, flags_of
+from workbench.kernel_ext.output import show, show_bundle
+from workbench.render import cards
+from workbench.render.page import printable
+from workbench.types.errors import InputError, suggest
+from workbench.types.options import LaunchOptions, Sampling, ServeOptions
+
+MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
+INTO = Flag("into", "Store the result in this variable")
+PROMPT_FLAGS = [MODEL, Flag("system", "The system prompt"), *flags_of(Sampling), INTO]
+LAUNCH_FLAGS = flags_of(LaunchOptions)
+SERVE_FLAGS = [
+    *flags_of(ServeOptions),
+    Flag("api_key", "By default WORKBENCH_API_KEY, or else a stored key"),
+    Flag("api_key", "Serve without a key, on loopback only", "off"),
+]
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    run: Callable[..., object]
+    argument: Literal["source", "prompt", "model", "command"] | None = None
+    flags: list[Flag] = field(default_factory=list)
+
+    @property
+    def needs_argument(self) -> bool:
+        return self.argument in ("source", "prompt")
+
+    def usage(self, name: str) -> str:
+        argument = (self.argument or "").upper()
+        return f"%llm {name} {argument if self.needs_argument or not argument else f'[{argument}]'}".strip()
+
+
+def _ask(prompt: str, model: str | None = None, system: str | None = None, **options: Any) -> object:
+    from workbench.api import running
+    from workbench.kernel_ext.streaming import stream_into_cell
+
+    return stream_into_cell(
+        running.find(model, for_chat=True).chat(prompt, options, system=system, origin="cell")
+    )
+
+
+def _list() -> None:
+    from workbench.api import running
+    from workbench.server import endpoint
+
+    rows = []
+    for deployment in running.deployments():
+        plan, process = deployment.plan, str(deployment.pid or "")
+        where = [
+            plan.engine,
+            plan.device,
+            plan.dtype,
+            f"{plan.context:,}",
+            "kernel" if plan.in_kernel else process,
+        ]
+        rows.append([deployment.name, deployment.status, *where])
+    if rows:
+        show_bundle(cards.table(["Name", "Status", "Engine", "Device", "Type", "Context", "Process"], rows))
+    else:
+        print("No model is running. Start one with %llm launch.")
+    if serving := endpoint.current():
+        print(f"Serving at {serving.url}")
+
+
+def _running_endpoint() -> "workbench.Endpoint":
+    from workbench.server import endpoint
+
+    if serving := endpoint.current():
+        return serving
+    raise InputError("No endpoint is running.", "Start one with %llm serve.")
+
+
+def _stop(model: str | None = None, all: bool = False, endpoint: bool = False) -> None:
+    if model and all:
+        raise InputError("A model's name and --all contradict each other.", "Keep one of the two.")
+    models = workbench.models() if all else [workbench.get(model)] if model or not endpoint else []
+    if endpoint:
+        _running_endpoint().stop()
+        print("Stopped the endpoint.")
+    for stopped in models:
+        stopped.stop()
+        print(f"Stopped {stopped.name}.")
+
+
+def _logs(model: str | None = None, endpoint: bool = False) -> None:
+    if model and endpoint:
+        raise InputError("A model's name and --endpoint contradict each other.", "Keep one of the two.")
+    print(
+        printable((_running_endpoint() if endpoint else workbench.get(model)).logs()) or "The log is empty."
+    )
+
+
+def _help(command: str | None = None) -> None:
+    if command:
+        found = find_command(command)
+        print(f"{found.usage(command)}\n\n{found.summary}.\n\n{describe_flags(found.flags)}".strip())
+        return
+    for name, entry in COMMANDS.items():
+        print(f"{entry.usage(name):24}{entry.summary}")
+    print(f"{'%%llm':24}As ask, with the cell as the prompt\n\n%llm help COMMAND lists a command's flags.")
+
+
+COMMANDS = {
+    "launch": Command(
+        "Run a model from a Hub id or a folder",
+        lambda **options: show(workbench.launch(**options)),
+        "source",
+        [*LAUNCH_FLAGS, INTO],
+    ),
+    "ask": Command(
+        "Stream an answer into the cell; flags go before the prompt", _ask, "prompt", PROMPT_FLAGS
+    ),
+    "chat": Command(
+        "Open a chat panel", lambda **options: show(workbench.chat(**options)), "model", PROMPT_FLAGS
+    ),
+    "dashboard": Command(
+        "Watch requests, batches and the KV cache",
+        lambda **options: show(workbench.dashboard(**options)),
+        "model",
+        [MODEL, INTO],
+    ),
+    "serve": Command(
+        "Serve every model on an OpenAI endpoint",
+        lambda **options: show(workbench.serve(**options)),
+        flags=[*SERVE_FLAGS, INTO],
+    ),
+    "list": Command("Show the running models", _list),
+    "stop": Command(
+        "Stop a model and free its memory",
+        _stop,
+        "model",
+        [MODEL, Flag("all", "Stop every model", "on"), Flag("endpoint", "Stop the endpoint", "on")],
+    ),
+    "logs": Command(
+        "Show a model's log", _logs, "model", [MODEL, Flag("endpoint", "The endpoint's log", "on")]
+    ),
+    "help": Command("Show the commands, or one command's flags", _help, "command"),
+}
+
+
+def find_command(name: str) -> Command:
+    if name not in COMMANDS:
+        raise InputError(f"There is no command %llm {name}.", suggest(name, COMMANDS))
+    return COMMANDS[name]

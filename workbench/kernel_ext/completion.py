@@ -1,0 +1,63 @@
+"""Tab completion of subcommands, flags and model names."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from IPython.core.completer import SimpleCompletion, context_matcher
+
+import workbench
+from workbench.kernel_ext.commands import COMMANDS, Command
+
+_SUGGESTED = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+_LINE = re.compile(r"\s*(?:[\w.]+\s*=\s*)?(%%?)llm\s(.*)")
+
+
+@context_matcher(priority=100, identifier="workbench")  # type: ignore[untyped-decorator]
+def match(context: Any) -> Any:
+    line = _LINE.fullmatch(context.text_until_cursor)
+    if line is None or re.search(r"\{[\w.]*$", line[2]):  # in braces, IPython completes variables
+        return {"completions": []}
+    *before, word = re.split(r"\s+", ("ask " if line[1] == "%%" else "") + line[2].lstrip())
+    found = [option for option in _candidates(before, word) if option.casefold().startswith(word.casefold())]
+    return {
+        "completions": [SimpleCompletion(option, type="keyword") for option in dict.fromkeys(found)],
+        "matched_fragment": word,
+        "suppress": True,
+    }
+
+
+def _candidates(before: list[str], word: str) -> list[str]:
+    if not before:
+        return list(COMMANDS)
+    if (command := COMMANDS.get(before[0])) is None:
+        return []
+    flag = next((flag for flag in command.flags if flag.spelling == before[-1] and flag.takes_value), None)
+    if flag:
+        return {"model": _running(), "device": ["cpu", "cuda", "mps"]}.get(flag.name, list(flag.choices))
+    if word.startswith("-") or command.argument is None:
+        return [flag.spelling for flag in command.flags]
+    return _arguments(command, word)
+
+
+def _arguments(command: Command, word: str) -> list[str]:
+    if command.argument == "source":
+        from workbench.api.launch import downloaded_models
+
+        return [*downloaded_models(), *_SUGGESTED, *_folders(word)]
+    return {"model": _running(), "command": list(COMMANDS)}.get(str(command.argument), [])
+
+
+def _running() -> list[str]:
+    return [model.name for model in workbench.models()]
+
+
+def _folders(word: str) -> list[str]:
+    parent = word[: word.rfind("/") + 1]
+    try:
+        entries = sorted(Path(parent).expanduser().iterdir()) if word else []
+        return [
+            f"{parent}{entry.name}/" for entry in entries if entry.is_dir() and not entry.name.startswith(".")
+        ]
+    except (OSError, RuntimeError):
+        return []

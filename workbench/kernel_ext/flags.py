@@ -1,0 +1,160 @@
+"""Flags for the magics and the command line, made from the option records."""
+
+import io
+import json
+import shlex
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, get_args, get_origin
+
+from msgspec import Struct
+
+from workbench.types.errors import InputError, suggest
+from workbench.types.options import describe
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str  # of the Python argument
+    purpose: str
+    kind: Literal["text", "value", "texts", "on", "off"] = "text"
+    choices: tuple[str, ...] = ()
+
+    @property
+    def spelling(self) -> str:
+        return ("--no-" if self.kind == "off" else "--") + self.name.replace("_", "-")
+
+    @property
+    def takes_value(self) -> bool:
+        return self.kind not in ("on", "off")
+
+
+def flags_of(options: type[Struct]) -> list[Flag]:
+    flags = []
+    for option in describe(options).values():
+        leaves = set(_leaves(option.type)) - {type(None)}
+        choices = tuple(sorted(leaf for leaf in leaves if isinstance(leaf, str)))
+        if leaves == {bool}:
+            purpose = (
+                f"Do not {option.purpose[0].lower()}{option.purpose[1:]}"
+                if option.default
+                else option.purpose
+            )
+            flags.append(Flag(option.name, purpose, "off" if option.default else "on"))
+        elif list in leaves:
+            flags.append(
+                Flag(option.name, f"{option.purpose}; may be repeated, and knows \\n and \\t", "texts")
+            )
+        else:
+            flags.append(
+                Flag(option.name, option.purpose, "text" if str in leaves or choices else "value", choices)
+            )
+    return flags
+
+
+def _leaves(hint: Any) -> Iterable[Any]:
+    """The alternatives of a type: classes, and the values of literals."""
+    if get_origin(hint) in (list, dict):
+        yield get_origin(hint)
+    elif hasattr(hint, "__metadata__"):
+        yield from _leaves(hint.__origin__)
+    elif arguments := get_args(hint):
+        for argument in arguments:
+            yield from _leaves(argument)
+    else:
+        yield hint
+
+
+class Words:
+    """A line's words, split as a shell would, except that a backslash is an ordinary character."""
+
+    def __init__(self, line: str) -> None:
+        self._line, self._source = line, io.StringIO(line)
+        self._lexer = shlex.shlex(self._source, posix=True)
+        self._lexer.whitespace_split, self._lexer.commenters, self._lexer.escape = True, "", ""
+
+    @property
+    def rest(self) -> str:
+        """What has not been read, as typed."""
+        return self._line[self._source.tell() :].strip()
+
+    def take(self) -> str | None:
+        try:
+            return self._lexer.get_token()
+        except ValueError:
+            raise InputError(
+                "A quotation mark is not closed.", "Close it, or wrap it in the other kind."
+            ) from None
+
+
+def parse(
+    words: Words, flags: list[Flag], fill: Callable[[str], str] = str, *, ends_in_text: bool = False
+) -> tuple[list[str], dict[str, Any]]:
+    """Arguments and options. With `ends_in_text`, flags come first and the rest is one argument, unsplit."""
+    arguments: list[str] = []
+    options: dict[str, Any] = {}
+    while words.rest:
+        if words.rest.startswith("--"):
+            if (word := words.take() or "") != "--":
+                _read_flag(word, words, flags, fill, options)
+                continue
+        elif words.rest.startswith("#") and not ends_in_text:
+            break
+        if ends_in_text:
+            return [fill(words.rest)], options
+        arguments.append(fill(words.take() or ""))
+    return arguments, options
+
+
+def _read_flag(
+    word: str, words: Words, flags: list[Flag], fill: Callable[[str], str], into: dict[str, Any]
+) -> None:
+    spelling, has_value, value = word.partition("=")
+    known = {flag.spelling: flag for flag in flags}
+    if (flag := known.get(spelling)) is None:
+        raise InputError(
+            f"There is no flag {spelling}.", suggest(spelling, known) or "This command has none."
+        )
+    if flag.name in into and flag.kind != "texts":
+        raise InputError(f"{spelling} sets {flag.name} a second time.", "Keep one of the two.")
+    if not flag.takes_value:
+        if has_value:
+            raise InputError(f"{spelling} takes no value.")
+        into[flag.name] = flag.kind == "on"
+        return
+    if not has_value:
+        if not words.rest or words.rest.split()[0] in known:
+            raise InputError(f"{spelling} needs a value.", f"{flag.purpose}.")
+        value = words.take() or ""
+    if flag.kind == "texts":
+        into.setdefault(flag.name, []).append(fill(value.replace("\\n", "\n").replace("\\t", "\t")))
+    else:
+        into[flag.name] = fill(value) if flag.kind == "text" else _value(fill(value))
+
+
+def _value(text: str) -> object:
+    """A number or a JSON mapping of token ids. Anything else stays text, for the option's own check."""
+    for convert in (int, float):
+        with suppress(ValueError):
+            return convert(text)
+    with suppress(ValueError, AttributeError):
+        return {int(key): value for key, value in json.loads(text).items()}
+    return text
+
+
+def describe_flags(flags: list[Flag]) -> str:
+    usages = [
+        flag.spelling + (f" {'|'.join(flag.choices) or 'VALUE'}" if flag.takes_value else "")
+        for flag in flags
+    ]
+    width = max(map(len, usages), default=0)
+    return "\n".join(f"  {usage:{width}}  {flag.purpose}" for usage, flag in zip(usages, flags, strict=True))
+
+
+def in_flag_terms(error: InputError, flags: list[Flag]) -> InputError:
+    """The API names a Python argument where the user typed a flag."""
+    for flag in flags:
+        if str(error).startswith(f"{flag.name} must"):
+            return InputError(str(error).replace(flag.name, flag.spelling, 1))
+    return error

@@ -1,0 +1,91 @@
+"""From a typed line to a command's call."""
+
+import keyword
+import re
+from collections import ChainMap
+from typing import Any
+
+from workbench.kernel_ext import variables
+from workbench.kernel_ext.commands import COMMANDS, Command, find_command
+from workbench.kernel_ext.flags import Words, in_flag_terms, parse
+from workbench.kernel_ext.output import Echo, Interrupted, warn
+from workbench.types.errors import InputError
+
+
+class LlmMagic:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.echo = Echo(shell)
+
+    def llm(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
+        """Launch, chat with, watch and serve language models. `%llm help` lists the commands."""
+        self.echo.reset()
+        name, options = self._read(line, cell, local_ns or {})
+        command, into = COMMANDS[name], options.pop("into", None)
+        if into is not None and (not into.isidentifier() or keyword.iskeyword(into)):
+            raise InputError(f"--into needs the name of a variable, not {into!r}.")
+        try:
+            result = command.run(**options)
+        except InputError as error:
+            raise in_flag_terms(error, command.flags) from None
+        except KeyboardInterrupt as interrupt:
+            if into and isinstance(interrupt, Interrupted):
+                self._shell.user_ns[into] = interrupt.partial
+            raise Interrupted from None
+        if into:
+            self._shell.user_ns[into] = result
+        self.echo.skip(result)
+        return result
+
+    # IPython would turn $5 into 5, and evaluate whatever stands in braces.
+    llm._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
+    llm.needs_local_scope = True  # type: ignore[attr-defined]
+
+    def _read(self, line: str, cell: str | None, local_ns: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        words = Words(line)
+        name = "ask" if cell is not None else words.take() or "help"
+        if name == "--help" or words.rest == "--help":
+            return "help", {"command": None if name == "--help" else name}
+        command = find_command(name)
+        own = {key: value for key, value in self._shell.user_ns.items() if not self._is_ipythons(key, value)}
+        scope = own if local_ns is self._shell.user_ns else ChainMap(local_ns, own)
+
+        def fill(text: str) -> str:
+            return variables.fill(text, scope, warn)
+
+        is_prompt_line = command.argument == "prompt" and cell is None
+        arguments, options = parse(words, command.flags, fill, ends_in_text=is_prompt_line)
+        if is_prompt_line:
+            _warn_of_late_flags(words.rest, command)
+        if cell is not None:
+            if arguments:
+                raise InputError(
+                    "The first line of %%llm takes only flags.", "Put the prompt on the lines below."
+                )
+            arguments = [fill(cell.removesuffix("\n"))]
+        return name, options | _name_argument(name, command, arguments, options)
+
+    def _is_ipythons(self, name: str, value: object) -> bool:
+        """Such as `exit` and `Out`. The last result, `_`, is the user's."""
+        hidden = self._shell.user_ns_hidden
+        return name != "_" and name in hidden and hidden[name] is value
+
+
+def _name_argument(
+    name: str, command: Command, arguments: list[str], options: dict[str, Any]
+) -> dict[str, str]:
+    if command.needs_argument and not any(argument.strip() for argument in arguments):
+        raise InputError(f"%llm {name} needs a {command.argument}.", f"Use it as: {command.usage(name)}")
+    num_allowed = int(command.argument is not None and command.argument not in options)
+    if len(arguments) > num_allowed:
+        raise InputError(
+            f"%llm {name} got {len(arguments) - num_allowed} more word(s) than it takes.",
+            f"Use it as: {command.usage(name)}, with quotes around a value that has spaces.",
+        )
+    return {str(command.argument): arguments[0]} if arguments else {}
+
+
+def _warn_of_late_flags(prompt: str, command: Command) -> None:
+    spellings = {flag.spelling for flag in command.flags}
+    if late := [word for word in re.findall(r"(?<=\s)--[a-z-]+", prompt) if word in spellings]:
+        warn(f"{late[0]} is part of the prompt here. Flags go before it.")

@@ -1,0 +1,59 @@
+"""What a magic shows."""
+
+import sys
+from typing import Any, TypeVar
+
+from IPython.display import display
+
+from workbench.render.page import Bundle, printable
+
+Shown = TypeVar("Shown")
+
+
+class Interrupted(KeyboardInterrupt):
+    """Still stops the cell, and any cells queued behind it, but without a traceback."""
+
+    def __init__(self, partial: object = None) -> None:
+        super().__init__()
+        self.partial = partial
+
+    def _render_traceback_(self) -> list[str]:
+        return ["Interrupted."]
+
+
+def show_bundle(content: Bundle) -> None:
+    display(content, raw=True)
+
+
+def show(value: Shown) -> Shown:
+    display(value)
+    return value
+
+
+def warn(message: str) -> None:
+    print(printable(f"Workbench: {message}"), file=sys.stderr)
+
+
+class Echo:
+    """A magic shows its result wherever it stands in a cell, and returns it for `x = %llm ...`. On a cell's
+    last line IPython would show it a second time; this has it pass over that one object."""
+
+    def __init__(self, shell: Any) -> None:
+        self._formatter = shell.display_formatter.ipython_display_formatter
+        self._shown: object = None
+
+    def skip(self, value: object) -> None:
+        self.reset()
+        if value is not None:
+            self._shown = value
+            self._formatter.for_type(type(value), self._show_others)
+
+    def reset(self, _cell_result: object = None) -> None:
+        if self._shown is not None:
+            self._formatter.pop(type(self._shown), None)
+            self._shown = None
+
+    def _show_others(self, value: object) -> None:
+        if value is not self._shown:
+            self.reset()
+            display(value)

@@ -1,0 +1,1 @@
+"""From a source to a Plan. Nothing here loads weights."""

@@ -1,0 +1,1 @@
+"""Records as HTML and text. Whatever a user or a model wrote is escaped here."""

@@ -1,0 +1,53 @@
+"""Small summaries of models and endpoints."""
+
+from html import escape
+
+from workbench.render.page import Bundle, bundle
+from workbench.types.records import EngineInfo
+from workbench.types.sizes import format_bytes
+
+
+def card(
+    title: str, status: str, facts: dict[str, str], notes: list[str], code: str = "", classes: str = ""
+) -> Bundle:
+    text = "\n".join(
+        [f"{title}: {status}", *(f"  {label}: {value}" for label, value in facts.items())]
+        + [f"  {line}" for line in (*notes, *code.splitlines())]
+    )
+    html = (
+        f'<div class="wb-card"><div class="wb-head"><b>{escape(title)}</b>{badge(status)}</div>'
+        + (f'<div class="wb-facts">{"".join(map(_fact, facts, facts.values()))}</div>' if facts else "")
+        + "".join(f'<div class="wb-note">{escape(note)}</div>' for note in notes)
+        + (f'<div class="wb-snippet">{escape(code)}</div>' if code else "")
+        + "</div>"
+    )
+    return bundle(text, html, "card", classes=classes)
+
+
+def table(header: list[str], rows: list[list[str]]) -> Bundle:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    text = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
+    head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
+    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+    return bundle(
+        text, f'<table class="wb-table"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>', "card"
+    )
+
+
+def badge(status: str) -> str:
+    return f'<span class="wb-badge wb-is-{status}">{status}</span>'
+
+
+def engine_facts(info: EngineInfo) -> dict[str, str]:
+    weights = {"packed-float16": ", packed in 16 bits", "packed-float32": ", packed"}.get(info.linear, "")
+    kv_tokens = info.num_blocks * info.block_tokens
+    return {
+        "Engine": f"{info.engine} on {info.device}, {info.dtype}",
+        "Weights": format_bytes(info.weights_bytes) + weights,
+        "Context": f"{info.context:,} tokens",
+        "KV cache": f"{kv_tokens:,} tokens, {info.cache}, {format_bytes(info.kv_bytes)}",
+    }
+
+
+def _fact(label: str, value: str) -> str:
+    return f'<div><div class="wb-label">{escape(label)}</div><div>{escape(value)}</div></div>'

@@ -1,0 +1,73 @@
+"""A launch's progress bar: in the cell, on a terminal, or as lines in a log."""
+
+import sys
+import time
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from workbench.render.live import LiveOutput
+from workbench.render.page import Bundle, bundle, in_notebook
+from workbench.types.records import Progress
+from workbench.types.sizes import format_bytes
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+_INTERVAL_S = 0.1
+
+
+class ProgressBar:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._output = LiveOutput() if in_notebook() else None
+        self._terminal_bar: tqdm[Any] | None = None
+        self._stage = ""
+        self._drawn_at = 0.0
+
+    def show(self, progress: Progress) -> None:
+        is_new_stage = progress.stage != self._stage
+        if not is_new_stage and time.monotonic() - self._drawn_at < _INTERVAL_S:
+            return
+        self._stage, self._drawn_at = progress.stage, time.monotonic()
+        if self._output:
+            self._output.show(self._bundle(progress))
+        elif sys.stderr.isatty():
+            self._draw(progress, is_new_stage)
+        elif is_new_stage:
+            print(f"{self._title}: {progress.stage}", file=sys.stderr)
+
+    def close(self) -> None:
+        if self._terminal_bar is not None:
+            self._terminal_bar.close()
+        if self._output:
+            self._output.show({"text/plain": "", "text/html": "<span></span>"})
+
+    def _draw(self, progress: Progress, is_new_stage: bool) -> None:
+        from tqdm import tqdm
+
+        if is_new_stage or self._terminal_bar is None:
+            self.close()
+            self._terminal_bar = tqdm(
+                desc=f"{self._title}: {progress.stage}",
+                total=progress.total,
+                unit="B" if progress.in_bytes else "",
+                unit_scale=progress.in_bytes,
+                bar_format=None if progress.total else "{desc} [{elapsed}]",
+                leave=False,
+            )
+        self._terminal_bar.update(progress.done - self._terminal_bar.n)
+
+    def _bundle(self, progress: Progress) -> Bundle:
+        amount, value = "", ""
+        if progress.total:
+            value = f'value="{progress.done}" max="{progress.total}"'
+            amount = f"{progress.done / progress.total:.0%}"
+            if progress.in_bytes:
+                amount = f"{format_bytes(progress.done)} of {format_bytes(progress.total)}"
+        html = (
+            f'<div class="wb-card"><div class="wb-head"><b>{escape(self._title)}</b>'
+            f'<span class="wb-muted">{progress.stage}…</span>'
+            f'<span class="wb-muted wb-end">{amount}</span></div>'
+            f'<progress {value} aria-label="{progress.stage}"></progress></div>'
+        )
+        return bundle(f"{self._title}: {progress.stage} {amount}", html, "card")

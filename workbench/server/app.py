@@ -1,0 +1,133 @@
+"""The routes."""
+
+import asyncio
+import random
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from workbench.api import running
+from workbench.api.deployment import Deployment
+from workbench.api.stream import EventStream
+from workbench.server.answer import Answer
+from workbench.server.errors import error_body, error_response, install_handlers
+from workbench.server.schemas import MAX_CHOICES, Body, ChatBody, CompletionBody
+from workbench.server.shapes import ChatShape, CompletionShape, Json, Shape
+from workbench.types.errors import InputError
+from workbench.types.options import Sampling, check_options
+
+MAX_BODY_BYTES = 32 * 2**20
+
+
+class _RequireKey:
+    """Middleware, so that a stranger's body is never read and no new route can forget it."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["path"] != "/health":
+            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), self._key):
+                message = "The API key is missing or wrong. Send it as: Authorization: Bearer KEY"
+                app = error_response(401, error_body(401, message, code="invalid_api_key"))
+        await app(scope, receive, send)
+
+
+def make_app(api_key: str | None, open_answers: set[Answer]) -> FastAPI:
+    app = FastAPI(
+        title="Workbench",
+        docs_url=None,  # these pages load scripts from a CDN
+        redoc_url=None,
+        max_body_size=MAX_BODY_BYTES,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    install_handlers(app)
+    if api_key is not None:
+        app.add_middleware(_RequireKey, key=api_key)
+    watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
+
+    async def cancel_on_hang_up(http: Request, answer: Answer) -> None:
+        # The server also reports a disconnect once the response is complete, which ends any leftovers.
+        open_answers.add(answer)
+        try:
+            while (await http.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            open_answers.discard(answer)
+            answer.cancel()
+
+    async def generate(
+        http: Request, body: Body, shape: Shape, prompts: list[object], submit: Callable[..., EventStream]
+    ) -> Response:
+        deployment, options, n = running.find_exactly(body.model), body.options(), body.n or 1
+        sampling = check_options(Sampling, options)
+        if n * len(prompts) > MAX_CHOICES:
+            raise InputError(f"One request may ask for at most {MAX_CHOICES} choices.", option="n")
+        answer = Answer(
+            shape, deployment.name, choices_per_prompt=n, logprobs=sampling.num_alternatives is not None
+        )
+        watchers.add(watcher := asyncio.create_task(cancel_on_hang_up(http, answer)))
+        watcher.add_done_callback(watchers.discard)
+        for prompt in prompts:
+            for seed in _seeds(sampling.seed, n):
+                answer.add(submit(deployment, prompt, options | {"seed": seed}, origin="http"))
+        await answer.accepted()
+        if not body.stream:
+            return JSONResponse(await answer.whole())
+        chunks = answer.chunks(include_usage=bool(body.stream_options and body.stream_options.include_usage))
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(chunks, media_type="text/event-stream", headers=headers)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody, http: Request) -> Response:
+        return await generate(http, body, ChatShape(), [body.messages], Deployment.chat)
+
+    @app.post("/v1/completions")
+    async def completions(body: CompletionBody, http: Request) -> Response:
+        return await generate(http, body, CompletionShape(), body.prompts(), Deployment.complete)
+
+    app.get("/v1/models")(_list_models)
+    app.get("/v1/models/{name:path}")(_get_model)
+    app.get("/health")(_health)
+    return app
+
+
+def _seeds(seed: int | None, n: int) -> list[int | None]:
+    """The first choice equals the answer to n=1. The others are unrelated to it and to the next seed's."""
+    if seed is None:
+        return [None] * n
+    return [seed, *(random.Random(f"{seed} {index}").getrandbits(63) for index in range(1, n))]
+
+
+def _describe(deployment: Deployment) -> Json:
+    return {
+        "id": deployment.name,
+        "object": "model",
+        "created": int(deployment.created),
+        "owned_by": "workbench",
+        "max_model_len": deployment.info.context if deployment.info else None,
+    }
+
+
+async def _list_models() -> dict[str, Any]:
+    return {"object": "list", "data": [_describe(d) for d in running.deployments() if d.status == "ready"]}
+
+
+async def _get_model(name: str) -> dict[str, Any]:
+    return _describe(running.find_exactly(name))
+
+
+async def _health() -> Response:
+    """It needs no key, so it gives counts and no names."""
+    statuses = [deployment.status for deployment in running.deployments()]
+    counts = {status: statuses.count(status) for status in ("ready", "loading", "failed")}
+    is_down = counts["failed"] and not counts["ready"]
+    status = "failed" if is_down else "degraded" if counts["failed"] else "ok"
+    return JSONResponse({"status": status, "models": counts}, 503 if is_down else 200)

@@ -1,0 +1,42 @@
+"""The listening socket. It is bound in the caller, where a busy port can be reported."""
+
+import errno
+import ipaddress
+import socket
+
+from workbench.types.errors import InputError
+
+DEFAULT_PORT = 8000
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(_resolve(host)[1]).is_loopback
+
+
+def bind(host: str, port: int | None) -> socket.socket:
+    family, address = _resolve(host)
+    try:
+        return socket.create_server(
+            (address, DEFAULT_PORT if port is None else port), family=family, backlog=2048
+        )
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            reason = errno.errorcode.get(error.errno or 0, error)
+            raise InputError(
+                f"Cannot listen on {host}, port {port} ({reason}).", "Check the host and port."
+            ) from None
+        if port is None:
+            return bind(host, 0)
+        raise InputError(
+            f"Port {port} belongs to another program.",
+            "Choose another port, or leave it out to get a free one.",
+        ) from None
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise InputError(f"The host {host!r} is unknown.", "Give an address of this machine.") from None
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, str(address[0])

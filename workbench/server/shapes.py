@@ -1,0 +1,85 @@
+"""Events in OpenAI's two reply formats."""
+
+from typing import Any, Protocol
+
+from workbench.types.events import Token, Usage
+
+Json = dict[str, Any]
+
+
+class Shape(Protocol):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def opening(self) -> Json | None:
+        """What a choice's first chunk holds, if it has one before its text."""
+
+    def content(self, text: str, *, streaming: bool) -> Json: ...
+
+    def logprobs(self, tokens: list[Token], offset: int) -> Json: ...
+
+
+class ChatShape:
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def opening(self) -> Json | None:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def content(self, text: str, *, streaming: bool) -> Json:
+        if streaming:
+            return {"delta": {"content": text} if text else {}}
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def logprobs(self, tokens: list[Token], offset: int) -> Json:
+        def entry(token: Token) -> Json:
+            return {"token": token.text, "logprob": token.logprob, "bytes": list(token.utf8)}
+
+        content = [entry(token) | {"top_logprobs": list(map(entry, token.alternatives))} for token in tokens]
+        return {"content": content, "refusal": None}
+
+
+class CompletionShape:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def opening(self) -> Json | None:
+        return None
+
+    def content(self, text: str, *, streaming: bool) -> Json:
+        return {"text": text}
+
+    def logprobs(self, tokens: list[Token], offset: int) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(offset)
+            offset += count_characters(token)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            # Parts of characters can share a spelling; the likeliest is written last, and stays.
+            "top_logprobs": [
+                {t.text: t.logprob for t in (token, *token.alternatives[::-1])} for token in tokens
+            ],
+            "text_offset": offsets,
+        }
+
+
+def count_characters(token: Token) -> int:
+    """How many characters begin in this token."""
+    return sum(byte & 0xC0 != 0x80 for byte in token.utf8)
+
+
+def usage(usages: list[Usage], choices_per_prompt: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompts = usages[::choices_per_prompt]
+    prompt_tokens = sum(item.prompt_tokens for item in prompts)
+    completion_tokens = sum(item.completion_tokens for item in usages)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(item.cached_tokens for item in prompts)},
+    }

@@ -1,0 +1,54 @@
+"""What an engine answers. A request gets Accepted, any number of Deltas, then Finished; Failed may
+take the place of any of these, and ends the stream."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from workbench.types.errors import Failure
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Token(Struct, frozen=True):
+    id: int
+    utf8: bytes  # may be part of a character
+    logprob: float | None = None
+    alternatives: tuple["Token", ...] = ()
+    is_control: bool = False  # such as the end token: no part of the text
+
+    @property
+    def text(self) -> str:
+        return self.utf8.decode(errors="replace")
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Accepted(Struct, frozen=True, tag=True):
+    prompt_tokens: int
+
+
+class Delta(Struct, frozen=True, tag=True):
+    text: str
+    tokens: list[Token]
+    elapsed_s: float  # since submission
+
+
+class Finished(Struct, frozen=True, tag=True):
+    reason: FinishReason
+    usage: Usage
+
+
+class Failed(Struct, frozen=True, tag=True):
+    failure: Failure
+
+
+Event = Accepted | Delta | Finished | Failed

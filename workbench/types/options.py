@@ -1,0 +1,172 @@
+"""What users can set. Python arguments, magic flags and HTTP fields are all checked against these."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+
+import msgspec
+from msgspec import Meta, Struct
+
+from workbench.types.errors import InputError, suggest
+
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+TokenId = Annotated[int, Meta(ge=0, le=2**31)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Word = Annotated[str, Meta(min_length=1)]
+DType = Literal["float32", "bfloat16", "float16"]
+_COUNT = "a whole number of at least 1"
+
+
+def about(purpose: str, expects: str) -> Meta:
+    return Meta(description=purpose, title=expects)
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How to generate. None stands for the model's own default."""
+
+    max_tokens: Annotated[
+        Count | None, about("Longest reply; by default the rest of the context", _COUNT)
+    ] = None
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0, le=100)] | None,
+        about("Randomness; 0 always takes the likeliest token", "a number from 0 to 100"),
+    ] = None
+    top_p: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        about("Keep the likeliest tokens that add up to this probability", "a number from 0 to 1"),
+    ] = None
+    top_k: Annotated[
+        Annotated[int, Meta(ge=-1, le=2**31)] | None,
+        about("Keep this many of the likeliest tokens", "a whole number (0 or -1 for no limit)"),
+    ] = None
+    min_p: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        about("Drop tokens below this share of the likeliest one", "a number from 0 to 1"),
+    ] = None
+    repetition_penalty: Annotated[
+        Annotated[float, Meta(ge=0.01, le=100)] | None,
+        about("Above 1, discourages tokens of the prompt and the reply", "a number from 0.01 to 100"),
+    ] = None
+    presence_penalty: Annotated[
+        Penalty | None, about("Subtracted once from each token of the reply", "a number from -2 to 2")
+    ] = None
+    frequency_penalty: Annotated[
+        Penalty | None, about("Subtracted for each use of a token in the reply", "a number from -2 to 2")
+    ] = None
+    logit_bias: Annotated[
+        dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None,
+        about(
+            "Added to the logits of the given token ids", "a mapping of token ids to numbers from -100 to 100"
+        ),
+    ] = None
+    seed: Annotated[
+        Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None,
+        about("Makes sampling repeatable", "a whole number of at most 64 bits"),
+    ] = None
+    stop: Annotated[
+        Word | Annotated[list[Word], Meta(max_length=64)] | None,
+        about("End the reply before this text", "a text or a list of up to 64 texts, none empty"),
+    ] = None
+    logprobs: Annotated[
+        Annotated[int, Meta(ge=0, le=20)] | bool | None,
+        about("Record log-probabilities, with this many alternatives", "True or a whole number from 0 to 20"),
+    ] = None
+    ignore_eos: Annotated[bool, about("Go on past the model's end token", "True or False")] = False
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def num_alternatives(self) -> int | None:
+        """None when no log-probabilities are wanted."""
+        if isinstance(self.logprobs, bool):
+            return 0 if self.logprobs else None
+        return self.logprobs
+
+
+class LaunchOptions(Struct, frozen=True, kw_only=True):
+    """How to run a model. None leaves the choice to the plan."""
+
+    name: Annotated[
+        Word | None, about("What to call the model; by default its source's last part", "a text")
+    ] = None
+    engine: Annotated[
+        Literal["auto", "transformers"], about("What runs the model", "auto or transformers")
+    ] = "auto"
+    in_kernel: Annotated[bool | None, about("Run on a thread of this process", "True or False")] = None
+    device: Annotated[
+        Annotated[str, Meta(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None,
+        about("Where to run; by default the freest GPU", "one of cpu, mps, cuda and cuda:N"),
+    ] = None
+    dtype: Annotated[DType | None, about("Type of the arithmetic", "float32, bfloat16 or float16")] = None
+    context: Annotated[Count | None, about("Most tokens in a prompt plus its reply", _COUNT)] = None
+    memory: Annotated[
+        Word | Annotated[int, Meta(ge=1)] | None,
+        about("Cap on weights plus KV cache, such as 8GB", "a size such as '8GB'"),
+    ] = None
+    kv_tokens: Annotated[Count | None, about("Size of the KV cache, in tokens", _COUNT)] = None
+    max_batch: Annotated[Count | None, about("Most requests that run at once", _COUNT)] = None
+    max_step_tokens: Annotated[Count | None, about("Most tokens in one forward pass", _COUNT)] = None
+    prefix_cache: Annotated[bool, about("Reuse the KV cache of shared prefixes", "True or False")] = True
+
+
+class ServeOptions(Struct, frozen=True, kw_only=True):
+    """Where the endpoint listens, and who may use it."""
+
+    port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)] | None,
+        about("By default 8000, or else a free one", "a whole number from 0 to 65535"),
+    ] = None
+    host: Annotated[Word, about("Address to listen on; by default loopback", "an address")] = "127.0.0.1"
+
+
+Options = TypeVar("Options", bound=Struct)
+
+
+class Option(Struct, frozen=True):
+    name: str
+    type: Any
+    default: Any
+    purpose: str
+    expects: str
+
+
+_described: dict[type[Struct], dict[str, Option]] = {}
+
+
+def describe(kind: type[Struct]) -> dict[str, Option]:
+    if kind not in _described:
+        defaults, options = kind(), {}
+        for name, hint in get_type_hints(kind, include_extras=True).items():
+            meta = get_args(hint)[-1]
+            options[name] = Option(name, hint, getattr(defaults, name), meta.description, meta.title)
+        _described[kind] = options
+    return _described[kind]
+
+
+def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
+    options, values = describe(kind), {}
+    for name, value in given.items():
+        if name not in options:
+            raise InputError(f"There is no option {name}.", suggest(name, options), option=name)
+        try:
+            values[name] = msgspec.convert(plain(value), options[name].type)
+            msgspec.msgpack.encode(values[name])  # refuses half a surrogate pair
+        except (ValueError, OverflowError):
+            raise InputError(
+                f"{name} must be {options[name].expects}, not {reprlib.repr(value)}.", option=name
+            ) from None
+    return kind(**values)
+
+
+def plain(value: object) -> object:
+    """Numbers out of arrays, tensors and DataFrames, as Python's own."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

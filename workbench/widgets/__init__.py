@@ -1,0 +1,1 @@
+"""Live panels. Python holds their state; static/ holds the modules that draw it."""

@@ -1,0 +1,159 @@
+"""What all panels share: state that reaches the page from a thread, and a static copy for the saved file."""
+
+import threading
+import time
+from abc import abstractmethod
+from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import anywidget
+import traitlets
+from IPython.display import display
+
+from workbench.api import running
+from workbench.api.deployment import Deployment
+from workbench.render.live import LiveOutput
+from workbench.render.page import Bundle, in_notebook
+from workbench.types.errors import InputError, UnknownModelError, WorkbenchError, innermost
+
+State = dict[str, Any]
+
+_ACTIVE_TICK_S = 0.08
+_IDLE_TICK_S = 0.2
+_STATIC_INTERVAL_S = 3
+# A page that loads while a cell is busy cannot ask for the state, so the whole of it is sent unasked:
+# at first until the page has spoken, and later now and then among the changes.
+_GREETING_S = 15
+_GREETING_INTERVAL_S = 0.5
+_WHOLE_INTERVAL_S = 3
+
+
+class Panel(anywidget.AnyWidget):
+    """The state is a flat dict. Pages get numbered changes to it, and ask for all of it after a gap.
+
+    One thread obeys the commands and builds the state, so subclasses need no lock. It starts here, so they
+    call this constructor last.
+    """
+
+    _static_class = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, deployment: Deployment) -> None:
+        if not in_notebook():
+            raise InputError(
+                "Panels need a notebook.", "Here, use %llm ask, model.requests() and model.steps()."
+            )
+        super().__init__()
+        self._closed = False
+        self._commands: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self._static_class = f"wb-static-{self.model_id}"
+        self._picked = deployment
+        self._pages: set[str] | None = None  # those with a view; None until one has spoken
+        self._acknowledged: deque[str] = deque(maxlen=32)
+        self._problem = ""
+        self._copies: list[LiveOutput] = []
+        self._sent: State = {}
+        self._number = 0
+        self._shown_at = self._whole_at = self._static_at = time.monotonic()
+        self._static_is_stale = False
+        self.on_msg(lambda _widget, command, _buffers: self._commands.put(command))
+        threading.Thread(target=self._run, name="workbench-panel", daemon=True).start()
+
+    def close(self) -> None:
+        """Remove the live panel. Its static copy stays."""
+        self._closed = True
+        if hasattr(self, "_commands"):  # ipywidgets also closes a widget whose creation failed
+            self._commands.put({})
+        super().close()
+
+    @abstractmethod
+    def _build(self) -> State: ...
+
+    @abstractmethod
+    def _static(self) -> Bundle:
+        """What a saved notebook shows. Any thread may call it."""
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        match command:
+            case {"do": "watch", "page": page, "watching": watching}:
+                self._pages = (self._pages or set()) - {page} | ({page} if watching else set())
+                self._sent = {}
+            case {"do": "pick", "model": name}:
+                self._picked = running.find_exactly(name)
+
+    @property
+    def _deployment(self) -> Deployment:
+        """A panel follows its model's name, and so carries on when that is launched again."""
+        with suppress(UnknownModelError):
+            self._picked = running.find_exactly(self._picked.name)
+        return self._picked
+
+    def _ipython_display_(self) -> None:
+        live, _ = self._repr_mimebundle_() or ({}, None)
+        if live and not self._closed:
+            display(live | {"text/plain": "", "text/html": "<span></span>"}, raw=True)
+        self._copies.append(copy := LiveOutput())
+        copy.show(self._static())
+        self._shown_at = time.monotonic()
+
+    def _run(self) -> None:
+        while not self._closed:
+            started = time.monotonic()
+            try:
+                is_moving = self._tick()
+            except Exception as error:  # this thread's traceback would land in whichever cell runs
+                is_moving, self._problem = False, f"The panel failed ({innermost(error)})."
+            # Drawing a long reply must not take a core from the model.
+            time.sleep(max(_ACTIVE_TICK_S, 5 * (time.monotonic() - started)))
+            if not is_moving:
+                with suppress(Empty):
+                    is_watched = self._pages is None or self._pages
+                    self._take(self._commands.get(timeout=_IDLE_TICK_S if is_watched else None))
+
+    def _take(self, command: dict[str, Any]) -> None:
+        try:
+            if command.get("do") != "watch":
+                self._problem = ""
+            self._obey(command)
+        except WorkbenchError as error:
+            self._problem = str(error)
+        if "id" in command:
+            self._acknowledged.append(command["id"])
+
+    def _tick(self) -> bool:
+        while not self._commands.empty():
+            self._take(self._commands.get())
+        deployment = self._deployment
+        state = self._build() | {
+            "model": deployment.name,
+            "status": deployment.status,
+            "models": sorted({deployment.name, *(other.name for other in running.deployments())}),
+            "problem": self._problem or deployment.problem or "",
+            "acknowledged": list(self._acknowledged),
+        }
+        changed = {key: value for key, value in state.items() if self._sent.get(key, ...) != value}
+        removed = [key for key in self._sent if key not in state]
+        is_moving, now = bool(changed or removed), time.monotonic()
+        is_greeting = self._pages is None and now - self._shown_at < _GREETING_S
+        interval = _GREETING_INTERVAL_S if is_greeting else _WHOLE_INTERVAL_S
+        is_whole = not self._sent or ((is_moving or is_greeting) and now - self._whole_at > interval)
+        if is_moving or is_whole:
+            self._number += 1
+            self._whole_at = now if is_whole else self._whole_at
+            self.send(
+                {
+                    "number": self._number,
+                    "whole": is_whole,
+                    "set": state if is_whole else changed,
+                    "remove": removed,
+                }
+            )
+        self._sent = state
+
+        self._static_is_stale |= is_moving
+        if self._static_is_stale and (not is_moving or now - self._static_at > _STATIC_INTERVAL_S):
+            self._static_is_stale, self._static_at = False, now
+            for copy in self._copies:
+                copy.show(self._static())
+        return is_moving

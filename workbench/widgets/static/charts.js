@@ -1,0 +1,57 @@
+import { count, h, setText } from "./dom.js";
+
+const SVG = "http://www.w3.org/2000/svg";
+
+/**
+ * A round number at or above the highest value.
+ * @param {number[]} values
+ */
+function ceiling(values) {
+  const highest = Math.max(4, ...values);
+  const unit = 10 ** Math.floor(Math.log10(highest));
+  return Math.ceil(highest / unit) * unit;
+}
+
+/**
+ * A small chart with the newest value at the right.
+ * @param {string} label
+ * @param {"area" | "bars"} shape
+ * @param {number} length how many values fill its width
+ */
+export function chart(label, shape, length) {
+  const svg = document.createElementNS(SVG, "svg");
+  const [fill, line] = ["wb-fill", "wb-stroke"].map((name) => {
+    const path = svg.appendChild(document.createElementNS(SVG, "path"));
+    path.setAttribute("class", name);
+    return path;
+  });
+  svg.setAttribute("viewBox", `0 0 ${shape === "area" ? length - 1 : length} 100`);
+  svg.setAttribute("preserveAspectRatio", "none");
+  svg.setAttribute("role", "img");
+  const top = h("span");
+  const axis = h("div", { class: "wb-axis wb-label" }, top, h("span", {}, "0"));
+  const element = h(
+    "div",
+    { class: `wb-chart wb-${shape} wb-${label.split(" ")[0].toLowerCase()}` },
+    axis,
+    svg,
+  );
+
+  /** @param {number[]} values */
+  function draw(values) {
+    const scale = ceiling(values);
+    const points = values.map((value, index) => [
+      length - values.length + index,
+      100 - (100 * value) / scale,
+    ]);
+    if (shape === "bars") {
+      fill.setAttribute("d", points.map(([x, y]) => (y < 100 ? `M${x} 100V${y}h0.8V100z` : "")).join(""));
+    } else {
+      line.setAttribute("d", `M${points.join("L")}`);
+      fill.setAttribute("d", `M0,100L${points.join("L")}V100z`);
+    }
+    setText(top, count(scale));
+    svg.setAttribute("aria-label", `${label}, at most ${Math.max(0, ...values)}`);
+  }
+  return { element, draw };
+}

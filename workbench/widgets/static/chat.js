@@ -1,0 +1,84 @@
+import { fitBox, textBox } from "./composer.js";
+import { button, count, h, setText } from "./dom.js";
+import { exchangeView } from "./exchange.js";
+import { definePanel } from "./frame.js";
+import { settingsView } from "./settings.js";
+
+export default definePanel("Chat", (link) => {
+  const settings = settingsView(link);
+  const toggle = button("Settings", () => {
+    settings.element.hidden = !settings.element.hidden;
+    toggle.setAttribute("aria-expanded", String(!settings.element.hidden));
+  });
+  toggle.setAttribute("aria-expanded", "false");
+
+  // Two clicks, since a cleared conversation is gone.
+  const clear = button("Clear", () => {
+    const isSure = clear.textContent !== "Clear";
+    if (isSure) link.send({ do: "clear" });
+    setText(clear, isSure ? "Clear" : "Clear it all?");
+  });
+  clear.addEventListener("blur", () => setText(clear, "Clear"));
+
+  const log = h("div", { class: "wb-log", role: "log", tabindex: "0", "aria-label": "Conversation" });
+  const box = textBox("Message", { onSubmit: submit, onEscape: halt });
+  box.placeholder = "Message the model";
+  const send = button("Send", submit, "wb-primary");
+  const stop = button("Stop", halt);
+  const meter = h("meter", { min: "0", "aria-label": "Context used" });
+  const used = h("span");
+  const hint = h("span", { class: "wb-hint" }, "Enter sends, Shift+Enter starts a new line");
+
+  async function submit() {
+    if (!box.value.trim() || box.readOnly || link.state?.busy) return;
+    box.readOnly = true; // the text stays until Python has it
+    await link.send({ do: "send", text: box.value });
+    box.readOnly = false;
+    box.value = "";
+    fitBox(box);
+    log.scrollTop = log.scrollHeight;
+  }
+  function halt() {
+    if (link.state?.busy) link.send({ do: "stop" });
+  }
+
+  /** @type {Map<string, ReturnType<typeof exchangeView>>} */
+  const views = new Map();
+  /** @param {import("./link.js").State} state */
+  function drawLog(state) {
+    const followsEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+    for (const [id, view] of views) {
+      if (state.exchanges.includes(id)) continue;
+      if (view.element.contains(document.activeElement)) box.focus();
+      view.element.remove();
+      views.delete(id);
+    }
+    for (const id of state.exchanges) {
+      const view = views.get(id) ?? exchangeView((text) => link.send({ do: "resend", exchange: id, text }));
+      if (!views.has(id)) log.append(view.element);
+      views.set(id, view);
+      view.draw(state[`exchange:${id}`], id === state.exchanges.at(-1));
+    }
+    if (followsEnd) log.scrollTop = log.scrollHeight;
+  }
+
+  return {
+    tools: [clear, toggle],
+    body: [
+      settings.element,
+      log,
+      h("div", { class: "wb-composer" }, box, send, stop),
+      h("div", { class: "wb-status wb-label" }, hint, h("span", { class: "wb-end" }), used, meter),
+    ],
+    draw(state) {
+      settings.draw(state);
+      drawLog(state);
+      if (document.activeElement === (state.busy ? send : stop)) box.focus();
+      [send.hidden, stop.hidden] = [state.busy, !state.busy];
+      clear.disabled = !state.exchanges.length;
+      Object.assign(meter, { max: state.context.size, high: 0.9 * state.context.size, optimum: 0 });
+      meter.value = state.context.used;
+      setText(used, `${count(state.context.used)} of ${count(state.context.size)} tokens`);
+    },
+  };
+});

@@ -1,0 +1,54 @@
+import { fitBox, textBox } from "./composer.js";
+import { button, h, setText } from "./dom.js";
+
+/**
+ * @typedef {{ question: string, html: string, footer: string, error: string, busy: boolean }} Exchange
+ */
+
+/**
+ * One question and its reply.
+ * @param {(text: string) => void} resend
+ */
+export function exchangeView(resend) {
+  const question = h("div", { class: "wb-question" });
+  const asked = h("div", { class: "wb-asked" }, button("Edit", edit, "wb-quiet"), question);
+  const box = textBox("Edit your message", { onSubmit: submit, onEscape: cancel });
+  const editor = h("div", { class: "wb-composer", hidden: "" }, box);
+  editor.append(button("Cancel", cancel), button("Resend", submit, "wb-primary"));
+  const reply = h("div", { class: "wb-reply" });
+  const error = h("div", { class: "wb-error", role: "alert" });
+  const footer = h("span", { class: "wb-label" });
+  const regenerate = button("Regenerate", () => resend(question.textContent ?? ""), "wb-quiet");
+  const element = h("div", { class: "wb-exchange" }, asked, editor, reply, error);
+  element.append(h("div", { class: "wb-footer" }, footer, regenerate));
+
+  function edit() {
+    [asked.hidden, editor.hidden] = [true, false];
+    box.value = question.textContent ?? "";
+    fitBox(box);
+    box.focus();
+  }
+  function cancel() {
+    [asked.hidden, editor.hidden] = [false, true];
+    asked.querySelector("button")?.focus();
+  }
+  function submit() {
+    if (box.value.trim()) resend(box.value);
+  }
+
+  let html = "";
+  /**
+   * @param {Exchange} exchange
+   * @param {boolean} isLast
+   */
+  function draw(exchange, isLast) {
+    setText(question, exchange.question);
+    // Python has escaped it, with raw HTML and images turned off.
+    if (exchange.html !== html) reply.innerHTML = html = exchange.html;
+    reply.setAttribute("aria-busy", String(exchange.busy));
+    setText(error, exchange.error);
+    setText(footer, exchange.footer);
+    regenerate.hidden = exchange.busy || !isLast;
+  }
+  return { element, draw };
+}

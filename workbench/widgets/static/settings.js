@@ -1,0 +1,48 @@
+import { h } from "./dom.js";
+
+const CONTROLS = [
+  { name: "temperature", label: "Temperature", step: "0.1", unset: "" },
+  { name: "top_p", label: "Top-p", step: "0.05", unset: "off" },
+  { name: "top_k", label: "Top-k", step: "1", unset: "off" },
+  { name: "max_tokens", label: "Max tokens", step: "1", unset: "no limit" },
+  { name: "seed", label: "Seed", step: "1", unset: "random" },
+];
+
+/**
+ * The system prompt and the sampling controls. An empty control means the model's default.
+ * @param {import("./link.js").Link} link
+ */
+export function settingsView(link) {
+  const system = h("textarea", { rows: "2", class: "wb-input", placeholder: "The model's own" });
+  const element = h("div", { class: "wb-settings", hidden: "" });
+  element.append(h("label", { class: "wb-label wb-wide" }, "System prompt", system));
+  /** @type {Record<string, HTMLInputElement | HTMLTextAreaElement>} */
+  const inputs = { system };
+  for (const { name, label, step } of CONTROLS) {
+    inputs[name] = h("input", { type: "number", min: "0", step, class: "wb-input" });
+    element.append(h("label", { class: "wb-label" }, label, inputs[name]));
+  }
+
+  /** Controls whose text Python has not yet seen. */
+  const edited = new Set();
+  for (const [name, input] of Object.entries(inputs)) {
+    input.addEventListener("input", () => edited.add(name));
+    input.addEventListener("change", async () => {
+      const typed = input.value;
+      const number = typed === "" ? null : Number(typed);
+      await link.send({ do: "set", name, value: name === "system" ? typed : number });
+      if (input.value === typed) edited.delete(name);
+      if (link.state) draw(link.state);
+    });
+  }
+
+  /** @param {import("./link.js").State} state */
+  function draw(state) {
+    for (const [name, input] of Object.entries(inputs)) {
+      const value = String(state.settings[name] ?? "");
+      if (!edited.has(name) && input.value !== value) input.value = value;
+    }
+    for (const { name, unset } of CONTROLS) inputs[name].placeholder = String(state.defaults[name] ?? unset);
+  }
+  return { element, draw };
+}
