@@ -35,8 +35,7 @@ def _whole_text(value: object) -> str:
     """`str` would cut a long table or array short."""
     pandas, numpy = sys.modules.get("pandas"), sys.modules.get("numpy")
     if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
-        with pandas.option_context("display.max_colwidth", None, "display.max_seq_items", None):
-            return str(value.to_string())
+        return str(value.to_csv(index=not isinstance(value.index, pandas.RangeIndex))).removesuffix("\n")
     if (numpy and isinstance(value, numpy.ndarray)) or (pandas and isinstance(value, pandas.Index)):
         return str(value.tolist())
     return str(value)

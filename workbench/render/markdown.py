@@ -1,5 +1,6 @@
 """A model's Markdown as HTML in which nothing runs and nothing is fetched."""
 
+import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from html import escape
@@ -33,14 +34,21 @@ def _image_as_text(_renderer: Any, tokens: Sequence[Token], index: int, *_: Any)
     return escape(f"![{tokens[index].content}]({tokens[index].attrs['src']})")
 
 
+def _text(_renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
+    """Line breaks and indentation stay: small models often write code with no fence around it."""
+    return re.sub(r"\n( *)", lambda line: "<br>\n" + "&nbsp;" * len(line[1]), escape(tokens[index].content))
+
+
 def _link(_renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
     return f'<a href="{escape(str(tokens[index].attrs["href"]))}" target="_blank" rel="noopener noreferrer">'
 
 
 @cache
 def _parser() -> MarkdownIt:
-    parser = _Parser("js-default", {"html": False, "breaks": True, "highlight": _highlight})
+    parser = _Parser("js-default", {"html": False, "highlight": _highlight})
     parser.disable("reference")  # it would swallow lines such as "[1]: https://example.org"
+    parser.disable("newline")
+    parser.add_render_rule("text", _text)
     parser.add_render_rule("image", _image_as_text)
     parser.add_render_rule("link_open", _link)
     return parser

@@ -2,55 +2,34 @@
 
 import asyncio
 import random
-import secrets
 from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.stream import EventStream
 from workbench.server.answer import Answer
-from workbench.server.errors import error_body, error_response, install_handlers
+from workbench.server.errors import install_handlers
+from workbench.server.gate import MAX_BODY_BYTES, Gate
 from workbench.server.schemas import MAX_CHOICES, Body, ChatBody, CompletionBody
 from workbench.server.shapes import ChatShape, CompletionShape, Json, Shape
 from workbench.types.errors import InputError
 from workbench.types.options import Sampling, check_options
 
-MAX_BODY_BYTES = 32 * 2**20
 
-
-class _RequireKey:
-    """Middleware, so that a stranger's body is never read and no new route can forget it."""
-
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["path"] != "/health":
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), self._key):
-                message = "The API key is missing or wrong. Send it as: Authorization: Bearer KEY"
-                app = error_response(401, error_body(401, message, code="invalid_api_key"))
-        await app(scope, receive, send)
-
-
-def make_app(api_key: str | None, open_answers: set[Answer]) -> FastAPI:
+def make_app(api_key: str | None, open_answers: set[Answer]) -> ASGIApp:
     app = FastAPI(
         title="Workbench",
         docs_url=None,  # these pages load scripts from a CDN
         redoc_url=None,
-        max_body_size=MAX_BODY_BYTES,
+        max_body_size=MAX_BODY_BYTES,  # for bodies that state no length
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     install_handlers(app)
-    if api_key is not None:
-        app.add_middleware(_RequireKey, key=api_key)
     watchers: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
     async def cancel_on_hang_up(http: Request, answer: Answer) -> None:
@@ -96,7 +75,7 @@ def make_app(api_key: str | None, open_answers: set[Answer]) -> FastAPI:
     app.get("/v1/models")(_list_models)
     app.get("/v1/models/{name:path}")(_get_model)
     app.get("/health")(_health)
-    return app
+    return Gate(app, api_key)
 
 
 def _seeds(seed: int | None, n: int) -> list[int | None]:

@@ -47,7 +47,8 @@ class _Exchange:
             error = last.failure.message if isinstance(last, Failed) else self.refusal
             view = {
                 "question": self.question,
-                "html": to_html(text_of(events)),
+                "answer": (answer := text_of(events)),
+                "html": to_html(answer),
                 "footer": f"{self.model} · {summary(reply_of(events))}" if isinstance(last, Finished) else "",
                 "error": error,
                 "busy": not error and not isinstance(last, Finished),

@@ -106,7 +106,8 @@ def _row(record: RequestRecord, text: str) -> dict[str, Any]:
         "number": record.number,
         "colour": record.number % _NUM_COLOURS,
         "origin": record.origin,
-        "phase": {"stop": "done"}.get(record.finish_reason or "", record.finish_reason) or record.phase,
+        "phase": {"stop": "done", "length": "limit"}.get(record.finish_reason or "", record.finish_reason)
+        or record.phase,
         "open": record.phase != "done",
         "prompt": record.prompt_tokens,
         "cached": record.cached_tokens,

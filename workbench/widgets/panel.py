@@ -110,6 +110,7 @@ class Panel(anywidget.AnyWidget):
                 with suppress(Empty):
                     is_watched = self._pages is None or self._pages
                     self._take(self._commands.get(timeout=_IDLE_TICK_S if is_watched else None))
+        self._refresh_copies()
 
     def _take(self, command: dict[str, Any]) -> None:
         try:
@@ -154,6 +155,9 @@ class Panel(anywidget.AnyWidget):
         self._static_is_stale |= is_moving
         if self._static_is_stale and (not is_moving or now - self._static_at > _STATIC_INTERVAL_S):
             self._static_is_stale, self._static_at = False, now
-            for copy in self._copies:
-                copy.show(self._static())
+            self._refresh_copies()
         return is_moving
+
+    def _refresh_copies(self) -> None:
+        for copy in self._copies:
+            copy.show(self._static())

@@ -2,7 +2,9 @@ import { fitBox, textBox } from "./composer.js";
 import { button, h, setText } from "./dom.js";
 
 /**
- * @typedef {{ question: string, html: string, footer: string, error: string, busy: boolean }} Exchange
+ * @typedef {{
+ *   question: string, answer: string, html: string, footer: string, error: string, busy: boolean,
+ * }} Exchange
  */
 
 /**
@@ -19,8 +21,9 @@ export function exchangeView(resend) {
   const error = h("div", { class: "wb-error", role: "alert" });
   const footer = h("span", { class: "wb-label" });
   const regenerate = button("Regenerate", () => resend(question.textContent ?? ""), "wb-quiet");
+  const copy = button("Copy", copyAnswer, "wb-quiet");
   const element = h("div", { class: "wb-exchange" }, asked, editor, reply, error);
-  element.append(h("div", { class: "wb-footer" }, footer, regenerate));
+  element.append(h("div", { class: "wb-footer" }, footer, h("span", { class: "wb-end" }), copy, regenerate));
 
   function edit() {
     [asked.hidden, editor.hidden] = [true, false];
@@ -36,6 +39,13 @@ export function exchangeView(resend) {
     if (box.value.trim()) resend(box.value);
   }
 
+  async function copyAnswer() {
+    await navigator.clipboard.writeText(answer);
+    setText(copy, "Copied");
+    setTimeout(() => setText(copy, "Copy"), 1500);
+  }
+
+  let answer = "";
   let html = "";
   /**
    * @param {Exchange} exchange
@@ -48,6 +58,8 @@ export function exchangeView(resend) {
     reply.setAttribute("aria-busy", String(exchange.busy));
     setText(error, exchange.error);
     setText(footer, exchange.footer);
+    answer = exchange.answer;
+    copy.hidden = exchange.busy || !answer || !navigator.clipboard; // plain HTTP has no clipboard
     regenerate.hidden = exchange.busy || !isLast;
   }
   return { element, draw };

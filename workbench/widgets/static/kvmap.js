@@ -7,7 +7,7 @@ import { count, h, setText } from "./dom.js";
  * }} KvMap
  */
 
-const LEGEND = { owned: "one request's", shared: "shared", idle: "kept for reuse", free: "free" };
+const LEGEND = { owned: "in use", shared: "shared", idle: "kept for reuse", free: "free" };
 
 /** @param {string} cell */
 function cellClass(cell) {

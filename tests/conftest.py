@@ -1,0 +1,57 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import workbench
+from tests.support import SMOL, tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_settings(tmp_path_factory):
+    """Keeps the tests, and the processes that they start, away from the user's own key and profiles."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("XDG_CONFIG_HOME", "IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"):
+            patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        for name in [name for name in os.environ if name.startswith("WORKBENCH_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A two-layer random Llama with a byte-level tokenizer and a chat template."""
+    return tiny.save("llama", tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    model = workbench.launch(SMOL, device="cpu")
+    yield model
+    model.stop()
+
+
+@pytest.fixture
+def launch():
+    """`workbench.launch`, in this process and on the CPU unless told otherwise, and stopped afterwards."""
+    before = workbench.models()
+    yield lambda source, **options: workbench.launch(source, **{"in_kernel": True, "device": "cpu"} | options)
+    for model in workbench.models():
+        if model not in before and model.name != SMOL.split("/")[1]:
+            model.stop()

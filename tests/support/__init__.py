@@ -1,0 +1,31 @@
+import time
+from pathlib import Path
+
+import psutil
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[2]
+HOSTILE = (
+    "It costs $5 or $6. <script>alert(1)</script> <img src=x onerror=alert(2)> "
+    "[a](javascript:alert(3)) ![b](http://127.0.0.1:9/b.png) **bold**"
+)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def held_blocks(model):
+    blocks = model._deployment.telemetry.snapshot().blocks
+    return [index for index, block in blocks.items() if block.state != "idle"]

@@ -1,0 +1,143 @@
+"""Real JupyterLab in the system's Chromium."""
+
+import ast
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import ROOT, eventually
+
+_BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+_PANEL = "[...jupyterapp.shell.widgets('main')].find((widget) => widget.content?.activeCell)"
+_KERNEL = f"{_PANEL}?.sessionContext.session?.kernel"
+_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+
+def find_browser():
+    return os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, _BROWSERS)), None)
+
+
+@contextmanager
+def open_lab(folder, scale=1):
+    """Yields a function that opens a notebook of the given cells."""
+    for plugin, values in _SETTINGS.items():
+        path = folder / ".settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    token = secrets.token_hex()
+    environment = os.environ | {
+        "JUPYTER_TOKEN": token,
+        "JUPYTER_RUNTIME_DIR": str(folder / ".runtime"),
+        "JUPYTER_DATA_DIR": str(folder / ".data"),
+        "JUPYTERLAB_SETTINGS_DIR": str(folder / ".settings"),
+        "JUPYTERLAB_WORKSPACES_DIR": str(folder / ".workspaces"),
+        "PYTHONPATH": str(ROOT),
+    }
+    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    offline = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
+    command = [sys.executable, "-m", "jupyterlab", *flags, *offline]
+    with (
+        (folder / ".log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as server,
+        sync_playwright() as playwright,
+    ):
+        try:
+            [info] = eventually(
+                lambda: [p for p in folder.glob(".runtime/jpserver-*.json") if p.stat().st_size], 60
+            )
+            url = json.loads(info.read_text())["url"]
+            browser = playwright.chromium.launch(
+                executable_path=find_browser(), args=["--disable-background-networking"]
+            )
+            expect.set_options(timeout=30_000)
+            yield lambda name, cells: Notebook(
+                browser.new_page(viewport={"width": 1100, "height": 1000}, device_scale_factor=scale),
+                folder / f"{name}.ipynb",
+                cells,
+                f"{url}lab/workspaces/{name}/tree/{name}.ipynb?token={token}",
+            )
+        finally:
+            server.terminate()
+
+
+class Notebook:
+    def __init__(self, page, path, cells, url):
+        self.page, self.path, self.problems = page, path, []
+        kernel = {"name": "python3", "display_name": "Python 3"}
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        notebook.metadata.kernelspec = kernel
+        nbformat.write(notebook, path)
+        page.on("dialog", self._on_dialog)
+        page.on("request", lambda request: "b.png" in request.url and self.problems.append(request.url))
+        page.on(
+            "pageerror", lambda error: "blob:" in (error.stack or "") and self.problems.append(error.stack)
+        )
+        page.goto(url)
+        self._wait_for_kernel()
+        self.command("application:toggle-left-area")
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def run(self, index, *, wait=True):
+        self.page.evaluate(f"() => {{ {_PANEL}.content.activeCellIndex = {index} }}")
+        self.command("notebook:run-cell", wait=wait)
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def python(self, code):
+        """Run code in the kernel, outside any cell, and return the value of its last line."""
+        *statements, expression = code.split("\n")
+        reply = self.page.evaluate(
+            f"async (request) => (await {_KERNEL}.requestExecute(request).done).content",
+            {
+                "code": "\n".join(statements),
+                "silent": True,
+                "user_expressions": {"it": f"repr(({expression}))"},
+            },
+        )
+        assert reply["status"] == reply["user_expressions"]["it"]["status"] == "ok", reply
+        return ast.literal_eval(ast.literal_eval(reply["user_expressions"]["it"]["data"]["text/plain"]))
+
+    def command(self, name, *, wait=True, **arguments):
+        call = f"{'await' if wait else 'void'} jupyterapp.commands.execute(name, args)"
+        self.page.evaluate(f"async ([name, args]) => {{ {call} }}", [name, arguments])
+
+    def set_theme(self, theme):
+        self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def save(self):
+        self.page.evaluate(f"() => {_PANEL}.context.save()")
+        return self.path.read_text()
+
+    def reload(self):
+        self.save()
+        self.page.reload()
+        self._wait_for_kernel()
+
+    def restart_kernel(self):
+        self.page.evaluate(f"() => {_KERNEL}.restart()")
+
+    def close(self):
+        self.page.evaluate(f"() => {_PANEL}.sessionContext.shutdown()")
+        self.page.close()
+
+    def _wait_for_kernel(self):
+        self.page.wait_for_function(f"window.jupyterapp && {_KERNEL}?.status === 'idle'", timeout=90_000)
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def _on_dialog(self, dialog):
+        if dialog.type != "beforeunload":
+            self.problems.append(dialog.message)
+        dialog.accept()

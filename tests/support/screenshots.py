@@ -1,0 +1,75 @@
+"""Pictures of every panel and card, on a real model under real load."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+from tests.support.lab import open_lab
+
+CELLS = [
+    "%load_ext workbench",
+    "%llm launch HuggingFaceTB/SmolLM2-360M-Instruct --into model",
+    "%llm ask --max-tokens 60 What is a KV cache?",
+    "%llm chat",
+    "%llm dashboard",
+    "%llm serve --port 0\n%llm list",
+]
+LOAD = """
+import threading, workbench
+guide = "You write for a children's science magazine. Be vivid, accurate and brief. " * 8
+topics = ["tides", "volcanoes", "rainbows", "black holes", "bees", "glaciers"]
+client = workbench.serve().client()
+def over_http(topic):
+    messages = [{"role": "system", "content": guide}, {"role": "user", "content": f"Explain {topic}."}]
+    client.chat.completions.create(model=model.name, messages=messages, max_tokens=170)
+def from_python(topic):
+    model.ask(f"Write a long poem about {topic}.", max_tokens=170)
+for index, topic in enumerate(topics):
+    threading.Timer(1.5 * index, from_python if index % 3 == 2 else over_http, [topic]).start()
+None"""
+
+
+def main(out):
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["WORKBENCH_API_KEY"] = "only-for-pictures"
+        with open_lab(Path(folder), scale=1.5) as new_notebook:
+            take(new_notebook("quickstart", CELLS), out)
+
+
+def take(notebook, out):
+    page = notebook.page
+    notebook.run(0)
+    notebook.run(1, wait=False)
+    expect(page.locator("progress[value]")).to_be_visible()
+    page.screenshot(path=out / "launching.png")
+    for index in range(2, len(CELLS)):
+        notebook.run(index)
+    chat, dashboard = page.locator(".wb-chat"), page.locator(".wb-dashboard")
+    chat.get_by_label("Message", exact=True).fill(
+        "How do I count the words in a text file with Python? Be brief."
+    )
+    chat.get_by_role("button", name="Send").click()
+    expect(chat.get_by_role("button", name="Regenerate")).to_be_visible()
+    for theme in ("Light", "Dark"):
+        notebook.set_theme(theme)
+        notebook.cell(0).scroll_into_view_if_needed()
+        page.screenshot(path=out / f"cells-{theme.lower()}.png")
+        chat.screenshot(path=out / f"chat-{theme.lower()}.png")
+        notebook.cell(5).screenshot(path=out / f"serve-{theme.lower()}.png")
+        notebook.python(LOAD)
+        dashboard.scroll_into_view_if_needed()
+        page.wait_for_timeout(13_000)
+        dashboard.screenshot(path=out / f"dashboard-{theme.lower()}.png")
+        expect(dashboard.locator("[data-tile=running]")).to_have_text("0")
+        if theme == "Light":
+            chat.get_by_role("button", name="Settings").click()
+    page.set_viewport_size({"width": 640, "height": 1500})
+    notebook.cell(3).evaluate("cell => cell.scrollIntoView()")
+    page.screenshot(path=out / "narrow.png")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

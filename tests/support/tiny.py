@@ -1,0 +1,134 @@
+"""Two-layer random-weight models, and small tokenizers, written on the spot."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIALS = ["<|im_start|>", "<|im_end|>"]
+END = 1
+VOCAB_SIZE = 264  # a little more than the tokenizer has, as in many real models
+
+_COMMON = {
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.2,  # large enough that a wrong mask or position changes the answer
+}
+_MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10_000.0,
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
+    "long_factor": [2.0, 4.0, 8.0, 16.0],
+    "original_max_position_embeddings": 56,
+}
+_LATENT = {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 6,
+}
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "shared_expert_intermediate_size": 32,
+}
+
+# name -> model type, config, and the cache that it should get
+FAMILIES = {
+    "llama": ("llama", _COMMON, "paged"),
+    "qwen2": ("qwen2", _COMMON, "paged"),
+    "qwen3": ("qwen3", _COMMON | {"head_dim": 16}, "paged"),
+    "qwen3-moe": ("qwen3_moe", _COMMON | _EXPERTS, "paged"),
+    "qwen2-moe-window": (
+        "qwen2_moe",
+        _COMMON | _EXPERTS | _MIXED | {"use_sliding_window": True, "shared_expert_intermediate_size": 32},
+        "paged",
+    ),
+    "mistral-window": ("mistral", _COMMON | {"sliding_window": 8}, "paged"),
+    "gemma3": ("gemma3_text", _COMMON | _MIXED | {"head_dim": 16, "query_pre_attn_scalar": 8}, "paged"),
+    "gemma2-softcap": (
+        "gemma2",
+        _COMMON | _MIXED | {"head_dim": 16, "query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0},
+        "paged",
+    ),
+    "gpt-oss-sinks": (
+        "gpt_oss",
+        _COMMON | _MIXED | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},
+        "paged",
+    ),
+    "phi3": ("phi3", _COMMON, "paged"),
+    "phi3-longrope": (
+        "phi3",
+        _COMMON | {"original_max_position_embeddings": 56, "rope_parameters": _LONG_ROPE},
+        "paged",
+    ),
+    "deepseek-latent": ("deepseek_v3", _COMMON | _LATENT | {"num_key_value_heads": 6}, "paged"),
+    "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 6, "initializer_range": 0.2}, "paged"),
+    "qwen3-next-hybrid": ("qwen3_next", _COMMON | _EXPERTS | _LINEAR_ATTENTION, "native"),
+    "lfm2-hybrid": ("lfm2", _COMMON | {"layer_types": ["conv", "full_attention"]}, "native"),
+    "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}, "native"),
+    "bloom-alibi": (
+        "bloom",
+        {"hidden_size": 48, "n_layer": 2, "n_head": 6, "initializer_range": 0.2},
+        "native",
+    ),
+}
+
+
+def save(
+    family, folder, *, dtype=torch.bfloat16, template=TEMPLATE, seed=0, vocab_size=VOCAB_SIZE, **generation
+):
+    model_type, settings, _ = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(
+        model_type, bos_token_id=None, eos_token_id=END, pad_token_id=END, vocab_size=vocab_size, **settings
+    )
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("proj.bias"):  # they start as zeros, which would hide a lost bias
+                parameter.normal_(std=0.2)
+    model.generation_config.update(**generation)
+    model.to(dtype).save_pretrained(folder)
+    byte_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer(template=TEMPLATE):
+    symbols = [*SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return _wrap(core, template)
+
+
+def sentencepiece_tokenizer():
+    """Spells a space as U+2581, adds one in front, and falls back to bytes."""
+    words = ["▁", *"redgnblu", "re", "▁re", "▁red"]
+    symbols = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
+    core = Tokenizer(models.BPE(vocabulary, [("r", "e"), ("▁", "re"), ("▁re", "d")], byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    core.decoder = decoders.Sequence(steps)
+    return _wrap(core, TEMPLATE)
+
+
+def _wrap(core, template):
+    core.add_special_tokens(SPECIALS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=SPECIALS[END], chat_template=template
+    )

@@ -1,0 +1,278 @@
+"""The panels and cell output, in JupyterLab in Chromium."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import HOSTILE, SMOL, eventually
+from tests.support.lab import find_browser, open_lab
+
+pytestmark = pytest.mark.skipif(not find_browser(), reason="needs Chromium, on PATH or named in $CHROMIUM")
+AS_TEXT = HOSTILE.replace("**", "")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with open_lab(tmp_path_factory.mktemp("lab")) as new_notebook:
+        yield new_notebook
+
+
+@pytest.fixture
+def notebook(lab, request):
+    opened = []
+
+    def new(*cells):
+        opened.append(lab(re.sub(r"\W", "_", request.node.name), ["%load_ext workbench", *cells]))
+        opened[0].run(0)
+        return opened[0]
+
+    yield new
+    opened[0].close()
+    assert opened[0].problems == []
+
+
+@pytest.fixture
+def tiny_cell(tiny_folder):
+    """Launches the tiny model where `faults` can script it."""
+    return (
+        f"import workbench\nfrom tests.support import faults\nmodel = %llm launch '{tiny_folder}' --in-kernel"
+    )
+
+
+class Chat:
+    def __init__(self, notebook, index=0):
+        self.root = notebook.page.locator(".wb-chat").nth(index)
+        self.box = self.root.get_by_label("Message", exact=True)
+        self.questions, self.replies = self.root.locator(".wb-question"), self.root.locator(".wb-reply")
+
+    def button(self, name):
+        return self.root.get_by_role("button", name=name, exact=True)
+
+    def send(self, text):
+        before = self.questions.count()
+        self.box.fill(text)
+        self.box.press("Enter")
+        expect(self.questions).to_have_count(before + 1)
+
+    def ask(self, text):
+        self.send(text)
+        expect(self.button("Regenerate")).to_be_visible()
+
+
+def test_a_conversation_with_a_real_model(notebook):
+    book = notebook(f"%llm launch {SMOL}", "panel = %llm chat --max-tokens 24")
+    book.run(1)
+    expect(book.run(2).locator(".wb:visible")).to_have_count(1)
+    chat = Chat(book)
+    chat.ask("What is the capital of France?")
+    expect(chat.replies).to_contain_text(["Paris"])
+    chat.ask("And the capital of Italy?")
+    footer = chat.root.locator(".wb-footer").last
+    expect(footer).to_contain_text(re.compile(r"SmolLM2.*\d tokens/s.*\b32 of \d+ prompt tokens cached"))
+    used = book.python(
+        "import workbench\nworkbench.get().requests().eval('prompt_tokens + completion_tokens').tolist()[-1]"
+    )
+    expect(chat.root.locator(".wb-status")).to_contain_text(f"{used} of 8,192 tokens")
+
+    chat.button("Edit").first.click()
+    chat.root.get_by_label("Edit your message").first.fill("What is the capital of Spain?")
+    book.page.keyboard.press("Enter")
+    expect(chat.replies).to_have_text([re.compile("Madrid")])
+    expect(chat.button("Regenerate")).to_be_visible()
+
+    chat.button("Settings").click()
+    chat.root.get_by_label("System prompt").fill("Be brief.")
+    chat.root.get_by_label("Temperature").fill("-3")
+    chat.root.get_by_label("Max tokens").fill("2")
+    expect(chat.root.get_by_role("status")).to_contain_text("temperature must be a number from 0")
+    chat.button("Regenerate").click()
+    expect(footer).to_contain_text(re.compile(r"· 2 tokens.*cut off"))
+    messages = book.python("panel.messages")
+    assert [message["role"] for message in messages] == ["system", "user", "assistant"]
+    assert [message["content"] for message in messages][:2] == ["Be brief.", "What is the capital of Spain?"]
+    expect(chat.replies).to_have_text([messages[2]["content"]])
+
+    book.reload()
+    expect(chat.replies).to_have_text([messages[2]["content"]])
+    chat.ask("Thanks")
+    assert len(book.python("panel.messages")) == 5
+    chat.button("Settings").click()
+    expect(chat.root.get_by_label("System prompt")).to_have_value("Be brief.")
+
+
+def test_keyboard_stop_picker_and_a_stopped_model(notebook, tiny_cell, tiny_folder):
+    second = f"%llm launch '{tiny_folder}' --in-kernel --name small --context 64"
+    book = notebook(f"{tiny_cell}\n{second}", "panel = %llm chat tiny", "panel")
+    book.run(1)
+    book.run(2)
+    chat, keyboard = Chat(book), book.page.keyboard
+    book.python("patch = faults.script('word ' * 1000, delay=0.02); patch.start()\nNone")
+
+    chat.box.click()
+    keyboard.type("dd a")  # the notebook's shortcuts for deleting and adding a cell
+    keyboard.press("Shift+Enter")
+    devtools = book.page.context.new_cdp_session(book.page)
+    devtools.send("Input.imeSetComposition", {"text": "ゆき", "selectionStart": 2, "selectionEnd": 2})
+    devtools.send(
+        "Input.dispatchKeyEvent", {"type": "rawKeyDown", "key": "Enter", "windowsVirtualKeyCode": 229}
+    )
+    devtools.send("Input.insertText", {"text": "雪"})
+    keyboard.press("Enter")
+    expect(chat.replies).to_contain_text(["word word"])
+    assert book.python("panel.messages")[0]["content"] == "dd a\n雪"
+    expect(book.page.locator(".jp-Notebook .jp-Cell")).to_have_count(4)
+
+    book.run(3)
+    expect(Chat(book, 1).replies).to_contain_text(["word word"])
+    chat.button("Stop").click()
+    expect(Chat(book, 1).root.locator(".wb-footer")).to_contain_text("stopped")
+    assert book.python("model.requests().finish_reason.iloc[-1]") == "cancelled"
+
+    chat.root.get_by_label("Model").select_option("small")
+    chat.ask("This makes the conversation too long for the small model.")
+    expect(chat.root.get_by_role("alert").last).to_contain_text("context of 64 tokens")
+    chat.button("Clear").click()
+    chat.button("Clear it all?").click()
+    expect(chat.questions).to_have_count(0)
+
+    book.python("workbench.get('small').stop()")
+    expect(chat.root.locator(".wb-badge")).to_have_text("stopped")
+    chat.ask("Anyone there?")
+    expect(chat.root.get_by_role("alert")).to_contain_text("small is stopped")
+    book.python("panel.close()")
+    expect(book.cell(2).locator(".wb:visible")).to_contain_text("Anyone there?")
+
+
+def test_a_models_text_stays_text_live_and_saved(notebook, tiny_cell):
+    reply = HOSTILE + "\n\n```python\ndef f():\n    return '<i>'\n```\nif x:\n  y"
+    book = notebook(
+        f"{tiny_cell}\nfaults.script({reply!r}).start();", "%llm ask Hi", "%llm dashboard", "%llm chat"
+    )
+    for index in range(1, 5):
+        book.run(index)
+    chat, page = Chat(book), book.page
+    chat.ask(HOSTILE)
+
+    def check(prose):
+        expect(prose).to_contain_text(AS_TEXT)
+        expect(prose.locator("strong")).to_have_text("bold")
+        expect(prose.locator("pre .wb-k").first).to_have_text("def")
+        assert prose.inner_text().endswith("if x:\n\xa0\xa0y")
+        expect(page.locator(".wb").locator("script, img, a, mjx-container")).to_have_count(0)
+
+    check(book.cell(2).locator(".wb-prose"))
+    check(chat.replies)
+    expect(chat.questions).to_have_text([HOSTILE])
+    expect(page.locator(".wb-tail").first).to_contain_text("<script>")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    chat.button("Copy").click()
+    expect(chat.button("Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == reply
+
+    eventually(
+        lambda: (
+            "assistant: It costs"
+            in "".join(json.loads(book.save())["cells"][4]["outputs"][1]["data"]["text/plain"])
+        )
+    )
+    book.restart_kernel()
+    book.reload()
+    check(book.cell(2).locator(".wb-prose"))
+    check(book.cell(4).locator(".wb-prose:visible").last)
+    expect(book.cell(3).locator(".wb:visible")).to_contain_text("Recent requests")
+
+
+BUSY_CELL = """%llm dashboard
+import os, threading, time
+client = workbench.serve(port=0).client()
+rules = "Answer at great length. " * 20
+def over_http():
+    client.completions.create(model=model.name, prompt=rules + "Once", extra_body={"ignore_eos": True})
+streams = [model.stream("Tell a story.", system=rules, ignore_eos=True) for _ in range(2)]
+threading.Thread(target=over_http).start()
+while not os.path.exists("release"):
+    sum(range(10_000))"""
+
+
+def test_the_dashboard_moves_while_a_cell_is_busy(notebook):
+    book = notebook(
+        f"import workbench\nmodel = %llm launch {SMOL} --max-batch 4", "%llm chat --ignore-eos", BUSY_CELL
+    )
+    book.run(1)
+    book.run(2)
+    chat, dashboard = Chat(book), book.page.locator(".wb-dashboard")
+    chat.send("Count for ever.")
+    book.run(3, wait=False)
+
+    def tile(name):
+        return dashboard.locator(f"[data-tile={name}]")
+
+    expect(tile("running")).to_have_text("4")
+    expect(dashboard.locator(".wb-origin")).to_have_text(["chat", "python", "python", "http"])
+    expect(dashboard.locator(".wb-phase")).to_have_text(["decode"] * 4)
+    for moving in (
+        *dashboard.locator(".wb-tail").all(),
+        dashboard.locator(".wb-map + .wb-legend"),
+        chat.replies,
+    ):
+        expect(moving).not_to_have_text(moving.text_content())
+    expect(tile("speed")).to_have_text(re.compile(r"^[1-9]"))
+    expect(tile("firstToken")).to_have_text(re.compile(r"\d m?s"))
+    for drawn in (
+        ".wb-map .wb-shared",
+        ".wb-map .wb-owned",
+        ".wb-prefill path[d*=h]",
+        ".wb-decode path[d*=h]",
+    ):
+        expect(dashboard.locator(drawn).first).to_be_attached()
+
+    chat.button("Stop").click()
+    expect(chat.root.get_by_role("status")).to_have_text("Waiting for the running cell…")
+    (book.path.parent / "release").touch()
+    expect(chat.root.locator(".wb-footer")).to_contain_text("stopped")
+    expect(chat.root.get_by_role("status", include_hidden=True)).to_be_hidden()
+
+    book.python("streams += [model.stream('More', ignore_eos=True) for _ in range(3)]\nNone")
+    expect(tile("waiting")).to_have_text("2")
+    key = book.python("client.api_key")
+    widget_state = book.python("import ipywidgets\nstr(ipywidgets.Widget.get_manager_state())")
+    assert key not in book.save() + widget_state + book.page.content()
+
+    book.python("threading.excepthook = lambda _: None\nmodel.stop()")
+    expect(dashboard.locator(".wb-badge")).to_have_text("stopped")
+    expect(tile("running")).to_have_text("0")
+    expect(dashboard.locator(".wb-map i:not(.wb-free)")).to_have_count(0)
+
+
+COUNT_MESSAGES = """import time
+sent, session = [], get_ipython().kernel.session
+real_send = session.send
+def send(stream, message, *args, **kwargs):
+    sent.append(time.monotonic())
+    return real_send(stream, message, *args, **kwargs)
+session.send = send
+text = "".join(f"{number:04} " for number in range(1000))
+faults.script(text).start();"""
+
+
+def test_5000_tokens_at_full_speed_with_every_panel_open(notebook, tiny_cell):
+    book = notebook(tiny_cell, "panel = %llm chat\n%llm dashboard", COUNT_MESSAGES, "%llm ask Go")
+    for index in range(1, 4):
+        book.run(index)
+    chat, text = Chat(book), book.python("text").strip()
+    chat.ask("Go")
+    expect(chat.replies).to_have_text([text])
+    expect(book.run(4).locator(".wb-prose")).to_have_text(text)
+    expect(book.page.locator(".wb-tail").first).to_contain_text("0998 0999")
+    num_messages, seconds = book.python("len(sent), sent[-1] - sent[0]")
+    assert num_messages < 50 + 40 * seconds
+
+    # A lost message is noticed, and made good.
+    book.python("real = panel.send; panel.send = lambda update: setattr(panel, 'send', real)\nNone")
+    book.python("panel._commands.put({'do': 'set', 'name': 'seed', 'value': 77})")
+    eventually(lambda: book.python("panel.send is real"))
+    chat.button("Settings").click()
+    chat.send("Again")
+    expect(chat.root.get_by_label("Seed")).to_have_value("77")

@@ -1,0 +1,223 @@
+"""Launching, finding, replacing and stopping models."""
+
+import gc
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+import workbench
+from tests.support import SMOL, eventually, is_gone, tiny
+from workbench.engines.runners.transformers import loading, runner
+from workbench.engines.worker import messages
+from workbench.planning import source
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "my modèl")
+
+
+def edit_weights(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "next.tmp")
+    (folder / "next.tmp").replace(folder / "model.safetensors")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_worker_holds_the_model_and_goes_with_it(launch, folder):
+    model = launch(folder, in_kernel=None)
+    pid, stream = model.pid, model.stream("Hi", ignore_eos=True)
+    assert (model.name, model.status) == ("my modèl", "ready")
+    assert pid != os.getpid()
+    assert model.requests().origin[0] == "trial"
+    model.stop()
+    assert is_gone(pid)
+    assert (model.status, model.pid, model in workbench.models()) == ("stopped", None, False)
+    for use in (lambda: stream.reply, lambda: model.ask("Hi")):
+        with pytest.raises(workbench.WorkbenchError, match="stopped"):
+            use()
+
+
+def test_a_dead_worker_fails_its_waiters_and_can_be_launched_again(launch, folder):
+    model = launch(folder, in_kernel=None)
+    stream = model.stream("Hi", ignore_eos=True)
+    os.kill(model.pid, signal.SIGKILL)
+    with pytest.raises(workbench.WorkbenchError, match="was killed"):
+        list(stream)
+    assert model.status == "failed"
+    assert "transformers" in model.logs()
+    assert launch(folder, in_kernel=None).ask("Hi", max_tokens=1).token_ids
+
+
+def test_a_worker_ends_with_a_killed_parent_that_has_forked(tiny_folder):
+    code = (
+        "import os, sys, time, workbench\n"
+        "pid = workbench.launch(sys.argv[1]).pid\n"
+        "if child := os.fork(): print(pid, child, flush=True)\n"
+        "time.sleep(60)\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, tiny_folder], stdout=subprocess.PIPE) as parent:
+        worker, child = map(int, parent.stdout.readline().split())
+        parent.kill()
+    try:
+        assert eventually(lambda: is_gone(worker), seconds=5)
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_worker_of_another_version_is_refused(launch, folder, monkeypatch):
+    monkeypatch.setattr(messages, "PROTOCOL_VERSION", 0)
+    with pytest.raises(workbench.WorkbenchError, match="Restart the kernel"):
+        launch(folder, in_kernel=None)
+
+
+def test_stopping_a_model_in_the_kernel_frees_its_weights(launch, folder, monkeypatch):
+    loaded, real = [], loading.load_model
+
+    def load_model(*args):
+        loaded.append(weakref.ref(model := real(*args)))
+        return model
+
+    monkeypatch.setattr(loading, "load_model", load_model)
+    model = launch(folder)
+    stream = model.stream("Hi", max_tokens=2)
+    assert (model.pid, bool(stream.reply.token_ids)) == (os.getpid(), True)
+    model.stop()
+    gc.collect()
+    assert loaded[0]() is None
+
+
+def test_the_notebooks_torch_defaults_do_not_matter(launch, folder):
+    with torch.device("meta"):
+        assert launch(folder).ask("Hi", max_tokens=1).token_ids
+
+
+def test_launching_again_reuses_or_replaces(launch, folder):
+    first = launch(folder)
+    assert launch(f"{folder}/") is first
+    with pytest.raises(workbench.WorkbenchError, match="more than the model's 8192"):
+        launch(folder, context=10**6)
+    assert first.status == "ready"
+
+    second = launch(folder, context=512)
+    edit_weights(folder, lambda tensors: tensors["lm_head.weight"].neg_())
+    third = launch(folder, context=512)
+    assert [model.status for model in (first, second, third)] == ["stopped", "stopped", "ready"]
+
+
+def test_several_models_are_told_apart_by_name(launch, tiny_folder):
+    one, two, other = (launch(tiny_folder, name=name) for name in ("Model-1", "Model-12", "Other"))
+    assert workbench.models()[-3:] == [one, two, other]
+    assert [workbench.get(name) for name in ("model-1", "MODEL-12", "o", None)] == [one, two, other, other]
+    with pytest.raises(workbench.WorkbenchError, match="could be Model-1 or Model-12"):
+        workbench.get("mod")
+    with pytest.raises(workbench.WorkbenchError, match="Did you mean Other"):
+        workbench.get("Othre")
+
+
+def test_home_and_hub_urls_are_understood(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert source.normalise("~/my modèl") == str(folder)
+    assert source.normalise(f"https://huggingface.co/{SMOL}/tree/main") == SMOL
+
+
+def cut_short(folder):
+    os.truncate(folder / "model.safetensors", 20_000)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (cut_short, "cut short or damaged"),
+        (lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), "git lfs pull"),
+        (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
+        (lambda f: (f / "config.json").unlink(), "has no config.json"),
+        (lambda f: (f / "config.json").write_text("{"), "cannot be read"),
+        (lambda f: edit_config(f, architectures=["BertForMaskedLM"]), "not a causal language model"),
+        (lambda f: edit_config(f, model_type="llama9"), "pip install -U transformers"),
+        (lambda f: edit_config(f, model_type="llama9", auto_map={}), "code of its own"),
+        (lambda f: edit_weights(f, lambda t: t.pop("model.norm.weight")), "lacks 1 .* model.norm.weight"),
+        (lambda f: edit_weights(f, lambda t: t["model.norm.weight"].fill_(torch.nan)), "NaN or infinite"),
+        (lambda f: [path.unlink() for path in f.glob("token*")], "okenizer"),
+    ],
+)
+def test_a_broken_checkpoint_is_never_ready(launch, folder, damage, message):
+    damage(folder)
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        launch(folder)
+    assert "ready" not in [model.status for model in workbench.models() if model.name == folder.name]
+
+
+def test_a_workers_failure_to_load_keeps_its_log(launch, folder):
+    edit_config(folder, hidden_act="nonsense")
+    with pytest.raises(workbench.WorkbenchError, match=r"Loading failed .*nonsense"):
+        launch(folder, in_kernel=None)
+    model = workbench.get(folder.name)
+    assert (model.status, model.pid) == ("failed", None)
+    assert "Traceback" in model.logs()
+
+
+def test_ready_needs_a_trial_generation(launch, folder, monkeypatch):
+    monkeypatch.setattr(runner, "sample", lambda logits, chunks: [None] * len(chunks))
+    with pytest.raises(workbench.WorkbenchError, match="NaN or infinite"):
+        launch(folder)
+    assert workbench.get(folder.name).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        ("/no/such/folder", {}, "neither a folder nor a Hub id"),
+        ("", {}, "neither a folder nor a Hub id"),
+        ("org/model:Q4_K_M", {}, "cannot run GGUF"),
+        (object(), {}, "Hub id or a folder"),
+        (SMOL, {"contxt": 5}, "Did you mean context"),
+        (SMOL, {"engine": "magic"}, "engine must be auto or transformers"),
+        (SMOL, {"memory": "lots"}, "not a size"),
+        (SMOL, {"device": "cuda:99", "name": "absent"}, "no device cuda:99"),
+    ],
+)
+def test_a_wrong_launch_is_named(given, options, message):
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        workbench.launch(given, **options)
+
+
+def test_a_download_reports_its_bytes_and_then_works_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    progress = []
+    checkpoint = source.fetch(SMOL, progress.append)
+    downloads = [report for report in progress if report.stage == "Downloading"]
+    assert downloads[-1].done == downloads[-1].total > 260e6
+    assert any(1e6 < report.done < report.total for report in downloads)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert source.fetch(SMOL, progress.append) == checkpoint
+    with pytest.raises(workbench.WorkbenchError, match="not in the cache and cannot be downloaded"):
+        source.fetch("openai-community/gpt2", progress.append)
+
+
+def test_sharded_and_pickled_checkpoints_load(launch, folder, tmp_path):
+    import transformers
+
+    expected = launch(folder).complete("Hi", max_tokens=5).token_ids
+    sharded = tmp_path / "sharded"
+    transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(sharded, max_shard_size="30KB")
+    tiny.byte_tokenizer().save_pretrained(sharded)
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert len(list(sharded.glob("*.safetensors"))) > 1
+    assert [launch(f).complete("Hi", max_tokens=5).token_ids for f in (sharded, folder)] == [expected] * 2

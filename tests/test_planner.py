@@ -1,0 +1,95 @@
+"""Plans for machines that we describe, and do not have."""
+
+import pytest
+
+import workbench
+from tests.support import tiny
+from workbench.planning import hardware
+from workbench.planning.facts import read_facts
+from workbench.planning.planner import make_plan
+from workbench.types.options import LaunchOptions
+from workbench.types.plan import Checkpoint, Device, Facts, Hardware
+
+GB = 10**9
+THREE_B = Facts(
+    num_parameters=3 * GB, stored_dtype="bfloat16", max_context=131_072, kv_values_per_token=50_000
+)
+T4, H100, M3 = Device("cuda:0", 15 * GB), Device("cuda:1", 80 * GB, True), Device("mps", 24 * GB, True)
+
+
+def plan(*accelerators, ram=64 * GB, **options):
+    machine = Hardware(Device("cpu", ram), 8, accelerators)
+    return make_plan(Checkpoint("m", "m", ""), THREE_B, machine, LaunchOptions(**options))
+
+
+@pytest.mark.parametrize(
+    ("accelerators", "options", "expected"),
+    [
+        ((), {}, ("cpu", "float32")),
+        ((), {"ram": 10 * GB}, ("cpu", "bfloat16")),
+        ((T4,), {}, ("cuda:0", "float16")),
+        ((T4, H100), {}, ("cuda:1", "bfloat16")),
+        ((T4, H100), {"device": "cuda"}, ("cuda:1", "bfloat16")),
+        ((T4, H100), {"device": "cuda:0", "dtype": "float32"}, ("cuda:0", "float32")),
+        ((H100,), {"device": "cpu"}, ("cpu", "float32")),
+        ((M3,), {}, ("mps", "bfloat16")),
+    ],
+)
+def test_the_freest_device_and_a_dtype_that_is_fast_on_it(accelerators, options, expected):
+    chosen = plan(*accelerators, **options)
+    assert (chosen.device, chosen.dtype) == expected
+
+
+def test_the_cache_takes_half_of_what_is_left_and_the_context_shrinks_with_a_note():
+    chosen = plan(T4)
+    assert chosen.kv_bytes == pytest.approx(4.5 * GB, rel=0.001)
+    assert chosen.context == chosen.kv_tokens == 44_992
+    assert "44,992 tokens, not 131,072" in chosen.notes[-1]
+
+
+def test_a_context_that_was_asked_for_may_take_more_than_half():
+    assert plan(T4, context=80_000).kv_tokens == 80_000
+
+
+def test_a_memory_cap_covers_weights_and_cache():
+    chosen = plan(H100, memory="8GB")
+    assert 7.99 * GB < chosen.weights_bytes + chosen.kv_bytes <= 8 * GB
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory": "2GiB"}, r"need 6.0 GB in float16, and cuda:0 has 2.1 GB under --memory"),
+        ({"context": 131_072}, r"needs 13.1 GB, and the weights leave 9.0 GB.* 90000"),
+        ({"context": 4096, "kv_tokens": 1024}, "Raise --kv-tokens"),
+        ({"device": "mps"}, "Choose from: cpu, cuda:0"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_figures(options, message):
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        plan(T4, **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "deepseek-latent"])
+def test_the_planned_cache_is_the_allocated_one(family, launch, tmp_path):
+    deployment = launch(tiny.save(family, tmp_path))._deployment
+    assert deployment.plan.kv_bytes == deployment.info.kv_bytes
+    assert read_facts(tmp_path).stored_dtype == "bfloat16"
+
+
+def test_the_probe_finds_what_torch_finds():
+    import torch
+
+    found = hardware.probe_accelerators(Device("cpu", GB))
+    assert len(found) == torch.cuda.device_count() + torch.backends.mps.is_available()
+
+
+def test_container_limits_are_respected(tmp_path, monkeypatch):
+    for name, text in {
+        "memory.max": "3000\n",
+        "memory.stat": "anon 1000\nfile 9\n",
+        "cpu.max": "50000 100000",
+    }.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
+    assert hardware.detect(cpu_only=True) == Hardware(Device("cpu", 2000), 1)
