@@ -110,6 +110,8 @@ def test_tiny_models_equal_generate(family, linear, launch):
     model = launch(folder, kv_tokens=272, max_step_tokens=64)
     info = model._deployment.info
     assert (info.cache, info.linear, info.dtype) == (cache_kind, linear, "float32"), info.notes
+    is_known = library.model.config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+    assert info.layers == ("lean" if is_known and linear != "plain" else "library")
     assert any("native cache" in note for note in info.notes) == (cache_kind == "native")
     check_every_schedule(model, library, num_tokens=24)
 
@@ -121,7 +123,8 @@ def smol_library():
 
 def test_smollm2_equals_generate(smol_library, linear, launch):
     model = launch(SMOL, name="checked", kv_tokens=272, max_step_tokens=64)
-    assert (model._deployment.info.cache, model._deployment.info.linear) == ("paged", linear)
+    info = model._deployment.info
+    assert (info.cache, info.linear, info.layers == "lean") == ("paged", linear, linear != "plain")
     check_every_schedule(model, smol_library, num_tokens=16)
 
 

@@ -102,6 +102,8 @@ def save(
         for name, parameter in model.named_parameters():
             if name.endswith("proj.bias"):  # they start as zeros, which would hide a lost bias
                 parameter.normal_(std=0.2)
+            elif name.endswith("norm.weight"):  # and these as ones, which would hide a swapped norm
+                parameter.add_(0.2 * torch.randn_like(parameter))
     model.generation_config.update(**generation)
     model.to(dtype).save_pretrained(folder)
     byte_tokenizer(template).save_pretrained(folder)

@@ -26,6 +26,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     block_tokens: int
     cache: str  # paged or native
     linear: str  # plain, packed-float16 or packed-float32
+    layers: str  # library or lean
     notes: tuple[str, ...] = ()
 
 

@@ -81,28 +81,27 @@ class PackedStep:
         self._new_slots = self._tensor(np.concatenate(new_slots))
         self._groups: dict[int | None, list[_Group]] = {}
 
-    def attend(
-        self, layer_index: int, query: Tensor, key: Tensor, value: Tensor, scores: "_Scores"
-    ) -> Tensor:
+    def attend(self, layer_index: int, queries: Tensor, keys_values: Tensor, scores: "Scores") -> Tensor:
+        """`queries` and the result are by row, KV head and its query heads. `keys_values` is by row and KV
+        head, each key followed by its value."""
         layer, self.num_layers_seen = self.num_layers_seen, self.num_layers_seen + 1
-        self._pages.store(layer, self._new_slots, torch.cat((key[0], value[0]), dim=-1).transpose(0, 1))
+        self._pages.store(layer, self._new_slots, keys_values)
         window = self._windows[layer_index]
         if window not in self._groups:
-            self._groups[window] = self._make_groups(window, query.dtype)
-        num_kv_heads, key_size = key.shape[1], key.shape[3]
-        queries = query[0].unflatten(0, (num_kv_heads, -1))  # KV head, its query heads, row, size
-        outputs = []
+            self._groups[window] = self._make_groups(window, queries.dtype)
+        key_size, outputs = queries.shape[3], []
         for group in self._groups[window]:
+            asked = queries[group.rows]
             past = self._pages.gather(layer, group.slots).unflatten(0, (group.num_sequences, -1))
             # Neither layout repeats K and V for each query head.
             if group.is_decode:
-                asked, past = queries[:, :, group.rows].permute(2, 0, 1, 3), past.transpose(1, 2)
+                past = past.transpose(1, 2)
             else:
-                asked = queries[:, :, group.rows]
+                asked = asked.permute(1, 2, 0, 3)
                 past = past.permute(2, 0, 1, 3).expand(-1, asked.shape[1], -1, -1)
             output = scores.apply(asked, past[..., :key_size], past[..., key_size:], group)
             outputs.append(output if group.is_decode else output.permute(2, 0, 1, 3))
-        return torch.cat(outputs).flatten(1, 2)[None]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _make_groups(self, window: int | None, dtype: torch.dtype) -> list[_Group]:
         firsts = [max(0, chunk.start - window + 1) if window else 0 for chunk in self._chunks]
@@ -148,12 +147,12 @@ class PackedStep:
 
 
 @dataclass(frozen=True)
-class _Scores:
+class Scores:
     """How a layer turns queries and keys into weights."""
 
     scale: float
-    softcap: float | None
-    sinks: Tensor | None  # for each head, a logit that takes weight and gives no value
+    softcap: float | None = None
+    sinks: Tensor | None = None  # for each head, a logit that takes weight and gives no value
 
     def apply(self, query: Tensor, key: Tensor, value: Tensor, group: _Group) -> Tensor:
         if self.softcap is None and self.sinks is None:
@@ -179,7 +178,9 @@ def paged_attention(
     """The function that transformers' AttentionInterface calls in each layer."""
     if attention_mask is not None or options.get("position_bias") is not None:
         raise ValueError("its layers add a mask or bias of their own")
-    scores = _Scores(
+    scores = Scores(
         options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap"), options.get("s_aux")
     )
-    return current_step.get().attend(module.layer_idx, query, key, value, scores), None
+    queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+    keys_values = torch.cat((key[0], value[0]), dim=-1).transpose(0, 1)
+    return current_step.get().attend(module.layer_idx, queries, keys_values, scores).flatten(1, 2)[None], None

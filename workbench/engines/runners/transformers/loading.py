@@ -20,6 +20,7 @@ from workbench.engines.runners.transformers.forward import (
     NativeForward,
     PagedForward,
 )
+from workbench.engines.runners.transformers.lean_layer import make_lean
 from workbench.engines.runners.transformers.long_rope import LongRope
 from workbench.engines.runners.transformers.packed_linear import PackedLinear, pack_linears
 from workbench.engines.runners.transformers.runner import TransformersRunner, not_finite
@@ -47,10 +48,10 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     if not reference.is_finite:
         raise not_finite(plan.dtype)
 
-    linear = "plain"
+    linear, layers = "plain", "library"
     if plan.tune and plan.device == "cpu" and plan.dtype == "float32":
         try:
-            linear = _tune(model, reference, telemetry)
+            linear, layers = _tune(model, reference, telemetry)
         except Exception as error:
             notes.append(f"It runs without packed weights, which failed their check ({innermost(error)}).")
             model = None
@@ -80,18 +81,24 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
         block_tokens=BLOCK_TOKENS,
         cache="paged" if isinstance(cache, PagedCache) else "native",
         linear=linear,
+        layers=layers,
         notes=(*plan.notes, *notes),
     )
     return TransformersRunner(info, tokenizer, cache, forward, long_rope.threshold)
 
 
-def _tune(model: Any, reference: Reference, telemetry: Telemetry) -> str:
+def _tune(model: Any, reference: Reference, telemetry: Telemetry) -> tuple[str, str]:
+    is_lean = make_lean(model)
     linear = pack_linears(
         model, lambda done, total: telemetry.advance(Progress("Packing weights", done, total))
     )
     with torch.inference_mode():
-        reference.check_model(model)
-    return linear
+        if is_lean:
+            model.set_attn_implementation(PAGED_ATTENTION)
+            reference.check_forward(PagedForward(model, Pages(2, BLOCK_TOKENS), LongRope(model)))
+        else:
+            reference.check_model(model)
+    return linear, "lean" if is_lean else "library"
 
 
 def _choose_cache(
