@@ -4,7 +4,8 @@ import pytest
 from hypothesis import settings
 
 import workbench
-from tests.support import SMOL, tiny
+from tests.support import SMOL, gguf_files, servers, tiny
+from workbench.planning import source
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,7 +27,13 @@ def pytest_runtest_makereport(item, call):
 def private_settings(tmp_path_factory):
     """Keeps the tests, and the processes that they start, away from the user's own key and profiles."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("XDG_CONFIG_HOME", "IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"):
+        for name in (
+            "XDG_CONFIG_HOME",
+            "XDG_DATA_HOME",
+            "IPYTHONDIR",
+            "JUPYTER_CONFIG_DIR",
+            "JUPYTER_DATA_DIR",
+        ):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         for name in [name for name in os.environ if name.startswith("WORKBENCH_")]:
@@ -41,6 +48,25 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_gguf(tiny_folder):
+    return gguf_files.convert(tiny_folder, tiny_folder.with_name("tiny.gguf"))
+
+
+@pytest.fixture(scope="session")
+def smol_gguf(tmp_path_factory):
+    folder = source.fetch(SMOL, lambda _: None).path
+    return gguf_files.convert(folder, tmp_path_factory.mktemp("gguf") / "smol-F16.gguf", "F16", "smollm")
+
+
+@pytest.fixture(scope="session")
+def plugins(tmp_path_factory):
+    """As if a package were installed that adds the engines of tests.support.servers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(servers.write_package(tmp_path_factory.mktemp("plugins")))
+        yield
+
+
+@pytest.fixture(scope="session")
 def smol():
     model = workbench.launch(SMOL, device="cpu")
     yield model
@@ -51,7 +77,7 @@ def smol():
 def launch():
     """`workbench.launch`, in this process and on the CPU unless told otherwise, and stopped afterwards."""
     before = workbench.models()
-    yield lambda source, **options: workbench.launch(source, **{"in_kernel": True, "device": "cpu"} | options)
+    yield lambda given, **options: workbench.launch(given, **{"in_kernel": True, "device": "cpu"} | options)
     for model in workbench.models():
         if model not in before and model.name != SMOL.split("/")[1]:
             model.stop()

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import HOSTILE, SMOL, eventually
+from tests.support import HOSTILE, SMOL, eventually, servers
 from tests.support.lab import find_browser, open_lab
 
 pytestmark = pytest.mark.skipif(not find_browser(), reason="needs Chromium, on PATH or named in $CHROMIUM")
@@ -276,3 +276,24 @@ def test_5000_tokens_at_full_speed_with_every_panel_open(notebook, tiny_cell):
     chat.button("Settings").click()
     chat.send("Again")
     expect(chat.root.get_by_label("Seed")).to_have_value("77")
+
+
+def test_both_panels_work_on_an_attached_server(notebook):
+    metrics = "vllm:num_requests_running 3\nvllm:num_requests_waiting 7\nvllm:kv_cache_usage_perc 0.25\n"
+    with servers.scripted(owned_by="vllm") as server:
+        server.pages["/metrics"] = metrics + "vllm:generation_tokens_total 0\n"
+        book = notebook(f"%llm attach {server.url}", "%llm chat", "%llm dashboard")
+        for index in (1, 2, 3):
+            book.run(index)
+        chat, dashboard = Chat(book), book.page.locator(".wb-dashboard")
+        chat.send("Hello")
+        expect(chat.replies).to_contain_text("Hi")
+        expect(chat.root.locator("meter")).to_be_hidden()  # it names no context
+        for name, text in {"running": "3", "waiting": "7", "speed": "0", "cached": "\u2013"}.items():
+            expect(dashboard.locator(f"[data-tile={name}]")).to_have_text(text)
+        expect(dashboard.get_by_text("25.0% in use")).to_be_visible()
+        expect(dashboard.get_by_text("Tokens per step")).to_be_hidden()
+        expect(dashboard.locator(".wb-timeline .wb-prefill[d*=H]")).to_be_attached()
+        server.pages["/metrics"] = metrics + "vllm:generation_tokens_total 500\n"
+        expect(dashboard.locator("[data-tile=speed]")).to_have_text(re.compile(r"^[1-9]"))
+    expect(dashboard.get_by_text("25.0% in use")).to_be_hidden()  # stale figures are not shown

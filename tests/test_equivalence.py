@@ -1,93 +1,20 @@
 """Whatever the scheduler does, greedy float32 output equals the library's `generate`."""
 
-import random
-from functools import cache
-
 import pytest
 import torch
 import transformers
 
-from tests.support import SMOL, eventually, held_blocks, tiny
+from tests.support import SMOL, VLLM_PYTHON, servers, tiny
+from tests.support.library import (
+    Library,
+    check_every_schedule,
+    check_joining_and_leaving,
+    prompt_of,
+    run,
+    start,
+)
 from workbench.api.stream import Stream
-
-TOLERANCE = 1e-3  # on log-probabilities
-
-
-def prompt_of(length, seed):
-    return random.Random(seed).choices(range(2, 258), k=length)
-
-
-class Library:
-    """`model.generate`, with the log-probability of each token and its lead over the runner-up."""
-
-    def __init__(self, source, attention=None):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, attn_implementation=attention
-        )
-        self.generate = cache(self._generate)
-
-    def _generate(self, prompt, num_tokens):
-        output = self.model.generate(
-            torch.tensor([prompt]),
-            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
-            max_new_tokens=num_tokens,
-            do_sample=False,
-            eos_token_id=-1,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        best = torch.cat(output.logits).log_softmax(-1).topk(2).values
-        return (
-            output.sequences[0, len(prompt) :].tolist(),
-            best[:, 0].tolist(),
-            (best[:, 0] - best[:, 1]).tolist(),
-        )
-
-    def check(self, prompt, reply):
-        token_ids, logprobs, leads = self.generate(tuple(prompt), len(reply.token_ids))
-        for position, (ours, logprob) in enumerate(zip(reply.token_ids, reply.tokens.logprob, strict=True)):
-            assert logprob == pytest.approx(logprobs[position], abs=TOLERANCE), position
-            if ours != token_ids[position]:
-                assert leads[position] < TOLERANCE / 10, position
-                return  # a near tie went the other way, and the texts part here
-
-
-def start(model, prompt, num_tokens):
-    options = {"max_tokens": num_tokens, "temperature": 0, "ignore_eos": True, "logprobs": True}
-    return model._deployment.complete(prompt, options, origin="python")
-
-
-def run(model, library, prompts, num_tokens):
-    streams = [start(model, prompt, num_tokens) for prompt in prompts]
-    replies = [Stream(stream).reply for stream in streams]
-    for prompt, reply in zip(prompts, replies, strict=True):
-        assert len(reply.token_ids) == num_tokens
-        library.check(prompt, reply)
-    return replies
-
-
-def check_every_schedule(model, library, num_tokens):
-    """`model` has 17 blocks and steps of 64 tokens."""
-    is_paged = model._deployment.info.cache == "paged"
-    short, middle, long = prompt_of(5, 1), prompt_of(40, 2), prompt_of(200, 3)
-
-    run(model, library, [short], num_tokens)
-    assert model.steps().num_requests.max() == 1
-
-    [first] = run(model, library, [long], num_tokens)
-    assert first.usage.cached_tokens == 0
-    assert model.steps().prefill_tokens.tolist().count(64) == 3  # it was chunked
-
-    [turn] = run(model, library, [long + first.token_ids + short], 4)
-    assert turn.usage.cached_tokens >= 200
-    [branch] = run(model, library, [long[:100] + short], 4)
-    assert branch.usage.cached_tokens == (96 if is_paged else 0)
-
-    # A warm and two cold prefixes fill the cache, so growing preempts one of them.
-    run(model, library, [short, middle, long], num_tokens)
-    assert model.steps().num_requests.max() == 3
-    assert model.requests().num_preemptions.sum() > 0
-    assert held_blocks(model) == []
+from workbench.planning.facts import read_facts
 
 
 @pytest.fixture(params=["plain", "packed-float16"])
@@ -152,22 +79,7 @@ def test_float32_weights_are_not_rounded_for_speed(name, launch, tmp_path):
 def test_requests_join_and_leave_in_mid_decode(name, launch, tmp_path):
     folder = tiny.save(name, tmp_path)
     model, library = launch(folder, kv_tokens=320, max_step_tokens=48), Library(folder)
-    shared = prompt_of(200, 0)
-    jobs = [
-        (shared[:5], 60),
-        (prompt_of(40, 1), 50),
-        (shared, 40),
-        (shared[:40], 9),
-        (prompt_of(200, 2), 20),
-    ] * 2
-    streams = []
-    for prompt, num_tokens in jobs:
-        streams.append(start(model, prompt, num_tokens))
-        if len(streams) < 3:
-            eventually(lambda: len(streams[-1].read(0)) > 2)
-    for (prompt, _), stream in zip(jobs, streams, strict=True):
-        library.check(prompt, Stream(stream).reply)
-    assert model.steps().num_requests.max() > 1
+    check_joining_and_leaving(model, library)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once(launch, tiny_folder):
@@ -198,3 +110,33 @@ def test_a_packed_kernel_that_goes_wrong_is_dropped(launch, tiny_folder, monkeyp
     assert model._deployment.info.linear == "plain"
     assert "without packed weights" in model._repr_mimebundle_()["text/plain"]
     run(model, Library(tiny_folder), [prompt_of(20, 0)], 8)
+
+
+@pytest.mark.parametrize(("quantize", "tolerance"), [("8bit", 0.03), ("4bit", 0.3)])
+def test_bitsandbytes_shrinks_the_weights_and_stays_close(quantize, tolerance, launch, tmp_path):
+    servers.need("bitsandbytes")
+    folder = tiny.save("llama", tmp_path, sizes={"hidden_size": 192, "initializer_range": 0.03})
+    model = launch(folder, quantize=quantize)
+    info = model._deployment.info
+    assert (info.cache, info.quantization) == ("paged", quantize)
+    assert info.weights_bytes < 0.5 * 4 * read_facts(folder).num_parameters
+    run(model, Library(folder, tolerance=tolerance), [prompt_of(20, 0), prompt_of(9, 1)], 4)
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "mlx", *(["vllm"] if VLLM_PYTHON else [])])
+def test_every_engine_gives_smollm2s_own_tokens(engine, smol, smol_gguf, launch):
+    servers.need(engine)
+    options = {"python": VLLM_PYTHON, "engine_arg": "--enforce-eager"} if engine == "vllm" else {}
+    model = launch(
+        smol_gguf if engine == "llama.cpp" else SMOL, name="other", engine=engine, in_kernel=None, **options
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    messages = [{"role": "user", "content": "Name three rivers of 2024, naïve 🌊  ones.\n\nGo!"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    by_ids, by_chat = (
+        model.complete(prompt, max_tokens=6, logprobs=True),
+        model.ask(messages, max_tokens=6, logprobs=True),
+    )
+    assert by_chat.usage.prompt_tokens == len(prompt)
+    assert by_chat.token_ids == by_ids.token_ids == smol.ask(messages, max_tokens=6).token_ids
+    assert by_chat.tokens.logprob.tolist() == pytest.approx(by_ids.tokens.logprob.tolist(), abs=0.02)

@@ -233,6 +233,33 @@ def test_tab_completion(kernel, typed, expected):
     assert sorted(kernel.complete(typed)) == expected
 
 
+def test_attach_takes_its_key_from_a_variable_and_never_shows_it(kernel):
+    kernel.ok("import os\nendpoint = workbench.serve(port=0)\nkey = os.environ['FAR'] = endpoint.api_key")
+    key, attach = kernel.value("key"), "%llm attach {endpoint.url} --model tiny --name far"
+    results = [kernel.ok(f"{attach} --api-key-from {variable}\n%llm list") for variable in ("key", "FAR")]
+    assert all("far: ready" in result.text and "Workbench" in result.text for result in results)
+    assert kernel.ok("%llm ask --model far --max-tokens 3 --into relayed Hi").text == kernel.value(
+        "relayed.text"
+    )
+    refusals = [
+        kernel.run(f"{attach} {flag}{key}") for flag in ("--api-key ", "--api-key=", "--api-key-from ")
+    ]
+    assert all("--api-key-from" in refusal.error for refusal in refusals)
+    assert key not in str(results + refusals) + kernel.ok("%llm logs far").stdout
+    assert kernel.ok("%llm stop far\nendpoint.stop()").stdout == "Detached far.\n"
+    assert kernel.value("model.status") == "ready"
+
+
+def test_engines_and_gguf_files_complete(kernel, tmp_path):
+    (tmp_path / "model.gguf").touch()
+    for typed, rest in (
+        ("launch x --engine ll", "ama.cpp"),
+        ("install v", "llm"),
+        (f"launch {tmp_path}/m", "odel.gguf"),
+    ):
+        assert kernel.complete(f"%llm {typed}") == [f"%llm {typed}{rest}"]
+
+
 def test_terminal_ipython(tiny_folder):
     lines = [
         "%load_ext workbench",

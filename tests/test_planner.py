@@ -1,10 +1,13 @@
 """Plans for machines that we describe, and do not have."""
 
+import sys
+
 import pytest
 
 import workbench
 from tests.support import tiny
 from workbench.planning import hardware
+from workbench.planning.choice import choose_engine
 from workbench.planning.facts import read_facts
 from workbench.planning.planner import make_plan
 from workbench.types.options import LaunchOptions
@@ -80,7 +83,7 @@ def test_the_planned_cache_is_the_allocated_one(family, launch, tmp_path):
 def test_the_probe_finds_what_torch_finds():
     import torch
 
-    found = hardware.probe_accelerators(Device("cpu", GB))
+    found = hardware.probe_accelerators("transformers", sys.executable, Device("cpu", GB))
     assert len(found) == torch.cuda.device_count() + torch.backends.mps.is_available()
 
 
@@ -92,4 +95,66 @@ def test_container_limits_are_respected(tmp_path, monkeypatch):
     }.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
-    assert hardware.detect(cpu_only=True) == Hardware(Device("cpu", 2000), 1)
+    assert hardware.detect("transformers", sys.executable, cpu_only=True) == Hardware(Device("cpu", 2000), 1)
+
+
+SEVEN_B_GGUF = Facts(
+    num_parameters=7 * GB,
+    stored_dtype="float16",
+    max_context=131_072,
+    kv_values_per_token=65_536,
+    num_layers=31,
+    stored_bytes=4 * GB,
+    quantization="Q4_K_M",
+)
+
+
+@pytest.mark.parametrize(
+    ("accelerators", "options", "expected"),
+    [
+        ((), {}, ("cpu", 0)),
+        ((T4,), {}, ("cuda:0", None)),
+        ((Device("gpu:0", 4 * GB),), {}, ("gpu:0", 18)),
+        ((T4,), {"gpu_layers": 10}, ("cuda:0", 10)),
+        ((T4,), {"gpu_layers": 0}, ("cpu", 0)),
+        ((M3,), {"gpu_layers": 99}, ("mps", None)),
+    ],
+)
+def test_llama_cpp_puts_the_layers_that_fit_on_the_gpu(accelerators, options, expected):
+    machine = Hardware(Device("cpu", 64 * GB), 8, accelerators)
+    chosen = make_plan(
+        Checkpoint("m", "m", "", True), SEVEN_B_GGUF, machine, LaunchOptions(**options), "llama.cpp"
+    )
+    assert (chosen.device, chosen.gpu_layers) == expected
+    assert (chosen.weights_bytes, 4096 <= chosen.context <= 16_384) == (4 * GB, True)
+    assert any("rest on the CPU" in note for note in chosen.notes) == bool(chosen.gpu_layers)
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "options", "expected"),
+    [
+        ([], {}, "transformers"),
+        (["vllm"], {}, "vllm"),
+        (["vllm"], {"in_kernel": True}, "transformers"),
+        (["vllm"], {"device": "cpu"}, "transformers"),
+        (["mlx"], {"quantize": "4bit"}, "mlx"),
+        ([], {"tensor_parallel": 2}, "vllm"),
+        (["vllm"], {"engine": "sglang"}, "sglang"),
+    ],
+)
+def test_auto_takes_the_engine_that_suits_machine_and_options(on_gpu, options, expected):
+    kind = choose_engine(
+        LaunchOptions(**options), THREE_B, is_gguf=False, runs_on_gpu=lambda k: k.name in on_gpu
+    )
+    assert kind.name == expected
+
+
+def test_gguf_goes_to_llama_cpp_even_beside_vllm():
+    assert choose_engine(LaunchOptions(), SEVEN_B_GGUF, is_gguf=True, runs_on_gpu=bool).name == "llama.cpp"
+
+
+def test_quantising_on_a_mac_names_the_engine_that_can():
+    with pytest.raises(
+        workbench.WorkbenchError, match=r"transformers cannot quantise on mps\. Use --engine mlx"
+    ):
+        plan(M3, quantize="8bit")

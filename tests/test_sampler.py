@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.sequence import Sequence
-from workbench.engines.runners.transformers.sampler import _cutoffs, sample
+from workbench.engines.runners import numpy_sampler
+from workbench.engines.runners.transformers import sampler as torch_sampler
 from workbench.types.options import Sampling
 
 
@@ -19,8 +20,16 @@ def chunk(prompt=(0,), output=(), allowed=None, **options):
     return Chunk(sequence, 0, sequence.num_tokens, (0,), range(1), allowed)
 
 
-def pick(logits, **options):
-    return sample(torch.tensor([logits]), [chunk(**options)])[0]
+@pytest.fixture(params=["torch", "numpy"])
+def sample(request):
+    if request.param == "torch":
+        return torch_sampler.sample
+    return lambda logits, chunks: list(map(numpy_sampler.sample, logits.numpy(), chunks))
+
+
+@pytest.fixture
+def pick(sample):
+    return lambda logits, **options: sample(torch.tensor([logits]), [chunk(**options)])[0]
 
 
 filters = st.builds(
@@ -35,8 +44,9 @@ filters = st.builds(
 @given(st.lists(filters, min_size=1, max_size=4), st.sampled_from([0.5, 4.0]), st.integers(0, 99))
 def test_filters_keep_what_the_librarys_keep(rows, spread, seed):
     scores = spread * torch.randn(len(rows), 2000, generator=torch.Generator().manual_seed(seed), dtype=float)
-    kept = scores >= _cutoffs(scores, rows)
+    kept = scores >= torch_sampler._cutoffs(scores, rows)
     for options, row, ours in zip(rows, scores[:, None], kept, strict=True):
+        assert torch.equal(ours, row[0] >= numpy_sampler._cutoff(row[0].numpy(), options))
         if options.top_k and options.top_k > 0:
             row = transformers.TopKLogitsWarper(options.top_k)(None, row)
         if options.top_p is not None:
@@ -57,7 +67,7 @@ def test_filters_keep_what_the_librarys_keep(rows, spread, seed):
         ({"temperature": 1, "min_p": 0.2}, [8, 4, 2, 0]),
     ],
 )
-def test_draws_follow_the_distribution(options, weights, varied):
+def test_draws_follow_the_distribution(options, weights, varied, sample):
     n = 3000
     chunks = [
         chunk(seed=i, **options) if varied == "seed" else chunk(seed=1, output=[0] * i, **options)
@@ -71,7 +81,7 @@ def test_draws_follow_the_distribution(options, weights, varied):
         assert counts[token_id] / n == pytest.approx(share, abs=4 * math.sqrt(share * (1 - share) / n))
 
 
-def test_sampling_leaves_the_notebooks_random_state_alone():
+def test_sampling_leaves_the_notebooks_random_state_alone(pick):
     before = torch.get_rng_state()
     pick([1.0, 1.0], temperature=1, seed=3)
     assert torch.equal(torch.get_rng_state(), before)
@@ -93,11 +103,11 @@ def test_sampling_leaves_the_notebooks_random_state_alone():
         ([3.0, 2.0], {"temperature": 1e-30}, 0),
     ],
 )
-def test_penalties_bias_and_mask(logits, options, expected):
+def test_penalties_bias_and_mask(logits, options, expected, pick):
     assert pick(logits, **options).token_id == expected
 
 
-def test_logprobs_are_the_models_own():
+def test_logprobs_are_the_models_own(pick):
     logits = [math.log(share) for share in (0.6, 0.3, 0.1)]
     token = pick(logits, logprobs=2, logit_bias={2: 100}, temperature=0.3, seed=1)
     assert (token.token_id, math.exp(token.logprob)) == (2, pytest.approx(0.1))
@@ -108,7 +118,7 @@ def test_logprobs_are_the_models_own():
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_row_that_is_not_finite_fails_alone(poison):
+def test_a_row_that_is_not_finite_fails_alone(poison, sample):
     chunks = [chunk(temperature=1, top_p=0.1, logprobs=1, seed=1) for _ in range(2)]
     broken, whole = sample(torch.tensor([[0, poison, 0], [0, 5, -math.inf]]), chunks)
     assert (broken, whole.token_id) == (None, 1)

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from workbench.engines.batching.paged_cache import PagedCache
 from workbench.engines.batching.scheduler import Scheduler
 from workbench.engines.batching.sequence import Sequence
-from workbench.engines.batching.slot_cache import SlotCache
+from workbench.engines.batching.slot_cache import SlotCache, Slots
 
 BLOCK = 4
+KINDS = ["paged", "whole slots", "copied slots", "shared slots"]
 
 
 class Simulation:
@@ -20,11 +21,10 @@ class Simulation:
     def __init__(self, kind="paged", num_blocks=16, max_batch=8, max_step_tokens=64, recompute_beyond=None):
         self.memory = {}
         self.is_paged = kind == "paged"
-        self.cache = (
-            PagedCache(num_blocks, BLOCK)
-            if self.is_paged
-            else SlotCache(num_blocks, BLOCK, max_batch, self._drop)
-        )
+        abilities = () if kind == "whole slots" else (self._trim, self._copy, kind == "shared slots")
+        slots = Slots(max_batch, self._trim, *abilities)
+        self.cache = PagedCache(num_blocks, BLOCK) if self.is_paged else SlotCache(num_blocks, BLOCK, slots)
+        self.shares = kind == "shared slots"
         self.limits = {"max_batch": max_batch, "max_step_tokens": max_step_tokens}
         self.scheduler = Scheduler(self.cache, recompute_beyond=recompute_beyond, **self.limits)
         self.lengths = {}  # open sequence -> its length when finished
@@ -89,8 +89,12 @@ class Simulation:
         sequence = chunk.sequence
         return sequence.token_ids[: position + 1], [key for key in sequence.cache_keys if key[0] <= position]
 
-    def _drop(self, slot):
-        self.memory = {cell: content for cell, content in self.memory.items() if cell[0] != slot}
+    def _trim(self, slot, keep=0):
+        self.memory = {cell: kv for cell, kv in self.memory.items() if cell[0] != slot or cell[1] < keep}
+
+    def _copy(self, source, target, num_tokens):
+        assert (target, 0) not in self.memory
+        self.memory |= {(target, at): self.memory[source, at] for at in range(num_tokens)}
 
     def _check_map(self):
         pool = self.cache.pool
@@ -99,7 +103,10 @@ class Simulation:
         assert all(blocks[index] == block for index, block in self.reported.items())
         assert sum(block.state == "free" for block in blocks) == pool.num_free
         assert {block.owner for block in blocks} <= {None, *(s.id for s in self.scheduler.running)}
-        if self.is_paged:
+        if not self.is_paged:  # the runner never holds more than the budget says
+            num_cells = len(set(map(id, self.memory.values()))) if self.shares else len(self.memory)
+            assert num_cells <= (pool.num_blocks - pool.num_free) * BLOCK
+        else:
             held = [block for sequence in self.scheduler.running for block in self.cache.locate(sequence)]
             assert pool.num_used == len(set(held))
             assert all((blocks[index].state == "shared") == (held.count(index) > 1) for index in held)
@@ -129,7 +136,7 @@ actions = st.one_of(
 )
 
 
-@pytest.mark.parametrize("kind", ["paged", "slots"])
+@pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=300)
 @given(
     actions=st.lists(actions, min_size=8, max_size=40),
@@ -161,7 +168,7 @@ def test_no_leak_no_starvation_and_no_wrong_reuse(kind, actions, **limits):
     assert whole in simulation.finished
 
 
-@pytest.mark.parametrize("kind", ["paged", "slots"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_long_request_is_not_starved_by_endless_short_ones(kind):
     simulation = Simulation(kind, num_blocks=10)
     simulation.add([1] * 8, 8)
@@ -187,7 +194,7 @@ def test_a_prefix_is_shared_in_the_step_that_computes_it():
     assert [(chunk.start, chunk.end) for chunk in simulation.step().chunks] == [(0, 13), (12, 13), (12, 13)]
 
 
-@pytest.mark.parametrize("kind", ["paged", "slots"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_idle_prefixes_go_before_anyone_is_preempted(kind):
     simulation = Simulation(kind, num_blocks=8)
     simulation.add([1] * 24)
@@ -225,3 +232,25 @@ def test_a_higher_priority_takes_the_place_of_a_lower_one(limits):
     assert (step.preempted, [chunk.sequence for chunk in step.chunks]) == ([low], [high])
     simulation.drain()
     assert simulation.finished == [high, low]
+
+
+@pytest.mark.parametrize("kind", ["copied slots", "shared slots"])
+def test_slots_wait_for_a_prefix_that_another_is_computing(kind):
+    simulation = Simulation(kind)
+    sequences = [simulation.add([9] * 12 + [last], 5) for last in range(3)]
+    assert [[(c.start, c.end) for c in simulation.step().chunks] for _ in range(2)] == [
+        [(0, 13)],
+        [(13, 14), (12, 13), (12, 13)],
+    ]
+    assert [sequence.num_cached_tokens for sequence in sequences] == [0, 12, 12]
+    num_shared = sum(block.state == "shared" for block in simulation.cache.pool.snapshot())
+    assert num_shared == (3 if kind == "shared slots" else 0)
+
+
+@pytest.mark.parametrize("kind", ["copied slots", "shared slots"])
+def test_a_conversation_survives_another_with_the_same_start(kind):
+    simulation = Simulation(kind)
+    for prompt in ([9] * 8 + [1] * 12, [9] * 8 + [2] * 12, [9] * 8 + [1] * 13):
+        simulation.add(prompt)
+        simulation.drain()
+    assert [sequence.num_cached_tokens for sequence in simulation.finished] == [0, 8, 20]

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from workbench.api.attach import attach
+    from workbench.api.install import install
     from workbench.api.launch import launch
     from workbench.api.model import Model
     from workbench.api.reply import Reply
     from workbench.api.running import get, models
     from workbench.api.stream import Stream
+    from workbench.engines.external.recipe import ServerEngine
     from workbench.server.endpoint import Endpoint, serve
     from workbench.types.errors import WorkbenchError
     from workbench.widgets.chat import chat
@@ -21,11 +24,14 @@ __all__ = [
     "Endpoint",
     "Model",
     "Reply",
+    "ServerEngine",
     "Stream",
     "WorkbenchError",
+    "attach",
     "chat",
     "dashboard",
     "get",
+    "install",
     "launch",
     "models",
     "serve",
@@ -36,11 +42,14 @@ _HOMES = {
     "Endpoint": "server.endpoint",
     "Model": "api.model",
     "Reply": "api.reply",
+    "ServerEngine": "engines.external.recipe",
     "Stream": "api.stream",
     "WorkbenchError": "types.errors",
+    "attach": "api.attach",
     "chat": "widgets.chat",
     "dashboard": "widgets.dashboard",
     "get": "api.running",
+    "install": "api.install",
     "launch": "api.launch",
     "models": "api.running",
     "serve": "server.endpoint",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.support import SMOL, VLLM_PYTHON
 from tests.support.lab import open_lab
 
 CELLS = [
@@ -16,6 +17,12 @@ CELLS = [
     "%llm chat",
     "%llm dashboard",
     "%llm serve --port 0\n%llm list",
+]
+VLLM_CELLS = [
+    "%load_ext workbench",
+    f"%llm launch {SMOL} --engine vllm --python {VLLM_PYTHON} --engine-arg=--enforce-eager --kv-tokens 8192 "
+    "--into model\n%llm list",
+    "%llm dashboard",
 ]
 LOAD = """
 import threading, workbench
@@ -37,6 +44,8 @@ def main(out):
         os.environ["WORKBENCH_API_KEY"] = "only-for-pictures"
         with open_lab(Path(folder), scale=1.5) as new_notebook:
             take(new_notebook("quickstart", CELLS), out)
+            if VLLM_PYTHON:
+                take_vllm(new_notebook("vllm", VLLM_CELLS), out)
 
 
 def take(notebook, out):
@@ -69,6 +78,20 @@ def take(notebook, out):
     page.set_viewport_size({"width": 640, "height": 1500})
     notebook.cell(3).evaluate("cell => cell.scrollIntoView()")
     page.screenshot(path=out / "narrow.png")
+    notebook.python("model.stop()")
+
+
+def take_vllm(notebook, out):
+    notebook.run(0)
+    notebook.run(1)
+    notebook.run(2)
+    for theme in ("Light", "Dark"):
+        notebook.set_theme(theme)
+        notebook.python(LOAD)
+        notebook.page.wait_for_timeout(11_000)
+        notebook.page.screenshot(path=out / f"vllm-{theme.lower()}.png")
+        notebook.page.locator(".wb-dashboard").screenshot(path=out / f"dashboard-vllm-{theme.lower()}.png")
+        expect(notebook.page.locator("[data-tile=running]")).to_have_text("0")
 
 
 if __name__ == "__main__":

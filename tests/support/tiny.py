@@ -90,9 +90,18 @@ FAMILIES = {
 
 
 def save(
-    family, folder, *, dtype=torch.bfloat16, template=TEMPLATE, seed=0, vocab_size=VOCAB_SIZE, **generation
+    family,
+    folder,
+    *,
+    dtype=torch.bfloat16,
+    template=TEMPLATE,
+    seed=0,
+    vocab_size=VOCAB_SIZE,
+    sizes=None,
+    **generation,
 ):
     model_type, settings, _ = FAMILIES[family]
+    settings = settings | (sizes or {})
     config = transformers.AutoConfig.for_model(
         model_type, bos_token_id=None, eos_token_id=END, pad_token_id=END, vocab_size=vocab_size, **settings
     )

@@ -15,8 +15,8 @@ from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
 from workbench.render.cards import engine_facts
 from workbench.types.errors import ContextLengthError, Failure, UnavailableError, WorkbenchError
-from workbench.types.options import LaunchOptions, Sampling, check_options
-from workbench.types.plan import Plan
+from workbench.types.options import Sampling, check_options
+from workbench.types.plan import Plan, Remote
 from workbench.types.records import EngineInfo, Progress
 from workbench.types.requests import ChatRequest, CompletionRequest, Request
 
@@ -26,10 +26,10 @@ _TRIAL_TOKENS = 8
 class Deployment:
     """The engine can be replaced; the name and the telemetry stay."""
 
-    def __init__(self, name: str, plan: Plan, options: LaunchOptions) -> None:
+    def __init__(self, name: str, plan: Plan | Remote) -> None:
         self.name = name
         self.plan = plan
-        self.options = options
+        self.source = plan.checkpoint.source if isinstance(plan, Plan) else plan.model
         self.created = time.time()
         self.telemetry = Telemetry()
         self.info: EngineInfo | None = None
@@ -58,6 +58,14 @@ class Deployment:
         return engine.pid if engine and not engine.failure else None
 
     @property
+    def place(self) -> str:
+        if isinstance(self.plan, Remote):
+            return f"at {self.plan.address.url}"
+        if self.plan.in_kernel:
+            return "in this process"
+        return f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
+
+    @property
     def can_chat(self) -> bool:
         return self.info is not None and "chat" in self.info.capabilities
 
@@ -66,7 +74,9 @@ class Deployment:
         self._launch_failure = self.info = None
         plan = self.plan
         self.telemetry.log(
-            f"Launching {plan.checkpoint.folder} on {plan.engine}, {plan.device}, {plan.dtype}"
+            f"Launching {plan.checkpoint.path} on {plan.engine}"
+            if isinstance(plan, Plan)
+            else f"Attaching {plan.model} at {plan.address.url}"
         )
         try:
             engine = self._engine = registry.start(plan, self.telemetry)
@@ -120,9 +130,9 @@ class Deployment:
 def _trial(engine: Engine, info: EngineInfo) -> float | None:
     """Generate a few tokens the way that a user's request would. Returns their speed."""
     settings: dict[str, Any] = {
-        "sampling": Sampling(max_tokens=_TRIAL_TOKENS, ignore_eos=True),
+        "sampling": Sampling(max_tokens=_TRIAL_TOKENS, ignore_eos="ignore_eos" not in info.unsupported),
         "origin": "trial",
-        "reuse_prefix": False,
+        "reuse_prefix": "reuse_prefix" in info.unsupported,
     }
     if "chat" in info.capabilities:
         with suppress(ContextLengthError):  # a tiny context can still complete

@@ -9,6 +9,7 @@ from workbench.api.reply import Reply
 from workbench.api.stream import Stream
 from workbench.render import cards
 from workbench.render.page import Bundle
+from workbench.types.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,7 +49,7 @@ class Model:
 
     @property
     def pid(self) -> int | None:
-        """The process that holds the weights, while one does."""
+        """The process that holds the weights, or whose descendants do. None for an attached model."""
         return self._deployment.pid
 
     def ask(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[SamplingOptions]) -> Reply:
@@ -75,6 +76,8 @@ class Model:
 
     def steps(self) -> "pd.DataFrame":
         """A row for each recent forward pass."""
+        if (info := self._deployment.info) and "steps" not in info.capabilities:
+            raise InputError(f"{self.name} runs in a server that shows no steps.", "Use model.requests().")
         return frames.steps_frame(self._deployment.telemetry.snapshot().steps)
 
     def logs(self) -> str:
@@ -82,7 +85,7 @@ class Model:
         return "\n".join(self._deployment.telemetry.snapshot(last=0).log)
 
     def stop(self) -> None:
-        """End open requests with an error, and free the model's memory."""
+        """End open requests with an error, and free the model's memory. An attached server runs on."""
         self._deployment.stop()
 
     def __repr__(self) -> str:
@@ -99,7 +102,5 @@ def model_card(deployment: Deployment) -> Bundle:
     facts = cards.engine_facts(info)
     if deployment.trial_speed:
         facts["Speed"] = f"{deployment.trial_speed:.0f} tokens/s for one request"
-    facts["Runs"] = (
-        "in this process" if deployment.plan.in_kernel else f"in a worker, process {deployment.pid}"
-    )
+    facts["Runs"] = deployment.place
     return cards.card(deployment.name, status, facts, list(info.notes))

@@ -15,7 +15,9 @@ class Reply:
 
     def __init__(self, deltas: list[Delta], finished: Finished) -> None:
         self.text = "".join(delta.text for delta in deltas)
-        self.token_ids = [token.id for delta in deltas for token in delta.tokens]
+        ids = [token.id for delta in deltas for token in delta.tokens if token.id is not None]
+        # Not every server tells them.
+        self.token_ids = ids if len(ids) == finished.usage.completion_tokens else None
         self.finish_reason = finished.reason
         self.usage = finished.usage
         self._deltas = deltas
@@ -56,18 +58,20 @@ class Reply:
 
 def tokens_per_second(reply: Reply) -> float | None:
     """The speed after the first token, which also pays for the prompt."""
-    deltas = [delta for delta in reply._deltas if delta.tokens]
+    deltas, num_tokens = reply._deltas, reply.usage.completion_tokens
     seconds = deltas[-1].elapsed_s - deltas[0].elapsed_s if deltas else 0
-    return sum(len(delta.tokens) for delta in deltas[1:]) / seconds if seconds > 0 else None
+    num_later = num_tokens - (len(deltas[0].tokens) or 1) if deltas and num_tokens else 0
+    return num_later / seconds if num_later > 0 and seconds > 0 else None
 
 
 def summary(reply: Reply) -> str:
     usage, speed = reply.usage, tokens_per_second(reply)
+    written, prompt, cached = usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens
     parts = [
-        f"{usage.completion_tokens:,} token{'s' * (usage.completion_tokens != 1)}",
+        "" if written is None else f"{written:,} token{'s' * (written != 1)}",
         f"{speed:.1f} tokens/s" if speed else "",
         f"first after {reply._deltas[0].elapsed_s:.2f} s" if reply._deltas else "",
-        f"{usage.cached_tokens:,} of {usage.prompt_tokens:,} prompt tokens cached",
+        "" if prompt is None or cached is None else f"{cached:,} of {prompt:,} prompt tokens cached",
         {"length": "cut off at the token limit", "cancelled": "stopped"}.get(reply.finish_reason, ""),
     ]
     return " · ".join(filter(None, parts))

@@ -39,7 +39,7 @@ def find(name: str | None, *, for_chat: bool = False) -> Deployment:
 def find_exactly(name: str) -> Deployment:
     """By name or full source, as HTTP clients do: a guess must not reach another model."""
     known = deployments()
-    by_source = [found for found in known if found.plan.checkpoint.source == name]
+    by_source = [found for found in known if found.source == name]
     if matches := by_source + [found for found in known if found.name == name]:
         return matches[-1]
     raise _unknown(name, [found.name for found in known])
@@ -60,11 +60,7 @@ def _select(name: str | None, candidates: list[Model]) -> Model:
     folded = str(name).casefold()
     matches = (
         [model for model in candidates if name == model.name]
-        or [
-            m
-            for m in candidates
-            if folded in (m.name.casefold(), m._deployment.plan.checkpoint.source.casefold())
-        ]
+        or [m for m in candidates if folded in (m.name.casefold(), m._deployment.source.casefold())]
         or [model for model in candidates if model.name.casefold().startswith(folded)]
     )
     if len(matches) > 1:

@@ -4,11 +4,20 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from workbench.engines.stream import EventStream
-from workbench.types.errors import Failure, UnavailableError
+from workbench.types.errors import Failure, InputError, UnavailableError
 from workbench.types.records import EngineInfo
 from workbench.types.requests import Request
 
 STOPPED = Failure.of(UnavailableError("The model was stopped.", "Launch it again to use it."))
+NO_TEMPLATE = "It has no chat template, so it only continues text: use model.complete()."
+
+
+def cannot_chat() -> InputError:
+    return InputError(
+        "This model has no chat template, so it can only continue text.",
+        "Use model.complete() or /v1/completions, or launch its instruct version.",
+        option="messages",
+    )
 
 
 class Engine(Protocol):
@@ -21,8 +30,8 @@ class Engine(Protocol):
     """Its capabilities and sizes once loaded, or the WorkbenchError that says why not."""
 
     @property
-    def pid(self) -> int:
-        """The process that holds the weights."""
+    def pid(self) -> int | None:
+        """The process that holds the weights, or whose descendants do. None if it is not ours."""
 
     @property
     def failure(self) -> Failure | None:

@@ -1,14 +1,45 @@
-"""From a Plan to an Engine."""
+"""The engines by name, and how each is built from a Plan. Nothing heavy is imported until then."""
 
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import entry_points
 
 from workbench.engines.base import Engine
 from workbench.engines.batching.engine import BatchingEngine
 from workbench.engines.batching.runner import Runner
+from workbench.engines.external.gpu_servers import Sglang, Vllm
+from workbench.engines.external.recipe import ServerEngine
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker.client import WorkerEngine
-from workbench.types.plan import Plan
+from workbench.types.errors import InputError, LaunchError, innermost, suggest
+from workbench.types.plan import MAX_QUEUE, Plan, Remote
 from workbench.types.records import Progress
+
+_GROUP = "workbench.engines"
+_BATCHING = {
+    "in_kernel",
+    "device",
+    "context",
+    "memory",
+    "kv_tokens",
+    "max_batch",
+    "max_step_tokens",
+    "prefix_cache",
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A runner under our scheduler, or a whole server."""
+
+    name: str
+    module: str | None  # what must be importable
+    requirements: tuple[str, ...]
+    options: frozenset[str]
+    reads_gguf: bool = False
+    load: Callable[[Plan, Telemetry], Runner] | None = None
+    server: ServerEngine | None = None
 
 
 def _load_transformers(plan: Plan, telemetry: Telemetry) -> Runner:
@@ -18,12 +49,76 @@ def _load_transformers(plan: Plan, telemetry: Telemetry) -> Runner:
     return load_runner(plan, telemetry)
 
 
-_RUNNERS: dict[str, Callable[[Plan, Telemetry], Runner]] = {"transformers": _load_transformers}
+def _load_llama_cpp(plan: Plan, telemetry: Telemetry) -> Runner:
+    telemetry.advance(Progress("Importing llama.cpp"))
+    from workbench.engines.runners.llama_cpp.runner import LlamaCppRunner
+
+    return LlamaCppRunner(plan, telemetry)
+
+
+def _load_mlx(plan: Plan, telemetry: Telemetry) -> Runner:
+    telemetry.advance(Progress("Importing MLX"))
+    from workbench.engines.runners.mlx.runner import MlxRunner
+
+    return MlxRunner(plan, telemetry)
+
+
+def _server(name: str, server: ServerEngine) -> Kind:
+    options = frozenset({*server.options, "python", "engine_arg"})
+    return Kind(name, server.module, tuple(server.requirements), options, server.reads_gguf, server=server)
+
+
+_TYPED = frozenset({*_BATCHING, "dtype", "quantize"})
+_MLX = ("mlx-lm>=0.32,<0.33", "mlx>=0.32,<1" if sys.platform == "darwin" else "mlx[cpu]>=0.32,<1")
+_LLAMA_CPP = ("llama-cpp-python>=0.3.38,<0.4",)
+BUILT_IN = {
+    kind.name: kind
+    for kind in (
+        Kind("transformers", "transformers", ("transformers>=5.27,<6",), _TYPED, load=_load_transformers),
+        Kind(
+            "llama.cpp", "llama_cpp", _LLAMA_CPP, frozenset({*_BATCHING, "gpu_layers"}), True, _load_llama_cpp
+        ),
+        Kind("mlx", "mlx_lm", _MLX, _TYPED, load=_load_mlx),
+        _server("vllm", Vllm()),
+        _server("sglang", Sglang()),
+    )
+}
+
+
+def names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=_GROUP).names)]))
+
+
+def find(name: str) -> Kind:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    for entry in entry_points(group=_GROUP, name=name):
+        try:
+            if not isinstance(server := entry.load()(), ServerEngine):
+                raise TypeError("it is no subclass of workbench.ServerEngine")
+        except Exception as error:
+            raise LaunchError(
+                f"The engine {name} cannot be loaded from {entry.value} ({innermost(error)}).",
+                "Upgrade or remove the package that adds it.",
+            ) from None
+        return _server(name, server)
+    raise InputError(f"There is no engine {name}.", suggest(name, names()), option="engine")
 
 
 def start_here(plan: Plan, telemetry: Telemetry) -> Engine:
-    return BatchingEngine(plan, telemetry, _RUNNERS[plan.engine])
+    load = BUILT_IN[plan.engine].load
+    assert load
+    return BatchingEngine(plan, telemetry, load)
 
 
-def start(plan: Plan, telemetry: Telemetry) -> Engine:
-    return start_here(plan, telemetry) if plan.in_kernel else WorkerEngine(plan, telemetry)
+def start(plan: Plan | Remote, telemetry: Telemetry) -> Engine:
+    if isinstance(plan, Plan) and find(plan.engine).load:
+        return start_here(plan, telemetry) if plan.in_kernel else WorkerEngine(plan, telemetry)
+    from workbench.engines.external.engine import Attached, ExternalEngine
+    from workbench.engines.external.managed import Managed
+
+    if isinstance(plan, Remote):
+        return ExternalEngine(Attached(plan), telemetry, MAX_QUEUE)
+    recipe = find(plan.engine).server
+    assert recipe
+    return ExternalEngine(Managed(recipe, plan, telemetry), telemetry, plan.max_batch + plan.max_queue)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from workbench.types.errors import Failure
+from workbench.types.errors import Failure, QueueFullError
 from workbench.types.events import Event, Failed, Finished
 
 
@@ -74,13 +74,11 @@ class EventStream:
 class OpenStreams:
     """An engine's unfinished streams. Closing it fails them and all later ones, so nobody waits forever."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int | None = None) -> None:
         self.failure: Failure | None = None
+        self._limit = limit
         self._streams: dict[str, EventStream] = {}
         self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._streams)
 
     def get(self, request_id: str) -> EventStream | None:
         return self._streams.get(request_id)
@@ -96,6 +94,12 @@ class OpenStreams:
             self._streams[request_id] = stream
             if self.failure:
                 stream.put(Failed(self.failure))
+            elif self._limit and len(self._streams) > self._limit:
+                full = QueueFullError(
+                    f"The queue is full: {self._limit} requests are open.",
+                    "Try again when some have finished.",
+                )
+                stream.put(Failed(Failure.of(full)))
         return stream
 
     def close(self, failure: Failure) -> None:

@@ -8,10 +8,11 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from workbench.types.records import Block, Progress, Report, RequestRecord, StepRecord
+from workbench.types.records import Block, Gauges, Progress, Report, RequestRecord, StepRecord
 
 MAX_STEPS = 10_000
 MAX_FINISHED_REQUESTS = 2_000
+MAX_GAUGES = 600
 MAX_LOG_LINES = 2_000
 TEXT_TAIL_CHARS = 400
 
@@ -22,6 +23,7 @@ class Telemetry:
         self.version = 0  # rises with each report, so that a view can tell when nothing changed
         self._lock = threading.Lock()
         self._steps: deque[StepRecord] = deque(maxlen=MAX_STEPS)
+        self._gauges: deque[Gauges] = deque(maxlen=MAX_GAUGES)
         self._open: dict[str, RequestRecord] = {}
         self._finished: deque[RequestRecord] = deque()
         self._texts: dict[str, str] = {}
@@ -32,6 +34,7 @@ class Telemetry:
     def apply(self, report: Report) -> None:
         with self._lock:
             self._steps.extend(report.steps)
+            self._gauges.extend(report.gauges)
             self._log.extend(report.log)
             self.progress = report.progress or self.progress
             for request_id, text in report.texts.items():
@@ -75,6 +78,7 @@ class Telemetry:
         return Report(
             steps=list(islice(reversed(self._steps), last))[::-1],
             requests=requests,
+            gauges=list(self._gauges),
             texts={r.request_id: self._texts[r.request_id] for r in requests if r.request_id in self._texts},
             blocks=dict(self._blocks),
             log=list(self._log),

@@ -13,7 +13,8 @@ from workbench.kernel_ext.output import show, show_bundle
 from workbench.render import cards
 from workbench.render.page import printable
 from workbench.types.errors import InputError, suggest
-from workbench.types.options import LaunchOptions, Sampling, ServeOptions
+from workbench.types.options import AttachOptions, LaunchOptions, Sampling, ServeOptions
+from workbench.types.plan import Remote
 
 MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
 INTO = Flag("into", "Store the result in this variable")
@@ -30,12 +31,12 @@ SERVE_FLAGS = [
 class Command:
     summary: str
     run: Callable[..., object]
-    argument: Literal["source", "prompt", "model", "command"] | None = None
+    argument: Literal["source", "url", "engine", "prompt", "model", "command"] | None = None
     flags: list[Flag] = field(default_factory=list)
 
     @property
     def needs_argument(self) -> bool:
-        return self.argument in ("source", "prompt")
+        return self.argument in ("source", "url", "engine", "prompt")
 
     def usage(self, name: str) -> str:
         argument = (self.argument or "").upper()
@@ -57,17 +58,15 @@ def _list() -> None:
 
     rows = []
     for deployment in running.deployments():
-        plan, process = deployment.plan, str(deployment.pid or "")
-        where = [
-            plan.engine,
-            plan.device,
-            plan.dtype,
-            f"{plan.context:,}",
-            "kernel" if plan.in_kernel else process,
-        ]
-        rows.append([deployment.name, deployment.status, *where])
+        info = deployment.info
+        facts = (
+            (info.engine, info.device, info.dtype, info.context and f"{info.context:,}") if info else [""] * 4
+        )
+        rows.append(
+            [deployment.name, deployment.status, *(str(fact or "") for fact in facts), deployment.place]
+        )
     if rows:
-        show_bundle(cards.table(["Name", "Status", "Engine", "Device", "Type", "Context", "Process"], rows))
+        show_bundle(cards.table(["Name", "Status", "Engine", "Device", "Type", "Context", "Runs"], rows))
     else:
         print("No model is running. Start one with %llm launch.")
     if serving := endpoint.current():
@@ -91,7 +90,7 @@ def _stop(model: str | None = None, all: bool = False, endpoint: bool = False) -
         print("Stopped the endpoint.")
     for stopped in models:
         stopped.stop()
-        print(f"Stopped {stopped.name}.")
+        print(f"{'Detached' if isinstance(stopped._deployment.plan, Remote) else 'Stopped'} {stopped.name}.")
 
 
 def _logs(model: str | None = None, endpoint: bool = False) -> None:
@@ -114,10 +113,26 @@ def _help(command: str | None = None) -> None:
 
 COMMANDS = {
     "launch": Command(
-        "Run a model from a Hub id or a folder",
+        "Run a model from a Hub id, a folder or a GGUF file",
         lambda **options: show(workbench.launch(**options)),
         "source",
         [*LAUNCH_FLAGS, INTO],
+    ),
+    "attach": Command(
+        "Use a model of a running OpenAI-compatible server",
+        lambda **options: show(workbench.attach(**options)),
+        "url",
+        [
+            *flags_of(AttachOptions),
+            Flag("api_key_from", "The notebook's or the environment's variable that holds the key"),
+            INTO,
+        ],
+    ),
+    "install": Command(
+        "Install an engine; no restart is needed",
+        lambda **options: workbench.install(**options),
+        "engine",
+        [Flag("upgrade", "Take the newest version that fits, even if one is installed", "on")],
     ),
     "ask": Command(
         "Stream an answer into the cell; flags go before the prompt", _ask, "prompt", PROMPT_FLAGS

@@ -33,6 +33,10 @@ def _candidates(before: list[str], word: str) -> list[str]:
     if (command := COMMANDS.get(before[0])) is None:
         return []
     flag = next((flag for flag in command.flags if flag.spelling == before[-1] and flag.takes_value), None)
+    if flag and flag.name == "engine":
+        from workbench.api.launch import engine_names
+
+        return ["auto", *engine_names()]
     if flag:
         return {"model": _running(), "device": ["cpu", "cuda", "mps"]}.get(flag.name, list(flag.choices))
     if word.startswith("-") or command.argument is None:
@@ -44,7 +48,11 @@ def _arguments(command: Command, word: str) -> list[str]:
     if command.argument == "source":
         from workbench.api.launch import downloaded_models
 
-        return [*downloaded_models(), *_SUGGESTED, *_folders(word)]
+        return [*downloaded_models(), *_SUGGESTED, *_paths(word)]
+    if command.argument == "engine":
+        from workbench.api.install import installable
+
+        return installable()
     return {"model": _running(), "command": list(COMMANDS)}.get(str(command.argument), [])
 
 
@@ -52,12 +60,14 @@ def _running() -> list[str]:
     return [model.name for model in workbench.models()]
 
 
-def _folders(word: str) -> list[str]:
+def _paths(word: str) -> list[str]:
     parent = word[: word.rfind("/") + 1]
     try:
         entries = sorted(Path(parent).expanduser().iterdir()) if word else []
         return [
-            f"{parent}{entry.name}/" for entry in entries if entry.is_dir() and not entry.name.startswith(".")
+            f"{parent}{entry.name}{'/' * entry.is_dir()}"
+            for entry in entries
+            if (entry.is_dir() or entry.suffix == ".gguf") and not entry.name.startswith(".")
         ]
     except (OSError, RuntimeError):
         return []

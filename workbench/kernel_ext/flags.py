@@ -13,6 +13,8 @@ from msgspec import Struct
 from workbench.types.errors import InputError, suggest
 from workbench.types.options import describe
 
+_ESCAPED = "stop"  # a line has no other way to hold a line break
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -43,9 +45,8 @@ def flags_of(options: type[Struct]) -> list[Flag]:
             )
             flags.append(Flag(option.name, purpose, "off" if option.default else "on"))
         elif list in leaves:
-            flags.append(
-                Flag(option.name, f"{option.purpose}; may be repeated, and knows \\n and \\t", "texts")
-            )
+            escapes = ", and knows \\n and \\t" if option.name == _ESCAPED else ""
+            flags.append(Flag(option.name, f"{option.purpose}; may be repeated{escapes}", "texts"))
         else:
             flags.append(
                 Flag(option.name, option.purpose, "text" if str in leaves or choices else "value", choices)
@@ -127,8 +128,10 @@ def _read_flag(
         if not words.rest or words.rest.split()[0] in known:
             raise InputError(f"{spelling} needs a value.", f"{flag.purpose}.")
         value = words.take() or ""
+    if flag.name == _ESCAPED:
+        value = value.replace("\\n", "\n").replace("\\t", "\t")
     if flag.kind == "texts":
-        into.setdefault(flag.name, []).append(fill(value.replace("\\n", "\n").replace("\\t", "\t")))
+        into.setdefault(flag.name, []).append(fill(value))
     else:
         into[flag.name] = fill(value) if flag.kind == "text" else _value(fill(value))
 

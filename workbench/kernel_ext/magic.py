@@ -1,8 +1,10 @@
 """From a typed line to a command's call."""
 
 import keyword
+import os
 import re
 from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any
 
 from workbench.kernel_ext import variables
@@ -55,6 +57,8 @@ class LlmMagic:
 
         is_prompt_line = command.argument == "prompt" and cell is None
         arguments, options = parse(words, command.flags, fill, ends_in_text=is_prompt_line)
+        if "api_key_from" in options:
+            options["api_key"] = _find_key(options.pop("api_key_from"), scope)
         if is_prompt_line:
             _warn_of_late_flags(words.rest, command)
         if cell is not None:
@@ -83,6 +87,16 @@ def _name_argument(
             f"Use it as: {command.usage(name)}, with quotes around a value that has spaces.",
         )
     return {str(command.argument): arguments[0]} if arguments else {}
+
+
+def _find_key(variable: str, scope: Mapping[str, object]) -> object:
+    """The message does not repeat the name, which may be the key itself."""
+    if key := scope.get(variable) or os.environ.get(variable):
+        return key
+    raise InputError(
+        "--api-key-from names no variable of the notebook or the environment that holds a key.",
+        "Give the variable's name, never the key: a cell's text is saved.",
+    )
 
 
 def _warn_of_late_flags(prompt: str, command: Command) -> None:

@@ -3,9 +3,11 @@
 import json
 import math
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from workbench.planning import gguf_names
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Facts
 
@@ -23,8 +25,21 @@ def weight_files(names: list[str]) -> list[str]:
     return []
 
 
-def model_files(names: list[str]) -> list[str]:
-    return [*sorted(name for name in names if name.endswith(_SUPPORT_FILES)), *weight_files(names)]
+def select_files(names: list[str], wanted: str | None, prefer_gguf: bool, where: str) -> list[str]:
+    """The files of one model: its GGUF shards, or its weights with config and tokenizer."""
+    top = [name for name in names if "/" not in name]
+    if wanted or (any(map(gguf_names.is_gguf, names)) and (prefer_gguf or not weight_files(top))):
+        return gguf_names.choose(names, wanted, where)
+    return [*sorted(name for name in top if name.endswith(_SUPPORT_FILES)), *weight_files(top)]
+
+
+def damaged(path: Path) -> LaunchError:
+    return LaunchError(f"{path} is cut short or damaged.", "Delete it and download it again.")
+
+
+def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:
+    if first_bytes == b"version ":
+        raise LaunchError(f"{path} is a Git LFS pointer, not the weights.", "Run: git lfs pull")
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -62,10 +77,26 @@ def read_facts(folder: Path) -> Facts:
             counts[dtype] += path.stat().st_size // (4 if dtype == "float32" else 2)
     return Facts(
         num_parameters=counts.total(),
-        stored_dtype=max(counts, key=lambda dtype: counts[dtype], default="float32"),
+        stored_dtype=max(_DTYPES.values(), key=lambda dtype: counts[dtype]),
         max_context=_max_context(config),
         kv_values_per_token=_kv_values_per_token(config),
+        stored_bytes=sum(path.stat().st_size for path in files),
+        quantization=_quantization(config),
+        is_greedy=not _generation_config(folder, whole).get("do_sample"),
     )
+
+
+def _generation_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    with suppress(OSError, TypeError, ValueError):
+        return dict(json.loads((folder / "generation_config.json").read_bytes()))
+    return config
+
+
+def _quantization(config: dict[str, Any]) -> str | None:
+    if "bits" in (by_mlx := config.get("quantization") or {}):
+        return f"MLX {by_mlx['bits']}bit"
+    method: str | None = (config.get("quantization_config") or {}).get("quant_method")
+    return method
 
 
 def _first(config: dict[str, Any], *keys: str) -> Any:
@@ -97,9 +128,7 @@ def _kv_values_per_token(config: dict[str, Any]) -> int:
 def _count_parameters(path: Path) -> Counter[str]:
     counts: Counter[str] = Counter()
     with path.open("rb") as file:
-        start = file.read(8)
-        if start == b"version ":
-            raise LaunchError(f"{path} is a Git LFS pointer, not the weights.", "Run: git lfs pull")
+        refuse_lfs_pointer(path, start := file.read(8))
         try:
             header_bytes = min(int.from_bytes(start, "little"), _MAX_HEADER_BYTES)
             tensors = [entry for entry in json.loads(file.read(header_bytes)).values() if "shape" in entry]
@@ -108,7 +137,7 @@ def _count_parameters(path: Path) -> Counter[str]:
         except (ValueError, KeyError, AttributeError, TypeError):
             is_whole = False
     if not is_whole:
-        raise LaunchError(f"{path} is cut short or damaged.", "Delete it and download it again.")
+        raise damaged(path)
     for tensor in tensors:
         counts[_DTYPES.get(tensor["dtype"], tensor["dtype"])] += math.prod(tensor["shape"])
     return counts

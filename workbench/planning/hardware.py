@@ -17,37 +17,66 @@ from workbench.types.plan import Device, Hardware
 _CGROUP = Path("/sys/fs/cgroup")
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, WSL
 
-# Only torch knows which devices its build can use, and the kernel must not import it.
-_PROBE = """
+# Only an engine's own library knows which devices its build can use, and the kernel must not import it.
+_TORCH_PROBE = """
 import json, torch
 found = []
 for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
     try:
-        free = torch.cuda.mem_get_info(index)[0]
+        free, total = torch.cuda.mem_get_info(index)
     except RuntimeError:  # full, or in another's exclusive use
-        free = 0
-    found.append([f"cuda:{index}", free, torch.cuda.get_device_capability(index)[0] >= 8])
+        free, total = 0, None
+    found.append([f"cuda:{index}", free, torch.cuda.get_device_capability(index)[0] >= 8, total])
 if torch.backends.mps.is_available():
     found.append(["mps", torch.mps.recommended_max_memory(), torch.backends.mps.is_macos_or_newer(14, 0)])
 print(json.dumps(found))
 """
+_MLX_PROBE = """
+import json, mlx.core as mx
+free = mx.device_info(mx.gpu)["max_recommended_working_set_size"] if mx.metal.is_available() else None
+print(json.dumps([["mps", free, True, None]] if free else []))
+"""
+_LLAMA_CPP_PROBE = """
+import ctypes as c, json, llama_cpp
+llama_cpp.llama_backend_init()
+ggml = llama_cpp.llama_cpp._lib
+ggml.ggml_backend_dev_get.restype, ggml.ggml_backend_dev_name.restype = c.c_void_p, c.c_char_p
+by_type = {}
+for index in range(ggml.ggml_backend_dev_count()):
+    device, free, total = c.c_void_p(ggml.ggml_backend_dev_get(c.c_size_t(index))), c.c_size_t(), c.c_size_t()
+    ggml.ggml_backend_dev_memory(device, c.byref(free), c.byref(total))
+    name = ggml.ggml_backend_dev_name(device).decode()
+    same = by_type.setdefault(ggml.ggml_backend_dev_type(device), [])
+    label = f"{'cuda' if 'CUDA' in name else 'gpu'}:{len(same)}"
+    same.append(["mps" if name.startswith(("MTL", "Metal")) else label, free.value, False, total.value])
+print(json.dumps(by_type.get(1) or by_type.get(2, [])))  # as it does: discrete GPUs, or else integrated
+"""
 
 
-def detect(*, cpu_only: bool = False) -> Hardware:
+def is_apple_silicon() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
+
+
+def has_gpu_driver() -> bool:
+    return any(Path(file).exists() for file in _GPU_DRIVER_FILES)
+
+
+def detect(engine: str, python: str, *, cpu_only: bool = False) -> Hardware:
     cpu = Device("cpu", _free_memory())
-    is_apple_silicon = sys.platform == "darwin" and platform.machine() == "arm64"
-    may_have_gpu = is_apple_silicon or any(Path(file).exists() for file in _GPU_DRIVER_FILES)
-    return Hardware(cpu, _num_cores(), probe_accelerators(cpu) if may_have_gpu and not cpu_only else ())
+    has_vulkan = engine == "llama.cpp" and Path("/dev/dri").exists()
+    should_probe = not cpu_only and (is_apple_silicon() or has_gpu_driver() or has_vulkan)
+    return Hardware(cpu, _num_cores(), probe_accelerators(engine, python, cpu) if should_probe else ())
 
 
-def probe_accelerators(cpu: Device) -> tuple[Device, ...]:
-    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, check=False)
+def probe_accelerators(engine: str, python: str, cpu: Device) -> tuple[Device, ...]:
+    code = {"llama.cpp": _LLAMA_CPP_PROBE, "mlx": _MLX_PROBE}.get(engine, _TORCH_PROBE)
+    probe = subprocess.run([python, "-P", "-c", code], capture_output=True, text=True, check=False)
     if probe.returncode:
         last_line = probe.stderr.strip().rpartition("\n")[2]
-        raise LaunchError(f"torch cannot list the GPUs ({last_line}).", "Repair it, or use --device cpu.")
+        raise LaunchError(f"{engine} cannot list the GPUs ({last_line}).", "Repair it, or use --device cpu.")
     return tuple(
-        Device(name, min(free, cpu.free_bytes) if name == "mps" else free, fast_bfloat16)
-        for name, free, fast_bfloat16 in json.loads(probe.stdout.splitlines()[-1])
+        Device(name, min(free, cpu.free_bytes) if name == "mps" else free, *more)
+        for name, free, *more in json.loads(probe.stdout.splitlines()[-1])
     )
 
 

@@ -3,6 +3,7 @@
 import errno
 import io
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +12,37 @@ from huggingface_hub import constants, errors
 from huggingface_hub.hf_api import RepoFile
 from tqdm import tqdm
 
-from workbench.planning.facts import model_files, read_config, weight_files
+from workbench.planning.facts import read_config, weight_files
+from workbench.planning.gguf_names import is_gguf
 from workbench.types.errors import LaunchError, WorkbenchError, innermost
 from workbench.types.records import Progress
 
+Selection = Callable[[list[str]], list[str]]
 
-def download(repo_id: str, on_progress: Callable[[Progress], None]) -> Path:
-    """The folder of the newest version, or of the cached one when the Hub cannot be reached."""
+
+def download(
+    repo_id: str, select: Selection, on_progress: Callable[[Progress], None]
+) -> tuple[Path, list[str]]:
+    """The folder and the selected files of the newest version, or of a cached one if the Hub is away."""
     on_progress(Progress("Finding the model"))
     try:
-        return _download(repo_id, on_progress)
+        return _download(repo_id, select, on_progress)
     except WorkbenchError:
         raise
     except Exception as error:  # the client's errors share no base with those of its HTTP library
-        cached = huggingface_hub.try_to_load_from_cache(repo_id, "config.json")
-        if isinstance(cached, str) and weight_files([path.name for path in Path(cached).parent.iterdir()]):
-            return Path(cached).parent
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo_id.replace('/', '--')}", "snapshots")
+        for folder in sorted(snapshots.glob("*"), key=lambda folder: -folder.stat().st_mtime):
+            with suppress(WorkbenchError):
+                names = select(
+                    [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+                )
+                if _is_whole(names):
+                    return folder, names
         raise _explain(repo_id, error) from None
+
+
+def _is_whole(names: list[str]) -> bool:
+    return any(map(is_gguf, names)) or ("config.json" in names and bool(weight_files(names)))
 
 
 def cached_ids() -> list[str]:
@@ -35,17 +50,18 @@ def cached_ids() -> list[str]:
     return sorted(folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
 
 
-def _download(repo_id: str, on_progress: Callable[[Progress], None]) -> Path:
+def _download(
+    repo_id: str, select: Selection, on_progress: Callable[[Progress], None]
+) -> tuple[Path, list[str]]:
     api = huggingface_hub.HfApi()
     commit = api.resolve_revision(repo_id).resolved
-    listing = api.list_repo_tree(repo_id, revision=commit)
+    listing = api.list_repo_tree(repo_id, revision=commit, recursive=True)
     sizes = {entry.path: entry.size for entry in listing if isinstance(entry, RepoFile)}
-    if "config.json" not in sizes or not weight_files(list(sizes)):
+    if not _is_whole(names := select(list(sizes))):
         raise LaunchError(
-            f"{repo_id} has no config.json with safetensors or PyTorch weights.",
-            "Choose a repository in the transformers format.",
+            f"{repo_id} has no GGUF file, and no config.json with safetensors or PyTorch weights.",
+            "Choose a repository in one of these formats.",
         )
-    names = model_files(list(sizes))
     missing = [
         n
         for n in names
@@ -64,12 +80,12 @@ def _download(repo_id: str, on_progress: Callable[[Progress], None]) -> Path:
     def get(name: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repo_id, name, revision=commit, tqdm_class=Bar))
 
-    folder = get("config.json").parent
-    read_config(folder)  # refuses a model of the wrong kind before its weights are fetched
+    if "config.json" in names:
+        read_config(get("config.json").parent)  # refuses a model of the wrong kind before its weights come
     for name in missing:
         get(name)
         done += sizes[name] or 0
-    return folder
+    return get(names[0]).parents[names[0].count("/")], names
 
 
 def _explain(repo_id: str, error: Exception) -> LaunchError:

@@ -39,14 +39,23 @@ def badge(status: str) -> str:
 
 
 def engine_facts(info: EngineInfo) -> dict[str, str]:
-    weights = {"packed-float16": ", packed in 16 bits", "packed-float32": ", packed"}.get(info.linear, "")
+    """What the engine does not tell is left out."""
+
+    def listed(*parts: str | int | None) -> str:
+        return ", ".join(str(part) for part in parts if part)
+
+    packing = {"packed-float16": "packed in 16 bits", "packed-float32": "packed"}.get(info.linear)
     kv_tokens = info.num_blocks * info.block_tokens
-    return {
-        "Engine": f"{info.engine} on {info.device}, {info.dtype}",
-        "Weights": format_bytes(info.weights_bytes) + weights,
-        "Context": f"{info.context:,} tokens",
-        "KV cache": f"{kv_tokens:,} tokens, {info.cache}, {format_bytes(info.kv_bytes)}",
+    stored_as = None if info.quantization == info.dtype else info.quantization
+    facts = {
+        "Engine": listed(f"{info.engine} on {info.device}" if info.device else info.engine, info.dtype),
+        "Weights": listed(info.weights_bytes and format_bytes(info.weights_bytes), stored_as, packing),
+        "Context": listed(info.context and f"{info.context:,} tokens"),
+        "KV cache": listed(
+            kv_tokens and f"{kv_tokens:,} tokens", info.cache, info.kv_bytes and format_bytes(info.kv_bytes)
+        ),
     }
+    return {label: value for label, value in facts.items() if value}
 
 
 def _fact(label: str, value: str) -> str:

@@ -6,7 +6,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from workbench.render.live import LiveOutput
-from workbench.render.page import Bundle, bundle, in_notebook
+from workbench.render.page import Bundle, bundle, in_notebook, printable
 from workbench.types.records import Progress
 from workbench.types.sizes import format_bytes
 
@@ -52,9 +52,10 @@ class ProgressBar:
                 total=progress.total,
                 unit="B" if progress.in_bytes else "",
                 unit_scale=progress.in_bytes,
-                bar_format=None if progress.total else "{desc} [{elapsed}]",
+                bar_format=None if progress.total else "{desc} [{elapsed}]{postfix}",
                 leave=False,
             )
+        self._terminal_bar.set_postfix_str(printable(progress.detail))
         self._terminal_bar.update(progress.done - self._terminal_bar.n)
 
     def _bundle(self, progress: Progress) -> Bundle:
@@ -64,10 +65,12 @@ class ProgressBar:
             amount = f"{progress.done / progress.total:.0%}"
             if progress.in_bytes:
                 amount = f"{format_bytes(progress.done)} of {format_bytes(progress.total)}"
+        stage = escape(progress.stage)
+        detail = f'<div class="wb-label wb-detail">{escape(progress.detail)}</div>' if progress.detail else ""
         html = (
             f'<div class="wb-card"><div class="wb-head"><b>{escape(self._title)}</b>'
-            f'<span class="wb-muted">{progress.stage}…</span>'
+            f'<span class="wb-muted">{stage}…</span>'
             f'<span class="wb-muted wb-end">{amount}</span></div>'
-            f'<progress {value} aria-label="{progress.stage}"></progress></div>'
+            f'<progress {value} aria-label="{stage}"></progress>{detail}</div>'
         )
         return bundle(f"{self._title}: {progress.stage} {amount}", html, "card")

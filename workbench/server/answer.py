@@ -108,7 +108,7 @@ class Answer:
         choice.pieces, choice.tokens = [], []
         return taken
 
-    def _usage(self) -> Json:
+    def _usage(self) -> Json | None:
         return shapes.usage([choice.usage for choice in self._choices], self._choices_per_prompt)
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import platformdirs
 
-from workbench.types.errors import InputError, WorkbenchError
+from workbench.types.errors import WorkbenchError
+from workbench.types.options import check_key
 
 KEY_VARIABLE = "WORKBENCH_API_KEY"
 _FORMAT_VERSION = 1
@@ -24,19 +25,11 @@ def resolve_key(api_key: object) -> tuple[str | None, str]:
     if api_key is False:
         return None, "none needed"
     if api_key is not None:
-        return _checked(api_key, "api_key"), "the one that you gave"
+        return check_key(api_key, "api_key"), "the one that you gave"
     if from_environment := os.environ.get(KEY_VARIABLE):
-        return _checked(from_environment, KEY_VARIABLE), f"in ${KEY_VARIABLE}"
+        return check_key(from_environment, KEY_VARIABLE), f"in ${KEY_VARIABLE}"
     path = key_file()
     return _stored_key(path), f"in {path}".replace(f"in {Path.home()}{os.sep}", f"in ~{os.sep}")
-
-
-def _checked(key: object, where: str) -> str:
-    if not (isinstance(key, str) and key and all("!" <= character <= "~" for character in key)):
-        raise InputError(
-            f"{where} must be a text of ASCII characters with no spaces, since it travels in a header."
-        )
-    return key
 
 
 def _stored_key(path: Path) -> str:
@@ -56,7 +49,7 @@ def _stored_key(path: Path) -> str:
         raise WorkbenchError(f"The key file {path} is damaged.", remedy) from None
     if version != _FORMAT_VERSION:
         raise WorkbenchError(f"The key file {path} is of another version of Workbench.", remedy)
-    return _checked(key, f"The key in {path}")
+    return check_key(key, f"The key in {path}")
 
 
 def _create(path: Path) -> None:

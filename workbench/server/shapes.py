@@ -72,14 +72,21 @@ def count_characters(token: Token) -> int:
     return sum(byte & 0xC0 != 0x80 for byte in token.utf8)
 
 
-def usage(usages: list[Usage], choices_per_prompt: int) -> Json:
-    """A prompt counts once, however many choices it has."""
+def usage(usages: list[Usage], choices_per_prompt: int) -> Json | None:
+    """A prompt counts once, however many choices it has. What an attached server did not count is null."""
     prompts = usages[::choices_per_prompt]
-    prompt_tokens = sum(item.prompt_tokens for item in prompts)
-    completion_tokens = sum(item.completion_tokens for item in usages)
+    prompt_tokens = _total([item.prompt_tokens for item in prompts])
+    completion_tokens = _total([item.completion_tokens for item in usages])
+    cached_tokens = _total([item.cached_tokens for item in prompts])
+    if prompt_tokens is None or completion_tokens is None:
+        return None
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(item.cached_tokens for item in prompts)},
+        "prompt_tokens_details": None if cached_tokens is None else {"cached_tokens": cached_tokens},
     }
+
+
+def _total(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))

@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 
 class Token(Struct, frozen=True):
-    id: int
+    id: int | None  # not every server tells
     utf8: bytes  # may be part of a character
     logprob: float | None = None
     alternatives: tuple["Token", ...] = ()
@@ -23,17 +23,21 @@ class Token(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    cached_tokens: int = 0
+    """A count that a server does not give is None."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
 
     @property
-    def total_tokens(self) -> int:
+    def total_tokens(self) -> int | None:
+        if self.prompt_tokens is None or self.completion_tokens is None:
+            return None
         return self.prompt_tokens + self.completion_tokens
 
 
 class Accepted(Struct, frozen=True, tag=True):
-    prompt_tokens: int
+    prompt_tokens: int | None
 
 
 class Delta(Struct, frozen=True, tag=True):

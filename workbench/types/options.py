@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 from workbench.types.errors import InputError, suggest
 
@@ -74,6 +75,12 @@ class Sampling(Struct, frozen=True, kw_only=True):
     ] = None
     ignore_eos: Annotated[bool, about("Go on past the model's end token", "True or False")] = False
 
+    def with_defaults(self, defaults: "Sampling") -> "Sampling":
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if given.keys() & {"top_p", "top_k", "min_p"} and defaults.temperature == 0:
+            given.setdefault("temperature", 1.0)  # greedy decoding would ignore them
+        return replace(defaults, **given)
+
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -93,14 +100,17 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
         Word | None, about("What to call the model; by default its source's last part", "a text")
     ] = None
     engine: Annotated[
-        Literal["auto", "transformers"], about("What runs the model", "auto or transformers")
+        Word, about("auto, transformers, llama.cpp, mlx, vllm, sglang, or one that a package adds", "a text")
     ] = "auto"
     in_kernel: Annotated[bool | None, about("Run on a thread of this process", "True or False")] = None
     device: Annotated[
-        Annotated[str, Meta(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None,
-        about("Where to run; by default the freest GPU", "one of cpu, mps, cuda and cuda:N"),
+        Annotated[str, Meta(pattern=r"^(cpu|mps|(cuda|gpu)(:\d+)?)$")] | None,
+        about("Where to run; by default the freest GPU", "one of cpu, mps, cuda, cuda:N and gpu:N"),
     ] = None
     dtype: Annotated[DType | None, about("Type of the arithmetic", "float32, bfloat16 or float16")] = None
+    quantize: Annotated[
+        Literal["4bit", "8bit"] | None, about("Shrink the weights as they load", "4bit or 8bit")
+    ] = None
     context: Annotated[Count | None, about("Most tokens in a prompt plus its reply", _COUNT)] = None
     memory: Annotated[
         Word | Annotated[int, Meta(ge=1)] | None,
@@ -110,6 +120,20 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
     max_batch: Annotated[Count | None, about("Most requests that run at once", _COUNT)] = None
     max_step_tokens: Annotated[Count | None, about("Most tokens in one forward pass", _COUNT)] = None
     prefix_cache: Annotated[bool, about("Reuse the KV cache of shared prefixes", "True or False")] = True
+    gpu_layers: Annotated[
+        Annotated[int, Meta(ge=0, le=2**30)] | None,
+        about("Layers that llama.cpp puts on the GPU; by default all that fit", "a whole number"),
+    ] = None
+    tensor_parallel: Annotated[Count | None, about("GPUs that a server splits the model over", _COUNT)] = None
+    python: Annotated[Word | None, about("The interpreter that has the server installed", "a path")] = None
+    engine_arg: Annotated[
+        Word | list[Word] | None, about("Passed to the server's command line", "a text or a list of texts")
+    ] = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that ask something of the engine."""
+        return {name: value for name, value in changed(self).items() if name not in ("name", "engine")}
 
 
 class ServeOptions(Struct, frozen=True, kw_only=True):
@@ -120,6 +144,15 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
         about("By default 8000, or else a free one", "a whole number from 0 to 65535"),
     ] = None
     host: Annotated[Word, about("Address to listen on; by default loopback", "an address")] = "127.0.0.1"
+
+
+class AttachOptions(Struct, frozen=True, kw_only=True):
+    """Which model of a running server to use."""
+
+    model: Annotated[Word | None, about("The server's name for it, if it has several", "a text")] = None
+    name: Annotated[
+        Word | None, about("What to call it here; by default that name's last part", "a text")
+    ] = None
 
 
 Options = TypeVar("Options", bound=Struct)
@@ -146,6 +179,12 @@ def describe(kind: type[Struct]) -> dict[str, Option]:
     return _described[kind]
 
 
+def changed(options: Struct) -> dict[str, Any]:
+    """The options that differ from their defaults."""
+    known = describe(type(options))
+    return {name: value for name in known if (value := getattr(options, name)) != known[name].default}
+
+
 def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
     options, values = describe(kind), {}
     for name, value in given.items():
@@ -159,6 +198,14 @@ def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
                 f"{name} must be {options[name].expects}, not {reprlib.repr(value)}.", option=name
             ) from None
     return kind(**values)
+
+
+def check_key(key: object, where: str) -> str:
+    if not (isinstance(key, str) and key and all("!" <= character <= "~" for character in key)):
+        raise InputError(
+            f"{where} must be a text of ASCII characters with no spaces, since it travels in a header."
+        )
+    return key
 
 
 def plain(value: object) -> object:

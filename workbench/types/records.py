@@ -7,26 +7,28 @@ from msgspec import Struct
 from workbench.types.options import Sampling
 
 Capability = Literal["chat", "steps", "kv_map"]
-Phase = Literal["queued", "prefill", "decode", "preempted", "done"]
+Phase = Literal["queued", "prefill", "decode", "preempted", "sent", "done"]  # sent: to a server, no token yet
 BlockState = Literal["free", "idle", "owned", "shared"]
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
-    """What was really loaded, which can differ from the plan."""
+    """What was really loaded, which can differ from the plan. None is what the engine does not tell."""
 
     engine: str
-    device: str
-    dtype: str
-    context: int
     capabilities: frozenset[Capability]
-    defaults: Sampling
-    weights_bytes: int
-    kv_bytes: int
-    num_blocks: int
-    block_tokens: int
-    cache: str  # paged or native
-    linear: str  # plain, packed-float16 or packed-float32
-    layers: str  # library or lean
+    unsupported: frozenset[str] = frozenset()  # sampling options and fields of a request
+    device: str | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+    context: int | None = None
+    defaults: Sampling = Sampling()
+    weights_bytes: int | None = None
+    kv_bytes: int | None = None
+    num_blocks: int = 0  # with kv_map
+    block_tokens: int = 0
+    cache: str | None = None  # paged, slots, or native: slots that are not batched
+    linear: str = "plain"  # or packed-float16, or packed-float32
+    layers: str = "library"  # or lean
     notes: tuple[str, ...] = ()
 
 
@@ -35,6 +37,7 @@ class Progress(Struct, frozen=True):
     done: int = 0
     total: int | None = None
     in_bytes: bool = False
+    detail: str = ""
 
 
 class StepRecord(Struct, frozen=True, kw_only=True):
@@ -61,15 +64,28 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     admitted: float | None
     first_token: float | None
     finished: float | None
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    num_preemptions: int
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    completion_tokens: int | None
+    num_preemptions: int | None
     finish_reason: str | None
 
     @property
     def first_token_s(self) -> float | None:
         return None if self.first_token is None else self.first_token - self.submitted
+
+
+class Gauges(Struct, frozen=True, kw_only=True):
+    """One reading of a server's metrics, which cover all its clients."""
+
+    time: float
+    running: float | None = None
+    waiting: float | None = None
+    kv_usage: float | None = None  # from 0 to 1
+    generated_tokens: float | None = None  # these count up from the server's start
+    prompt_tokens: float | None = None
+    cached_tokens: float | None = None
+    preemptions: float | None = None
 
 
 class Block(Struct, frozen=True, array_like=True):
@@ -82,6 +98,7 @@ class Report(Struct, kw_only=True, omit_defaults=True):
 
     steps: list[StepRecord] = []
     requests: list[RequestRecord] = []
+    gauges: list[Gauges] = []
     texts: dict[str, str] = {}  # request id -> text to append
     blocks: dict[int, Block] = {}
     log: list[str] = []

@@ -17,7 +17,7 @@ from workbench.render.cards import badge
 from workbench.render.markdown import to_html
 from workbench.render.page import Bundle, bundle
 from workbench.types.errors import InputError, WorkbenchError
-from workbench.types.events import Accepted, Delta, Failed, Finished
+from workbench.types.events import Accepted, Delta, Event, Failed, Finished
 from workbench.types.options import Sampling, check_options
 from workbench.widgets import assets
 from workbench.widgets.panel import Panel, State
@@ -52,11 +52,19 @@ class _Exchange:
                 "footer": f"{self.model} · {summary(reply_of(events))}" if isinstance(last, Finished) else "",
                 "error": error,
                 "busy": not error and not isinstance(last, Finished),
-                "tokens": sum(e.prompt_tokens for e in events if isinstance(e, Accepted))
-                + sum(len(e.tokens) for e in events if isinstance(e, Delta)),
+                "tokens": _tokens_used(events),
             }
             self._view = len(events), view
         return self._view[1]
+
+
+def _tokens_used(events: list[Event]) -> int | None:
+    """A server tells the prompt's length only at the end."""
+    if events and isinstance(events[-1], Finished) and events[-1].usage.total_tokens:
+        return events[-1].usage.total_tokens
+    if events and isinstance(events[0], Accepted) and events[0].prompt_tokens:
+        return events[0].prompt_tokens + sum(len(e.tokens) for e in events if isinstance(e, Delta))
+    return None
 
 
 class ChatPanel(Panel):
@@ -132,9 +140,10 @@ class ChatPanel(Panel):
         return views | {
             "exchanges": [exchange.id for exchange in self._exchanges],
             "busy": any(view["busy"] for view in views.values()),
-            "context": {"used": used, "size": info.context if info else 0},
+            "context": {"used": used, "size": info and info.context},
             "settings": {"system": self._system} | {name: self._options.get(name) for name in _CONTROLS},
             "defaults": {name: defaults.get(name) for name in _CONTROLS},
+            "knowsDefaults": defaults.get("temperature") is not None,
         }
 
     def _static(self) -> Bundle:

@@ -5,6 +5,7 @@ from statistics import median
 from typing import Any
 
 from workbench.types.records import EngineInfo, Report, RequestRecord, StepRecord
+from workbench.widgets import server_figures
 
 NUM_SECONDS = 60
 NUM_STEPS = 120
@@ -19,13 +20,15 @@ _NUM_COLOURS = 6
 
 def dashboard_state(report: Report, info: EngineInfo | None, now: float) -> dict[str, Any]:
     running = [r for r in report.requests if r.phase in ("prefill", "decode")]
-    waiting = [r for r in report.requests if r.phase in ("queued", "preempted")]
+    waiting = [r for r in report.requests if r.phase in ("queued", "preempted", "sent")]
     finished = [r for r in report.requests if r.phase == "done" and r.origin != "trial"]
     listed = [*running, *waiting, *finished[::-1][: max(0, _MIN_ROWS - len(running) - len(waiting))]]
     answered = [r for r in (*finished[-_RECENT_REQUESTS:], *running) if r.first_token is not None]
     steps = report.steps[-NUM_STEPS:]
-    return {
-        "engine": f"{info.engine} · {info.device} · {info.dtype}" if info else "",
+    state: dict[str, Any] = {
+        "engine": " · ".join(filter(None, (info.engine, info.device, info.quantization or info.dtype)))
+        if info
+        else "",
         "tiles": {
             "speed": round(_speed(report.steps, now), 1),
             "running": len(running),
@@ -38,6 +41,28 @@ def dashboard_state(report: Report, info: EngineInfo | None, now: float) -> dict
         "map": _kv_map(report, info) if info and "kv_map" in info.capabilities else None,
         "requests": [_row(record, report.texts.get(record.request_id, "")) for record in listed[:MAX_ROWS]],
         "unlisted": max(0, len(listed) - MAX_ROWS),
+        "timeline": None,
+        "usage": None,
+    }
+    return _for_a_server(state, report, now) if info and "steps" not in info.capabilities else state
+
+
+def _for_a_server(state: dict[str, Any], report: Report, now: float) -> dict[str, Any]:
+    """Its metrics cover all its clients, so they go before what we know of our own requests."""
+    gauges, speed = server_figures.current(report.gauges, now), server_figures.speed(report.gauges, now)
+    measured = {"running": gauges.running, "waiting": gauges.waiting}
+    if gauges.prompt_tokens and gauges.cached_tokens is not None:
+        measured["cached"] = gauges.cached_tokens / gauges.prompt_tokens
+    tiles = state["tiles"] | {name: value for name, value in measured.items() if value is not None}
+    requests = [record for record in report.requests if record.origin != "trial"]
+    return state | {
+        "tiles": tiles | {"speed": speed and round(speed, 1)},
+        "speeds": server_figures.speeds(report.gauges, NUM_SECONDS),
+        "steps": None,
+        "timeline": server_figures.timeline(requests, now, NUM_SECONDS),
+        "usage": None
+        if gauges.kv_usage is None
+        else {"share": gauges.kv_usage, "preemptions": gauges.preemptions},
     }
 
 
@@ -46,9 +71,9 @@ def totals(report: Report) -> dict[str, str]:
     wait, share = _median_wait(requests), _cached_share(requests)
     return {
         "Recent requests": f"{len(requests):,}",
-        "Tokens generated": f"{sum(record.completion_tokens for record in requests):,}",
+        "Tokens generated": f"{sum(record.completion_tokens or 0 for record in requests):,}",
         "Median time to first token": "none yet" if wait is None else f"{wait:.2f} s",
-        "Prompt tokens from the cache": "none yet" if share is None else f"{share:.0%}",
+        "Prompt tokens from the cache": "unknown" if share is None else f"{share:.0%}",
     }
 
 
@@ -58,7 +83,10 @@ def _median_wait(records: list[RequestRecord]) -> float | None:
 
 
 def _cached_share(records: list[RequestRecord]) -> float | None:
-    return sum(r.cached_tokens for r in records) / sum(r.prompt_tokens for r in records) if records else None
+    pairs = [
+        (r.cached_tokens, r.prompt_tokens) for r in records if r.prompt_tokens and r.cached_tokens is not None
+    ]
+    return sum(cached for cached, _ in pairs) / sum(prompt for _, prompt in pairs) if pairs else None
 
 
 def _end(step: StepRecord) -> float:

@@ -22,7 +22,6 @@ from workbench.types.errors import (
     EngineError,
     Failure,
     LaunchError,
-    QueueFullError,
     WorkbenchError,
     innermost,
 )
@@ -40,7 +39,7 @@ class BatchingEngine:
         self.pid = os.getpid()
         self._plan = plan
         self._telemetry = telemetry
-        self._streams = OpenStreams()
+        self._streams = OpenStreams(limit=plan.max_batch + plan.max_queue)
         self._submissions: SimpleQueue[tuple[Request, EventStream, float] | None] = SimpleQueue()
         self._commands: SimpleQueue[Job | str | None] = SimpleQueue()  # a job, an id to cancel, or the end
         self._thread = threading.Thread(
@@ -54,12 +53,6 @@ class BatchingEngine:
 
     def submit(self, request: Request) -> EventStream:
         stream = self._streams.open(request.id, on_cancel=lambda: self._commands.put(request.id))
-        if len(self._streams) > self._plan.max_batch + self._plan.max_queue:
-            full = QueueFullError(
-                f"The queue is full: {self._plan.max_queue} requests are waiting.",
-                "Try again when some have finished.",
-            )
-            stream.put(Failed(Failure.of(full)))
         if not stream.ended:
             self._submissions.put((request, stream, time.time()))
         return stream

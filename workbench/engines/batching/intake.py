@@ -2,8 +2,9 @@
 
 import secrets
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
+from workbench.engines.base import cannot_chat
 from workbench.engines.batching.sequence import Sequence
 from workbench.engines.text.chat import encode_chat
 from workbench.engines.text.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ from workbench.types.requests import ChatRequest, Request
 def make_sequence(
     request: Request, tokenizer: Tokenizer, info: EngineInfo, *, number: int, prefix_cache: bool
 ) -> Sequence:
+    assert info.context is not None
     token_ids = _encode(request, tokenizer, info)
     if not token_ids:
         raise InputError("The prompt is empty.", "Give the model some text to continue.", option="prompt")
@@ -39,11 +41,7 @@ def make_sequence(
 def _encode(request: Request, tokenizer: Tokenizer, info: EngineInfo) -> list[int]:
     if isinstance(request, ChatRequest):
         if "chat" not in info.capabilities:
-            raise InputError(
-                "This model has no chat template, so it can only continue text.",
-                "Use model.complete() or /v1/completions, or launch its instruct version.",
-                option="messages",
-            )
+            raise cannot_chat()
         return encode_chat(tokenizer, request.messages)
     if isinstance(request.prompt, str):
         return tokenizer.encode(request.prompt)
@@ -63,14 +61,8 @@ def _check_ids(token_ids: list[int], tokenizer: Tokenizer, option: str) -> None:
 
 def _settle(asked: Sampling, defaults: Sampling, room: int) -> Sampling:
     """Fill in the model's defaults, a seed and the token limit."""
-    sampling = replace(
-        defaults, **{name: value for name, value in asdict(asked).items() if value is not None}
-    )
-    filters_asked = any(value is not None for value in (asked.top_p, asked.top_k, asked.min_p))
-    if filters_asked and asked.temperature is None and not defaults.temperature:
-        sampling = replace(sampling, temperature=1.0)  # greedy decoding would ignore them
     return replace(
-        sampling,
+        asked.with_defaults(defaults),
         max_tokens=min(room, asked.max_tokens or room),
         seed=secrets.randbits(63) if asked.seed is None else asked.seed,
     )

@@ -64,7 +64,7 @@ class Job:
             self.phase = "decode"
             self._first_token = self._first_token or now
             self._events.append(Delta(text, tokens, now - self._submitted))
-        return [token.id for token in tokens], reason
+        return [item.token_id for item in sampled[: len(tokens)]], reason
 
     def end(self, ending: FinishReason | Failure) -> None:
         self.phase, self._finished = "done", time.time()

@@ -7,54 +7,72 @@ from workbench.engines.batching.blocks import IDLE, BlockPool
 from workbench.engines.batching.sequence import Sequence
 from workbench.types.records import Block
 
+_FEW_BLOCKS = 2  # less than this is worth neither a slot of its own nor a step of waiting
+
+
+@dataclass(frozen=True)
+class Slots:
+    """What a runner can do to its slots, between steps. A recurrent state can only be dropped."""
+
+    count: int
+    drop: Callable[[int], None]
+    trim: Callable[[int, int], None] | None = None  # slot, tokens to keep
+    copy: Callable[[int, int, int], None] | None = None  # from, to an empty slot, tokens
+    copies_share_memory: bool = False
+
 
 @dataclass(eq=False)
 class _Slot:
     index: int
-    token_ids: list[int] = field(default_factory=list)  # the computed ones
+    holder: Sequence | None = None
+    token_ids: list[int] = field(default_factory=list)  # the committed ones
     cache_keys: list[tuple[int, bytes]] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)  # its share of the budget
 
 
 class SlotCache:
-    """A recurrent state cannot be cut back, so a slot is reused only by a sequence that continues all of
-    it: the next turn of a conversation, or a preempted request. `drop` empties a slot in the runner."""
+    """A sequence takes over an idle slot that it continues, or copies whole blocks from any slot.
 
-    def __init__(
-        self, num_blocks: int, block_tokens: int, num_slots: int, drop: Callable[[int], None]
-    ) -> None:
+    Only what has been computed can be copied, so a sequence waits while another computes their prefix.
+    """
+
+    def __init__(self, num_blocks: int, block_tokens: int, slots: Slots) -> None:
         self.pool = BlockPool(num_blocks, block_tokens)
-        self._drop = drop
-        self._empty = [_Slot(index) for index in range(num_slots)]
+        self._slots = slots
+        self._empty = [_Slot(index) for index in reversed(range(slots.count))]
         self._idle: list[_Slot] = []  # least recently used first
         self._held: dict[str, _Slot] = {}
+        self._users: dict[int, list[_Slot]] = {}  # of each block
 
     def admit(self, sequence: Sequence) -> int | None:
-        if self.pool.blocks_for(sequence.num_tokens) > self.pool.num_available:
+        if not (self._empty or self._idle):
             return None
-        if continued := [slot for slot in self._idle if _continues(sequence, slot)]:
-            slot = max(continued, key=lambda slot: len(slot.token_ids))
-            self._idle.remove(slot)
-        elif self._empty or self._idle:
-            if not self._empty:
-                self._evict()
-            slot = self._empty.pop()
+        matches = {slot: self._reusable(sequence, slot) for slot in (*self._held.values(), *self._idle)}
+        source = max(reversed(matches), key=matches.__getitem__, default=None)
+        num_tokens = matches[source] if source else 0
+        prefix = source.blocks[: self.pool.blocks_for(num_tokens)] if source else []
+        num_shared = sum(map(self._is_held, prefix)) if self._slots.copies_share_memory else 0
+        num_blocks = self.pool.blocks_for(sequence.num_tokens)
+        if num_blocks - num_shared > self.pool.num_available or self._should_wait(sequence, num_tokens):
+            return None
+        if not source or not num_tokens:
+            slot = self._take_empty()
+        elif source.holder or self._is_worth_keeping(source, num_tokens, num_blocks):
+            slot = self._copy(source, num_tokens, sequence)
         else:
-            return None
-        for block in slot.blocks:
-            self.pool.mark(block, Block("owned", sequence.id))
+            self._idle.remove(slot := source)
+            self._cut(slot, num_tokens)
+        self._hand_to(slot, sequence)
         self._held[sequence.id] = slot
         self.reserve(sequence)
-        return len(slot.token_ids)
+        return num_tokens
 
     def reserve(self, sequence: Sequence) -> bool:
-        blocks = self._held[sequence.id].blocks
-        num_missing = self.pool.blocks_for(sequence.num_tokens) - len(blocks)
+        slot = self._held[sequence.id]
+        num_missing = self.pool.blocks_for(sequence.num_tokens) - len(slot.blocks)
         if num_missing > self.pool.num_available:
             return False
-        while num_missing > self.pool.num_free:
-            self._evict()
-        blocks.extend(self.pool.take(sequence.id) for _ in range(num_missing))
+        self._grow(slot, num_missing, sequence)
         return True
 
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
@@ -65,41 +83,124 @@ class SlotCache:
     def trim(self, sequence: Sequence, num_tokens: int) -> int:
         slot = self._held[sequence.id]
         if num_tokens < len(slot.token_ids):
-            self._clear(slot)
+            if len(self._users[slot.blocks[num_tokens // self.pool.block_tokens]]) > 1:
+                num_tokens = self._whole_blocks(num_tokens)  # a shared block cannot be half rewritten
+            self._cut(slot, num_tokens if self._slots.trim else 0)
         return len(slot.token_ids)
 
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
         slot = self._held.pop(sequence.id)
-        if not (reusable and sequence.reuse_prefix and slot.token_ids):
-            self._clear(slot)
-            self._empty.append(slot)
-            return
-        while len(slot.blocks) > self.pool.blocks_for(len(slot.token_ids)):
-            self.pool.give_back(slot.blocks.pop())
-        for block in slot.blocks:
-            self.pool.mark(block, IDLE)
-        self._idle.append(slot)
+        self._hand_to(slot, None)
+        self._cut(slot, len(slot.token_ids) if reusable and sequence.reuse_prefix else 0)
+        (self._idle if slot.token_ids else self._empty).append(slot)
 
     def locate(self, sequence: Sequence) -> tuple[int, ...]:
         return (self._held[sequence.id].index,)
 
+    def _reusable(self, sequence: Sequence, slot: _Slot) -> int:
+        if slot.holder and not (self._slots.copy and slot.holder.reuse_prefix):
+            return 0
+        length = _common_length(sequence, slot.token_ids, slot.cache_keys)
+        if slot.holder:
+            return self._whole_blocks(min(length, slot.holder.num_computed_tokens))
+        if length == len(slot.token_ids):
+            return length
+        return self._whole_blocks(length) if self._slots.trim else 0
+
+    def _should_wait(self, sequence: Sequence, num_tokens: int) -> bool:
+        holders = [slot.holder for slot in self._held.values() if slot.holder]
+        if not self._slots.copy or any(holder.priority < sequence.priority for holder in holders):
+            return False  # the scheduler would take waiting for a lack of room, and preempt
+        enough = num_tokens + _FEW_BLOCKS * self.pool.block_tokens
+        return any(
+            holder.reuse_prefix
+            and holder.num_computed_tokens < holder.num_tokens - 1
+            and _common_length(sequence, holder.token_ids, holder.cache_keys) >= enough
+            for holder in holders
+        )
+
+    def _is_worth_keeping(self, idle: _Slot, num_tokens: int, num_blocks: int) -> bool:
+        """Whether to copy from an idle slot rather than cut off its tail, which may be a conversation."""
+        has_tail = len(idle.token_ids) - num_tokens >= _FEW_BLOCKS * self.pool.block_tokens
+        has_slot = bool(self._empty) or len(self._idle) > 1
+        has_room = self._slots.copies_share_memory or num_blocks + len(idle.blocks) <= self.pool.num_available
+        return bool(self._slots.copy) and has_tail and has_slot and has_room
+
+    def _copy(self, source: _Slot, num_tokens: int, sequence: Sequence) -> _Slot:
+        assert self._slots.copy
+        if not source.holder:  # now the last to be evicted
+            self._idle.remove(source)
+            self._idle.append(source)
+        slot, prefix = self._take_empty(), source.blocks[: self.pool.blocks_for(num_tokens)]
+        if self._slots.copies_share_memory:
+            slot.blocks = prefix
+            for block in prefix:
+                self._users[block].append(slot)
+        else:
+            self._grow(slot, len(prefix), sequence)
+        self._slots.copy(source.index, slot.index, num_tokens)
+        slot.token_ids, slot.cache_keys = source.token_ids[:num_tokens], source.cache_keys
+        return slot
+
+    def _take_empty(self) -> _Slot:
+        if not self._empty:
+            self._evict()
+        return self._empty.pop()
+
+    def _grow(self, slot: _Slot, num_blocks: int, sequence: Sequence) -> None:
+        while num_blocks > self.pool.num_free:
+            self._evict()
+        for _ in range(num_blocks):
+            slot.blocks.append(self.pool.take(sequence.id))
+            self._users[slot.blocks[-1]] = [slot]
+
     def _evict(self) -> None:
         slot = self._idle.pop(0)
-        self._clear(slot)
+        self._cut(slot, 0)
         self._empty.append(slot)
 
-    def _clear(self, slot: _Slot) -> None:
-        self._drop(slot.index)
-        slot.token_ids = []
-        while slot.blocks:
-            self.pool.give_back(slot.blocks.pop())
+    def _cut(self, slot: _Slot, num_tokens: int) -> None:
+        if not num_tokens:
+            self._slots.drop(slot.index)
+        elif num_tokens < len(slot.token_ids) and self._slots.trim:
+            self._slots.trim(slot.index, num_tokens)
+        del slot.token_ids[num_tokens:]
+        while len(slot.blocks) > self.pool.blocks_for(num_tokens):
+            block = slot.blocks.pop()
+            self._users[block].remove(slot)
+            self._mark(block)
+
+    def _hand_to(self, slot: _Slot, holder: Sequence | None) -> None:
+        slot.holder = holder
+        for block in slot.blocks:
+            self._mark(block)
+
+    def _mark(self, block: int) -> None:
+        holders = [slot.holder.id for slot in self._users[block] if slot.holder]
+        if holders:
+            self.pool.mark(block, Block("shared" if len(holders) > 1 else "owned", holders[0]))
+        elif self._users[block]:
+            self.pool.mark(block, IDLE)
+        else:
+            del self._users[block]
+            self.pool.give_back(block)
+
+    def _is_held(self, block: int) -> bool:
+        return any(slot.holder for slot in self._users[block])
+
+    def _whole_blocks(self, num_tokens: int) -> int:
+        return num_tokens - num_tokens % self.pool.block_tokens
 
 
-def _continues(sequence: Sequence, slot: _Slot) -> bool:
-    length = len(slot.token_ids)
-    return (
-        sequence.reuse_prefix
-        and length < sequence.num_tokens
-        and sequence.cache_keys == slot.cache_keys
-        and sequence.token_ids[:length] == slot.token_ids
-    )
+def _common_length(sequence: Sequence, token_ids: list[int], cache_keys: list[tuple[int, bytes]]) -> int:
+    """How far the sequence's KV equals that of these tokens. Its last token is always computed anew."""
+    differing_keys = set(sequence.cache_keys) ^ set(cache_keys)
+    limits = [sequence.num_tokens - 1, len(token_ids), *(position for position, _ in differing_keys)]
+    low, high = 0, min(limits) if sequence.reuse_prefix else 0
+    while low < high:  # comparing slices is many times faster than a loop over tokens
+        middle = (low + high + 1) // 2
+        if sequence.token_ids[low:middle] == token_ids[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low

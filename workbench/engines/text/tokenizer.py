@@ -14,6 +14,8 @@ class Tokenizer(Protocol):
     end_ids: frozenset[int]
     control_ids: frozenset[int]
 
+    has_template: bool
+
     adds_leading_space: bool
     """SentencePiece starts every text with a space that is no part of it."""
 

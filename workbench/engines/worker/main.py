@@ -69,7 +69,7 @@ def _exit() -> None:
 
 
 def main() -> None:
-    descriptor, parent_pid = map(int, sys.argv[2:])
+    parent_pid, descriptor = map(int, sys.argv[1:])
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     host = _Host(connection)

@@ -13,21 +13,31 @@ function ceiling(values) {
 }
 
 /**
+ * A picture that stretches to its box, with a path for each class.
+ * @param {string[]} classes
+ */
+export function drawing(...classes) {
+  const svg = document.createElementNS(SVG, "svg");
+  svg.setAttribute("preserveAspectRatio", "none");
+  svg.setAttribute("role", "img");
+  const paths = classes.map((name) => {
+    const path = svg.appendChild(document.createElementNS(SVG, "path"));
+    path.setAttribute("class", name);
+    return path;
+  });
+  return { svg, paths };
+}
+
+/**
  * A small chart with the newest value at the right.
  * @param {string} label
  * @param {"area" | "bars"} shape
  * @param {number} length how many values fill its width
  */
 export function chart(label, shape, length) {
-  const svg = document.createElementNS(SVG, "svg");
-  const [fill, line] = ["wb-fill", "wb-stroke"].map((name) => {
-    const path = svg.appendChild(document.createElementNS(SVG, "path"));
-    path.setAttribute("class", name);
-    return path;
-  });
+  const { svg, paths } = drawing("wb-fill", "wb-stroke");
+  const [fill, line] = paths;
   svg.setAttribute("viewBox", `0 0 ${shape === "area" ? length - 1 : length} 100`);
-  svg.setAttribute("preserveAspectRatio", "none");
-  svg.setAttribute("role", "img");
   const top = h("span");
   const axis = h("div", { class: "wb-axis wb-label" }, top, h("span", {}, "0"));
   const element = h(

@@ -76,9 +76,10 @@ export default definePanel("Chat", (link) => {
       if (document.activeElement === (state.busy ? send : stop)) box.focus();
       [send.hidden, stop.hidden] = [state.busy, !state.busy];
       clear.disabled = !state.exchanges.length;
-      Object.assign(meter, { max: state.context.size, high: 0.9 * state.context.size, optimum: 0 });
-      meter.value = state.context.used;
-      setText(used, `${count(state.context.used)} of ${count(state.context.size)} tokens`);
+      const { size } = state.context; // not every server tells
+      meter.hidden = !size;
+      if (size) Object.assign(meter, { max: size, high: 0.9 * size, optimum: 0, value: state.context.used });
+      setText(used, `${count(state.context.used)}${size ? ` of ${count(size)}` : ""} tokens`);
     },
   };
 });

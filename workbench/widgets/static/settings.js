@@ -42,7 +42,9 @@ export function settingsView(link) {
       const value = String(state.settings[name] ?? "");
       if (!edited.has(name) && input.value !== value) input.value = value;
     }
-    for (const { name, unset } of CONTROLS) inputs[name].placeholder = String(state.defaults[name] ?? unset);
+    for (const { name, unset } of CONTROLS) {
+      inputs[name].placeholder = state.knowsDefaults ? String(state.defaults[name] ?? unset) : "the server's";
+    }
   }
   return { element, draw };
 }

@@ -14,7 +14,7 @@ from workbench.engines.batching.runner import Chunk
 
 # Decoding sequences are padded to one length and attended together. The caps bound the gathered copy:
 # on a CPU it should stay in the processor's cache, on a GPU the number of calls matters more.
-_CPU_GROUP_TOKENS = 4096
+_CPU_GROUP_TOKENS = 2048
 _GPU_GROUP_TOKENS = 131_072
 _PADDING_ALWAYS_ALLOWED = 128
 

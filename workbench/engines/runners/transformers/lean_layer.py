@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import silu
 
 from workbench.engines.runners.transformers.attention import Scores, current_step
 
@@ -52,7 +52,7 @@ class LeanLayer(nn.Module):
         size, num_queries = attention.head_dim, attention.num_key_value_groups
         self._shape = (-1, attention.config.num_key_value_heads, num_queries + 2, size)
         self._index, self._scores = attention.layer_idx, Scores(attention.scaling)
-        self._epsilon = layer.input_layernorm.variance_epsilon
+        self._epsilon = torch.tensor(layer.input_layernorm.variance_epsilon, dtype=torch.float32)
         pairs = torch.arange(size).view(2, -1).T.flatten()
 
         def by_head(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class LeanLayer(nn.Module):
         heads = self.qkv(self._norm(rows, self.attention_norm)).view(self._shape)
         rotated = heads[:, :, :-1]
         if self._head_norm is not None:
-            torch.mul(self._norm(rotated), self._head_norm, out=rotated)
+            rotated.copy_(self._norm(rotated, self._head_norm))
         torch.view_as_complex(rotated.unflatten(-1, (-1, 2))).mul_(position_embeddings)
         mixed = current_step.get().attend(
             self._index, heads[:, :, :-2], heads[:, :, -2:].flatten(2), self._scores
@@ -85,8 +85,11 @@ class LeanLayer(nn.Module):
         output: Tensor = self.down(silu(gate).mul_(up)).add_(rows)
         return output[None]
 
-    def _norm(self, rows: Tensor, weight: Tensor | None = None) -> Tensor:
-        return rms_norm(rows, rows.shape[-1:], weight, self._epsilon)
+    def _norm(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """RMSNorm in two passes over the rows; torch's own takes five."""
+        lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        scales = torch.addcmul(self._epsilon, lengths, lengths, value=1 / rows.shape[-1]).rsqrt_()
+        return (rows * scales).mul_(weight)
 
 
 def _fuse(join: Any, *parts: nn.Linear) -> nn.Linear:

@@ -10,10 +10,14 @@ import transformers
 
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.paged_cache import PagedCache
-from workbench.engines.batching.slot_cache import SlotCache
+from workbench.engines.batching.slot_cache import SlotCache, Slots
+from workbench.engines.runners import rehearsal
+from workbench.engines.runners.info import describe
+from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
+from workbench.engines.runners.library_tokenizer import LibraryTokenizer
+from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.attention import Pages
 from workbench.engines.runners.transformers.checks import Reference
-from workbench.engines.runners.transformers.defaults import read_defaults, read_end_ids
 from workbench.engines.runners.transformers.forward import (
     PAGED_ATTENTION,
     Forward,
@@ -23,33 +27,31 @@ from workbench.engines.runners.transformers.forward import (
 from workbench.engines.runners.transformers.lean_layer import make_lean
 from workbench.engines.runners.transformers.long_rope import LongRope
 from workbench.engines.runners.transformers.packed_linear import PackedLinear, pack_linears
-from workbench.engines.runners.transformers.runner import TransformersRunner, not_finite
-from workbench.engines.runners.transformers.tokenizer import LibraryTokenizer
+from workbench.engines.runners.transformers.runner import TransformersRunner
 from workbench.engines.runners.transformers.weights import load_model
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import LaunchError, innermost
 from workbench.types.plan import BLOCK_TOKENS, Plan
-from workbench.types.records import Capability, EngineInfo, Progress
+from workbench.types.records import Progress
 
 
 def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
     model = load_model(plan, telemetry)
-    tokenizer = LibraryTokenizer(
-        transformers.AutoTokenizer.from_pretrained(plan.checkpoint.folder, trust_remote_code=False),
+    tokenizer = LibraryTokenizer.load(
+        plan.checkpoint.path,
         vocab_size=model.config.get_text_config().vocab_size,
         end_ids=read_end_ids(model.generation_config),
     )
     defaults, notes = read_defaults(model.generation_config)
     with torch.inference_mode():
-        reference = Reference(
-            model, tokenizer.encode("One step checks the next, and then the engine starts.")
-        )
+        # Quantised kernels round their inputs too, and differently from batch to batch.
+        reference = Reference(model, rehearsal.token_ids(tokenizer), plan.quantization or plan.dtype)
     if not reference.is_finite:
         raise not_finite(plan.dtype)
 
     linear, layers = "plain", "library"
-    if plan.tune and plan.device == "cpu" and plan.dtype == "float32":
+    if plan.tune and plan.device == "cpu" and plan.dtype == "float32" and not plan.quantization:
         try:
             linear, layers = _tune(model, reference, telemetry)
         except Exception as error:
@@ -63,26 +65,16 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     with torch.inference_mode():
         forward, cache, kv_bytes = _choose_cache(model, plan, reference, long_rope, notes)
     _return_freed_memory()
-    capabilities: set[Capability] = {"steps", "kv_map"}
-    if tokenizer.has_template:
-        capabilities.add("chat")
-    else:
-        notes.append("It has no chat template, so it only continues text: use model.complete().")
-    info = EngineInfo(
-        engine="transformers",
-        device=plan.device,
-        dtype=plan.dtype,
-        context=plan.context,
-        capabilities=frozenset(capabilities),
+    info = describe(
+        plan,
+        tokenizer,
+        notes,
         defaults=defaults,
         weights_bytes=_weights_bytes(model),
         kv_bytes=kv_bytes,
-        num_blocks=cache.pool.num_blocks,
-        block_tokens=BLOCK_TOKENS,
         cache="paged" if isinstance(cache, PagedCache) else "native",
         linear=linear,
         layers=layers,
-        notes=(*plan.notes, *notes),
     )
     return TransformersRunner(info, tokenizer, cache, forward, long_rope.threshold)
 
@@ -124,7 +116,7 @@ def _choose_cache(
         )
     model.set_attn_implementation(own_attention)
     native = _native_forward(model, reference, long_rope)
-    return native, SlotCache(num_blocks, BLOCK_TOKENS, plan.max_batch, native.drop), plan.kv_bytes
+    return native, SlotCache(num_blocks, BLOCK_TOKENS, Slots(plan.max_batch, native.drop)), plan.kv_bytes
 
 
 def _native_forward(model: Any, reference: Reference, long_rope: LongRope) -> NativeForward:

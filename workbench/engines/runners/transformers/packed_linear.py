@@ -60,7 +60,9 @@ class PackedLinear(nn.Module):
         return weight.T if self._transposed else weight
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.kernel.apply(rows, self._packed)
+        # Or torch asks the packed weights for an override, at the price of a C++ exception a call.
+        with torch._C.DisableTorchFunction():
+            return self.kernel.apply(rows, self._packed)
 
 
 def pack_linears(model: nn.Module, on_progress: Callable[[int, int], None]) -> str:

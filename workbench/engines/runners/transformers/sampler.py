@@ -1,17 +1,12 @@
 """From a step's logits to its tokens, on the device that holds them."""
 
-import hashlib
-from collections import Counter
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.engines.batching.runner import Chunk, Sampled
+from workbench.engines.runners.sampling import LIKELY_TOKENS, MIN_LOGPROB, is_greedy, noise_seed, shifts
 from workbench.types.options import Sampling
-
-_MIN_TEMPERATURE = 1e-5  # below it, dividing overflows and the result is greedy anyway
-_LIKELY_TOKENS = 512  # sorting a whole vocabulary is slow on a CPU, and top-p seldom reaches further
 
 
 def sample(logits: Tensor, chunks: list[Chunk]) -> list[Sampled | None]:
@@ -21,16 +16,17 @@ def sample(logits: Tensor, chunks: list[Chunk]) -> list[Sampled | None]:
     scores = logits.clone()
     for row, chunk in zip(scores, chunks, strict=True):
         _adjust(row, chunk)
-    drawn = [i for i, c in enumerate(chunks) if (c.sequence.sampling.temperature or 0) >= _MIN_TEMPERATURE]
+    drawn = [i for i, chunk in enumerate(chunks) if not is_greedy(chunk.sequence)]
     if drawn:
         scores[drawn] = _perturb(scores[drawn], [chunks[i] for i in drawn])
-    token_ids = scores.argmax(-1)
+    # On a CPU, numpy's is vectorised and torch's is not.
+    token_ids = torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
     picked = token_ids.masked_fill(~finite, -1).tolist()
     results = [Sampled(token_id) if token_id >= 0 else None for token_id in picked]
 
     counts = [chunk.sequence.sampling.num_alternatives for chunk in chunks]
     if wanted := [i for i, count in enumerate(counts) if count is not None and results[i]]:
-        logprobs = logits[wanted].log_softmax(-1).clamp_(min=-9999)  # JSON has no infinity
+        logprobs = logits[wanted].log_softmax(-1).clamp_(min=MIN_LOGPROB)
         own = logprobs.gather(1, token_ids[wanted, None])[:, 0].tolist()
         top = logprobs.topk(min(logits.shape[1], max(counts[i] or 0 for i in wanted)))
         for i, logprob, ids, values in zip(
@@ -46,32 +42,22 @@ def _adjust(row: Tensor, chunk: Chunk) -> None:
     if (penalty := sampling.repetition_penalty) and penalty != 1:
         seen = torch.tensor(list(set(sequence.token_ids)), device=row.device)
         row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-    shifts = dict(sampling.logit_bias or {})
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        for token_id, count in Counter(sequence.token_ids[sequence.num_prompt_tokens :]).items():
-            cost = (sampling.presence_penalty or 0) + count * (sampling.frequency_penalty or 0)
-            shifts[token_id] = shifts.get(token_id, 0) - cost
-    if shifts:
-        row[torch.tensor(list(shifts), device=row.device)] += row.new_tensor(list(shifts.values()))
+    if added := shifts(sequence):
+        row[torch.tensor(list(added), device=row.device)] += row.new_tensor(list(added.values()))
     if chunk.allowed_tokens is not None:
         bits = np.unpackbits(np.frombuffer(chunk.allowed_tokens, np.uint8), count=len(row), bitorder="little")
         row.masked_fill_(torch.from_numpy(bits == 0).to(row.device), -torch.inf)
 
 
 def _perturb(scores: Tensor, chunks: list[Chunk]) -> Tensor:
-    """Scores whose maximum is a fair draw (the Gumbel-max trick).
-
-    The noise depends only on the seed and the position, and the winner is not moved by the rounding that
-    differs from batch to batch, as a point on the cumulative distribution would be.
-    """
+    """Scores whose maximum is a fair draw."""
     settings = [chunk.sequence.sampling for chunk in chunks]
     scores /= scores.new_tensor([sampling.temperature for sampling in settings])[:, None]
     if any((s.top_k or 0) > 0 or s.min_p or (s.top_p is not None and s.top_p < 1) for s in settings):
         scores.masked_fill_(scores < _cutoffs(scores, settings), -torch.inf)
     noise, generator = torch.empty_like(scores), torch.Generator(scores.device)
     for row, chunk in zip(noise, chunks, strict=True):
-        key = f"{chunk.sequence.sampling.seed} {chunk.sequence.num_output_tokens}".encode()
-        generator.manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:7], "big"))
+        generator.manual_seed(noise_seed(chunk.sequence))
         row.uniform_(generator=generator)
     return scores - noise.clamp_(min=1e-20).log_().neg_().log_()
 
@@ -93,7 +79,7 @@ def _cutoffs(scores: Tensor, settings: list[Sampling]) -> Tensor:
         total = torch.where(top_k > 0, best.logsumexp(-1, keepdim=True), scores.logsumexp(-1, keepdim=True))
         return best, ((best - total).exp().cumsum(-1) < top_p).sum(-1, keepdim=True)
 
-    width = min(size, max(_LIKELY_TOKENS, *limits)) if scores.is_cpu or not open_ended else size
+    width = min(size, max(LIKELY_TOKENS, *limits)) if scores.is_cpu or not open_ended else size
     best, last = nucleus(width)
     if open_ended and width < size and ((last == width) & (top_p < 1)).any():
         best, last = nucleus(width := size)

@@ -18,17 +18,18 @@ _loading = threading.Lock()  # the library swaps process-wide settings while it 
 
 
 def load_model(plan: Plan, telemetry: Telemetry) -> Any:
-    config = _load_config(plan.checkpoint.folder)
+    config = _load_config(plan.checkpoint.path)
     # The library's default attention leaves soft caps out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _loading, _progress_to(telemetry):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            plan.checkpoint.folder,
+            plan.checkpoint.path,
             config=config,
             dtype=getattr(torch, plan.dtype),
             attn_implementation="eager" if capped else None,
             trust_remote_code=False,
             output_loading_info=True,
+            **_quantization(plan),
         )
     if missing := sorted(report["missing_keys"]):
         raise LaunchError(
@@ -36,7 +37,19 @@ def load_model(plan: Plan, telemetry: Telemetry) -> Any:
             "would answer at random.",
             "Check that it is a complete language model.",
         )
-    return model.to(plan.device).eval().requires_grad_(False)
+    return (model if plan.quantization else model.to(plan.device)).eval().requires_grad_(False)
+
+
+def _quantization(plan: Plan) -> dict[str, Any]:
+    """Quantised weights cannot be moved afterwards, so they load straight onto the device."""
+    settings: dict[str, Any] = {"device_map": plan.device} if plan.quantization else {}
+    if plan.options.quantize == "8bit":
+        settings["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    elif plan.options.quantize == "4bit":
+        settings["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=plan.dtype
+        )
+    return settings
 
 
 def _load_config(folder: str) -> Any:

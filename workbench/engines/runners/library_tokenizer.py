@@ -1,8 +1,9 @@
 """A transformers tokenizer behind our Tokenizer protocol."""
 
 import re
-from typing import Any
+from typing import Any, Self
 
+import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from workbench.engines.text.tokenizer import Conversation
@@ -32,6 +33,11 @@ class LibraryTokenizer:
                 "Check that the model's tokenizer files are beside its weights.",
             )
         self.adds_leading_space = pieced != whole
+
+    @classmethod
+    def load(cls, folder: str, *, vocab_size: int, end_ids: set[int]) -> Self:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 
     def encode(self, text: str) -> list[int]:
         start = self._tokenizer.bos_token

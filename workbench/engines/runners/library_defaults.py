@@ -1,6 +1,9 @@
 """A model's own generation settings."""
 
+from pathlib import Path
 from typing import Any
+
+import transformers
 
 from workbench.types.options import Sampling, check_options
 
@@ -12,6 +15,11 @@ _NOT_APPLIED = {
     "suppress_tokens": [],
     "bad_words_ids": [],
 }
+
+
+def load_generation_config(folder: str) -> Any:
+    name = "generation_config.json" if Path(folder, "generation_config.json").exists() else "config.json"
+    return transformers.GenerationConfig.from_pretrained(folder, name)
 
 
 def read_defaults(config: Any) -> tuple[Sampling, list[str]]:

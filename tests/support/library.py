@@ -1,0 +1,114 @@
+"""`model.generate` as the yardstick for every runner."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+import transformers
+
+from tests.support import eventually, held_blocks
+from workbench.api.stream import Stream
+
+TOLERANCE = 1e-3  # on log-probabilities
+
+
+def prompt_of(length, seed):
+    return random.Random(seed).choices(range(2, 258), k=length)
+
+
+class Library:
+    """`model.generate`, with the log-probability of each token and its lead over the runner-up."""
+
+    def __init__(self, source, attention=None, tolerance=TOLERANCE):
+        self.tolerance = tolerance
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32, attn_implementation=attention
+        )
+        self.generate = cache(self._generate)
+
+    def _generate(self, prompt, num_tokens):
+        output = self.model.generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            max_new_tokens=num_tokens,
+            do_sample=False,
+            eos_token_id=-1,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.cat(output.logits).log_softmax(-1).topk(2).values
+        return (
+            output.sequences[0, len(prompt) :].tolist(),
+            best[:, 0].tolist(),
+            (best[:, 0] - best[:, 1]).tolist(),
+        )
+
+    def check(self, prompt, reply):
+        token_ids, logprobs, leads = self.generate(tuple(prompt), len(reply.token_ids))
+        for position, (ours, logprob) in enumerate(zip(reply.token_ids, reply.tokens.logprob, strict=True)):
+            assert logprob == pytest.approx(logprobs[position], abs=self.tolerance), position
+            if ours != token_ids[position]:
+                assert leads[position] < (
+                    TOLERANCE / 10 if self.tolerance == TOLERANCE else self.tolerance
+                ), position
+                return  # a near tie went the other way, and the texts part here
+
+
+def start(model, prompt, num_tokens):
+    options = {"max_tokens": num_tokens, "temperature": 0, "ignore_eos": True, "logprobs": True}
+    return model._deployment.complete(prompt, options, origin="python")
+
+
+def run(model, library, prompts, num_tokens):
+    streams = [start(model, prompt, num_tokens) for prompt in prompts]
+    replies = [Stream(stream).reply for stream in streams]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert len(reply.token_ids) == num_tokens
+        library.check(prompt, reply)
+    return replies
+
+
+def check_every_schedule(model, library, num_tokens, shares_prefixes=None):
+    """`model` has 17 blocks and steps of 64 tokens."""
+    if shares_prefixes is None:
+        shares_prefixes = model._deployment.info.cache == "paged"
+    short, middle, long = prompt_of(5, 1), prompt_of(40, 2), prompt_of(200, 3)
+
+    run(model, library, [short], num_tokens)
+    assert model.steps().num_requests.max() == 1
+
+    [first] = run(model, library, [long], num_tokens)
+    assert first.usage.cached_tokens == 0
+    assert model.steps().prefill_tokens.tolist().count(64) == 3  # it was chunked
+
+    [turn] = run(model, library, [long + first.token_ids + short], 4)
+    assert turn.usage.cached_tokens >= 200
+    [branch] = run(model, library, [long[:100] + short], 4)
+    assert branch.usage.cached_tokens == (96 if shares_prefixes else 0)
+
+    # A warm and two cold prefixes fill the cache, so growing preempts one of them.
+    run(model, library, [short, middle, long], num_tokens)
+    assert model.steps().num_requests.max() == 3
+    assert model.requests().num_preemptions.sum() > 0
+    assert held_blocks(model) == []
+
+
+def check_joining_and_leaving(model, library):
+    """`model` has 20 blocks and steps of 48 tokens."""
+    shared = prompt_of(200, 0)
+    jobs = [
+        (shared[:5], 60),
+        (prompt_of(40, 1), 50),
+        (shared, 40),
+        (shared[:40], 9),
+        (prompt_of(200, 2), 20),
+    ] * 2
+    streams = []
+    for prompt, num_tokens in jobs:
+        streams.append(start(model, prompt, num_tokens))
+        if len(streams) < 3:
+            eventually(lambda: len(streams[-1].read(0)) > 2)
+    for (prompt, _), stream in zip(jobs, streams, strict=True):
+        library.check(prompt, Stream(stream).reply)
+    assert model.steps().num_requests.max() > 1

@@ -1,0 +1,120 @@
+"""Engines as another package would add them, and a server that sends what it is told to."""
+
+import json
+import shutil
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import workbench
+from tests.support import ROOT
+from workbench.planning.environments import is_importable
+
+
+def need(name):
+    """Skip the test if an optional engine is absent."""
+    module = {"llama.cpp": "llama_cpp", "mlx": "mlx_lm", "bitsandbytes": "bitsandbytes"}.get(name)
+    if (module and not is_importable(module)) or (name == "llama-server" and not shutil.which(name)):
+        pytest.skip(f"{name} is not installed")
+
+
+def llama_server_command(path, port, num_slots=2, context=8192):
+    sizes = ["--parallel", str(num_slots), "--ctx-size", str(num_slots * context)]
+    return [
+        "llama-server",
+        "--model",
+        str(path),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--metrics",
+        *sizes,
+    ]
+
+
+class LlamaServer(workbench.ServerEngine):
+    reads_gguf = True
+    options = ("max_batch",)
+    stages = {"loading model": "Reading the file"}  # noqa: RUF012
+
+    def command(self, launch):
+        return llama_server_command(launch.path, launch.port, launch.options.get("max_batch", 2))
+
+    def environment(self, launch):
+        return {"LLAMA_API_KEY": launch.api_key}
+
+
+class Script(workbench.ServerEngine):
+    """Runs its engine_arg as Python, which may call serve()."""
+
+    def command(self, launch):
+        start = f"import sys; sys.path.append({str(ROOT)!r}); from tests.support.servers import scripted; "
+        serve = f"serve = lambda: (server := scripted(port={launch.port}), server.__enter__(), server)[1:]; "
+        return [sys.executable, "-c", start + serve + "exec(sys.argv[1])"]
+
+
+class Installable(Script):
+    module = "six"
+    requirements = ("six",)
+
+
+def write_package(folder):
+    info = folder / "some_engines-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: some-engines\nVersion: 1\n")
+    classes = {
+        "llama-server": "LlamaServer",
+        "script": "Script",
+        "installable": "Installable",
+        "broken": "Gone",
+    }
+    lines = [f"{name} = {__name__}:{target}" for name, target in classes.items()]
+    (info / "entry_points.txt").write_text("\n".join(["[workbench.engines]", *lines]))
+    return folder
+
+
+def chunk(text=None, finish=None, **delta):
+    return {"choices": [{"index": 0, "delta": {"content": text, **delta}, "finish_reason": finish}]}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        pages = {"/health": "", "/v1/models": json.dumps({"data": self.server.models})} | self.server.pages
+        self._send(200 if self.path in pages else 404, pages.get(self.path, ""))
+
+    def do_POST(self):
+        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        events = (e if isinstance(e, str) else json.dumps(e, ensure_ascii=False) for e in self.server.events)
+        is_fine = self.server.status == 200
+        self._send(self.server.status, "".join(f"data: {e}\r\n\r\n" if is_fine else e for e in events))
+
+    def _send(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def scripted(port=0, **card):
+    """Set its `events`, `status`, `models` and `pages`; read the `bodies` that it got."""
+    with ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
+        server.models, server.pages, server.bodies, server.status = (
+            [{"id": "org/scripted", **card}],
+            {},
+            [],
+            200,
+        )
+        server.events = [chunk("Hi", "stop"), "[DONE]"]
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,209 @@
+"""A running server as a model: a real llama-server, our own endpoint, and scripted oddities."""
+
+import os
+import socket
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+import workbench
+from tests.support import eventually, servers
+from tests.support.servers import chunk
+from workbench.engines.external.dialects import DIALECTS
+from workbench.engines.external.metrics import read_gauges
+
+KEY = "a-key-for-llama-server"
+
+
+@pytest.fixture(autouse=True)
+def detach(launch):
+    """`launch` stops the models that a test leaves."""
+
+
+@pytest.fixture(scope="module")
+def llama_server(smol_gguf):
+    servers.need("llama-server")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = servers.llama_server_command(smol_gguf, port, context=512)
+    with subprocess.Popen(
+        command, env=os.environ | {"LLAMA_API_KEY": KEY}, stderr=subprocess.DEVNULL
+    ) as server:
+
+        def is_up():
+            with suppress(workbench.WorkbenchError):
+                return workbench.attach(f"127.0.0.1:{port}", api_key=KEY).stop() is None
+
+        try:
+            eventually(is_up, seconds=60)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def scripted():
+    with servers.scripted() as server:
+        yield server
+
+
+def test_llama_server_answers_like_our_own_engine_and_outlives_stop(llama_server, smol):
+    model = workbench.attach(llama_server, api_key=KEY)
+    assert (model.name, model.status, model.pid) == ("smol-F16", "ready", None)
+    assert workbench.attach(f"{llama_server}/v1/", api_key=KEY) is model
+    card = model._repr_mimebundle_()["text/plain"]
+    assert ("llama-server" in card, "512 tokens" in card, KEY in card + model.logs()) == (True, True, False)
+
+    ours, theirs = (m.ask("Name three rivers.", max_tokens=8, temperature=0) for m in (smol, model))
+    assert (theirs.text, theirs.finish_reason) == (ours.text, "length")
+    assert theirs.usage.total_tokens == ours.usage.total_tokens
+    assert eventually(
+        lambda: [g for g in model._deployment.telemetry.snapshot().gauges if g.generated_tokens]
+    )
+    with pytest.raises(workbench.WorkbenchError, match="shows no steps"):
+        model.steps()
+    model.stop()
+    assert workbench.attach(llama_server, api_key=KEY).ask("Hi", max_tokens=1).text
+
+
+@pytest.mark.parametrize("key", [None, "wrong"])
+def test_a_missing_or_wrong_key_is_named(llama_server, key):
+    with pytest.raises(workbench.WorkbenchError, match="--api-key-from"):
+        workbench.attach(llama_server, api_key=key)
+
+
+def test_an_attached_model_is_served_again_and_cancelling_reaches_the_source(launch, tiny_folder):
+    source, endpoint = launch(tiny_folder), workbench.serve(port=0)
+    try:
+        with pytest.raises(workbench.WorkbenchError, match="already called tiny"):
+            workbench.attach(endpoint.url, model="tiny", api_key=endpoint.api_key)
+        model = workbench.attach(endpoint.url, model="tiny", name="echo", api_key=endpoint.api_key)
+        messages = [{"role": "user", "content": "Hi"}]
+        answer = endpoint.client().chat.completions.create(model="echo", messages=messages, max_tokens=9)
+        assert answer.choices[0].message.content == source.ask(messages, max_tokens=9).text
+        assert answer.usage.completion_tokens == 9
+        stream = model.stream("Hi", ignore_eos=True)
+        next(iter(stream))
+        assert stream.reply.finish_reason == "cancelled"
+        assert eventually(lambda: source.requests().finish_reason.iloc[-1] == "cancelled")
+    finally:
+        endpoint.stop()
+    with pytest.raises(workbench.WorkbenchError, match="does not answer"):
+        model.ask("Hi")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"type": "length", "length": 5}, "length"),
+        ({"type": "stop"}, "stop"),
+        ("eos", "stop"),
+        (None, "stop"),
+    ],
+)
+def test_a_finish_reason_of_any_shape_becomes_openais(scripted, given, expected):
+    model = workbench.attach(scripted.url)
+    scripted.events = [chunk("a\u2028b"), chunk("\x85c", given), "[DONE]"]
+    reply = model.ask("Hi")
+    assert (reply.text, reply.finish_reason) == ("a\u2028b\x85c", expected)
+
+
+def test_what_a_server_does_not_count_is_blank(scripted):
+    model, endpoint = workbench.attach(scripted.url), workbench.serve(port=0)
+    try:
+        relayed = endpoint.client().chat.completions.create(
+            model="scripted", messages=[{"role": "user", "content": "Hi"}]
+        )
+    finally:
+        endpoint.stop()
+    reply = model.ask("Hi")
+    assert (relayed.choices[0].message.content, relayed.usage) == ("Hi", None)
+    assert (reply.token_ids, reply.usage.total_tokens, reply.usage.cached_tokens) == (None, None, None)
+    assert "tokens" not in reply._repr_mimebundle_()["text/html"].rpartition("</style>")[2]
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_reasoning_is_not_lost(scripted, field):
+    model = workbench.attach(scripted.url)
+    scripted.events = [chunk(**{field: "Hm"}), chunk(**{field: "m."}), chunk("Yes", "stop")]
+    assert model.ask("Hi").text == "<think>Hmm.</think>Yes"
+
+
+@pytest.mark.parametrize(
+    ("status", "events", "message"),
+    [
+        (200, [chunk("Half")], "ended in mid-reply"),
+        (200, [chunk("Half", "abort")], "broke the reply off"),
+        (200, [chunk("Half"), {"error": {"message": "out of memory"}}], "500: out of memory"),
+        (200, ["{not json"], "cannot be read"),
+        (400, [{"object": "error", "message": "top_p is wrong"}], "400: top_p is wrong"),
+        (502, ["<html>Bad\n gateway</html>"], "502: <html>Bad gateway"),
+    ],
+)
+def test_a_broken_reply_is_an_error_of_that_request_alone(scripted, status, events, message):
+    model, fine = workbench.attach(scripted.url), scripted.events
+    scripted.status, scripted.events = status, events
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        model.ask("Hi")
+    scripted.status, scripted.events = 200, fine
+    assert model.ask("Hi").text == "Hi"
+
+
+@pytest.mark.parametrize(
+    ("owner", "option"),
+    [("someone", {"top_k": 5}), ("library", {"logit_bias": {1: 1}}), ("sglang", {"seed": 0})],
+)
+def test_an_option_that_a_server_would_ignore_is_refused(owner, option):
+    with servers.scripted(owned_by=owner) as server, pytest.raises(workbench.WorkbenchError) as refusal:
+        workbench.attach(server.url).ask("Hi", **option)
+    assert refusal.value.option in option
+
+
+def test_sglang_gets_its_own_spellings():
+    with servers.scripted(owned_by="sglang", max_model_len=100) as server:
+        workbench.attach(server.url).complete([1, 2, 3], top_k=0, stop="x", temperature=0)
+    expected = {"top_k": -1, "stop": ["x"], "max_tokens": 97, "temperature": 0}
+    assert server.bodies[-1].items() >= expected.items()
+    assert not any("return_token_ids" in body for body in server.bodies)  # its chat stream refuses that
+
+
+def test_metrics_are_summed_over_their_labels():
+    page = (
+        '# TYPE sglang:num_running_reqs gauge\nsglang:num_running_reqs{dp_rank="0"} 2\n'
+        'sglang:num_running_reqs{dp_rank="1"} 3\nsglang:num_running_reqs_offline 9\n'
+        'sglang:token_usage{dp_rank="0"} 0.5\nsglang:token_usage{dp_rank="1"} 0.25\n'
+        "sglang:num_queue_reqs NaN\n"
+    )
+    gauges = read_gauges(page, DIALECTS["sglang"])
+    assert (gauges.running, gauges.kv_usage, gauges.waiting, gauges.generated_tokens) == (
+        5,
+        0.375,
+        None,
+        None,
+    )
+
+
+def test_one_of_several_models_must_be_named(scripted):
+    scripted.models = [{"id": "llama3:8b"}, {"id": "qwen3:4b"}]
+    with pytest.raises(workbench.WorkbenchError, match="--model: llama3:8b, qwen3:4b"):
+        workbench.attach(scripted.url)
+    with pytest.raises(workbench.WorkbenchError, match="Did you mean qwen3:4b"):
+        workbench.attach(scripted.url, model="qwen3")
+    assert workbench.attach(scripted.url, model="qwen3:4b").name == scripted.bodies[-1]["model"] == "qwen3:4b"
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("{url}/api", "usually ends in /v1"),
+        ("{url}/v1?key=secret", "no password and no query"),
+        ("http://me:secret@127.0.0.1", "no password and no query"),
+        ("file:///secret", "no server's address"),
+        ("", "no server's address"),
+    ],
+)
+def test_a_wrong_address_is_named_and_a_secret_in_it_is_not(scripted, url, message):
+    with pytest.raises(workbench.WorkbenchError, match=message) as refusal:
+        workbench.attach(url.format(url=scripted.url))
+    assert "secret" not in str(refusal.value)

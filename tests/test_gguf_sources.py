@@ -1,0 +1,96 @@
+"""Which GGUF files a source means, and that no others are downloaded."""
+
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.hf_api import RepoFile
+
+import workbench
+from workbench.planning import gguf_names, source
+
+FILES = [
+    "README.md",
+    "config.json",
+    "mmproj-F16.gguf",
+    "Model-F16.gguf",
+    "Model-BF16.gguf",
+    "Model-Q4_K_M.gguf",
+    "Model-UD-Q4_K_XL.gguf",
+    "model.iq4_xs.gguf",
+    "Q8_0/Model-Q8_0-00001-of-00002.gguf",
+    "Q8_0/Model-Q8_0-00002-of-00002.gguf",
+]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        (None, FILES[5:6]),
+        ("f16", FILES[3:4]),
+        ("IQ4_XS", FILES[7:8]),
+        ("UD-Q4_K_XL", FILES[6:7]),
+        ("Q8_0", FILES[8:]),
+        (FILES[9], FILES[8:]),
+    ],
+)
+def test_a_tag_or_a_file_name_picks_one_model(wanted, expected):
+    assert gguf_names.choose(FILES, wanted, "repo") == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted", "message"),
+    [
+        (FILES, "Q4_K", "has no Q4_K. Name one after a colon: BF16, F16, Q4_K_M, UD-Q4_K_XL, Q8_0, IQ4_XS"),
+        (FILES[:5], None, "has 2 GGUF models"),
+        (["a-Q4_0.gguf", "b-Q4_0.gguf"], "Q4_0", "a-Q4_0.gguf, b-Q4_0.gguf"),
+        (FILES[:3], "F16", "has no GGUF model"),
+    ],
+)
+def test_a_guess_is_never_made(names, wanted, message):
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        gguf_names.choose(names, wanted, "repo")
+
+
+@pytest.mark.parametrize(
+    ("given", "normal", "name"),
+    [
+        ("org/M-GGUF:Q4_K_M", "org/M-GGUF:Q4_K_M", "M-GGUF:Q4_K_M"),
+        ("hf.co/org/M-GGUF:Q4_K_M", "org/M-GGUF:Q4_K_M", "M-GGUF:Q4_K_M"),
+        (
+            "https://huggingface.co/org/M/resolve/main/a/m-Q8_0.gguf?download=true",
+            "org/M:a/m-Q8_0.gguf",
+            "m-Q8_0",
+        ),
+    ],
+)
+def test_spellings_of_a_hub_source(given, normal, name):
+    assert (source.normalise(given), source.default_name(normal)) == (normal, name)
+
+
+def test_only_the_chosen_quantisation_is_downloaded_and_then_found_offline(tmp_path, monkeypatch):
+    """At the boundary of the Hub's client."""
+    snapshot = tmp_path / "models--org--repo" / "snapshots" / "abc"
+
+    def download(_repo, name, **_):
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).touch()
+        return snapshot / name
+
+    hub = SimpleNamespace(
+        resolve_revision=lambda _: SimpleNamespace(resolved="abc"),
+        list_repo_tree=lambda *_, recursive, **__: [RepoFile(path=name, size=1, oid="") for name in FILES],
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    with monkeypatch.context() as online:
+        online.setattr(huggingface_hub, "HfApi", lambda: hub)
+        online.setattr(huggingface_hub, "hf_hub_download", download)
+        checkpoint = source.fetch("org/repo:Q8_0", print)
+    assert (checkpoint.path, checkpoint.is_gguf) == (str(snapshot / FILES[8]), True)
+    assert sorted(path.name for path in snapshot.rglob("*.*")) == [name[5:] for name in FILES[8:]]
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert source.fetch("org/repo:Q8_0", print).path == checkpoint.path
+    with pytest.raises(workbench.WorkbenchError, match="not in the cache"):
+        source.fetch("org/repo:F16", print)

@@ -1,0 +1,43 @@
+"""Install an engine without restarting the kernel."""
+
+from workbench.engines import registry
+from workbench.planning import environments, hardware
+from workbench.planning.prepare import QUANTIZER, has_quantizer
+from workbench.render.progress import ProgressBar
+from workbench.types.errors import InputError, LaunchError
+from workbench.types.records import Progress
+
+
+def installable() -> list[str]:
+    return [*registry.names(), "bitsandbytes"]
+
+
+def install(engine: str, *, upgrade: bool = False) -> None:
+    """Install an engine, or bitsandbytes for `quantize` on transformers. The next launch can use it.
+
+    A server such as vLLM gets an environment of its own; the others go into this one.
+    """
+    kind = None if engine == "bitsandbytes" else registry.find(engine)
+    if not upgrade and (environments.interpreter(kind) if kind else has_quantizer()):
+        print(f"{engine} is already installed.")
+        return
+    if kind and not kind.requirements:
+        raise InputError(f"{engine} names nothing to install.", "See the package that adds it.")
+    if engine in ("vllm", "sglang") and not hardware.has_gpu_driver():
+        raise LaunchError(
+            f"The published build of {engine} needs a GPU, and this machine has no driver for one.",
+            f"Build it for this machine, and launch with: --engine {engine} --python PATH",
+        )
+    bar = ProgressBar(engine)
+
+    def show(line: str) -> None:
+        bar.show(Progress("Installing", detail=line))
+
+    try:
+        if kind and kind.server:
+            environments.install_apart(kind, upgrade, show)
+        else:
+            environments.install_here(kind.requirements if kind else QUANTIZER, upgrade, show)
+    finally:
+        bar.close()
+    print(f"Installed {engine}.")

@@ -1,0 +1,87 @@
+"""A child process in a group of its own, whose output goes to a log."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+# The child imports this very copy of the package, installed or not, and nothing else from beside it.
+_ENTRY = (
+    "import importlib, sys; sys.path.insert(0, sys.argv.pop(1)); import workbench; del sys.path[0]; "
+    "importlib.import_module(sys.argv.pop(1)).main()"
+)
+
+
+def our_module(name: str, *arguments: str) -> list[str]:
+    """The command that runs a module's `main`. Its first argument is this process's id."""
+    # -P: a file beside the notebook, such as random.py, must not shadow a library.
+    return [
+        sys.executable,
+        "-P",
+        "-c",
+        _ENTRY,
+        str(Path(__file__).parents[2]),
+        name,
+        str(os.getpid()),
+        *arguments,
+    ]
+
+
+class Child:
+    def __init__(
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        on_line: Callable[[str], None],
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        self._process = subprocess.Popen(
+            command,
+            pass_fds=pass_fds,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**environment, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"},
+            encoding="utf-8",  # as text, a progress bar's carriage return ends a line
+            errors="replace",
+            start_new_session=True,  # Jupyter interrupts the kernel's whole process group
+        )
+        self.pid = self._process.pid
+        self._is_finished = False
+        self._reader = threading.Thread(target=self._read, args=(on_line,), name="workbench-log", daemon=True)
+        self._reader.start()
+
+    def wait(self, seconds: float) -> int | None:
+        """Its exit status, if it ends in time."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        return self._process.returncode
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        if not self._is_finished:  # after that, the group's id may be another's
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def finish(self) -> str:
+        """Kill what is left of the group and read its last output. Returns how the process ended."""
+        self.kill()
+        self._is_finished = True
+        status = self._process.wait()
+        self._reader.join(2)
+        if status == -signal.SIGKILL:
+            return "was killed, which often means that memory ran out"
+        return f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
+
+    def _read(self, on_line: Callable[[str], None]) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            for line in output:
+                if line.strip():
+                    on_line(line.rstrip())

@@ -1,0 +1,79 @@
+"""How OpenAI-compatible servers differ, as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from workbench.types.options import Sampling
+
+_PORTABLE = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop")
+_OPENAI = {name: name for name in (*_PORTABLE, "logit_bias", "logprobs")}
+_ALL = {name: name for name in Sampling.__struct_fields__}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    title: str
+    options: Mapping[str, str]  # our sampling options that it honours, with its names for them
+    no_top_k: int = -1
+    extras: Mapping[str, object] = field(default_factory=dict)  # sent with every request
+    counts_as_it_streams: bool = False
+    no_reuse: Mapping[str, object] | None = None  # bypasses its prefix cache; None as a value is a new salt
+    needs_max_tokens: bool = False  # or it cuts a completion off at 16 tokens
+    metrics: Mapping[str, str] = field(default_factory=dict)  # its name for each gauge
+
+    @property
+    def unsupported(self) -> frozenset[str]:
+        fields = {"priority"} if self.no_reuse else {"priority", "reuse_prefix"}
+        return frozenset(_ALL.keys() - self.options.keys() | fields)
+
+
+# By the owner that a server names in its list of models.
+DIALECTS = {
+    "vllm": Dialect(
+        title="vLLM",
+        options=_ALL,
+        extras={"return_token_ids": True},
+        counts_as_it_streams=True,
+        no_reuse={"cache_salt": None},
+        needs_max_tokens=True,
+        metrics={
+            "running": "vllm:num_requests_running",
+            "waiting": "vllm:num_requests_waiting",
+            "kv_usage": "vllm:kv_cache_usage_perc",
+            "generated_tokens": "vllm:generation_tokens_total",
+            "prompt_tokens": "vllm:prefix_cache_queries_total",
+            "cached_tokens": "vllm:prefix_cache_hits_total",
+            "preemptions": "vllm:num_preemptions_total",
+        },
+    ),
+    "sglang": Dialect(
+        title="SGLang",
+        options={name: name for name in _ALL if name != "seed"},  # ignored outside its deterministic mode
+        counts_as_it_streams=True,
+        no_reuse={"cache_salt": None},
+        needs_max_tokens=True,
+        metrics={
+            "running": "sglang:num_running_reqs",
+            "waiting": "sglang:num_queue_reqs",
+            "kv_usage": "sglang:token_usage",
+            "generated_tokens": "sglang:generation_tokens_total",
+            "prompt_tokens": "sglang:prompt_tokens_total",
+            "cached_tokens": "sglang:cached_tokens_total",
+            "preemptions": "sglang:num_retracted_requests_total",
+        },
+    ),
+    "llamacpp": Dialect(
+        title="llama-server",
+        options=_ALL | {"repetition_penalty": "repeat_penalty"},
+        no_top_k=0,
+        no_reuse={"cache_prompt": False},
+        metrics={
+            "running": "llamacpp:requests_processing",
+            "waiting": "llamacpp:requests_deferred",
+            "generated_tokens": "llamacpp:tokens_predicted_total",
+        },
+    ),
+    "workbench": Dialect(title="Workbench", options=_ALL),
+    "library": Dialect(title="Ollama", options={name: name for name in _PORTABLE}),
+    "other": Dialect(title="an OpenAI-compatible server", options=_OPENAI),
+}

@@ -1,0 +1,78 @@
+"""Reach a server, and find out what it is and what it serves."""
+
+import ipaddress
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from workbench.engines.external.dialects import DIALECTS
+from workbench.engines.external.wire import error_of
+from workbench.types.errors import InputError, LaunchError, UnavailableError, innermost, suggest
+from workbench.types.plan import Address, Remote
+
+TIMEOUT_S = 10
+
+
+def client_settings(address: Address) -> dict[str, Any]:
+    host = httpx.URL(address.url).host
+    is_local = host == "localhost"
+    with suppress(ValueError):
+        is_local = ipaddress.ip_address(host).is_loopback
+    return {
+        "base_url": address.url,
+        "headers": {"Authorization": f"Bearer {address.api_key}"} if address.api_key else {},
+        "trust_env": not is_local,  # a proxy has no business with local traffic
+    }
+
+
+def beside(address: Address, route: str) -> str:
+    """A route such as /metrics, which stands outside /v1."""
+    return f"{address.url.removesuffix('/v1')}/{route}"
+
+
+def get(address: Address, url: str) -> httpx.Response:
+    transport = httpx.HTTPTransport(uds=address.socket_file) if address.socket_file else None
+    try:
+        with httpx.Client(transport=transport, timeout=TIMEOUT_S, **client_settings(address)) as http:
+            return http.get(url)
+    except httpx.HTTPError as error:
+        raise unreachable(address, error) from None
+
+
+def unreachable(address: Address, error: Exception) -> UnavailableError:
+    where = "The server" if address.socket_file else f"The server at {address.url}"
+    return UnavailableError(f"{where} does not answer ({innermost(error)}).", "Check that it is running.")
+
+
+def discover(address: Address, model: str | None, *, first: bool = False) -> Remote:
+    cards = _list_models(address)
+    if model is None and len(cards) > 1 and not first:
+        raise InputError(
+            f"The server has {len(cards)} models.", f"Choose one with --model: {', '.join(cards)}."
+        )
+    if model is not None and model not in cards:
+        raise InputError(f"The server has no model {model!r}.", suggest(model, cards))
+    card = cards[model or next(iter(cards))]
+    kind = str(card.get("owned_by")) if str(card.get("owned_by")) in DIALECTS else "other"
+    context = card.get("max_model_len")
+    if kind == "llamacpp":
+        with suppress(ValueError, KeyError, TypeError):
+            context = get(address, beside(address, "props")).json()["default_generation_settings"]["n_ctx"]
+    return Remote(address, str(card["id"]), kind, context if isinstance(context, int) else None)
+
+
+def _list_models(address: Address) -> dict[str, dict[str, Any]]:
+    response = get(address, "models")
+    if response.is_error and response.status_code != 404:
+        raise error_of(response.status_code, response.text)
+    try:
+        cards = {str(card["id"]): card for card in response.json()["data"] or []}
+    except (ValueError, KeyError, TypeError):
+        raise LaunchError(
+            f"{address.url}/models is no list of models (HTTP {response.status_code}).",
+            "Give the address that an OpenAI client would get; it usually ends in /v1.",
+        ) from None
+    if not cards:
+        raise LaunchError(f"The server at {address.url} has no model.", "Load one there first.")
+    return cards

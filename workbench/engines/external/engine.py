@@ -1,0 +1,175 @@
+"""An OpenAI-compatible server as an Engine. One thread's event loop relays all requests."""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import count
+from typing import Protocol
+from uuid import uuid4
+
+import httpx
+from msgspec.structs import replace
+
+from workbench.engines.base import NO_TEMPLATE, STOPPED, cannot_chat
+from workbench.engines.external.dialects import DIALECTS
+from workbench.engines.external.discovery import TIMEOUT_S, beside, client_settings
+from workbench.engines.external.metrics import read_gauges
+from workbench.engines.external.relay import Relay
+from workbench.engines.stream import EventStream, OpenStreams
+from workbench.engines.telemetry import Telemetry
+from workbench.types.errors import Failure, LaunchError, WorkbenchError, innermost
+from workbench.types.events import Failed
+from workbench.types.plan import Remote
+from workbench.types.records import EngineInfo, Report
+from workbench.types.requests import ChatRequest, Request
+
+_POLL_S = 0.2
+_METRICS_INTERVAL_S = 1
+_MAX_CONNECTIONS = 256  # later requests wait for one: a kernel may have only 1,024 open files
+
+
+class Server(Protocol):
+    @property
+    def pid(self) -> int | None: ...
+
+    def start(self) -> tuple[Remote, EngineInfo]:
+        """Blocks until it serves."""
+
+    def check(self) -> None:
+        """Raises if it has died."""
+
+    def stop(self) -> None:
+        """Any thread may call it, also during `start`."""
+
+
+class Attached:
+    """A server that is not ours. If it goes away, requests fail until it is back."""
+
+    pid = None
+
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+
+    def start(self) -> tuple[Remote, EngineInfo]:
+        return self._remote, EngineInfo(engine=DIALECTS[self._remote.kind].title, capabilities=frozenset())
+
+    def check(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+
+class ExternalEngine:
+    def __init__(self, server: Server, telemetry: Telemetry, max_open: int) -> None:
+        self.loaded: Future[EngineInfo] = Future()
+        self.pid = server.pid
+        self._server, self._telemetry = server, telemetry
+        self._id, self._numbers = uuid4().hex[:8], count(1)
+        self._streams = OpenStreams(limit=max_open)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._thread = threading.Thread(target=self._own_server, name="workbench-external", daemon=True)
+        self._thread.start()
+
+    @property
+    def failure(self) -> Failure | None:
+        return self._streams.failure
+
+    def submit(self, request: Request) -> EventStream:
+        def cancel() -> None:
+            with suppress(RuntimeError):  # the loop has closed, and the stream with it
+                self._loop.call_soon_threadsafe(self._cancel, request.id)
+
+        stream = self._streams.open(request.id, cancel)
+        info = self.loaded.result()
+        if isinstance(request, ChatRequest) and "chat" not in info.capabilities:
+            stream.put(Failed(Failure.of(cannot_chat())))
+        if not stream.ended:
+            request = replace(request, sampling=request.sampling.with_defaults(info.defaults))
+            relay = Relay(request, stream, self._telemetry, self._id, next(self._numbers))
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._start, request.id, relay)
+        return stream
+
+    def close(self) -> None:
+        self._streams.close(STOPPED)
+        self._server.stop()
+        self._thread.join()
+
+    def _own_server(self) -> None:
+        try:
+            asyncio.run(self._serve(*self._server.start()))
+        except WorkbenchError as error:
+            self._streams.close(Failure.of(error))
+        except Exception as error:
+            self._streams.close(Failure.of(LaunchError(f"The server cannot be used ({innermost(error)}).")))
+        self._server.stop()
+        self._telemetry.abandon()
+        if self.failure and not self.loaded.done():
+            self.loaded.set_exception(self.failure.error())
+
+    async def _serve(self, remote: Remote, info: EngineInfo) -> None:
+        self._loop, self._remote = asyncio.get_running_loop(), remote
+        # Some servers drop a kept-alive connection after a stream, and a POST cannot safely be repeated.
+        limits = httpx.Limits(max_connections=_MAX_CONNECTIONS, max_keepalive_connections=0)
+        socket_file = remote.address.socket_file
+        async with httpx.AsyncClient(
+            transport=httpx.AsyncHTTPTransport(uds=socket_file, limits=limits) if socket_file else None,
+            limits=limits,
+            timeout=httpx.Timeout(None, connect=TIMEOUT_S),  # a queue or a long prompt may take any time
+            **client_settings(remote.address),
+        ) as self._http:
+            background = asyncio.create_task(self._greet_and_watch(info))
+            try:
+                while not self.failure:
+                    self._server.check()
+                    if background.done():
+                        background.result()
+                    await asyncio.sleep(_POLL_S)
+            finally:
+                for task in (tasks := [background, *self._tasks.values()]):
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _start(self, request_id: str, relay: Relay) -> None:
+        def forget(task: asyncio.Task[None]) -> None:
+            del self._tasks[request_id]
+            if (stream := self._streams.get(request_id)) and stream.cancelled:
+                relay.end("cancelled")
+
+        self._tasks[request_id] = asyncio.create_task(relay.run(self._http, self._remote))
+        self._tasks[request_id].add_done_callback(forget)
+
+    def _cancel(self, request_id: str) -> None:
+        if task := self._tasks.get(request_id):
+            task.cancel()  # closes the connection, which is how a server learns of it
+
+    async def _greet_and_watch(self, info: EngineInfo) -> None:
+        remote, can_chat = self._remote, await self._can_chat()
+        dialect = DIALECTS[remote.kind]
+        self.loaded.set_result(
+            replace(
+                info,
+                capabilities=frozenset({"chat"} if can_chat else ()),
+                unsupported=dialect.unsupported,
+                context=remote.context,
+                notes=(*info.notes, *([] if can_chat else [NO_TEMPLATE])),
+            )
+        )
+        while dialect.metrics:
+            with suppress(httpx.HTTPError, ValueError):  # the dashboard shows a gap
+                page = await self._http.get(beside(remote.address, "metrics"), timeout=TIMEOUT_S)
+                if page.status_code in (401, 403, 404, 501):
+                    self._telemetry.log(f"The server gives no metrics (HTTP {page.status_code}).")
+                    return
+                self._telemetry.apply(Report(gauges=[read_gauges(page.raise_for_status().text, dialect)]))
+            await asyncio.sleep(_METRICS_INTERVAL_S)
+
+    async def _can_chat(self) -> bool:
+        """No server lists this. Any other trouble is left for the trial generation to report."""
+        body = {"model": self._remote.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        with suppress(httpx.HTTPError):
+            response = await self._http.post("chat/completions", json=body)
+            return response.is_success or "template" not in response.text
+        return True

@@ -1,0 +1,135 @@
+"""Our options as the flags of vLLM and SGLang."""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from workbench.engines.external.recipe import ServerEngine, ServerLaunch
+from workbench.types.plan import Plan
+
+_OPTIONS = (
+    *("device", "dtype", "quantize", "context", "memory", "kv_tokens"),
+    *("max_batch", "max_step_tokens", "prefix_cache", "tensor_parallel"),
+)
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def _flags(values: Mapping[str, object]) -> list[str]:
+    """True is a bare flag; None and False are left out."""
+    return [
+        word
+        for flag, value in values.items()
+        if value is not None and value is not False
+        for word in ([flag] if value is True else [flag, str(value)])
+    ]
+
+
+def _share(num_bytes: float, whole: int | None) -> float | None:
+    return math.ceil(1000 * num_bytes / whole) / 1000 if whole else None
+
+
+def _environment(plan: Plan) -> dict[str, str]:
+    """Their processes talk among themselves over sockets, by default on the machine's public address."""
+    environment = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+    if plan.device.startswith("cuda"):
+        indexes = [int(device.id.partition(":")[2]) for device in plan.devices]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # our numbers count within these
+        chosen = (visible.split(",")[index] if visible else str(index) for index in indexes)
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
+    return environment
+
+
+class Vllm(ServerEngine):
+    module = "vllm"
+    requirements = ("vllm>=0.32",)
+    options = _OPTIONS
+    stages: ClassVar[Mapping[str, str]] = {
+        r"Resolved architecture": "Starting vLLM's engine",
+        r"Starting to load model|Loading \w+ checkpoint shards": "Loading weights",
+        r"Dynamo bytecode|Compiling a graph|Warming up model": "Compiling and warming up",
+        r"Capturing CUDA graphs": "Capturing CUDA graphs",
+        r"init engine .* took|Starting vLLM (API )?server": "Starting the server",
+    }
+    _socket_name = "http"  # its key guards only some routes, so a port would be open to other users
+
+    def command(self, launch: ServerLaunch) -> list[str]:
+        plan, asked = launch._plan, launch._plan.options
+        num_parts = asked.tensor_parallel or 1
+        flags = {
+            "--served-model-name": launch.name,
+            "--uds": Path(launch.folder, str(self._socket_name)),
+            "--dtype": plan.dtype,
+            "--quantization": {"8bit": "fp8", "4bit": "nvfp4_weight_only"}.get(asked.quantize or ""),
+            "--max-model-len": plan.context,
+            "--max-num-seqs": plan.max_batch,
+            "--max-num-batched-tokens": asked.max_step_tokens,
+            "--tensor-parallel-size": asked.tensor_parallel,
+            "--no-enable-prefix-caching": not plan.prefix_cache,
+            "--enable-prompt-tokens-details": True,
+            "--disable-uvicorn-access-log": True,
+            # It keeps a block for itself, and on a CPU a block has 128 tokens.
+            "--kv-cache-memory-bytes": plan.kv_bytes * (plan.kv_tokens + 256) // plan.kv_tokens // num_parts,
+        }
+        if plan.device != "cpu":  # it refuses to start unless this share is free, and by default wants all
+            smallest = min(device.total_bytes or 0 for device in plan.devices)
+            flags["--gpu-memory-utilization"] = _share(
+                (plan.weights_bytes + plan.kv_bytes) / num_parts, smallest
+            )
+        return [launch.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", launch.path, *_flags(flags)]
+
+    def environment(self, launch: ServerLaunch) -> dict[str, str]:
+        environment = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_API_KEY": launch.api_key,
+        }
+        if launch._plan.device == "cpu":
+            # Its CPU build is tuned for Intel's OpenMP, and would leave a core to its own front end.
+            library = Path(launch.python).parents[1] / "lib" / "libiomp5.so"
+            defaults = {"LD_PRELOAD": str(library)} if library.exists() else {}
+            defaults["VLLM_CPU_NUM_OF_RESERVED_CPU"] = "0"
+            environment |= {name: value for name, value in defaults.items() if name not in os.environ}
+        return environment | _environment(launch._plan)
+
+
+class Sglang(ServerEngine):
+    module = "sglang"
+    requirements = ("sglang>=1.0",)
+    options = _OPTIONS
+    stages: ClassVar[Mapping[str, str]] = {
+        r"Load weight begin|Loading \w+ checkpoint shards": "Loading weights",
+        r"Capture .* begin|Capturing batches": "Capturing CUDA graphs",
+        r"max_total_num_tokens=": "Starting the server",
+    }
+
+    def command(self, launch: ServerLaunch) -> list[str]:
+        plan, asked = launch._plan, launch._plan.options
+        secrets = Path(launch.folder, "secrets.yaml")  # every user can read a command line
+        secrets.write_text(json.dumps({"api-key": launch.api_key}))
+        flags = {
+            "--config": secrets,
+            "--model-path": launch.path,
+            "--served-model-name": launch.name.replace(":", "-"),  # a colon would name an adapter
+            "--host": "127.0.0.1",
+            "--port": launch.port,
+            "--device": "cpu" if plan.device == "cpu" else None,
+            "--dtype": plan.dtype,
+            "--quantization": {"8bit": "fp8"}.get(asked.quantize or ""),
+            "--context-length": plan.context,
+            "--max-total-tokens": plan.kv_tokens,  # caps the share of the GPU that it would take
+            "--max-running-requests": plan.max_batch,
+            "--chunked-prefill-size": asked.max_step_tokens,
+            "--tp-size": asked.tensor_parallel,
+            "--disable-radix-cache": not plan.prefix_cache,
+            "--enable-metrics": True,
+            "--enable-cache-report": True,
+            "--log-level-http": "warning",
+        }
+        return [launch.python, "-P", "-m", "sglang.launch_server", *_flags(flags)]
+
+    def environment(self, launch: ServerLaunch) -> dict[str, str]:
+        return {"SGLANG_HOST_IP": "127.0.0.1"} | _environment(launch._plan)

@@ -1,0 +1,129 @@
+"""A server that we start, under a supervisor that ends it with the kernel."""
+
+import os
+import re
+import secrets
+import shutil
+import socket
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from workbench.engines.child import Child, our_module
+from workbench.engines.external import supervisor
+from workbench.engines.external.discovery import beside, discover, get
+from workbench.engines.external.recipe import ServerEngine, ServerLaunch
+from workbench.engines.telemetry import Telemetry
+from workbench.types.errors import InputError, LaunchError, UnavailableError
+from workbench.types.options import Sampling
+from workbench.types.plan import Address, Plan, Remote
+from workbench.types.records import EngineInfo, Progress
+
+_QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_OURS = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--config")
+_ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): .+")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+def engine_arguments(given: str | list[str] | None) -> list[str]:
+    """One item may hold a flag and its value: "--seed 3"."""
+    arguments: list[str] = []
+    for item in [given] if isinstance(given, str) else given or []:
+        pair = re.fullmatch(r"(-[\w.-]+)\s+(.+)", item, re.DOTALL)
+        arguments += pair.groups() if pair else [item]
+    for flag in (argument.partition("=")[0].replace("_", "-") for argument in arguments):
+        if len(flag) > 2 and any(ours.startswith(flag) for ours in _OURS):  # argparse takes abbreviations
+            raise InputError(
+                f"{flag} cannot be passed on: Workbench sets where the server listens, its key and its name.",
+                "Use %llm serve to offer the model to others.",
+            )
+    return arguments
+
+
+class Managed:
+    def __init__(self, recipe: ServerEngine, plan: Plan, telemetry: Telemetry) -> None:
+        assert plan.python
+        self._recipe, self._plan, self._telemetry = recipe, plan, telemetry
+        self._cause: str | None = None
+        self._stopping = threading.Lock()
+        arguments = engine_arguments(plan.options.engine_arg)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._launch = launch = ServerLaunch(
+            python=plan.python,
+            path=plan.checkpoint.path,
+            name=str(plan.options.name),
+            port=port,
+            api_key=f"wb-{secrets.token_urlsafe(32)}",
+            folder=tempfile.mkdtemp(prefix="workbench-"),
+            options=plan.options.given,
+            _plan=plan,
+        )
+        socket_file = recipe._socket_name and str(Path(launch.folder, recipe._socket_name))
+        self._address = Address(f"http://127.0.0.1:{port}/v1", launch.api_key, socket_file)
+        try:
+            command = [*recipe.command(launch), *arguments]
+            # Its environment's tools, such as ninja, must be found as if that were activated.
+            search_path = {"PATH": os.pathsep.join([str(Path(plan.python).parent), *os.get_exec_path()])}
+            environment = os.environ | search_path | _QUIET | recipe.environment(launch)
+        except BaseException:
+            shutil.rmtree(launch.folder)
+            raise
+        self._log(" ".join(command))
+        telemetry.advance(Progress(f"Starting {plan.engine}"))
+        self._child = Child(our_module(supervisor.__name__, launch.folder, *command), environment, self._log)
+        self.pid = self._child.pid
+
+    def start(self) -> tuple[Remote, EngineInfo]:
+        while not self._is_healthy():
+            if self._child.wait(0.3) is not None:
+                ending = self._child.finish()
+                raise LaunchError(
+                    f"{self._plan.engine} {ending} while starting ({self._cause or 'it gave no reason'}).",
+                    "%llm logs has the details.",
+                )
+        self._cause, plan = None, self._plan
+        is_planned = bool(plan.devices)
+        info = EngineInfo(
+            engine=plan.engine,
+            capabilities=frozenset(),
+            device=", ".join(device.id for device in plan.devices) or None,
+            dtype=plan.dtype if is_planned else None,
+            quantization=plan.quantization,
+            # Left alone, a server samples even where `generate` would not.
+            defaults=Sampling(temperature=0.0 if plan.is_greedy else None),
+            notes=plan.notes,
+        )
+        return discover(self._address, None, first=True), info
+
+    def check(self) -> None:
+        if self._child.wait(0) is not None:
+            ending = self._child.finish()
+            raise UnavailableError(
+                f"{self._plan.engine} {ending}{f' ({self._cause})' if self._cause else ''}.",
+                "See %llm logs, then launch it again.",
+            )
+
+    def stop(self) -> None:
+        with self._stopping:
+            self._child.terminate()
+            self._child.wait(supervisor.GRACE_S + 2)
+            self._child.finish()
+            shutil.rmtree(self._launch.folder, ignore_errors=True)  # in case the supervisor was killed
+
+    def _is_healthy(self) -> bool:
+        with suppress(UnavailableError):
+            return get(self._address, beside(self._address, "health")).is_success
+        return False
+
+    def _log(self, line: str) -> None:
+        line = _COLOUR.sub("", line).replace(self._launch.api_key, "[key]")
+        self._telemetry.log(line)
+        # The first error is the cause: later ones tell of processes that gave up because of it.
+        if not self._cause and "WARNING" not in line and (error := _ERROR_LINE.search(line)):
+            self._cause = error[0].rstrip(". ")
+        for pattern, stage in self._recipe.stages.items():
+            if re.search(pattern, line):
+                done, total = bar.groups() if (bar := re.search(r"\| (\d+)/(\d+) \[", line)) else (0, 0)
+                self._telemetry.advance(Progress(stage, int(done), int(total) or None))

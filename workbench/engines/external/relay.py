@@ -1,0 +1,118 @@
+"""One request's trip to a server and back."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+
+import httpx
+
+from workbench.engines.external.dialects import DIALECTS
+from workbench.engines.external.discovery import TIMEOUT_S, beside, unreachable
+from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body
+from workbench.engines.stream import EventStream
+from workbench.engines.telemetry import Telemetry
+from workbench.types.errors import EngineError, Failure, WorkbenchError, innermost
+from workbench.types.events import Accepted, Delta, Failed, Finished, FinishReason
+from workbench.types.plan import Remote
+from workbench.types.records import Report, RequestRecord
+from workbench.types.requests import ChatRequest, Request
+
+
+class Relay:
+    def __init__(
+        self, request: Request, stream: EventStream, telemetry: Telemetry, engine_id: str, number: int
+    ) -> None:
+        self._request, self._stream, self._telemetry = request, stream, telemetry
+        self._engine_id, self._number = engine_id, number
+        self._reader = ChunkReader(request.sampling.num_alternatives)
+        self._submitted = time.time()
+        self._first_token: float | None = None
+
+    async def run(self, http: httpx.AsyncClient, remote: Remote) -> None:
+        try:
+            self.end(await self._converse(http, remote))
+        except WorkbenchError as error:
+            self.end(Failure.of(error))
+        except httpx.HTTPError as error:
+            self.end(Failure.of(unreachable(remote.address, error)))
+        except Exception as error:  # it is another's program, and may send anything
+            self.end(Failure.of(EngineError(f"The server's reply cannot be read ({innermost(error)}).")))
+
+    def end(self, ending: FinishReason | Failure) -> None:
+        if self._stream.ended:
+            return
+        # Records go first: whoever has seen a reply end finds it in the telemetry.
+        self._report(finish_reason="error" if isinstance(ending, Failure) else ending)
+        self._stream.put(
+            Failed(ending) if isinstance(ending, Failure) else Finished(ending, self._reader.usage)
+        )
+
+    async def _converse(self, http: httpx.AsyncClient, remote: Remote) -> FinishReason:
+        dialect, is_chat = DIALECTS[remote.kind], isinstance(self._request, ChatRequest)
+        body = request_body(self._request, remote.model, dialect)
+        self._report()
+        if dialect.needs_max_tokens and remote.context and not is_chat and "max_tokens" not in body:
+            body["max_tokens"] = max(1, remote.context - await _count_tokens(http, remote, body["prompt"]))
+        async with http.stream(
+            "POST", "chat/completions" if is_chat else "completions", json=body
+        ) as response:
+            if not response.is_success:
+                raise error_of(response.status_code, (await response.aread()).decode(errors="replace"))
+            self._stream.put(Accepted(None))
+            async for data in _events(response):
+                if data == b"[DONE]":
+                    return self._reader.finish_reason or "stop"
+                self._take(json.loads(data))
+        if self._reader.finish_reason is None:
+            raise EngineError("The server's stream ended in mid-reply.", "Its log may say why.")
+        return self._reader.finish_reason
+
+    def _take(self, chunk: Json) -> None:
+        text, tokens = self._reader.read(chunk)
+        if text or tokens:
+            self._first_token = self._first_token or time.time()
+            self._report(text)
+            self._stream.put(Delta(text, tokens, time.time() - self._submitted))
+
+    def _report(self, text: str = "", finish_reason: str | None = None) -> None:
+        usage = self._reader.usage
+        record = RequestRecord(
+            engine_id=self._engine_id,
+            request_id=self._request.id,
+            number=self._number,
+            origin=self._request.origin,
+            phase="done" if finish_reason else "decode" if self._first_token else "sent",
+            submitted=self._submitted,
+            admitted=None,
+            first_token=self._first_token,
+            finished=time.time() if finish_reason else None,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            completion_tokens=usage.completion_tokens,
+            num_preemptions=None,
+            finish_reason=finish_reason,
+        )
+        self._telemetry.apply(Report(requests=[record], texts={self._request.id: text}))
+
+
+async def _count_tokens(http: httpx.AsyncClient, remote: Remote, prompt: str | list[int]) -> int:
+    if not isinstance(prompt, str):
+        return len(prompt)
+    body = {"model": remote.model, "prompt": prompt}
+    response = await http.post(beside(remote.address, "tokenize"), json=body, timeout=TIMEOUT_S)
+    if not response.is_success:
+        raise EngineError("The server did not count the prompt's tokens.", "Give max_tokens.")
+    return int(response.json()["count"])
+
+
+async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
+    """Split as bytes: text would also be split at U+2028 and U+0085, which JSON may hold as they are."""
+    rest = b""
+    async for received in response.aiter_bytes():
+        *lines, rest = (rest + received).split(b"\n")
+        for line in lines:
+            field, _, value = line.partition(b":")
+            if field == b"data" and value.strip():
+                yield value.strip()
+            elif field == b"error":  # older llama-server
+                yield b'{"error":' + value + b"}"

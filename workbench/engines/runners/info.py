@@ -1,0 +1,33 @@
+"""What every runner says about its model in the same way."""
+
+from typing import Any
+
+from workbench.engines.base import NO_TEMPLATE
+from workbench.engines.batching.slot_cache import Slots
+from workbench.engines.text.tokenizer import Tokenizer
+from workbench.types.plan import BLOCK_TOKENS, Plan
+from workbench.types.records import Capability, EngineInfo
+
+
+def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -> EngineInfo:
+    capabilities: set[Capability] = {"steps", "kv_map"}
+    if tokenizer.has_template:
+        capabilities.add("chat")
+    facts.setdefault("dtype", plan.dtype)
+    return EngineInfo(
+        engine=plan.engine,
+        device=plan.device,
+        context=plan.context,
+        capabilities=frozenset(capabilities),
+        num_blocks=plan.kv_tokens // BLOCK_TOKENS,
+        block_tokens=BLOCK_TOKENS,
+        notes=(*plan.notes, *notes, *([] if tokenizer.has_template else [NO_TEMPLATE])),
+        quantization=plan.quantization,
+        **facts,
+    )
+
+
+def slot_notes(slots: Slots) -> list[str]:
+    if slots.trim:
+        return []
+    return ["Its cache cannot be cut back, so only a continued conversation reuses its prefix."]

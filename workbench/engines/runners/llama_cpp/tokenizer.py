@@ -1,0 +1,87 @@
+"""A GGUF file's vocabulary and chat template behind our Tokenizer protocol."""
+
+import ctypes
+import re
+from typing import Any
+from uuid import uuid4
+
+import llama_cpp as lib
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from workbench.engines.text.tokenizer import Conversation
+
+_CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class GgufTokenizer:
+    def __init__(self, model: Any) -> None:
+        self._vocab = vocab = lib.llama_model_get_vocab(model)
+        self._bytes: dict[int, bytes] = {}
+        self.vocab_size: int = lib.llama_vocab_n_tokens(vocab)
+        ids = range(self.vocab_size)
+        self.end_ids = frozenset(i for i in ids if lib.llama_vocab_is_eog(vocab, i))
+        self.control_ids = self.end_ids | {i for i in ids if lib.llama_vocab_get_attr(vocab, i) & _CONTROL}
+        self._controls = {self._spelling(i): i for i in self.control_ids if self._spelling(i).strip()}
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._start, self._end = map(self._spelling, (lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab)))
+        self._template = (lib.llama_model_chat_template(model, None) or b"").decode()
+        self.has_template = bool(self._template)
+        self.adds_leading_space = b"".join(map(self.token_bytes, self._tokenise("a"))).startswith(b" ")
+
+    def encode(self, text: str) -> list[int]:
+        has_start = bool(self._start) and text.startswith(self._start)  # as a prompt formatted by hand does
+        return self._tokenise(text, add_start=not has_start)
+
+    def render_chat(self, conversation: Conversation) -> str:
+        [text], _ = render_jinja_template(
+            [conversation],
+            chat_template=self._template,
+            add_generation_prompt=True,
+            bos_token=self._start,
+            eos_token=self._end,
+        )
+        return str(text)
+
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        stand_ins: dict[str, str] = {}  # for the control tokens in messages, while the template runs
+
+        def hide(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {hide(key): hide(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [hide(item) for item in value]
+            if isinstance(value, str):
+                return self._control_pattern.sub(lambda m: stand_ins.setdefault(m[0], uuid4().hex), value)
+            return value
+
+        text = self.render_chat(hide(conversation))
+        if not stand_ins:
+            return self._tokenise(text)
+        token_ids = []
+        for piece in self._control_pattern.split(text):
+            if piece in self._controls:
+                token_ids.append(self._controls[piece])
+                continue
+            for spelling, stand_in in stand_ins.items():
+                piece = piece.replace(stand_in, spelling)
+            token_ids += self._tokenise(piece, controls=False)
+        return token_ids
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id not in self._bytes:
+            size = abs(lib.llama_token_to_piece(self._vocab, token_id, None, 0, 0, True))
+            piece = ctypes.create_string_buffer(size)
+            lib.llama_token_to_piece(self._vocab, token_id, piece, size, 0, True)
+            self._bytes[token_id] = piece.raw
+        return self._bytes[token_id]
+
+    def _spelling(self, token_id: int) -> str:
+        return self.token_bytes(token_id).decode(errors="replace") if token_id >= 0 else ""
+
+    def _tokenise(self, text: str, *, add_start: bool = False, controls: bool = True) -> list[int]:
+        data, count = text.encode(), -len(text) - 8
+        while count < 0:  # minus the room that it needs
+            tokens = (lib.llama_token * -count)()
+            count = lib.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), add_start, controls)
+        return list(tokens[:count])

@@ -1,0 +1,147 @@
+"""The MLX runner."""
+
+import gc
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx import nn
+from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm.utils import load_config, load_model
+
+from workbench.engines.batching.cache import KVCache
+from workbench.engines.batching.runner import Chunk, Outcome
+from workbench.engines.batching.slot_cache import SlotCache
+from workbench.engines.runners import rehearsal
+from workbench.engines.runners.info import describe, slot_notes
+from workbench.engines.runners.library_defaults import load_generation_config, read_defaults, read_end_ids
+from workbench.engines.runners.library_tokenizer import LibraryTokenizer
+from workbench.engines.runners.mlx.forward import Forward
+from workbench.engines.runners.numpy_sampler import sample
+from workbench.engines.runners.sampling import not_finite, outcomes
+from workbench.engines.telemetry import Telemetry
+from workbench.engines.text.tokenizer import Tokenizer
+from workbench.types.errors import LaunchError, innermost
+from workbench.types.plan import BLOCK_TOKENS, Plan
+from workbench.types.records import Progress
+
+_GROUP_SIZES = (64, 32)
+
+
+class MlxRunner:
+    recompute_beyond: int | None = None
+
+    def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
+        telemetry.log(f"mlx {version('mlx')}, mlx-lm {version('mlx-lm')}")
+        self._device = mx.cpu if plan.device == "cpu" else mx.gpu
+        with mx.stream(self._device):
+            model = _load(plan, telemetry)
+            generation = load_generation_config(plan.checkpoint.path)
+            self.tokenizer: Tokenizer = LibraryTokenizer.load(
+                plan.checkpoint.path,
+                vocab_size=model(mx.array([[0]])).shape[-1],
+                end_ids=read_end_ids(generation),
+            )
+            defaults, notes = read_defaults(generation)
+            telemetry.advance(Progress("Checking the model"))
+            is_batched = _can_batch(model, rehearsal.token_ids(self.tokenizer), plan.dtype, notes)
+        self._forward = Forward(model, batched=is_batched)
+        slots = self._forward.slots(plan.max_batch)
+        self.cache: KVCache = SlotCache(plan.kv_tokens // BLOCK_TOKENS, BLOCK_TOKENS, slots)
+        self.info = describe(
+            plan,
+            self.tokenizer,
+            [*notes, *slot_notes(slots)],
+            defaults=defaults,
+            weights_bytes=sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values()),
+            kv_bytes=plan.kv_bytes,
+            cache="slots" if is_batched else "native",
+        )
+
+    def run(self, chunks: list[Chunk]) -> list[Outcome]:
+        with mx.stream(self._device):
+            rows = map(np.asarray, self._forward(chunks))
+            sampling = [chunk for chunk in chunks if chunk.logit_positions]
+            return outcomes(chunks, list(map(sample, rows, sampling)), self.info.dtype)
+
+    def close(self) -> None:
+        del self._forward, self.cache
+        gc.collect()
+        mx.clear_cache()
+
+
+def _load(plan: Plan, telemetry: Telemetry) -> Any:
+    try:
+        folder = Path(plan.checkpoint.path)
+        respelt = _with_older_spellings(load_config(folder))
+        model, _ = load_model(folder, lazy=True, model_config=respelt, trust_remote_code=False)
+    except (ValueError, FileNotFoundError) as error:
+        raise LaunchError(
+            f"mlx-lm cannot load this model ({str(error).splitlines()[0].rstrip('.: ')}).",
+            "Try --engine transformers, or upgrade: %llm install mlx --upgrade",
+        ) from None
+    may_cast = getattr(model, "cast_predicate", lambda _path: True)  # some tensors must stay in float32
+
+    def cast(path: str, array: mx.array) -> mx.array:
+        is_float = mx.issubdtype(array.dtype, mx.floating)
+        return array.astype(getattr(mx, plan.dtype)) if is_float and may_cast(path) else array
+
+    model.update(tree_map_with_path(cast, model.parameters()))
+    if plan.options.quantize:
+        _quantize(model, bits=int(plan.options.quantize[0]))
+    arrays = list(dict(tree_flatten(model.parameters())).values())
+    for done, array in enumerate(arrays):  # one by one, so that the unquantised weights are never all there
+        telemetry.advance(Progress("Loading weights", done, len(arrays)))
+        mx.eval(array)
+    mx.clear_cache()
+    return model
+
+
+def _with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
+    """Many of mlx-lm's models pass over the keys that transformers 5 saves, and take wrong defaults."""
+    rope = config.get("rope_parameters") or {}
+    main = rope.get("full_attention", rope)
+    older = {
+        "rope_theta": main.get("rope_theta"),
+        "rope_scaling": None if main.get("rope_type", "default") == "default" else main,
+        "partial_rotary_factor": main.get("partial_rotary_factor"),
+        "rope_local_base_freq": rope.get("sliding_attention", {}).get("rope_theta"),
+        "sliding_window_pattern": config.get("_sliding_window_pattern"),
+    }
+    nested = (
+        {"text_config": _with_older_spellings(config["text_config"])} if config.get("text_config") else {}
+    )
+    return config | nested | {key: value for key, value in older.items() if value and not config.get(key)}
+
+
+def _quantize(model: Any, bits: int) -> None:
+    own_rule = getattr(model, "quant_predicate", None) or (lambda _path, _module: True)
+
+    def settings(path: str, module: Any) -> Any:
+        if not hasattr(module, "to_quantized"):
+            return False
+        size = next((size for size in _GROUP_SIZES if module.weight.shape[-1] % size == 0), None)
+        verdict = bool(size) and own_rule(path, module)
+        return {"group_size": size, "bits": bits} if verdict is True else verdict
+
+    nn.quantize(model, class_predicate=settings)
+    if not any(hasattr(module, "bits") for module in model.modules()):
+        raise LaunchError(
+            f"MLX cannot quantise this model: no layer's width is a multiple of {_GROUP_SIZES[-1]}.",
+            "Leave out --quantize.",
+        )
+
+
+def _can_batch(model: Any, token_ids: list[int], dtype: str, notes: list[str]) -> bool:
+    expected = np.asarray(model(mx.array([token_ids]))[0].astype(mx.float32))
+    if not np.isfinite(expected.max(-1)).all():
+        raise not_finite(dtype)
+    forward = Forward(model, batched=True)
+    try:
+        rehearsal.check(lambda chunks: np.asarray(mx.stack(forward(chunks))), token_ids, expected, dtype)
+    except Exception as error:  # model code that cannot be batched fails in any number of ways
+        notes.append(f"It cannot be batched ({innermost(error)}), so each request has its own forward pass.")
+        return False
+    return True

@@ -1,0 +1,69 @@
+"""From a row of logits to a token, for the runners that do without torch."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.engines.batching.runner import Chunk, Sampled
+from workbench.engines.runners.sampling import LIKELY_TOKENS, MIN_LOGPROB, is_greedy, noise_seed, shifts
+from workbench.types.options import Sampling
+
+Row = NDArray[np.float32]
+
+
+def sample(logits: Row, chunk: Chunk) -> Sampled | None:
+    """None if the logits are not finite. They are left as they are."""
+    sequence, token_id = chunk.sequence, int(logits.argmax())  # a NaN counts as the highest
+    highest = logits[token_id]
+    if not np.isfinite(highest):
+        return None
+    scores = _adjusted(logits, chunk)
+    if not is_greedy(sequence):
+        scores = scores / np.float32(sequence.sampling.temperature)
+        kept = np.flatnonzero(scores >= _cutoff(scores, sequence.sampling))
+        noise = np.random.default_rng(noise_seed(sequence)).random(len(scores), np.float32)[kept]
+        token_id = int(kept[(scores[kept] - np.log(-np.log(noise.clip(1e-20)))).argmax()])
+    elif scores is not logits:
+        token_id = int(scores.argmax())
+    if (count := sequence.sampling.num_alternatives) is None:
+        return Sampled(token_id)
+    logprobs = (logits - highest - np.log(np.exp(logits - highest).sum())).clip(MIN_LOGPROB)
+    best = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
+    alternatives = sorted(zip(best.tolist(), logprobs[best].tolist(), strict=True), key=lambda pair: -pair[1])
+    return Sampled(token_id, float(logprobs[token_id]), alternatives)
+
+
+def _adjusted(logits: Row, chunk: Chunk) -> Row:
+    """With penalties, bias and mask; the same array if there are none."""
+    penalty, added = chunk.sequence.sampling.repetition_penalty or 1, shifts(chunk.sequence)
+    if penalty == 1 and not added and chunk.allowed_tokens is None:
+        return logits
+    row = logits.copy()
+    if penalty != 1:
+        seen = list(set(chunk.sequence.token_ids))
+        row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+    row[list(added)] += np.array(list(added.values()), np.float32)
+    if chunk.allowed_tokens is not None:
+        bits = np.unpackbits(np.frombuffer(chunk.allowed_tokens, np.uint8), count=len(row), bitorder="little")
+        row[bits == 0] = -np.inf
+    return row
+
+
+def _cutoff(scores: Row, sampling: Sampling) -> float:
+    """The lowest score that survives top-k, then top-p, then min-p."""
+    cutoff, highest = -np.inf, scores.max()
+    if sampling.top_k and sampling.top_k > 0:
+        scores = _best(scores, sampling.top_k)
+        cutoff = scores[-1]
+    if sampling.top_p is not None and sampling.top_p < 1:
+        mass = sampling.top_p * np.exp(scores - highest).sum()
+        for width in (LIKELY_TOKENS, len(scores)):
+            best = _best(scores, width)
+            if (last := int(np.searchsorted(np.exp(best - highest).cumsum(), mass))) < len(best):
+                cutoff = best[last]
+                break
+    return float(max(cutoff, highest + np.log(sampling.min_p)) if sampling.min_p else cutoff)
+
+
+def _best(scores: Row, count: int) -> Row:
+    first = max(0, len(scores) - count)
+    return np.sort(np.partition(scores, first)[first:])[::-1]

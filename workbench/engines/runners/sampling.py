@@ -1,0 +1,54 @@
+"""The rules of sampling that do not depend on an array library."""
+
+import hashlib
+from collections import Counter
+
+from workbench.engines.batching.runner import Chunk, Outcome, Sampled
+from workbench.engines.batching.sequence import Sequence
+from workbench.types.errors import EngineError, Failure
+
+LIKELY_TOKENS = 512  # sorting a whole vocabulary is slow on a CPU, and top-p seldom reaches further
+MIN_LOGPROB = -9999  # JSON has no infinity
+_MIN_TEMPERATURE = 1e-5  # below it, dividing overflows and the result is greedy anyway
+
+
+def is_greedy(sequence: Sequence) -> bool:
+    return (sequence.sampling.temperature or 0) < _MIN_TEMPERATURE
+
+
+def shifts(sequence: Sequence) -> dict[int, float]:
+    """What the bias and the presence and frequency penalties add to each token's logit."""
+    sampling = sequence.sampling
+    added = dict(sampling.logit_bias or {})
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        for token_id, count in Counter(sequence.token_ids[sequence.num_prompt_tokens :]).items():
+            cost = (sampling.presence_penalty or 0) + count * (sampling.frequency_penalty or 0)
+            added[token_id] = added.get(token_id, 0) - cost
+    return added
+
+
+def noise_seed(sequence: Sequence) -> int:
+    """For a draw by the Gumbel-max trick.
+
+    The noise depends only on the seed and the position, and the winner is not moved by the rounding that
+    differs from batch to batch, as a point on the cumulative distribution would be.
+    """
+    key = f"{sequence.sampling.seed} {sequence.num_output_tokens}".encode()
+    return int.from_bytes(hashlib.sha256(key).digest()[:7], "big")
+
+
+def not_finite(dtype: str | None) -> EngineError:
+    is_narrow = dtype in ("float16", "bfloat16")
+    remedy = "Launch it with --dtype float32." if is_narrow else "Its weights may be damaged."
+    return EngineError(f"The model produced NaN or infinite logits in {dtype}.", remedy)
+
+
+def outcomes(chunks: list[Chunk], tokens: list[Sampled | None], dtype: str | None) -> list[Outcome]:
+    """`tokens` has an entry for each chunk that asked for logits; None where they were not finite."""
+    sampled = iter(tokens)
+    return [
+        ([token] if (token := next(sampled)) else Failure.of(not_finite(dtype)))
+        if chunk.logit_positions
+        else []
+        for chunk in chunks
+    ]

@@ -1,0 +1,64 @@
+"""Which engine runs a checkpoint."""
+
+from collections.abc import Callable
+
+from workbench.engines import registry
+from workbench.engines.registry import Kind
+from workbench.types.errors import InputError, LaunchError
+from workbench.types.options import LaunchOptions
+from workbench.types.plan import Facts
+
+
+def choose_engine(
+    options: LaunchOptions, facts: Facts, *, is_gguf: bool, runs_on_gpu: Callable[[Kind], bool]
+) -> Kind:
+    """`runs_on_gpu` says whether an engine is installed and finds a GPU of its own kind."""
+    kind = registry.find(
+        _automatic(options, facts, is_gguf, runs_on_gpu) if options.engine == "auto" else options.engine
+    )
+    if is_gguf and not kind.reads_gguf:
+        raise LaunchError(
+            f"Workbench does not run GGUF files on {kind.name}.",
+            "Use --engine llama.cpp, or the model's safetensors version.",
+        )
+    if kind.reads_gguf and not is_gguf:
+        raise LaunchError(
+            f"{kind.name} runs only GGUF files.", "Launch a GGUF version of the model, as REPOSITORY:Q4_K_M."
+        )
+    if _is_mlx(facts) and kind.name != "mlx":
+        raise LaunchError(
+            f"These weights are quantised for MLX, which {kind.name} cannot read.", "Use --engine mlx."
+        )
+    if options.quantize and facts.quantization:
+        raise InputError(
+            f"These weights are already stored as {facts.quantization}.", "Leave out --quantize."
+        )
+    check_supported(kind, options)
+    return kind
+
+
+def check_supported(kind: Kind, options: LaunchOptions) -> None:
+    for name in sorted(options.given.keys() - kind.options):
+        able = [other.name for other in registry.BUILT_IN.values() if name in other.options]
+        raise InputError(
+            f"--{name.replace('_', '-')} does not apply to {kind.name}.",
+            f"Leave it out, or use {' or '.join(able)}.",
+        )
+
+
+def _is_mlx(facts: Facts) -> bool:
+    return (facts.quantization or "").startswith("MLX")
+
+
+def _automatic(
+    options: LaunchOptions, facts: Facts, is_gguf: bool, runs_on_gpu: Callable[[Kind], bool]
+) -> str:
+    if is_gguf or _is_mlx(facts):
+        return "llama.cpp" if is_gguf else "mlx"
+    asked, kinds = options.given.keys(), registry.BUILT_IN
+    if asked & (kinds["vllm"].options - kinds["transformers"].options):
+        return "vllm"
+    for kind in (kinds["vllm"], kinds["mlx"]):
+        if options.device != "cpu" and asked <= kind.options and runs_on_gpu(kind):
+            return kind.name
+    return "transformers"

@@ -1,0 +1,101 @@
+"""Where each engine is installed, and installing it."""
+
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import platformdirs
+
+from workbench.engines.child import Child
+from workbench.engines.registry import Kind
+from workbench.types.errors import InputError, LaunchError
+
+_FORMAT_VERSION = 1
+_MARKER = "workbench.json"  # written last, so that a broken-off install is not taken for a whole one
+_HAS_MODULE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
+
+
+def folder_of(kind: Kind) -> Path:
+    """A server pins its own torch and transformers, so it gets an environment to itself."""
+    return platformdirs.user_data_path("jupyter-llm-workbench") / "engines" / kind.name
+
+
+def is_importable(module: str) -> bool:
+    importlib.invalidate_caches()  # it may have been installed a moment ago
+    spec = sys.modules[module].__spec__ if module in sys.modules else find_spec(module)
+    return spec is not None and spec.origin is not None  # not just a folder of that name
+
+
+def interpreter(kind: Kind) -> str | None:
+    """The Python that has this engine, if any does."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        python = folder_of(kind) / "bin" / "python"
+        if (
+            json.loads((folder_of(kind) / _MARKER).read_bytes())["version"] == _FORMAT_VERSION
+            and python.exists()
+        ):
+            return str(python)
+    return sys.executable if kind.module is None or is_importable(kind.module) else None
+
+
+def require(kind: Kind, python: str | None) -> str:
+    if python is None:
+        if found := interpreter(kind):
+            return found
+        other_way = ", or name an interpreter that has it with --python" if kind.server else ""
+        raise LaunchError(f"{kind.name} is not installed.", f"Run: %llm install {kind.name}{other_way}")
+    python = os.path.expanduser(python)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    found = shutil.which(Path(python, "bin", "python") if Path(python).is_dir() else python)
+    if found is None:
+        raise InputError(f"{python} is no interpreter.", "Give an environment's folder or its bin/python.")
+    check = [found, "-P", "-c", _HAS_MODULE, kind.module or "sys"]
+    if subprocess.run(check, stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode:
+        raise LaunchError(
+            f"{found} cannot import {kind.module}.", f"Install it there, or run: %llm install {kind.name}"
+        )
+    return os.path.abspath(found)  # noqa: PTH100 (following the link would leave the environment)
+
+
+def install_here(requirements: tuple[str, ...], upgrade: bool, on_line: Callable[[str], None]) -> None:
+    """Into this interpreter, by pip where there is one: it knows the user's mirrors and built wheels."""
+    if is_importable("pip"):
+        command = [sys.executable, "-P", "-m", "pip", "install", "--verbose", "--no-input"]
+    else:
+        command = [_uv(), "pip", "install", "--python", sys.executable]
+    _run([*command, *["--upgrade"] * upgrade, *requirements], on_line)
+
+
+def install_apart(kind: Kind, upgrade: bool, on_line: Callable[[str], None]) -> None:
+    folder = folder_of(kind)
+    _run(
+        [_uv(), "venv", "--allow-existing", "--no-project", "--python", sys.executable, str(folder)], on_line
+    )
+    command = [_uv(), "pip", "install", "--python", str(folder / "bin" / "python")]
+    _run([*command, *["--upgrade"] * upgrade, *kind.requirements], on_line)
+    (folder / _MARKER).write_text(json.dumps({"version": _FORMAT_VERSION}))
+
+
+def _uv() -> str:
+    import uv
+
+    return uv.find_uv_bin()
+
+
+def _run(command: list[str], on_line: Callable[[str], None]) -> None:
+    tail: deque[str] = deque(maxlen=12)
+    child = Child(command, {**os.environ, "NO_COLOR": "1"}, tail.append)
+    try:
+        while (status := child.wait(0.1)) is None:
+            on_line(tail[-1].strip() if tail else "")
+    finally:
+        ending = child.finish()
+    if status:
+        raise LaunchError(f"The installer {ending}. Its last lines:\n" + "\n".join(tail))

@@ -1,0 +1,59 @@
+"""Which GGUF files make one model, by their names."""
+
+import re
+from pathlib import PurePosixPath
+
+from workbench.types.errors import InputError, LaunchError
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_QUANTISATION = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)"
+_USUAL = "Q4_K_M"
+_COMPANIONS = ("mmproj", "imatrix")  # a vision projector, and calibration data
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def stem(name: str) -> str:
+    """Without folder, shard number and suffix."""
+    return PurePosixPath(_SHARD.sub("", name)).stem
+
+
+def quantisation(name: str) -> str | None:
+    found = re.findall(rf"(?:^|[-._/])({_QUANTISATION})(?=[-./]|$)", _SHARD.sub("", name), re.IGNORECASE)
+    return found[-1].upper() if found else None
+
+
+def shards(name: str, present: list[str]) -> list[str]:
+    """All parts of the model that `name` is a part of, in order."""
+    shard = _SHARD.search(name)
+    parts = [_SHARD.sub(rf"-{n:05}-of-\2", name) for n in range(1, int(shard[2]) + 1)] if shard else [name]
+    if missing := [part for part in parts if part not in present]:
+        raise LaunchError(f"{missing[0]} is missing.", "A split model needs all its shards in one folder.")
+    return parts
+
+
+def choose(names: list[str], wanted: str | None, where: str) -> list[str]:
+    """The shards of the model with that quantisation or file name; by default the only or the usual one."""
+    models = {
+        _SHARD.sub("", name): name
+        for name in sorted(names)
+        if is_gguf(name) and not any(word in PurePosixPath(name).name.lower() for word in _COMPANIONS)
+    }
+    if not models:
+        raise LaunchError(f"{where} has no GGUF model.", "Leave out the part after the colon.")
+    if wanted and is_gguf(wanted):
+        matches = [whole for whole in models if whole == _SHARD.sub("", wanted)]
+    elif wanted or len(models) > 1:
+        matches = [whole for whole in models if quantisation(whole) == (wanted or _USUAL).upper()]
+    else:
+        matches = list(models)
+    if len(matches) == 1:
+        return shards(models[matches[0]], names)
+    tags = [quantisation(whole) for whole in models]
+    choices = ", ".join(
+        tag if tag and tags.count(tag) == 1 else name for tag, name in zip(tags, models, strict=True)
+    )
+    problem = f"no {wanted}" if wanted and not matches else f"{len(matches) or len(models)} GGUF models"
+    raise InputError(f"{where} has {problem}.", f"Name one after a colon: {choices}.")
