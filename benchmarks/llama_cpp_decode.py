@@ -70,9 +70,7 @@ def main() -> None:
             pairs.append((our_speed(model, prompts), bare_speed(context, prompts)))
         ours, bare = map(median, zip(*pairs, strict=True))
         ratio = median(our / theirs for our, theirs in pairs)
-        print(
-            f"{count} at once: Workbench {ours:.0f} tokens/s, bare loop {bare:.0f}, ratio {ratio:.2f} (medians)"
-        )
+        print(f"{count} at once: Workbench {ours:.0f} tokens/s, bare loop {bare:.0f}, ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":

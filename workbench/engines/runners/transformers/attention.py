@@ -1,7 +1,7 @@
 """Attention for a packed row of sequences whose keys and values live in pages."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -32,19 +32,18 @@ class Pages:
     def num_bytes(self) -> int:
         return sum(layer.nbytes for layer in self._layers)
 
-    def store(self, layer: int, slots: Tensor, rows: Tensor) -> None:
+    def store(self, layer: int, slots: Tensor, rows: Tensor) -> Tensor:
+        """Returns all of the layer's rows."""
         if layer == len(self._layers):
             self._layers.append(rows.new_empty((self._num_slots, *rows.shape[1:])))
-        self._layers[layer].index_copy_(0, slots, rows)
+        return self._layers[layer].index_copy_(0, slots, rows)
 
-    def gather(self, layer: int, slots: Tensor) -> Tensor:
-        """Valid until the next call: a fresh buffer would cost more in page faults than the copy does."""
-        source = self._layers[layer]
-        shape = (len(slots), *source.shape[1:])
-        size = shape[0] * source.stride(0)
+    def scratch(self, source: Tensor, num_rows: int) -> Tensor:
+        """Room to gather rows in, shared by all: a fresh buffer costs more in page faults than the copy."""
+        size = num_rows * source.stride(0)
         if self._scratch is None or len(self._scratch) < size or self._scratch.dtype != source.dtype:
             self._scratch = source.new_empty(size + size // 4)
-        return torch.index_select(source, 0, slots, out=self._scratch[:size].view(shape))
+        return self._scratch[:size].view(num_rows, *source.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,7 @@ class _Group:
     num_sequences: int
     slots: Tensor
     mask: Tensor | None  # added to the scores
+    views: dict[object, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)  # by a layer's shape
 
     @property
     def is_decode(self) -> bool:
@@ -85,23 +85,35 @@ class PackedStep:
         """`queries` and the result are by row, KV head and its query heads. `keys_values` is by row and KV
         head, each key followed by its value."""
         layer, self.num_layers_seen = self.num_layers_seen, self.num_layers_seen + 1
-        self._pages.store(layer, self._new_slots, keys_values)
+        stored = self._pages.store(layer, self._new_slots, keys_values)
         window = self._windows[layer_index]
         if window not in self._groups:
             self._groups[window] = self._make_groups(window, queries.dtype)
-        key_size, outputs = queries.shape[3], []
+        outputs = []
         for group in self._groups[window]:
-            asked = queries[group.rows]
-            past = self._pages.gather(layer, group.slots).unflatten(0, (group.num_sequences, -1))
-            # Neither layout repeats K and V for each query head.
+            buffer, keys, values = self._views(group, stored, queries)
+            torch.index_select(stored, 0, group.slots, out=buffer)
             if group.is_decode:
-                past = past.transpose(1, 2)
+                outputs.append(scores.apply(queries[group.rows], keys, values, group))
             else:
-                asked = asked.permute(1, 2, 0, 3)
-                past = past.permute(2, 0, 1, 3).expand(-1, asked.shape[1], -1, -1)
-            output = scores.apply(asked, past[..., :key_size], past[..., key_size:], group)
-            outputs.append(output if group.is_decode else output.permute(2, 0, 1, 3))
+                asked = queries[group.rows].permute(1, 2, 0, 3)
+                outputs.append(scores.apply(asked, keys, values, group).permute(2, 0, 1, 3))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _views(self, group: _Group, stored: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Where to gather a group's past, and the keys and values in there. Layers of one shape share it."""
+        if (shape := (stored.shape, queries.shape, stored.dtype)) not in group.views:
+            buffer = self._pages.scratch(stored, len(group.slots))
+            past = buffer.unflatten(0, (group.num_sequences, -1))
+            _, _, num_queries, key_size = queries.shape
+            # Neither layout repeats K and V for each query head.
+            past = (
+                past.transpose(1, 2)
+                if group.is_decode
+                else past.permute(2, 0, 1, 3).expand(-1, num_queries, -1, -1)
+            )
+            group.views[shape] = buffer, past[..., :key_size], past[..., key_size:]
+        return group.views[shape]
 
     def _make_groups(self, window: int | None, dtype: torch.dtype) -> list[_Group]:
         firsts = [max(0, chunk.start - window + 1) if window else 0 for chunk in self._chunks]

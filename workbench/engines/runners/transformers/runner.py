@@ -28,7 +28,8 @@ class TransformersRunner:
         last_rows = [end - 1 for end in accumulate(len(chunk.logit_positions) for chunk in sampling)]
         with torch.inference_mode():
             logits = self.forward(chunks)
-            tokens = sample(logits[last_rows], sampling) if sampling else []
+            logits = logits if len(logits) == len(sampling) else logits[last_rows]
+            tokens = sample(logits, sampling) if sampling else []
         return outcomes(chunks, tokens, self.info.dtype)
 
     def close(self) -> None:

@@ -10,10 +10,11 @@ from workbench.types.options import Sampling
 
 
 def sample(logits: Tensor, chunks: list[Chunk]) -> list[Sampled | None]:
-    """A token for each chunk from its row of `logits`, or None where that row is not finite."""
+    """A token for each chunk from its row of `logits`, which it may overwrite. None if not finite."""
     logits = logits.float()
     finite = logits.amax(-1).isfinite()  # NaN spreads to the maximum; -inf elsewhere only bans a token
-    scores = logits.clone()
+    counts = [chunk.sequence.sampling.num_alternatives for chunk in chunks]
+    scores = logits if set(counts) == {None} else logits.clone()
     for row, chunk in zip(scores, chunks, strict=True):
         _adjust(row, chunk)
     drawn = [i for i, chunk in enumerate(chunks) if not is_greedy(chunk.sequence)]
@@ -24,7 +25,6 @@ def sample(logits: Tensor, chunks: list[Chunk]) -> list[Sampled | None]:
     picked = token_ids.masked_fill(~finite, -1).tolist()
     results = [Sampled(token_id) if token_id >= 0 else None for token_id in picked]
 
-    counts = [chunk.sequence.sampling.num_alternatives for chunk in chunks]
     if wanted := [i for i, count in enumerate(counts) if count is not None and results[i]]:
         logprobs = logits[wanted].log_softmax(-1).clamp_(min=MIN_LOGPROB)
         own = logprobs.gather(1, token_ids[wanted, None])[:, 0].tolist()
