@@ -22,7 +22,8 @@ STORY = "Write a story about a fox."
 
 
 def test_the_public_names():
-    names = "Endpoint Model Reply Stream WorkbenchError chat dashboard get launch models serve"
+    names = "Endpoint Model Reply ServerEngine Stream WorkbenchError"
+    names += " attach chat dashboard get install launch models serve"
     assert workbench.__all__ == names.split()
     assert [getattr(workbench, name).__name__ for name in workbench.__all__] == names.split()
 
@@ -228,4 +229,4 @@ def test_a_plain_script_needs_no_torch_and_no_cleanup(tiny_folder, tmp_path):
         [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     assert run.stdout.splitlines() == ["4", "set()"]
-    assert "Loading weights" in run.stderr
+    assert "Importing torch" in run.stderr

@@ -113,10 +113,12 @@ def test_logprobs_come_with_their_alternatives(engine, is_chat):
 
 def test_a_reply_may_take_the_rest_of_the_context_and_a_longer_prompt_is_refused(engine):
     context = engine.loaded.result().context
-    last = events_of(engine.submit(request(prompt="a" * (context - 30))))[-1]
-    assert (last.reason, last.usage.completion_tokens) == ("length", 30)
-    [event] = events_of(engine.submit(request(prompt="a" * (context + 1))))
-    assert event.failure.kind == "ContextLengthError"
+    for max_tokens in (None, 50, 10 * context):
+        last = events_of(engine.submit(request(max_tokens, "a" * (context - 30))))[-1]
+        assert (last.reason, last.usage.completion_tokens) == ("length", 30)
+    for max_tokens, extra in ((None, 0), (5, 0), (None, 1)):
+        [event] = events_of(engine.submit(request(max_tokens, "a" * (context + extra))))
+        assert event.failure.kind == "ContextLengthError"
 
 
 def test_an_event_loop_reads_the_same_events(engine):
@@ -130,8 +132,9 @@ def test_an_event_loop_reads_the_same_events(engine):
     assert asyncio.run(read(stream)) == events_of(stream)
 
 
-def test_a_refusal_is_the_only_event(engine):
-    [event] = events_of(engine.submit(request(prompt=[10**6])))
+def test_a_refusal_comes_before_any_text(engine):
+    *before, event = events_of(engine.submit(request(prompt=[10**6])))
+    assert before == [] or (before == [Accepted(None)] and not is_ours(engine))  # vLLM checks ids late
     assert (event.failure.kind, event.failure.option) == ("InputError", "prompt" if is_ours(engine) else None)
 
 

@@ -39,6 +39,11 @@ def test_a_tag_or_a_file_name_picks_one_model(wanted, expected):
     assert gguf_names.choose(FILES, wanted, "repo") == expected
 
 
+def test_a_model_made_with_an_imatrix_is_not_taken_for_one():
+    names = ["imatrix.gguf", "m-Q4_0-imatrix.gguf", "m-fp16.gguf"]
+    assert [gguf_names.choose(names, tag, "repo") for tag in ("Q4_0", "fp16")] == [names[1:2], names[2:]]
+
+
 @pytest.mark.parametrize(
     ("names", "wanted", "message"),
     [

@@ -183,6 +183,7 @@ def test_ready_needs_a_trial_generation(launch, folder, monkeypatch):
     [
         ("/no/such/folder", {}, "neither a folder nor a Hub id"),
         ("", {}, "neither a folder nor a Hub id"),
+        ("x" * 5000, {}, "File name too long"),
         ("gone.gguf", {}, "no file gone.gguf"),
         (object(), {}, "a folder or a GGUF file"),
         (SMOL, {"contxt": 5}, "Did you mean context"),

@@ -1,6 +1,7 @@
 """GGUF files under our scheduler."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -57,6 +58,32 @@ def test_requests_that_arrive_together_share_their_prefix_in_memory(launch, tiny
     replies = run(model, Library(tiny_folder, tolerance=TOLERANCE), prompts, 20)
     assert [reply.usage.cached_tokens for reply in replies] == [0] + [160] * 5
     assert (model.steps().num_requests.max(), model.requests().num_preemptions.sum()) == (6, 0)
+
+
+def test_a_prefix_that_left_a_sliding_window_is_not_reused(launch, tmp_path):
+    sizes = {"query_pre_attn_scalar": 16, "layer_types": ["sliding_attention"] * 2}
+    folder = tiny.save("gemma3", tmp_path, sizes=sizes)
+    model = launch(gguf_files.convert(folder, tmp_path / "window.gguf"), kv_tokens=512)
+    library, rng = Library(folder, "eager", tolerance=TOLERANCE), random.Random(0)
+    for _ in range(30):
+        prompt = prompt_of(100, rng.randrange(3))[: rng.choice([33, 49, 65, 81, 97])]
+        run(model, library, [prompt], 24)
+    assert model.requests().cached_tokens.sum() > 0
+
+
+def test_stopping_in_the_kernel_waits_for_the_tokenizer(tiny_gguf):
+    code = (
+        "import sys, threading, time, workbench\n"
+        "model = workbench.launch(sys.argv[1], in_kernel=True)\n"
+        "model._deployment.complete('so on ' * 300_000, {}, origin='python')\n"
+        "time.sleep(0.1); model.stop()\n"
+        "print([thread.name for thread in threading.enumerate() if 'workbench' in thread.name])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tiny_gguf], text=True) == "[]\n"
+
+
+def test_a_cache_smaller_than_the_batch_works(launch, tiny_gguf):
+    assert launch(tiny_gguf, in_kernel=None, kv_tokens=16).complete("Hi", max_tokens=2).token_ids
 
 
 def test_its_worker_imports_no_torch(launch, tiny_gguf):

@@ -15,7 +15,7 @@ import workbench
 from tests.support import ROOT, SMOL, VLLM_PYTHON, eventually, is_gone, servers
 from tests.test_planner import GB, THREE_B
 from workbench.engines import registry
-from workbench.engines.external.managed import engine_arguments
+from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.external.recipe import ServerLaunch
 from workbench.planning.planner import make_plan
 from workbench.render.progress import ProgressBar
@@ -129,15 +129,27 @@ def test_a_server_that_dies_later_fails_its_model(start, tiny_folder):
 
 
 def test_engine_arguments_keep_their_values_whole():
-    given = ["--seed 3", '--hf-overrides={"a": 1}', '--limit {"b": 2}', "--enforce-eager"]
-    expected = ["--seed", "3", '--hf-overrides={"a": 1}', "--limit", '{"b": 2}', "--enforce-eager"]
+    given = ["--seed 3", '--hf-overrides={"a": 1}', '--limit {"b": 2}', "--sizes 1 2 --eager"]
+    expected = [
+        "--seed",
+        "3",
+        '--hf-overrides={"a": 1}',
+        "--limit",
+        '{"b": 2}',
+        "--sizes",
+        "1",
+        "2",
+        "--eager",
+    ]
     assert engine_arguments(given) == expected
 
 
 @pytest.mark.parametrize("argument", ["--host 0.0.0.0", "--hos=::", "--api_key=x", "--uds"])
-def test_an_engine_argument_cannot_open_the_server_up(argument):
+def test_an_engine_argument_cannot_open_the_server_up(argument, start, launch, tiny_folder):
+    running = launch(tiny_folder)
     with pytest.raises(workbench.WorkbenchError, match="cannot be passed on"):
-        engine_arguments(argument)
+        start(tiny_folder, "script", engine_arg=argument)
+    assert running.status == "ready"
 
 
 def on_three_gpus(engine, folder, **options):
@@ -176,8 +188,14 @@ def test_vllm_gets_our_options_and_leaves_room_on_the_gpu(tmp_path, monkeypatch)
     assert environment.items() >= {"CUDA_VISIBLE_DEVICES": "7,5", "VLLM_NO_USAGE_STATS": "1"}.items()
 
     flags, _ = on_three_gpus("vllm", tmp_path)
-    assert float(flags["--gpu-memory-utilization"]) * 80 == pytest.approx(6 + 64 / 2, abs=0.1)
-    assert int(flags["--kv-cache-memory-bytes"]) == pytest.approx(32 * GB, rel=0.01)
+    assert float(flags["--gpu-memory-utilization"]) * 80 == pytest.approx(6 + 63 / 2, abs=0.1)
+    assert int(flags["--kv-cache-memory-bytes"]) == pytest.approx(31.5 * GB, rel=0.01)
+
+
+def test_the_users_own_sizes_and_parallelism_go_before_ours(tmp_path):
+    flags, environment = on_three_gpus("vllm", tmp_path, engine_arg="--gpu-memory-utilization 0.8 -pp 2")
+    assert not {"--kv-cache-memory-bytes", "--gpu-memory-utilization"} & flags.keys()
+    assert "CUDA_VISIBLE_DEVICES" not in environment
 
 
 def test_sglang_gets_our_options_and_its_key_in_a_file(tmp_path):

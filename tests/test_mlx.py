@@ -84,5 +84,17 @@ def test_a_checkpoint_quantised_by_mlx_lm_picks_mlx(launch, tmp_path):
 
 
 def test_an_architecture_that_it_lacks_is_named(launch, tmp_path):
-    with pytest.raises(workbench.WorkbenchError, match=r"bloom not supported.* --engine transformers"):
+    with pytest.raises(workbench.WorkbenchError, match=r"bloom.* --engine transformers"):
         launch(tiny.save("bloom-alibi", tmp_path), engine="mlx")
+
+
+def test_a_window_that_mlx_lm_leaves_out_bounds_the_context(launch, tmp_path):
+    folder = tiny.save("mistral-window", tmp_path, sizes={"sliding_window": 48})
+    model = launch(folder, engine="mlx")
+    assert (model._deployment.info.context, "sliding window" in model._deployment.info.notes[-1]) == (
+        48,
+        True,
+    )
+    run(model, Library(folder), [prompt_of(40, 0)], 8)
+    with pytest.raises(workbench.WorkbenchError, match="Lower --context"):
+        launch(folder, engine="mlx", context=64)

@@ -16,7 +16,7 @@ def test_the_quickstart_runs_from_top_to_bottom():
         "certificate",
         "Chat with",
         ": serving",
-        "Lima",
+        "Jupiter",
     ):
         assert expected in text
     assert [output for output in outputs if output.get("name") == "stderr"] == []

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 import workbench
 from tests.support import tiny
@@ -45,13 +46,29 @@ def test_the_freest_device_and_a_dtype_that_is_fast_on_it(accelerators, options,
 
 def test_the_cache_takes_half_of_what_is_left_and_the_context_shrinks_with_a_note():
     chosen = plan(T4)
-    assert chosen.kv_bytes == pytest.approx(4.5 * GB, rel=0.001)
-    assert chosen.context == chosen.kv_tokens == 44_992
-    assert "44,992 tokens, not 131,072" in chosen.notes[-1]
+    assert chosen.kv_bytes == pytest.approx(4 * GB, rel=0.001)
+    assert chosen.context == chosen.kv_tokens == 40_000
+    assert "40,000 tokens, not 131,072" in chosen.notes[-1]
 
 
 def test_a_context_that_was_asked_for_may_take_more_than_half():
-    assert plan(T4, context=80_000).kv_tokens == 80_000
+    assert plan(T4, context=72_000).kv_tokens == 72_000
+
+
+def test_a_generous_cap_still_leaves_the_gpu_room_to_work():
+    chosen = plan(T4, memory="16GB")
+    assert chosen.weights_bytes + chosen.kv_bytes == 14 * GB
+
+
+def test_kv_heads_are_counted_once_for_each_gpu_that_holds_them():
+    machine = Hardware(Device("cpu", GB), 8, tuple(Device(f"cuda:{n}", 80 * GB) for n in range(4)))
+    options, facts = LaunchOptions(tensor_parallel=4, kv_tokens=1600), replace(THREE_B, num_kv_heads=2)
+    assert make_plan(Checkpoint("m", "m", ""), facts, machine, options, "vllm").kv_bytes == 2 * 1600 * 100_000
+
+
+def test_experts_that_would_stay_unquantised_are_refused(launch, tmp_path):
+    with pytest.raises(workbench.WorkbenchError, match="would leave this model's experts"):
+        launch(tiny.save("qwen3-moe", tmp_path), quantize="4bit")
 
 
 def test_a_memory_cap_covers_weights_and_cache():
@@ -63,7 +80,7 @@ def test_a_memory_cap_covers_weights_and_cache():
     ("options", "message"),
     [
         ({"memory": "2GiB"}, r"need 6.0 GB in float16, and cuda:0 has 2.1 GB under --memory"),
-        ({"context": 131_072}, r"needs 13.1 GB, and the weights leave 9.0 GB.* 90000"),
+        ({"context": 131_072}, r"needs 13.1 GB, and the weights leave 8.0 GB.* 80000"),
         ({"context": 4096, "kv_tokens": 1024}, "Raise --kv-tokens"),
         ({"device": "mps"}, "Choose from: cpu, cuda:0"),
     ],

@@ -1,4 +1,4 @@
-"""Write a Llama or Mamba checkpoint as GGUF."""
+"""Write a Llama, Gemma 3 or Mamba checkpoint as GGUF."""
 
 import json
 from pathlib import Path
@@ -11,16 +11,17 @@ from safetensors.torch import load_file
 def convert(folder, path, precision="F32", pre_tokenizer="gpt-2", *, tensors_per_shard=0, settings=None):
     """Returns the file, or the first shard."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    writer = gguf.GGUFWriter(path, config.model_type, split_max_tensors=tensors_per_shard)
+    family = config.model_type.removesuffix("_text")
+    writer = gguf.GGUFWriter(path, family, split_max_tensors=tensors_per_shard)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
     writer.add_file_type(gguf.LlamaFileType[("ALL_" if precision == "F32" else "MOSTLY_") + precision])
-    {"llama": _describe_llama, "mamba": _describe_mamba}[config.model_type](writer, config)
+    {"llama": _describe_llama, "gemma3": _describe_gemma, "mamba": _describe_mamba}[family](writer, config)
     _add_vocabulary(writer, folder, config, pre_tokenizer)
     for key, value in (settings or {}).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     for name, tensor in load_file(Path(folder, "model.safetensors")).items():
         tensor = _rearrange(name, tensor.float(), config)
         kind = gguf.GGMLQuantizationType[precision if tensor.ndim == 2 else "F32"]
@@ -39,7 +40,16 @@ def _describe_llama(writer, config):
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_rope_freq_base(
+        config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"]
+    )
+
+
+def _describe_gemma(writer, config):
+    _describe_llama(writer, config)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_sliding_window(config.sliding_window)
 
 
 def _describe_mamba(writer, config):
@@ -54,6 +64,8 @@ def _describe_mamba(writer, config):
 
 
 def _rearrange(name, tensor, config):
+    if config.model_type == "gemma3_text":
+        return tensor + 1 if name.endswith("norm.weight") else tensor
     if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
         return tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
     if name.endswith("A_log"):

@@ -13,10 +13,12 @@ from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines import registry
+from workbench.engines.external.arguments import has_flag
 from workbench.planning import hub
 from workbench.planning import source as sources
 from workbench.planning.prepare import check_early, prepare
 from workbench.render.progress import ProgressBar
+from workbench.types.errors import LaunchError, innermost
 from workbench.types.options import DType, LaunchOptions, check_options
 from workbench.types.plan import Hardware, Plan, Remote
 from workbench.types.sizes import parse_bytes
@@ -50,14 +52,25 @@ def launch(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -
     max_step_tokens, prefix_cache, gpu_layers, tensor_parallel, python, engine_arg. A running model of the
     same name is reused if its options and files are unchanged, and replaced otherwise.
     """
-    settings = check_options(LaunchOptions, options)
+    try:
+        return _launch(source, check_options(LaunchOptions, options))
+    except OSError as error:
+        raise LaunchError(
+            f"A file cannot be used ({innermost(error)}).", "Check its path and its permissions."
+        ) from None
+
+
+def _launch(source: object, settings: LaunchOptions) -> Model:
     origin = sources.normalise(source)
     name = settings.name or sources.default_name(origin)
     memory = parse_bytes(settings.memory) if settings.memory else None
     settings = replace(settings, name=name, in_kernel=settings.in_kernel or None, memory=memory)
     kind = check_early(origin, settings)
     with starting(name) as bar:
-        checkpoint = sources.fetch(origin, bar.show, prefer_gguf=bool(kind and kind.reads_gguf))
+        with_code = has_flag(settings.engine_arg, "--trust-remote-code")
+        checkpoint = sources.fetch(
+            origin, bar.show, prefer_gguf=bool(kind and kind.reads_gguf), with_code=with_code
+        )
         previous = running.named(name)
         old = previous._deployment if previous and previous.status == "ready" else None
         plan = old.plan if old else None

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from workbench.engines.stream import EventStream
-from workbench.types.errors import Failure, InputError, UnavailableError
+from workbench.types.errors import ContextLengthError, Failure, InputError, UnavailableError
 from workbench.types.records import EngineInfo
 from workbench.types.requests import Request
 
@@ -17,6 +17,13 @@ def cannot_chat() -> InputError:
         "This model has no chat template, so it can only continue text.",
         "Use model.complete() or /v1/completions, or launch its instruct version.",
         option="messages",
+    )
+
+
+def too_long(num_tokens: int, context: int) -> ContextLengthError:
+    return ContextLengthError(
+        f"The prompt has {num_tokens} tokens, and the context of {context} tokens must hold the reply too.",
+        "Shorten the prompt, or launch with a larger context.",
     )
 
 

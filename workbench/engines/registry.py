@@ -13,7 +13,7 @@ from workbench.engines.external.recipe import ServerEngine
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker.client import WorkerEngine
 from workbench.types.errors import InputError, LaunchError, innermost, suggest
-from workbench.types.plan import MAX_QUEUE, Plan, Remote
+from workbench.types.plan import Plan, Remote
 from workbench.types.records import Progress
 
 _GROUP = "workbench.engines"
@@ -118,7 +118,7 @@ def start(plan: Plan | Remote, telemetry: Telemetry) -> Engine:
     from workbench.engines.external.managed import Managed
 
     if isinstance(plan, Remote):
-        return ExternalEngine(Attached(plan), telemetry, MAX_QUEUE)
+        return ExternalEngine(Attached(plan), telemetry)
     recipe = find(plan.engine).server
     assert recipe
-    return ExternalEngine(Managed(recipe, plan, telemetry), telemetry, plan.max_batch + plan.max_queue)
+    return ExternalEngine(Managed(recipe, plan, telemetry), telemetry, plan.max_batch, plan.max_queue)

@@ -137,7 +137,9 @@ def _read_flag(
 
 
 def _value(text: str) -> object:
-    """A number or a JSON mapping of token ids. Anything else stays text, for the option's own check."""
+    """A number, true, false or a JSON mapping of token ids. Other text is left to the option's check."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     for convert in (int, float):
         with suppress(ValueError):
             return convert(text)

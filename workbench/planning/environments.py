@@ -14,7 +14,8 @@ from pathlib import Path
 
 import platformdirs
 
-from workbench.engines.child import Child
+from workbench.engines.child import Child, our_module
+from workbench.engines.external import supervisor
 from workbench.engines.registry import Kind
 from workbench.types.errors import InputError, LaunchError
 
@@ -91,7 +92,7 @@ def _uv() -> str:
 
 def _run(command: list[str], on_line: Callable[[str], None]) -> None:
     tail: deque[str] = deque(maxlen=12)
-    child = Child(command, {**os.environ, "NO_COLOR": "1"}, tail.append)
+    child = Child(our_module(supervisor.__name__, "", *command), {**os.environ, "NO_COLOR": "1"}, tail.append)
     try:
         while (status := child.wait(0.1)) is None:
             on_line(tail[-1].strip() if tail else "")

@@ -25,12 +25,15 @@ def weight_files(names: list[str]) -> list[str]:
     return []
 
 
-def select_files(names: list[str], wanted: str | None, prefer_gguf: bool, where: str) -> list[str]:
+def select_files(
+    names: list[str], wanted: str | None, where: str, *, prefer_gguf: bool, with_code: bool
+) -> list[str]:
     """The files of one model: its GGUF shards, or its weights with config and tokenizer."""
     top = [name for name in names if "/" not in name]
     if wanted or (any(map(gguf_names.is_gguf, names)) and (prefer_gguf or not weight_files(top))):
         return gguf_names.choose(names, wanted, where)
-    return [*sorted(name for name in top if name.endswith(_SUPPORT_FILES)), *weight_files(top)]
+    suffixes = (*_SUPPORT_FILES, ".py") if with_code else _SUPPORT_FILES
+    return [*sorted(name for name in top if name.endswith(suffixes)), *weight_files(top)]
 
 
 def damaged(path: Path) -> LaunchError:
@@ -80,6 +83,8 @@ def read_facts(folder: Path) -> Facts:
         stored_dtype=max(_DTYPES.values(), key=lambda dtype: counts[dtype]),
         max_context=_max_context(config),
         kv_values_per_token=_kv_values_per_token(config),
+        num_kv_heads=_num_kv_heads(config),
+        has_experts=bool(_first(config, "num_experts", "num_local_experts", "n_routed_experts")),
         stored_bytes=sum(path.stat().st_size for path in files),
         quantization=_quantization(config),
         is_greedy=not _generation_config(folder, whole).get("do_sample"),
@@ -111,6 +116,11 @@ def _max_context(config: dict[str, Any]) -> int | None:
     return int(limit) if limit else None
 
 
+def _num_kv_heads(config: dict[str, Any]) -> int | None:
+    heads: int | list[int] | None = config.get("num_key_value_heads")
+    return max(heads) if isinstance(heads, list) else heads
+
+
 def _kv_values_per_token(config: dict[str, Any]) -> int:
     num_layers = _first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers") or 1
     if kinds := config.get("layer_types"):
@@ -122,7 +132,7 @@ def _kv_values_per_token(config: dict[str, Any]) -> int:
     head_size = (
         config.get("head_dim") or (_first(config, "hidden_size", "n_embd", "d_model") or 4096) // num_heads
     )
-    return int(2 * num_layers * (config.get("num_key_value_heads") or num_heads) * head_size)
+    return int(2 * num_layers * (_num_kv_heads(config) or num_heads) * head_size)
 
 
 def _count_parameters(path: Path) -> Counter[str]:

@@ -6,9 +6,8 @@ from pathlib import PurePosixPath
 from workbench.types.errors import InputError, LaunchError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_QUANTISATION = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)"
+_QUANTISATION = r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?16|FP?32|MXFP4\w*)"
 _USUAL = "Q4_K_M"
-_COMPANIONS = ("mmproj", "imatrix")  # a vision projector, and calibration data
 
 
 def is_gguf(name: str) -> bool:
@@ -34,12 +33,15 @@ def shards(name: str, present: list[str]) -> list[str]:
     return parts
 
 
+def _is_companion(name: str) -> bool:
+    """A vision projector, or calibration data."""
+    return "mmproj" in stem(name).lower() or ("imatrix" in stem(name).lower() and not quantisation(name))
+
+
 def choose(names: list[str], wanted: str | None, where: str) -> list[str]:
     """The shards of the model with that quantisation or file name; by default the only or the usual one."""
     models = {
-        _SHARD.sub("", name): name
-        for name in sorted(names)
-        if is_gguf(name) and not any(word in PurePosixPath(name).name.lower() for word in _COMPANIONS)
+        _SHARD.sub("", name): name for name in sorted(names) if is_gguf(name) and not _is_companion(name)
     }
     if not models:
         raise LaunchError(f"{where} has no GGUF model.", "Leave out the part after the colon.")

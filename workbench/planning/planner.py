@@ -9,7 +9,7 @@ _FALLBACK_CONTEXT = 8192  # for models that state no limit
 _SHARED_MEMORY_KV_TOKENS = 32_768  # idle prefixes fill any cache in time, and the notebook needs RAM too
 _LLAMA_CPP_KV_TOKENS = 16_384  # it takes all of its cache at once
 _LLAMA_CPP_MAX_SEQUENCES = 256
-_GPU_SCRATCH_BYTES = 10**9
+_GPU_SCRATCH_BYTES = 10**9  # for activations and the libraries themselves
 
 
 def make_plan(
@@ -24,9 +24,12 @@ def make_plan(
     notes: list[str] = []
     devices = _choose_devices(hardware, options, engine)
     device, gpu_layers = devices[0], None
-    free = device.free_bytes if device.id == "cpu" else len(devices) * devices[-1].free_bytes
+    free = device.free_bytes
+    if device.id != "cpu":
+        free = len(devices) * max(0, devices[-1].free_bytes - _GPU_SCRATCH_BYTES)
     if engine == "llama.cpp":
         gpu_layers, free = _split_layers(facts, hardware, device, options, notes)
+    _check_quantize(engine, facts, device, options, notes)
     _check_engine_limits(engine, device, options, notes)
     cap = parse_bytes(options.memory) if options.memory else free
     budget = min(cap, free)
@@ -38,6 +41,7 @@ def make_plan(
     width = 4 if dtype == "float32" else 2
     quantization = options.quantize or facts.quantization
     weights_bytes, token_bytes = _weights_bytes(facts, options, width), facts.kv_values_per_token * width
+    token_bytes *= max(1, len(devices) // (facts.num_kv_heads or len(devices)))  # each GPU needs a whole head
     room = budget - weights_bytes
     if room < 2 * BLOCK_TOKENS * token_bytes:
         raise LaunchError(
@@ -56,7 +60,8 @@ def make_plan(
         share = min(room, (free - weights_bytes) // (1 if options.memory else 2))
         affordable = max(1, share // token_bytes // BLOCK_TOKENS) * BLOCK_TOKENS
         wanted = max_batch * context if is_cuda else max(context, _SHARED_MEMORY_KV_TOKENS)
-        wanted = min(wanted, _LLAMA_CPP_KV_TOKENS) if engine == "llama.cpp" else wanted
+        if engine == "llama.cpp" and not options.memory:
+            wanted = min(wanted, _LLAMA_CPP_KV_TOKENS)
         kv_tokens = _whole_blocks(max(min(wanted, affordable), options.context or 1))
     if kv_tokens * token_bytes > room:
         raise LaunchError(
@@ -70,7 +75,9 @@ def make_plan(
                 f"A context of {context} tokens does not fit a KV cache of {kv_tokens}.",
                 "Raise --kv-tokens or lower --context.",
             )
-        notes.append(f"The context is {kv_tokens:,} tokens, not {context:,}: the KV cache holds no more.")
+        notes.append(
+            f"The context is {kv_tokens:,} tokens, not {context:,}: the cache holds no more. See --context."
+        )
 
     return Plan(
         checkpoint=checkpoint,
@@ -110,11 +117,12 @@ def _weights_bytes(facts: Facts, options: LaunchOptions, width: int) -> int:
 def _choose_devices(hardware: Hardware, options: LaunchOptions, engine: str) -> tuple[Device, ...]:
     """The freest first."""
     asked, count = options.device, options.tensor_parallel or 1
-    if asked == "cpu" or (asked is None and (not hardware.accelerators or options.gpu_layers == 0)):
+    gpus = [gpu for gpu in hardware.accelerators if gpu.id != "mps" or engine not in ("vllm", "sglang")]
+    if asked == "cpu" or (asked is None and (not gpus or options.gpu_layers == 0)):
         return (hardware.cpu,)
-    matching = [gpu for gpu in hardware.accelerators if asked in (None, gpu.id, gpu.id.partition(":")[0])]
+    matching = [gpu for gpu in gpus if asked in (None, gpu.id, gpu.id.partition(":")[0])]
     if not matching:
-        available = ", ".join(device.id for device in (hardware.cpu, *hardware.accelerators))
+        available = ", ".join(device.id for device in (hardware.cpu, *gpus))
         raise LaunchError(f"{engine} finds no device {asked} on this machine.", f"Choose from: {available}.")
     if len(matching) < count:
         found = ", ".join(gpu.id for gpu in matching)
@@ -149,21 +157,32 @@ def _split_layers(
     return on_gpu, min(by_cpu, usable * num_layers // on_gpu) if on_gpu else by_cpu
 
 
+def _check_quantize(
+    engine: str, facts: Facts, device: Device, options: LaunchOptions, notes: list[str]
+) -> None:
+    if not options.quantize or engine == "mlx":
+        return
+    stored = "a GGUF version of the model, which llama.cpp runs"
+    if device.id == "mps" or (device.id == "cpu" and engine != "transformers"):
+        able = "--engine mlx" if device.id == "mps" else stored
+        raise LaunchError(f"{engine} cannot quantise on {device.id}.", f"Use {able}.")
+    if engine == "sglang" and options.quantize == "4bit":
+        raise LaunchError(
+            "SGLang cannot quantise to 4 bits as it loads.", f"Use an AWQ version, or {stored}."
+        )
+    if facts.has_experts and (engine == "transformers" or options.quantize == "4bit"):
+        raise LaunchError(
+            f"{engine} would leave this model's experts, most of its weights, as they are.",
+            f"Use an AWQ version, or {stored}.",
+        )
+    if device.id == "cpu":
+        notes.append("Quantised by bitsandbytes, it is slow on a CPU: llama.cpp runs a GGUF version faster.")
+
+
 def _check_engine_limits(engine: str, device: Device, options: LaunchOptions, notes: list[str]) -> None:
     if engine == "llama.cpp" and (options.max_batch or 0) > _LLAMA_CPP_MAX_SEQUENCES:
         raise InputError(
             f"llama.cpp runs at most {_LLAMA_CPP_MAX_SEQUENCES} requests at once.", "Lower --max-batch."
-        )
-    if options.quantize and engine != "mlx" and not device.id.startswith("cuda"):
-        if engine != "transformers" or device.id != "cpu":
-            able = (
-                "--engine mlx" if device.id == "mps" else "a GGUF version of the model, which llama.cpp runs"
-            )
-            raise LaunchError(f"{engine} cannot quantise on {device.id}.", f"Use {able}.")
-        notes.append("Quantised by bitsandbytes, it is slow on a CPU: llama.cpp runs a GGUF version faster.")
-    if engine == "sglang" and options.quantize == "4bit":
-        raise LaunchError(
-            "SGLang cannot quantise to 4 bits as it loads.", "Launch an AWQ version of the model."
         )
     if engine == "vllm" and options.engine == "auto":
         notes.append("vLLM shows no steps and no KV map: those need --engine transformers.")

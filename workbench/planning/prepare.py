@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from workbench.engines import registry
+from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.registry import Kind
 from workbench.planning import environments, hardware
 from workbench.planning.choice import check_supported, choose_engine
@@ -24,6 +25,7 @@ QUANTIZER = ("bitsandbytes>=0.50,<1", "accelerate>=1,<2")
 
 def check_early(source: str, options: LaunchOptions) -> Kind | None:
     """The engine, if it is known already. What is wrong with it should be said before a long download."""
+    engine_arguments(options.engine_arg)
     name = "llama.cpp" if options.engine == "auto" and names_gguf(source) else options.engine
     if name == "auto":
         return None

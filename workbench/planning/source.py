@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -54,23 +55,26 @@ def names_gguf(source: str) -> bool:
     return gguf_names.is_gguf(source) or _split(source)[1] is not None
 
 
-def fetch(source: str, on_progress: Callable[[Progress], None], *, prefer_gguf: bool = False) -> Checkpoint:
+def fetch(
+    source: str,
+    on_progress: Callable[[Progress], None],
+    *,
+    prefer_gguf: bool = False,
+    with_code: bool = False,
+) -> Checkpoint:
     place, wanted = _split(source)
+    select = partial(select_files, wanted=wanted, where=place, prefer_gguf=prefer_gguf, with_code=with_code)
     if not Path(place).is_absolute():
-        folder, names = hub.download(
-            place, lambda found: select_files(found, wanted, prefer_gguf, place), on_progress
-        )
+        folder, names = hub.download(place, select, on_progress)
     elif Path(place).is_file():
+        if wanted:
+            raise InputError(f"{place} is one model already.", f"Leave out :{wanted}, or give the folder.")
         folder = Path(place).parent
         names = gguf_names.shards(Path(place).name, [path.name for path in folder.iterdir()])
     else:
         folder = Path(place)
-        present = [
-            str(path.relative_to(folder))
-            for path in (*folder.iterdir(), *folder.glob("*/*.gguf"))
-            if path.is_file()
-        ]
-        names = select_files(present, wanted, prefer_gguf, place)
+        paths = (*folder.iterdir(), *folder.glob("*/*.gguf"))
+        names = select([str(path.relative_to(folder)) for path in paths if path.is_file()])
     stats = [(folder / name).stat() for name in names]
     stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in zip(names, stats, strict=True)]
     is_gguf = any(map(gguf_names.is_gguf, names))

@@ -36,6 +36,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     max_context: int | None
     kv_values_per_token: int
     num_layers: int = 1
+    num_kv_heads: int | None = None
+    has_experts: bool = False
     stored_bytes: int = 0
     quantization: str | None = None  # as stored: Q4_K_M, awq, MLX 4bit
     is_greedy: bool = False  # by its generation config

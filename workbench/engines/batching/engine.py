@@ -89,13 +89,17 @@ class BatchingEngine:
 
     def _serve(self, runner: Runner) -> None:
         stepper = Stepper(runner, self._plan, self._telemetry)
-        intake = (runner.tokenizer, runner.info)
-        threading.Thread(target=self._tokenise, args=intake, name="workbench-intake", daemon=True).start()
+        intake = threading.Thread(
+            target=self._tokenise, args=(runner.tokenizer, runner.info), name="workbench-intake", daemon=True
+        )
+        intake.start()
         self.loaded.set_result(runner.info)
         try:
             while self._obey(stepper):
                 stepper.step()
         finally:
+            self._submissions.put(None)
+            intake.join()  # a native tokenizer is freed with its model
             runner.close()
 
     def _obey(self, stepper: Stepper) -> bool:
@@ -117,6 +121,8 @@ class BatchingEngine:
         """On a thread of its own, so that a huge prompt holds up no running stream."""
         numbers = count(1)
         for request, stream, submitted in iter(self._submissions.get, None):
+            if stream.ended:
+                continue
             try:
                 sequence = make_sequence(
                     request, tokenizer, info, number=next(numbers), prefix_cache=self._plan.prefix_cache

@@ -4,11 +4,11 @@ import secrets
 
 from msgspec.structs import replace
 
-from workbench.engines.base import cannot_chat
+from workbench.engines.base import cannot_chat, too_long
 from workbench.engines.batching.sequence import Sequence
 from workbench.engines.text.chat import encode_chat
 from workbench.engines.text.tokenizer import Tokenizer
-from workbench.types.errors import ContextLengthError, InputError
+from workbench.types.errors import InputError
 from workbench.types.options import Sampling
 from workbench.types.records import EngineInfo
 from workbench.types.requests import ChatRequest, Request
@@ -22,11 +22,7 @@ def make_sequence(
     if not token_ids:
         raise InputError("The prompt is empty.", "Give the model some text to continue.", option="prompt")
     if len(token_ids) >= info.context:
-        raise ContextLengthError(
-            f"The prompt has {len(token_ids)} tokens, and the context of {info.context} tokens must hold "
-            "the reply too.",
-            "Shorten the prompt, or launch with a larger context.",
-        )
+        raise too_long(len(token_ids), info.context)
     _check_ids(list(request.sampling.logit_bias or ()), tokenizer, "logit_bias")
     return Sequence(
         id=request.id,

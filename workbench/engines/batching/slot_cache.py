@@ -19,6 +19,7 @@ class Slots:
     trim: Callable[[int, int], None] | None = None  # slot, tokens to keep
     copy: Callable[[int, int, int], None] | None = None  # from, to an empty slot, tokens
     copies_share_memory: bool = False
+    has_prefix: Callable[[int, int], bool] = lambda _slot, _tokens: True  # a window may have moved past it
 
 
 @dataclass(eq=False)
@@ -85,7 +86,7 @@ class SlotCache:
         if num_tokens < len(slot.token_ids):
             if len(self._users[slot.blocks[num_tokens // self.pool.block_tokens]]) > 1:
                 num_tokens = self._whole_blocks(num_tokens)  # a shared block cannot be half rewritten
-            self._cut(slot, num_tokens if self._slots.trim else 0)
+            self._cut(slot, self._cuttable(slot, num_tokens))
         return len(slot.token_ids)
 
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
@@ -102,10 +103,17 @@ class SlotCache:
             return 0
         length = _common_length(sequence, slot.token_ids, slot.cache_keys)
         if slot.holder:
-            return self._whole_blocks(min(length, slot.holder.num_computed_tokens))
-        if length == len(slot.token_ids):
+            length = min(length, slot.holder.num_computed_tokens)
+        elif length == len(slot.token_ids):
             return length
-        return self._whole_blocks(length) if self._slots.trim else 0
+        return self._cuttable(slot, self._whole_blocks(length))
+
+    def _cuttable(self, slot: _Slot, num_tokens: int) -> int:
+        return (
+            num_tokens
+            if num_tokens and self._slots.trim and self._slots.has_prefix(slot.index, num_tokens)
+            else 0
+        )
 
     def _should_wait(self, sequence: Sequence, num_tokens: int) -> bool:
         holders = [slot.holder for slot in self._held.values() if slot.holder]

@@ -14,7 +14,7 @@ from workbench.types.plan import Address, Remote
 TIMEOUT_S = 10
 
 
-def client_settings(address: Address) -> dict[str, Any]:
+def _settings(address: Address) -> dict[str, Any]:
     host = httpx.URL(address.url).host
     is_local = host == "localhost"
     with suppress(ValueError):
@@ -26,6 +26,25 @@ def client_settings(address: Address) -> dict[str, Any]:
     }
 
 
+class Clients:
+    """Short requests have connections of their own, so that they never wait behind streams."""
+
+    def __init__(self, address: Address, max_streams: int) -> None:
+        def client(max_connections: int, timeout: httpx.Timeout) -> httpx.AsyncClient:
+            # Some servers drop a kept-alive connection after a stream, and a POST cannot safely be repeated.
+            limits = httpx.Limits(max_connections=max_connections, max_keepalive_connections=0)
+            file = address.socket_file
+            transport = httpx.AsyncHTTPTransport(uds=file, limits=limits) if file else None
+            return httpx.AsyncClient(
+                transport=transport, limits=limits, timeout=timeout, **_settings(address)
+            )
+
+        self.streams = client(
+            max_streams, httpx.Timeout(None, connect=TIMEOUT_S)
+        )  # a queue may take any time
+        self.short = client(16, httpx.Timeout(TIMEOUT_S, pool=None))
+
+
 def beside(address: Address, route: str) -> str:
     """A route such as /metrics, which stands outside /v1."""
     return f"{address.url.removesuffix('/v1')}/{route}"
@@ -34,9 +53,9 @@ def beside(address: Address, route: str) -> str:
 def get(address: Address, url: str) -> httpx.Response:
     transport = httpx.HTTPTransport(uds=address.socket_file) if address.socket_file else None
     try:
-        with httpx.Client(transport=transport, timeout=TIMEOUT_S, **client_settings(address)) as http:
+        with httpx.Client(transport=transport, timeout=TIMEOUT_S, **_settings(address)) as http:
             return http.get(url)
-    except httpx.HTTPError as error:
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise unreachable(address, error) from None
 
 

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from workbench.engines.base import NO_TEMPLATE, STOPPED, cannot_chat
 from workbench.engines.external.dialects import DIALECTS
-from workbench.engines.external.discovery import TIMEOUT_S, beside, client_settings
+from workbench.engines.external.discovery import Clients, beside
 from workbench.engines.external.metrics import read_gauges
 from workbench.engines.external.relay import Relay
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import Failure, LaunchError, WorkbenchError, innermost
 from workbench.types.events import Failed
-from workbench.types.plan import Remote
+from workbench.types.plan import MAX_QUEUE, Remote
 from workbench.types.records import EngineInfo, Report
 from workbench.types.requests import ChatRequest, Request
 
@@ -62,12 +62,15 @@ class Attached:
 
 
 class ExternalEngine:
-    def __init__(self, server: Server, telemetry: Telemetry, max_open: int) -> None:
+    def __init__(
+        self, server: Server, telemetry: Telemetry, max_batch: int = 0, max_queue: int = MAX_QUEUE
+    ) -> None:
         self.loaded: Future[EngineInfo] = Future()
         self.pid = server.pid
         self._server, self._telemetry = server, telemetry
         self._id, self._numbers = uuid4().hex[:8], count(1)
-        self._streams = OpenStreams(limit=max_open)
+        self._streams = OpenStreams(limit=max_batch + max_queue)
+        self._max_batch = max_batch
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._thread = threading.Thread(target=self._own_server, name="workbench-external", daemon=True)
         self._thread.start()
@@ -111,15 +114,8 @@ class ExternalEngine:
 
     async def _serve(self, remote: Remote, info: EngineInfo) -> None:
         self._loop, self._remote = asyncio.get_running_loop(), remote
-        # Some servers drop a kept-alive connection after a stream, and a POST cannot safely be repeated.
-        limits = httpx.Limits(max_connections=_MAX_CONNECTIONS, max_keepalive_connections=0)
-        socket_file = remote.address.socket_file
-        async with httpx.AsyncClient(
-            transport=httpx.AsyncHTTPTransport(uds=socket_file, limits=limits) if socket_file else None,
-            limits=limits,
-            timeout=httpx.Timeout(None, connect=TIMEOUT_S),  # a queue or a long prompt may take any time
-            **client_settings(remote.address),
-        ) as self._http:
+        self._http = Clients(remote.address, max(_MAX_CONNECTIONS, self._max_batch))
+        async with self._http.streams, self._http.short:
             background = asyncio.create_task(self._greet_and_watch(info))
             try:
                 while not self.failure:
@@ -159,7 +155,7 @@ class ExternalEngine:
         )
         while dialect.metrics:
             with suppress(httpx.HTTPError, ValueError):  # the dashboard shows a gap
-                page = await self._http.get(beside(remote.address, "metrics"), timeout=TIMEOUT_S)
+                page = await self._http.short.get(beside(remote.address, "metrics"))
                 if page.status_code in (401, 403, 404, 501):
                     self._telemetry.log(f"The server gives no metrics (HTTP {page.status_code}).")
                     return
@@ -170,6 +166,6 @@ class ExternalEngine:
         """No server lists this. Any other trouble is left for the trial generation to report."""
         body = {"model": self._remote.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         with suppress(httpx.HTTPError):
-            response = await self._http.post("chat/completions", json=body)
+            response = await self._http.streams.post("chat/completions", json=body)
             return response.is_success or "template" not in response.text
         return True

@@ -8,12 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
+from workbench.engines.external.arguments import has_flag
 from workbench.engines.external.recipe import ServerEngine, ServerLaunch
 from workbench.types.plan import Plan
 
 _OPTIONS = (
     *("device", "dtype", "quantize", "context", "memory", "kv_tokens"),
     *("max_batch", "max_step_tokens", "prefix_cache", "tensor_parallel"),
+)
+_MORE_GPUS = (
+    *("--pipeline-parallel-size", "--data-parallel-size", "--tensor-parallel-size", "-pp", "-dp", "-tp"),
+    *("--pp-size", "--dp-size", "--tp-size"),
 )
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -35,7 +40,7 @@ def _share(num_bytes: float, whole: int | None) -> float | None:
 def _environment(plan: Plan) -> dict[str, str]:
     """Their processes talk among themselves over sockets, by default on the machine's public address."""
     environment = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
-    if plan.device.startswith("cuda"):
+    if plan.device.startswith("cuda") and not has_flag(plan.options.engine_arg, *_MORE_GPUS):
         indexes = [int(device.id.partition(":")[2]) for device in plan.devices]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # our numbers count within these
         chosen = (visible.split(",")[index] if visible else str(index) for index in indexes)
@@ -79,6 +84,8 @@ class Vllm(ServerEngine):
             flags["--gpu-memory-utilization"] = _share(
                 (plan.weights_bytes + plan.kv_bytes) / num_parts, smallest
             )
+        if has_flag(asked.engine_arg, "--gpu-memory-utilization"):  # a size in bytes would override it
+            flags |= {"--kv-cache-memory-bytes": None, "--gpu-memory-utilization": None}
         return [launch.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", launch.path, *_flags(flags)]
 
     def environment(self, launch: ServerLaunch) -> dict[str, str]:

@@ -12,33 +12,18 @@ from pathlib import Path
 
 from workbench.engines.child import Child, our_module
 from workbench.engines.external import supervisor
+from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.external.discovery import beside, discover, get
 from workbench.engines.external.recipe import ServerEngine, ServerLaunch
 from workbench.engines.telemetry import Telemetry
-from workbench.types.errors import InputError, LaunchError, UnavailableError
+from workbench.types.errors import LaunchError, UnavailableError
 from workbench.types.options import Sampling
 from workbench.types.plan import Address, Plan, Remote
 from workbench.types.records import EngineInfo, Progress
 
 _QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_OURS = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--config")
 _ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): .+")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-
-
-def engine_arguments(given: str | list[str] | None) -> list[str]:
-    """One item may hold a flag and its value: "--seed 3"."""
-    arguments: list[str] = []
-    for item in [given] if isinstance(given, str) else given or []:
-        pair = re.fullmatch(r"(-[\w.-]+)\s+(.+)", item, re.DOTALL)
-        arguments += pair.groups() if pair else [item]
-    for flag in (argument.partition("=")[0].replace("_", "-") for argument in arguments):
-        if len(flag) > 2 and any(ours.startswith(flag) for ours in _OURS):  # argparse takes abbreviations
-            raise InputError(
-                f"{flag} cannot be passed on: Workbench sets where the server listens, its key and its name.",
-                "Use %llm serve to offer the model to others.",
-            )
-    return arguments
 
 
 class Managed:

@@ -3,19 +3,21 @@
 import json
 import time
 from collections.abc import AsyncIterator
+from math import inf
 
 import httpx
 
+from workbench.engines.base import too_long
 from workbench.engines.external.dialects import DIALECTS
-from workbench.engines.external.discovery import TIMEOUT_S, beside, unreachable
+from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
-from workbench.types.errors import EngineError, Failure, WorkbenchError, innermost
+from workbench.types.errors import ContextLengthError, EngineError, Failure, WorkbenchError, innermost
 from workbench.types.events import Accepted, Delta, Failed, Finished, FinishReason
 from workbench.types.plan import Remote
 from workbench.types.records import Report, RequestRecord
-from workbench.types.requests import ChatRequest, Request
+from workbench.types.requests import Request
 
 
 class Relay:
@@ -24,11 +26,11 @@ class Relay:
     ) -> None:
         self._request, self._stream, self._telemetry = request, stream, telemetry
         self._engine_id, self._number = engine_id, number
-        self._reader = ChunkReader(request.sampling.num_alternatives)
+        self._reader = ChunkReader(request.sampling)
         self._submitted = time.time()
         self._first_token: float | None = None
 
-    async def run(self, http: httpx.AsyncClient, remote: Remote) -> None:
+    async def run(self, http: Clients, remote: Remote) -> None:
         try:
             self.end(await self._converse(http, remote))
         except WorkbenchError as error:
@@ -47,14 +49,28 @@ class Relay:
             Failed(ending) if isinstance(ending, Failure) else Finished(ending, self._reader.usage)
         )
 
-    async def _converse(self, http: httpx.AsyncClient, remote: Remote) -> FinishReason:
-        dialect, is_chat = DIALECTS[remote.kind], isinstance(self._request, ChatRequest)
+    async def _converse(self, http: Clients, remote: Remote) -> FinishReason:
+        dialect = DIALECTS[remote.kind]
         body = request_body(self._request, remote.model, dialect)
         self._report()
-        if dialect.needs_max_tokens and remote.context and not is_chat and "max_tokens" not in body:
-            body["max_tokens"] = max(1, remote.context - await _count_tokens(http, remote, body["prompt"]))
+        if not dialect.needs_max_tokens:
+            return await self._ask(http.streams, body)
+        # Such a server refuses a limit beyond the context, where ours stop at the context's end.
+        if "max_tokens" in body and body["max_tokens"] < (remote.context or inf):
+            try:
+                return await self._ask(http.streams, body)
+            except ContextLengthError:
+                if self._stream.read(0, timeout=0):
+                    raise
+        limit = body.pop("max_tokens", None)
+        if "prompt" in body:
+            room = await _count_room(http.short, remote, body["prompt"]) if remote.context else None
+            body["max_tokens"] = min(filter(None, (limit, room)), default=None)
+        return await self._ask(http.streams, body)
+
+    async def _ask(self, http: httpx.AsyncClient, body: Json) -> FinishReason:
         async with http.stream(
-            "POST", "chat/completions" if is_chat else "completions", json=body
+            "POST", "completions" if "prompt" in body else "chat/completions", json=body
         ) as response:
             if not response.is_success:
                 raise error_of(response.status_code, (await response.aread()).decode(errors="replace"))
@@ -95,14 +111,19 @@ class Relay:
         self._telemetry.apply(Report(requests=[record], texts={self._request.id: text}))
 
 
-async def _count_tokens(http: httpx.AsyncClient, remote: Remote, prompt: str | list[int]) -> int:
-    if not isinstance(prompt, str):
-        return len(prompt)
-    body = {"model": remote.model, "prompt": prompt}
-    response = await http.post(beside(remote.address, "tokenize"), json=body, timeout=TIMEOUT_S)
-    if not response.is_success:
-        raise EngineError("The server did not count the prompt's tokens.", "Give max_tokens.")
-    return int(response.json()["count"])
+async def _count_room(http: httpx.AsyncClient, remote: Remote, prompt: str | list[int]) -> int:
+    assert remote.context
+    num_tokens = len(prompt)
+    if isinstance(prompt, str):
+        response = await http.post(
+            beside(remote.address, "tokenize"), json={"model": remote.model, "prompt": prompt}
+        )
+        if not response.is_success:
+            raise EngineError("The server did not count the prompt's tokens.", "Give a smaller max_tokens.")
+        num_tokens = response.json()["count"]
+    if num_tokens >= remote.context:
+        raise too_long(num_tokens, remote.context)
+    return remote.context - num_tokens
 
 
 async def _events(response: httpx.Response) -> AsyncIterator[bytes]:

@@ -1,4 +1,7 @@
-"""Runs a server, and ends all its processes when it exits, on SIGTERM, or when the kernel is gone."""
+"""Runs a command, and ends all its processes when it exits, on SIGTERM, or when the kernel is gone.
+
+Then it removes the command's private folder, if one is named.
+"""
 
 import ctypes
 import os

@@ -9,10 +9,11 @@ from workbench.engines.external.dialects import Dialect
 from workbench.types import errors
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import FinishReason, Token, Usage
-from workbench.types.options import changed
+from workbench.types.options import Sampling, changed
 from workbench.types.requests import ChatRequest, Message, Request
 
 Json = dict[str, Any]
+_TOO_LONG = re.compile(r"context (length|size|window)|model length|max_tokens must be at least 1, got 0")
 
 
 def request_body(request: Request, model: str, dialect: Dialect) -> Json:
@@ -52,10 +53,11 @@ def _message(message: Message) -> Json:
 
 
 class ChunkReader:
-    def __init__(self, num_alternatives: int | None) -> None:
+    def __init__(self, sampling: Sampling) -> None:
         self.usage = Usage()
         self.finish_reason: FinishReason | None = None
-        self._num_alternatives = num_alternatives or 0
+        self._num_alternatives = sampling.num_alternatives or 0
+        self._holds_text_back = bool(sampling.stop)
         self._is_reasoning = False
 
     def read(self, chunk: Json) -> tuple[str, list[Token]]:
@@ -87,8 +89,9 @@ class ChunkReader:
     def _tokens(self, choice: Json, text: str) -> list[Token]:
         ids, logprobs = choice.get("token_ids") or [], choice.get("logprobs") or {}
         entries = logprobs.get("content") or _from_columns(logprobs)
-        if not entries:  # a chunk's text cannot be split among its tokens
-            return [Token(token_id, b"" if at else text.encode()) for at, token_id in enumerate(ids)]
+        if not entries:
+            is_own = len(ids) == 1 and not self._holds_text_back
+            return [Token(token_id, text.encode() if is_own else b"") for token_id in ids]
         if len(ids) == len(entries):
             entries = [entry | {"id": token_id} for entry, token_id in zip(entries, ids, strict=True)]
         return list(map(self._token, entries))
@@ -136,7 +139,6 @@ def error_of(status: int, body: str) -> WorkbenchError:
             "Attach it with --api-key-from NAME, the name of a variable that holds the key.",
         )
     if status in (400, 413, 422):
-        is_too_long = re.search(r"context (length|size|window)|maximum model length|model's context", message)
-        return (errors.ContextLengthError if is_too_long else InputError)(cause)
+        return (errors.ContextLengthError if _TOO_LONG.search(message) else InputError)(cause)
     kinds = {429: errors.QueueFullError, 404: errors.UnavailableError, 503: errors.UnavailableError}
     return kinds.get(status, errors.EngineError)(cause)

@@ -48,7 +48,7 @@ class Native:
         if lib.llama_model_is_recurrent(self.model) or lib.llama_model_is_hybrid(self.model):
             self.slots = Slots(plan.max_batch, self._trim)
         else:
-            self.slots = Slots(plan.max_batch, self._trim, self._trim, self._copy, copies_share_memory=True)
+            self.slots = Slots(plan.max_batch, self._trim, self._trim, self._copy, True, self._has_prefix)
 
     def log(self, line: str, *, is_error: bool) -> None:
         self._telemetry.log(line)
@@ -102,12 +102,13 @@ class Native:
     def _make_context(self, plan: Plan) -> Any:
         self._telemetry.advance(Progress("Making the KV cache"))
         settings = lib.llama_context_default_params()
-        settings.n_ctx, settings.n_seq_max = plan.kv_tokens, plan.max_batch
+        settings.n_ctx = max(plan.kv_tokens, plan.max_batch)  # or it aborts the process
+        settings.n_seq_max = plan.max_batch
         settings.n_batch = max(plan.max_step_tokens, plan.max_batch)
         settings.n_ubatch = min(settings.n_batch, settings.n_ubatch)
         settings.n_threads = settings.n_threads_batch = plan.num_threads
         settings.kv_unified = True  # without it, copying part of a sequence aborts the process
-        settings.swa_full = True  # without it, a sliding window forgets the prefix that others would reuse
+        settings.swa_full = True  # the window's layers get as many cells as our budget counts on
         if context := lib.llama_init_from_model(self.model, settings):
             return context
         raise LaunchError(
@@ -117,6 +118,11 @@ class Native:
     def _trim(self, slot: int, num_tokens: int = 0) -> None:
         if not lib.llama_memory_seq_rm(self._memory, slot, num_tokens or -1, -1):
             raise RuntimeError("llama.cpp cannot shorten this model's cache")
+
+    def _has_prefix(self, slot: int, num_tokens: int) -> bool:
+        """It overwrites cells that have left their sequence's sliding window, whenever it likes."""
+        first_needed = max(0, num_tokens - (lib.llama_model_n_swa(self.model) or num_tokens))
+        return bool(0 <= lib.llama_memory_seq_pos_min(self._memory, slot) <= first_needed)
 
     def _copy(self, source: int, target: int, num_tokens: int) -> None:
         lib.llama_memory_seq_cp(self._memory, source, target, 0, num_tokens)

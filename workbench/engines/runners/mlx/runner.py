@@ -9,7 +9,9 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import load_config, load_model
+from msgspec.structs import replace
 
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.runner import Chunk, Outcome
@@ -38,6 +40,7 @@ class MlxRunner:
         self._device = mx.cpu if plan.device == "cpu" else mx.gpu
         with mx.stream(self._device):
             model = _load(plan, telemetry)
+            plan = _within_window(plan, model)
             generation = load_generation_config(plan.checkpoint.path)
             self.tokenizer: Tokenizer = LibraryTokenizer.load(
                 plan.checkpoint.path,
@@ -77,9 +80,9 @@ def _load(plan: Plan, telemetry: Telemetry) -> Any:
         folder = Path(plan.checkpoint.path)
         respelt = _with_older_spellings(load_config(folder))
         model, _ = load_model(folder, lazy=True, model_config=respelt, trust_remote_code=False)
-    except (ValueError, FileNotFoundError) as error:
+    except (ValueError, TypeError, LookupError, FileNotFoundError) as error:
         raise LaunchError(
-            f"mlx-lm cannot load this model ({str(error).splitlines()[0].rstrip('.: ')}).",
+            f"mlx-lm cannot load this model ({innermost(error)}).",
             "Try --engine transformers, or upgrade: %llm install mlx --upgrade",
         ) from None
     may_cast = getattr(model, "cast_predicate", lambda _path: True)  # some tensors must stay in float32
@@ -97,6 +100,22 @@ def _load(plan: Plan, telemetry: Telemetry) -> Any:
         mx.eval(array)
     mx.clear_cache()
     return model
+
+
+def _within_window(plan: Plan, model: Any) -> Plan:
+    """Some of mlx-lm's models leave their sliding window out, and are right only within its width."""
+    whole = load_config(Path(plan.checkpoint.path))
+    config = whole | (whole.get("text_config") or {})
+    window, kinds = config.get("sliding_window"), config.get("layer_types") or ["sliding_attention"]
+    is_used = config.get("use_sliding_window") is not False and "sliding_attention" in kinds
+    is_honoured = any(isinstance(layer, RotatingKVCache) for layer in make_prompt_cache(model))
+    if not (window and is_used) or is_honoured or plan.context <= window:
+        return plan
+    problem = f"mlx-lm leaves out this model's sliding window of {window:,} tokens"
+    if plan.options.context:
+        raise LaunchError(f"{problem}.", "Lower --context to that, or use --engine transformers.")
+    note = f"{problem}, so that is the context. --engine transformers has all of it."
+    return replace(plan, context=window, notes=(*plan.notes, note))
 
 
 def _with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
