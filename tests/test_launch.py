@@ -147,6 +147,7 @@ def cut_short(folder):
         (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "cannot be read"),
+        (lambda f: edit_config(f, head_dim=None, hidden_size="48"), "value of the wrong type"),
         (lambda f: edit_config(f, architectures=["BertForMaskedLM"]), "not a causal language model"),
         (lambda f: edit_config(f, model_type="llama9"), "pip install -U transformers"),
         (lambda f: edit_config(f, model_type="llama9", auto_map={}), "code of its own"),

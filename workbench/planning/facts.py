@@ -66,6 +66,16 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_facts(folder: Path) -> Facts:
+    try:
+        return _read_facts(folder)
+    except (TypeError, AttributeError) as error:
+        raise LaunchError(
+            f"{folder / 'config.json'} has a value of the wrong type ({error}).",
+            "Repair it, or download it again.",
+        ) from None
+
+
+def _read_facts(folder: Path) -> Facts:
     whole = read_config(folder)
     config = whole | (whole.get("text_config") or {})
     files = [folder / name for name in weight_files([path.name for path in folder.iterdir()])]
