@@ -38,7 +38,7 @@ def choose_engine(
 
 
 def check_supported(kind: Kind, options: LaunchOptions) -> None:
-    for name in sorted(options.given.keys() - kind.options):
+    if name := min(options.given.keys() - kind.options, default=None):
         able = [other.name for other in registry.BUILT_IN.values() if name in other.options]
         raise InputError(
             f"--{name.replace('_', '-')} does not apply to {kind.name}.",

@@ -28,7 +28,7 @@ def make_plan(
     if device.id != "cpu":
         free = len(devices) * max(0, devices[-1].free_bytes - _GPU_SCRATCH_BYTES)
     if engine == "llama.cpp":
-        gpu_layers, free = _split_layers(facts, hardware, device, options, notes)
+        gpu_layers, free = _split_layers(facts, hardware, device, free, options, notes)
     _check_quantize(engine, facts, device, options, notes)
     _check_engine_limits(engine, device, options, notes)
     cap = parse_bytes(options.memory) if options.memory else free
@@ -131,7 +131,7 @@ def _choose_devices(hardware: Hardware, options: LaunchOptions, engine: str) -> 
 
 
 def _split_layers(
-    facts: Facts, hardware: Hardware, device: Device, options: LaunchOptions, notes: list[str]
+    facts: Facts, hardware: Hardware, device: Device, usable: int, options: LaunchOptions, notes: list[str]
 ) -> tuple[int | None, int]:
     """How many layers llama.cpp puts on the GPU, and the memory that the whole model then has."""
     if device.id == "cpu":
@@ -140,11 +140,8 @@ def _split_layers(
                 "--gpu-layers needs a GPU, and llama.cpp runs on the CPU here.",
                 "Leave it out, or build llama-cpp-python for your GPU.",
             )
-        return 0, device.free_bytes
-    num_layers, usable = (
-        facts.num_layers + 1,
-        max(0, device.free_bytes - _GPU_SCRATCH_BYTES),
-    )  # and the output
+        return 0, usable
+    num_layers = facts.num_layers + 1  # and the output
     kv_tokens = options.kv_tokens or options.context or min(facts.max_context or _FALLBACK_CONTEXT, 4096)
     needed = facts.stored_bytes + 2 * 2 * facts.kv_values_per_token * kv_tokens  # the cache gets half
     on_gpu = usable * num_layers // needed if options.gpu_layers is None else options.gpu_layers

@@ -38,9 +38,12 @@ def prepare(
     checkpoint: Checkpoint, options: LaunchOptions, adjust: Callable[[Hardware], Hardware] = lambda same: same
 ) -> Plan:
     @cache
+    def python_of(kind: Kind) -> str:
+        return environments.require(kind, options.python)
+
+    @cache
     def detect(kind: Kind) -> Hardware:
-        python = environments.require(kind, options.python)
-        return hardware.detect(kind.name, python, cpu_only=options.device == "cpu")
+        return hardware.detect(kind.name, python_of(kind), cpu_only=options.device == "cpu")
 
     def runs_on_gpu(kind: Kind) -> bool:
         suits = hardware.has_gpu_driver() if kind.server else hardware.is_apple_silicon()
@@ -58,7 +61,7 @@ def prepare(
             "--quantize on transformers needs bitsandbytes.",
             "Run: %llm install bitsandbytes. Or launch a GGUF version of the model, which llama.cpp runs.",
         )
-    return replace(plan, python=environments.require(kind, options.python)) if kind.server else plan
+    return replace(plan, python=python_of(kind)) if kind.server else plan
 
 
 def has_quantizer() -> bool:

@@ -39,9 +39,8 @@ class Clients:
                 transport=transport, limits=limits, timeout=timeout, **_settings(address)
             )
 
-        self.streams = client(
-            max_streams, httpx.Timeout(None, connect=TIMEOUT_S)
-        )  # a queue may take any time
+        # A queue may take any time.
+        self.streams = client(max_streams, httpx.Timeout(None, connect=TIMEOUT_S))
         self.short = client(16, httpx.Timeout(TIMEOUT_S, pool=None))
 
 

@@ -19,6 +19,10 @@ def token_ids(tokenizer: Tokenizer) -> list[int]:
     return (text * _NUM_TOKENS)[:_NUM_TOKENS]
 
 
+def is_finite(logits: Row) -> bool:
+    return bool(np.isfinite(logits.max(-1)).all())
+
+
 def check(forward: Callable[[list[Chunk]], Row], token_ids: list[int], expected: Row, dtype: str) -> None:
     """Uses locations 0 and 1. Raises if stepping through the tokens gives other logits than `expected`."""
     sequences = [Sequence(id=str(n), number=n, token_ids=token_ids) for n in range(2)]

@@ -39,8 +39,8 @@ class MlxRunner:
         telemetry.log(f"mlx {version('mlx')}, mlx-lm {version('mlx-lm')}")
         self._device = mx.cpu if plan.device == "cpu" else mx.gpu
         with mx.stream(self._device):
-            model = _load(plan, telemetry)
-            plan = _within_window(plan, model)
+            model, config = _load(plan, telemetry)
+            plan = _within_window(plan, model, config)
             generation = load_generation_config(plan.checkpoint.path)
             self.tokenizer: Tokenizer = LibraryTokenizer.load(
                 plan.checkpoint.path,
@@ -75,11 +75,11 @@ class MlxRunner:
         mx.clear_cache()
 
 
-def _load(plan: Plan, telemetry: Telemetry) -> Any:
+def _load(plan: Plan, telemetry: Telemetry) -> tuple[Any, dict[str, Any]]:
     try:
         folder = Path(plan.checkpoint.path)
         respelt = _with_older_spellings(load_config(folder))
-        model, _ = load_model(folder, lazy=True, model_config=respelt, trust_remote_code=False)
+        model, config = load_model(folder, lazy=True, model_config=respelt, trust_remote_code=False)
     except (ValueError, TypeError, LookupError, FileNotFoundError) as error:
         raise LaunchError(
             f"mlx-lm cannot load this model ({innermost(error)}).",
@@ -99,12 +99,11 @@ def _load(plan: Plan, telemetry: Telemetry) -> Any:
         telemetry.advance(Progress("Loading weights", done, len(arrays)))
         mx.eval(array)
     mx.clear_cache()
-    return model
+    return model, config
 
 
-def _within_window(plan: Plan, model: Any) -> Plan:
+def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:
     """Some of mlx-lm's models leave their sliding window out, and are right only within its width."""
-    whole = load_config(Path(plan.checkpoint.path))
     config = whole | (whole.get("text_config") or {})
     window, kinds = config.get("sliding_window"), config.get("layer_types") or ["sliding_attention"]
     is_used = config.get("use_sliding_window") is not False and "sliding_attention" in kinds
@@ -155,7 +154,7 @@ def _quantize(model: Any, bits: int) -> None:
 
 def _can_batch(model: Any, token_ids: list[int], dtype: str, notes: list[str]) -> bool:
     expected = np.asarray(model(mx.array([token_ids]))[0].astype(mx.float32))
-    if not np.isfinite(expected.max(-1)).all():
+    if not rehearsal.is_finite(expected):
         raise not_finite(dtype)
     forward = Forward(model, batched=True)
     try:

@@ -18,7 +18,7 @@ class Reference:
 
     @property
     def is_finite(self) -> bool:
-        return bool(torch.from_numpy(self._logits).amax(-1).isfinite().all())
+        return rehearsal.is_finite(self._logits)
 
     def check_model(self, model: Any) -> None:
         rehearsal.compare(self._whole(model), self._logits, self._precision)

@@ -1,4 +1,4 @@
-"""A decoder layer of the Llama family in a third of the library's operator calls, for the packed row only.
+"""A decoder layer of the Llama family in fewer operator calls than the library's, for the packed row only.
 
 On a CPU, a decode step spends about as long on those calls as on reading the weights.
 """
@@ -86,7 +86,7 @@ class LeanLayer(nn.Module):
         return output[None]
 
     def _norm(self, rows: Tensor, weight: Tensor) -> Tensor:
-        """RMSNorm in two passes over the rows; torch's own takes five."""
+        """RMSNorm in fewer passes over the rows than torch's own takes on a CPU."""
         lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
         scales = torch.addcmul(self._epsilon, lengths, lengths, value=1 / rows.shape[-1]).rsqrt_()
         return (rows * scales).mul_(weight)
