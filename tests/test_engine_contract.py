@@ -5,12 +5,12 @@ import time
 
 import pytest
 from msgspec.structs import replace
+from workbench.planning.prepare import prepare
 
 from tests.support import VLLM_PYTHON, eventually, servers, tiny
 from workbench.engines import registry
 from workbench.engines.telemetry import Telemetry
 from workbench.planning import source
-from workbench.planning.prepare import prepare
 from workbench.types.events import Accepted, Delta, Failed, Finished
 from workbench.types.options import LaunchOptions, Sampling
 from workbench.types.requests import ChatRequest, CompletionRequest, Message

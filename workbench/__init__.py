@@ -7,9 +7,12 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from workbench.api.attach import attach
+    from workbench.api.cache import cache
+    from workbench.api.doctor import doctor
     from workbench.api.install import install
     from workbench.api.launch import launch
     from workbench.api.model import Model
+    from workbench.api.plan import LaunchPlan, plan
     from workbench.api.reply import Reply
     from workbench.api.running import get, models
     from workbench.api.stream import Stream
@@ -22,36 +25,44 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Endpoint",
+    "LaunchPlan",
     "Model",
     "Reply",
     "ServerEngine",
     "Stream",
     "WorkbenchError",
     "attach",
+    "cache",
     "chat",
     "dashboard",
+    "doctor",
     "get",
     "install",
     "launch",
     "models",
+    "plan",
     "serve",
 ]
 
 # Loaded on first use, so that %load_ext is instant and a worker imports no face.
 _HOMES = {
     "Endpoint": "server.endpoint",
+    "LaunchPlan": "api.plan",
     "Model": "api.model",
     "Reply": "api.reply",
     "ServerEngine": "engines.external.recipe",
     "Stream": "api.stream",
     "WorkbenchError": "types.errors",
     "attach": "api.attach",
+    "cache": "api.cache",
     "chat": "widgets.chat",
     "dashboard": "widgets.dashboard",
+    "doctor": "api.doctor",
     "get": "api.running",
     "install": "api.install",
     "launch": "api.launch",
     "models": "api.running",
+    "plan": "api.plan",
     "serve": "server.endpoint",
 }
 

@@ -27,9 +27,9 @@ def _serve(argv: list[str]) -> None:
         model = workbench.launch(arguments[1], **options)
         print(printable(model._repr_mimebundle_()["text/plain"]))
         print(f"Serving at {endpoint.url} (key: {endpoint._key_place})", flush=True)
-        while model.status == "ready":
+        while model._deployment.takes_requests:
             time.sleep(0.2)
-        raise UnavailableError(str(model._deployment.problem))
+        raise UnavailableError(model._deployment.problem or "The model was stopped.")
     finally:
         endpoint.stop()
 
@@ -47,7 +47,8 @@ def main(argv: list[str]) -> int:
         message = in_flag_terms(error, _FLAGS) if isinstance(error, InputError) else error
         print(printable(f"Workbench: {message}"), file=sys.stderr)
         for model in workbench.models():  # there is no %llm logs to ask afterwards
-            print(printable(model.logs()), file=sys.stderr)
+            if not model._deployment.is_guest:
+                print(printable(model.logs()), file=sys.stderr)
         return 1
     return 0
 

@@ -2,6 +2,8 @@
 
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from workbench.api import running
 from workbench.api.launch import deploy, starting
 from workbench.api.model import Model
@@ -18,20 +20,21 @@ def attach(
     model: str | None = None,
     name: str | None = None,
     api_key: str | None = None,
+    force: bool = False,
     **unknown: object,
 ) -> Model:
-    """Use a model of a running OpenAI-compatible server, once it has generated. `stop` only detaches.
+    """Use a model of a running OpenAI-compatible server, once it has passed a self-test.
 
-    `model` is the server's name for it, needed if it has several.
+    `model` is the server's name for it, needed if it has several. `stop` only detaches.
     """
-    options = check_options(AttachOptions, {"model": model, "name": name} | unknown)
+    options = check_options(AttachOptions, {"model": model, "name": name, "force": force} | unknown)
     address = Address(_base_url(url), None if api_key is None else check_key(api_key, "The key"))
-    remote = discover(address, options.model)
+    remote = replace(discover(address, options.model), force=options.force)
     name = options.name or default_name(remote.model)
     with starting(name) as bar:
         previous = running.named(name)
-        if previous and previous.status == "ready":
-            if previous._deployment.plan == remote:
+        if previous and previous._deployment.takes_requests:
+            if previous._deployment.plan in (remote, replace(remote, force=not remote.force)):
                 running.register(previous)
                 return previous
             if not isinstance(previous._deployment.plan, Remote):  # it may be the very model behind the URL

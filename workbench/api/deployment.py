@@ -2,76 +2,93 @@
 
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import wait
-from contextlib import suppress
-from typing import Any, Literal
+from typing import Literal
 
 from workbench.api.prompts import to_messages, to_prompt
-from workbench.api.reply import tokens_per_second
-from workbench.api.stream import Stream
 from workbench.engines import registry
-from workbench.engines.base import Engine
+from workbench.engines.base import STOPPED, Service
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
+from workbench.engines.worker.kept import KeptModel
 from workbench.render.cards import engine_facts
-from workbench.types.errors import ContextLengthError, Failure, UnavailableError, WorkbenchError
+from workbench.types.errors import UnavailableError
 from workbench.types.options import Sampling, check_options
 from workbench.types.plan import Plan, Remote
-from workbench.types.records import EngineInfo, Progress
+from workbench.types.records import EngineInfo, Progress, Report, State
 from workbench.types.requests import ChatRequest, CompletionRequest, Request
 
-_TRIAL_TOKENS = 8
+Status = Literal["loading", "ready", "failed", "stopped"]
 
 
 class Deployment:
     """The engine can be replaced; the name and the telemetry stay."""
 
-    def __init__(self, name: str, plan: Plan | Remote) -> None:
+    def __init__(self, name: str, plan: Plan | Remote, kept: KeptModel | None = None) -> None:
         self.name = name
         self.plan = plan
-        self.source = plan.checkpoint.source if isinstance(plan, Plan) else plan.model
+        self.source = plan.source if isinstance(plan, Plan) else plan.model
         self.created = time.time()
-        self.telemetry = Telemetry()
-        self.info: EngineInfo | None = None
-        self.trial_speed: float | None = None
-        self._engine: Engine | None = None
-        self._launch_failure: Failure | None = None
+        self.telemetry = kept.telemetry if kept else Telemetry()
+        self._service: Service | None = kept
         self._stopped = False
 
     @property
-    def status(self) -> Literal["loading", "ready", "failed", "stopped"]:
-        if self._stopped:
-            return "stopped"
-        if self.problem:
-            return "failed"
-        return "ready" if self.info else "loading"
+    def state(self) -> State:
+        return "stopped" if self._stopped else self.telemetry.condition.state
+
+    @property
+    def status(self) -> Status:
+        state = self.state
+        return "ready" if state in ("idle", "waking") else "loading" if state == "restarting" else state
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.state not in ("loading", "failed", "stopped")
+
+    @property
+    def info(self) -> EngineInfo | None:
+        return self.telemetry.condition.info
 
     @property
     def problem(self) -> str | None:
-        engine = self._engine
-        failure = self._launch_failure or (engine.failure if engine else None)
+        failure = self.telemetry.condition.problem
         return failure.message if failure and not self._stopped else None
 
     @property
     def pid(self) -> int | None:
-        engine = self._engine
-        return engine.pid if engine and not engine.failure else None
+        return None if self._stopped else self.telemetry.condition.pid
+
+    @property
+    def kept(self) -> KeptModel | None:
+        return self._service if isinstance(self._service, KeptModel) else None
+
+    @property
+    def is_guest(self) -> bool:
+        """Kept by an earlier kernel or by another, and not used by this one so far."""
+        return self.kept is not None and not self.kept.is_held
+
+    @property
+    def is_used_elsewhere(self) -> bool:
+        return self.kept is not None and self.kept.is_held_elsewhere
 
     @property
     def place(self) -> str:
         if isinstance(self.plan, Remote):
             return f"at {self.plan.address.url}"
-        if self.plan.in_kernel:
-            return "in this process"
-        return f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
+        where = f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
+        parts = (
+            "in this process" if self.plan.in_kernel and self.pid else where,
+            "unloaded until the next request" if self.state == "idle" else "",
+            "kept" if self.kept else "",
+            "used by another kernel" if self.is_used_elsewhere else "",
+        )
+        return ", ".join(filter(None, parts))
 
     @property
     def can_chat(self) -> bool:
         return self.info is not None and "chat" in self.info.capabilities
 
     def start(self, on_progress: Callable[[Progress], None]) -> None:
-        """Load the model, and call it ready only once it has generated."""
-        self._launch_failure = self.info = None
         plan = self.plan
         self.telemetry.log(
             f"Launching {plan.checkpoint.path} on {plan.engine}"
@@ -79,25 +96,28 @@ class Deployment:
             else f"Attaching {plan.model} at {plan.address.url}"
         )
         try:
-            engine = self._engine = registry.start(plan, self.telemetry)
-            while not wait([engine.loaded], timeout=0.1).done:
-                on_progress(self.telemetry.progress or Progress("Starting"))
-            info = engine.loaded.result()
-            on_progress(Progress("Trial generation"))
-            self.trial_speed = _trial(engine, info)
-        except WorkbenchError as error:
-            self._launch_failure = Failure.of(error)
-            self._close_engine()
-            raise
+            self._service = registry.serve(plan, self.telemetry)
+            self._wait(on_progress)
         except BaseException:
             self.stop()
             raise
-        self.info = info
+        info = self.await_ready(on_progress)
         self.telemetry.log("\n  ".join(["Ready", *map(": ".join, engine_facts(info).items()), *info.notes]))
+
+    def await_ready(self, on_progress: Callable[[Progress], None]) -> EngineInfo:
+        self._wait(on_progress)
+        condition = self.telemetry.condition
+        if self.takes_requests and condition.info:
+            return condition.info
+        if self._service:  # a keeper need not stay for a model that has failed
+            self._service.close()
+            self.telemetry.apply(Report(condition=condition))
+        raise (condition.problem or STOPPED).error()
 
     def stop(self) -> None:
         self._stopped = True
-        self._close_engine()
+        if self._service:
+            self._service.close()
 
     def chat(
         self, prompt: object, options: Mapping[str, object], *, origin: str, system: object = None
@@ -112,30 +132,14 @@ class Deployment:
         return self.submit(CompletionRequest(prompt=to_prompt(prompt), sampling=sampling, origin=origin))
 
     def submit(self, request: Request) -> EventStream:
-        engine, status = self._engine, self.status
-        if engine is None or status != "ready":
-            remedy = {"loading": "Wait until it is ready.", "stopped": "Launch it again to use it."}.get(
-                status
-            )
-            state = "has failed" if status == "failed" else f"is {status}"
-            raise UnavailableError(f"{self.name} {state}.", remedy or self.problem or "")
-        return engine.submit(request)
+        if self._service and self.takes_requests:
+            return self._service.submit(request)
+        if problem := self.problem:
+            raise UnavailableError(f"{self.name} has failed.", problem)
+        remedy = "Launch it again to use it." if self.state == "stopped" else "Wait until it is ready."
+        raise UnavailableError(f"{self.name} is {self.state}.", remedy)
 
-    def _close_engine(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine:
-            engine.close()
-
-
-def _trial(engine: Engine, info: EngineInfo) -> float | None:
-    """Generate a few tokens the way that a user's request would. Returns their speed."""
-    settings: dict[str, Any] = {
-        "sampling": Sampling(max_tokens=_TRIAL_TOKENS, ignore_eos="ignore_eos" not in info.unsupported),
-        "origin": "trial",
-        "reuse_prefix": "reuse_prefix" in info.unsupported,
-    }
-    if "chat" in info.capabilities:
-        with suppress(ContextLengthError):  # a tiny context can still complete
-            chat = ChatRequest(messages=to_messages("Hello"), **settings)
-            return tokens_per_second(Stream(engine.submit(chat)).reply)
-    return tokens_per_second(Stream(engine.submit(CompletionRequest(prompt="Hello", **settings))).reply)
+    def _wait(self, on_progress: Callable[[Progress], None]) -> None:
+        while self.status == "loading":
+            on_progress(self.telemetry.progress or Progress("Starting"))
+            time.sleep(0.02)

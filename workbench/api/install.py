@@ -2,23 +2,22 @@
 
 from workbench.engines import registry
 from workbench.planning import environments, hardware
-from workbench.planning.prepare import QUANTIZER, has_quantizer
 from workbench.render.progress import ProgressBar
 from workbench.types.errors import InputError, LaunchError
 from workbench.types.records import Progress
 
 
 def installable() -> list[str]:
-    return [*registry.names(), "bitsandbytes"]
+    return [*registry.names(), *environments.EXTRAS]
 
 
 def install(engine: str, *, upgrade: bool = False) -> None:
-    """Install an engine, or bitsandbytes for `quantize` on transformers. The next launch can use it.
+    """Install an engine, bitsandbytes for `quantize`, or ModelScope's client. The next launch can use it.
 
     A server such as vLLM gets an environment of its own; the others go into this one.
     """
-    kind = None if engine == "bitsandbytes" else registry.find(engine)
-    if not upgrade and (environments.interpreter(kind) if kind else has_quantizer()):
+    kind = None if engine in environments.EXTRAS else registry.find(engine)
+    if not upgrade and (environments.interpreter(kind) if kind else environments.has_extra(engine)):
         print(f"{engine} is already installed.")
         return
     if kind and not kind.requirements:
@@ -37,7 +36,8 @@ def install(engine: str, *, upgrade: bool = False) -> None:
         if kind and kind.server:
             environments.install_apart(kind, upgrade, show)
         else:
-            environments.install_here(kind.requirements if kind else QUANTIZER, upgrade, show)
+            requirements = kind.requirements if kind else tuple(environments.EXTRAS[engine].values())
+            environments.install_here(requirements, upgrade, show)
     finally:
         bar.close()
     print(f"Installed {engine}.")

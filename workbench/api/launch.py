@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, TypedDict, Unpack
 
 from msgspec.structs import replace
@@ -13,15 +13,14 @@ from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines import registry
-from workbench.engines.external.arguments import has_flag
-from workbench.planning import hub
-from workbench.planning import source as sources
-from workbench.planning.prepare import check_early, prepare
+from workbench.planning.settling import settle
+from workbench.planning.survey import Survey, check_early
+from workbench.render.failure import fold_logs_below_errors
 from workbench.render.progress import ProgressBar
-from workbench.types.errors import LaunchError, innermost
-from workbench.types.options import DType, LaunchOptions, check_options
+from workbench.types.errors import InputError, LaunchError, innermost
+from workbench.types.options import DType, HubName, LaunchOptions, check_options
 from workbench.types.plan import Hardware, Plan, Remote
-from workbench.types.sizes import parse_bytes
+from workbench.types.records import Progress
 
 _launching = threading.Lock()  # each plan must see the memory that the one before it took
 
@@ -43,45 +42,80 @@ class LaunchArguments(TypedDict, total=False):
     tensor_parallel: int | None
     python: str | os.PathLike[str] | None
     engine_arg: str | Sequence[str] | None
+    revision: str | None
+    hub: HubName
+    adapter: str | os.PathLike[str] | None
+    trust_remote_code: bool
+    force: bool
+    keep: bool
+    idle: str | float | None
 
 
 def launch(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -> Model:
-    """Run a model from a Hub id, a folder or a GGUF file, and return it once it has generated.
+    """Run a model from a Hub id, a folder or a GGUF file, and return it once it has passed a self-test.
 
     Options: name, engine, in_kernel, device, dtype, quantize, context, memory, kv_tokens, max_batch,
-    max_step_tokens, prefix_cache, gpu_layers, tensor_parallel, python, engine_arg. A running model of the
-    same name is reused if its options and files are unchanged, and replaced otherwise.
+    max_step_tokens, prefix_cache, gpu_layers, tensor_parallel, python, engine_arg, revision, hub, adapter,
+    trust_remote_code, force, keep, idle. A running model of the same name is reused if its options and files
+    are unchanged, and replaced otherwise.
     """
+    with explaining_files():
+        intent = Intent(source, options)
+        check_early(intent.source, intent.options)
+        with starting(intent.name) as bar:
+            bar.show(Progress("Planning"))
+            if model := intent.reusable:
+                running.register(model)
+                model._deployment.await_ready(bar.show)
+                return model
+            plan, _ = intent.choose()
+            bar.tell(plan.notes)
+            return deploy(intent.name, intent.survey.download(plan, bar.show), bar)
+
+
+class Intent:
+    """A source and its options, beside what is running. `plan` and `launch` both decide by this."""
+
+    def __init__(self, source: object, options: Mapping[str, object]) -> None:
+        self.source, self.options = settle(source, check_options(LaunchOptions, options))
+        self.name = str(self.options.name)
+
+    @cached_property
+    def survey(self) -> Survey:
+        old = self._previous._deployment if self._previous else None
+        return Survey(self.source, self.options, partial(_after_stopping, old))
+
+    @cached_property
+    def reusable(self) -> Model | None:
+        if (model := self._previous) and isinstance(plan := model._deployment.plan, Plan):
+            has_same_options = replace(plan.options, force=self.options.force) == self.options
+            if model.status != "failed" and has_same_options and self.survey.is_current(plan):
+                return model
+        return None
+
+    def choose(self) -> tuple[Plan, str]:
+        if self.reusable and isinstance(plan := self.reusable._deployment.plan, Plan):
+            return plan, "it is running so already"
+        if self.options.keep and self._previous and self._previous._deployment.is_used_elsewhere:
+            raise InputError(
+                f"Another kernel uses a kept model called {self.name}, with other settings or files.",
+                f"Choose another name with --name, or end that one for both: %llm stop {self.name}",
+            )
+        return self.survey.choose()
+
+    @cached_property
+    def _previous(self) -> Model | None:
+        return running.named(self.name)
+
+
+@contextmanager
+def explaining_files() -> Iterator[None]:
     try:
-        return _launch(source, check_options(LaunchOptions, options))
+        yield
     except OSError as error:
         raise LaunchError(
             f"A file cannot be used ({innermost(error)}).", "Check its path and its permissions."
         ) from None
-
-
-def _launch(source: object, settings: LaunchOptions) -> Model:
-    origin = sources.normalise(source)
-    name = settings.name or sources.default_name(origin)
-    memory = parse_bytes(settings.memory) if settings.memory else None
-    settings = replace(settings, name=name, in_kernel=settings.in_kernel or None, memory=memory)
-    kind = check_early(origin, settings)
-    with starting(name) as bar:
-        with_code = has_flag(settings.engine_arg, "--trust-remote-code")
-        checkpoint = sources.fetch(
-            origin, bar.show, prefer_gguf=bool(kind and kind.reads_gguf), with_code=with_code
-        )
-        previous = running.named(name)
-        old = previous._deployment if previous and previous.status == "ready" else None
-        plan = old.plan if old else None
-        if previous and isinstance(plan, Plan) and (plan.options, plan.checkpoint) == (settings, checkpoint):
-            running.register(previous)
-            return previous
-        return deploy(name, prepare(checkpoint, settings, partial(_after_stopping, old)), bar)
-
-
-def downloaded_models() -> list[str]:
-    return hub.cached_ids()
 
 
 def engine_names() -> list[str]:
@@ -90,6 +124,7 @@ def engine_names() -> list[str]:
 
 @contextmanager
 def starting(name: str) -> Iterator[ProgressBar]:
+    fold_logs_below_errors()
     bar = ProgressBar(name)
     try:
         with _launching:
@@ -99,8 +134,7 @@ def starting(name: str) -> Iterator[ProgressBar]:
 
 
 def deploy(name: str, plan: Plan | Remote, bar: ProgressBar) -> Model:
-    if previous := running.named(name):
-        previous.stop()  # only now: a launch that cannot be planned leaves it running
+    running.make_way(name)  # only now: a launch that cannot be planned leaves the old model running
     deployment = Deployment(name, plan)
     model = Model(deployment)
     running.register(model)
@@ -109,13 +143,14 @@ def deploy(name: str, plan: Plan | Remote, bar: ProgressBar) -> Model:
 
 
 def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:
-    if not (old and old.info and isinstance(plan := old.plan, Plan) and plan.devices):
+    if not (old and old.pid and old.info and isinstance(plan := old.plan, Plan) and plan.devices):
+        return machine
+    if old.is_used_elsewhere:  # and so it stays
         return machine
     # On a CPU, only the part of our own KV cache that has been used takes memory.
     is_lazy = plan.device == "cpu" and plan.engine in ("transformers", "mlx")
-    freed = ((old.info.weights_bytes or plan.weights_bytes) + (0 if is_lazy else plan.kv_bytes)) // len(
-        plan.devices
-    )
+    held = (old.info.weights_bytes or plan.weights_bytes) + (0 if is_lazy else plan.kv_bytes)
+    freed = (held + (0 if plan.in_kernel else plan.runtime_bytes)) // len(plan.devices)
     used = {device.id for device in plan.devices}
     cpu, *gpus = (
         replace(device, free_bytes=min(device.free_bytes + freed, device.total_bytes or 2**63))

@@ -45,11 +45,12 @@ class Model:
 
     @property
     def status(self) -> Literal["loading", "ready", "failed", "stopped"]:
+        """A model that is being restarted is "loading". One that `idle` has unloaded is "ready"."""
         return self._deployment.status
 
     @property
     def pid(self) -> int | None:
-        """The process that holds the weights, or whose descendants do. None for an attached model."""
+        """The process that holds the weights, or whose descendants do. None if attached or unloaded."""
         return self._deployment.pid
 
     def ask(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[SamplingOptions]) -> Reply:
@@ -96,11 +97,11 @@ class Model:
 
 
 def model_card(deployment: Deployment) -> Bundle:
-    info, status = deployment.info, deployment.status
-    if status != "ready" or info is None:
-        return cards.card(deployment.name, status, {}, [deployment.problem] if deployment.problem else [])
+    info, state, problems = deployment.info, deployment.state, list(filter(None, [deployment.problem]))
+    if deployment.status != "ready" or info is None:
+        return cards.card(deployment.name, state, {}, problems)
     facts = cards.engine_facts(info)
-    if deployment.trial_speed:
-        facts["Speed"] = f"{deployment.trial_speed:.0f} tokens/s for one request"
+    if info.tokens_per_s:
+        facts["Speed"] = f"{info.tokens_per_s:.0f} tokens/s for one request"
     facts["Runs"] = deployment.place
-    return cards.card(deployment.name, status, facts, list(info.notes))
+    return cards.card(deployment.name, state, facts, [*problems, *info.notes])

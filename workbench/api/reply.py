@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from workbench.render.markdown import reply_bundle
 from workbench.render.page import Bundle
-from workbench.types.events import Delta, Finished
+from workbench.types.events import Delta, Finished, tokens_per_second
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,16 +56,8 @@ class Reply:
         return reply_bundle(self.text, summary(self))
 
 
-def tokens_per_second(reply: Reply) -> float | None:
-    """The speed after the first token, which also pays for the prompt."""
-    deltas, num_tokens = reply._deltas, reply.usage.completion_tokens
-    seconds = deltas[-1].elapsed_s - deltas[0].elapsed_s if deltas else 0
-    num_later = num_tokens - (len(deltas[0].tokens) or 1) if deltas and num_tokens else 0
-    return num_later / seconds if num_later > 0 and seconds > 0 else None
-
-
 def summary(reply: Reply) -> str:
-    usage, speed = reply.usage, tokens_per_second(reply)
+    usage, speed = reply.usage, tokens_per_second(reply._deltas, reply.usage)
     written, prompt, cached = usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens
     parts = [
         "" if written is None else f"{written:,} token{'s' * (written != 1)}",

@@ -1,39 +1,63 @@
-"""The models launched from this process."""
+"""The models launched from this process, and the kept ones that it has found."""
 
 import atexit
 import os
+import threading
 
 from workbench.api.deployment import Deployment
 from workbench.api.model import Model
+from workbench.engines.worker.kept import KeptModel
 from workbench.types.errors import UnknownModelError, suggest
 
 _models: dict[str, Model] = {}  # in order of launch
+_finding = threading.Lock()
 _OWNER_PID = os.getpid()
 
 
 def models() -> list[Model]:
-    """The launched models that have not been stopped, oldest first."""
-    return [model for model in list(_models.values()) if model.status != "stopped"]
+    """The launched models that have not been stopped, oldest first, and this user's kept models."""
+    with _finding:
+        known = {kept.path for model in _alive() if (kept := model._deployment.kept)}
+        for kept in KeptModel.find_all(known):
+            assert kept.plan
+            guest = Model(Deployment(str(kept.plan.options.name), kept.plan, kept))
+            if any(model.name == guest.name for model in _alive()):
+                kept.leave()
+            else:
+                _models[guest.name] = guest
+    return _alive()
 
 
 def get(name: str | None = None) -> Model:
     """The model with this name, or with a unique prefix of it in any letter case; by default the latest."""
-    return _select(name, models())
+    return _select(name, _candidates(name))
 
 
 def deployments() -> list[Deployment]:
-    return [model._deployment for model in models()]
+    """Those that this process serves."""
+    return [model._deployment for model in _alive() if not model._deployment.is_guest]
+
+
+def not_of_other_kernels() -> list[Model]:
+    return [
+        model
+        for model in models()
+        if not (model._deployment.is_guest and model._deployment.is_used_elsewhere)
+    ]
 
 
 def find(name: str | None, *, for_chat: bool = False) -> Deployment:
-    """As `get`. Without a name, the latest model that can do the job."""
-    candidates = models()
+    """As `get`, in order to use it. Without a name, the latest model that can do the job."""
+    candidates = _candidates(name)
     if name is None:
-        ready = [model for model in candidates if model.status == "ready"]
+        ready = [model for model in candidates if model._deployment.takes_requests]
         candidates = (
             [model for model in ready if model._deployment.can_chat or not for_chat] or ready or candidates
         )
-    return _select(name, candidates)._deployment
+    deployment = _select(name, candidates)._deployment
+    if deployment.kept:
+        deployment.kept.hold()
+    return deployment
 
 
 def find_exactly(name: str) -> Deployment:
@@ -46,12 +70,35 @@ def find_exactly(name: str) -> Deployment:
 
 
 def named(name: str) -> Model | None:
-    return _models.get(name)
+    return next((model for model in models() if model.name == name), None)
 
 
 def register(model: Model) -> None:
     _models.pop(model.name, None)
     _models[model.name] = model
+    if kept := model._deployment.kept:
+        kept.hold()
+
+
+def make_way(name: str) -> None:
+    if previous := named(name):
+        deployment = previous._deployment
+        if deployment.kept and deployment.is_used_elsewhere:
+            deployment.kept.leave()
+        else:
+            previous.stop()
+
+
+def _alive() -> list[Model]:
+    return [model for model in list(_models.values()) if model.status != "stopped"]
+
+
+def _candidates(name: str | None) -> list[Model]:
+    """Unless it is named, a kept model that this kernel has not used is meant only if there is no other."""
+    own = [model for model in _alive() if not model._deployment.is_guest]
+    if name is None:
+        return own or not_of_other_kernels()
+    return models()
 
 
 def _select(name: str | None, candidates: list[Model]) -> Model:
@@ -83,5 +130,6 @@ def _unknown(name: str | None, names: list[str]) -> UnknownModelError:
 @atexit.register
 def _stop_all() -> None:
     if os.getpid() == _OWNER_PID:  # a forked child inherits this hook, but not the models
-        for model in models():
-            model.stop()
+        for model in _alive():
+            if not model._deployment.kept:
+                model.stop()

@@ -47,5 +47,16 @@ class Engine(Protocol):
     def submit(self, request: Request) -> EventStream:
         """Call it once loaded. It never blocks or raises: a refusal is the first event of the stream."""
 
+    def log_stacks(self) -> None:
+        """It hangs: log where, if that can be told."""
+
     def close(self) -> None:
         """Fail open requests and free the model. It may be called twice, or during loading."""
+
+
+class Service(Protocol):
+    """An Engine that is looked after, here or in another process. Its Condition is in the telemetry."""
+
+    def submit(self, request: Request) -> EventStream: ...
+
+    def close(self) -> None: ...

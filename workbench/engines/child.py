@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +16,7 @@ _ENTRY = (
     "import importlib, sys; sys.path.insert(0, sys.argv.pop(1)); import workbench; del sys.path[0]; "
     "importlib.import_module(sys.argv.pop(1)).main()"
 )
+_LAST_WORDS_S = 20
 
 
 def our_module(name: str, *arguments: str) -> list[str]:
@@ -52,6 +55,7 @@ class Child:
         )
         self.pid = self._process.pid
         self._is_finished = False
+        self._lines: deque[tuple[float, str]] = deque(maxlen=500)
         self._reader = threading.Thread(target=self._read, args=(on_line,), name="workbench-log", daemon=True)
         self._reader.start()
 
@@ -61,8 +65,13 @@ class Child:
             self._process.wait(seconds)
         return self._process.returncode
 
-    def terminate(self) -> None:
-        self._process.terminate()
+    def send(self, number: signal.Signals) -> None:
+        self._process.send_signal(number)
+
+    def last_words(self) -> list[str]:
+        """An error that it outlived by long is not what it died of."""
+        since = time.monotonic() - _LAST_WORDS_S
+        return [line for at, line in list(self._lines) if at > since]
 
     def kill(self) -> None:
         if not self._is_finished:  # after that, the group's id may be another's
@@ -84,4 +93,5 @@ class Child:
         with self._process.stdout as output:
             for line in output:
                 if line.strip():
+                    self._lines.append((time.monotonic(), line.rstrip()))
                     on_line(line.rstrip())

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
-from workbench.engines.base import Engine
+from workbench.engines.base import Engine, Service
 from workbench.engines.batching.engine import BatchingEngine
 from workbench.engines.batching.runner import Runner
+from workbench.engines.care.caretaker import Caretaker
 from workbench.engines.external.gpu_servers import Sglang, Vllm
 from workbench.engines.external.recipe import ServerEngine
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker.client import WorkerEngine
+from workbench.engines.worker.kept import KeptModel
 from workbench.types.errors import InputError, LaunchError, innermost, suggest
 from workbench.types.plan import Plan, Remote
 from workbench.types.records import Progress
@@ -68,13 +70,19 @@ def _server(name: str, server: ServerEngine) -> Kind:
     return Kind(name, server.module, tuple(server.requirements), options, server.reads_gguf, server=server)
 
 
-_TYPED = frozenset({*_BATCHING, "dtype", "quantize"})
+_TYPED = frozenset({*_BATCHING, "dtype", "quantize", "trust_remote_code"})
 _MLX = ("mlx-lm>=0.32,<0.33", "mlx>=0.32,<1" if sys.platform == "darwin" else "mlx[cpu]>=0.32,<1")
 _LLAMA_CPP = ("llama-cpp-python>=0.3.38,<0.4",)
 BUILT_IN = {
     kind.name: kind
     for kind in (
-        Kind("transformers", "transformers", ("transformers>=5.27,<6",), _TYPED, load=_load_transformers),
+        Kind(
+            "transformers",
+            "transformers",
+            ("transformers>=5.27,<6",),
+            _TYPED | {"adapter"},
+            load=_load_transformers,
+        ),
         Kind(
             "llama.cpp", "llama_cpp", _LLAMA_CPP, frozenset({*_BATCHING, "gpu_layers"}), True, _load_llama_cpp
         ),
@@ -122,3 +130,13 @@ def start(plan: Plan | Remote, telemetry: Telemetry) -> Engine:
     recipe = find(plan.engine).server
     assert recipe
     return ExternalEngine(Managed(recipe, plan, telemetry), telemetry, plan.max_batch, plan.max_queue)
+
+
+def serve_here(plan: Plan | Remote, telemetry: Telemetry) -> Service:
+    return Caretaker(plan, telemetry, start)
+
+
+def serve(plan: Plan | Remote, telemetry: Telemetry) -> Service:
+    if isinstance(plan, Plan) and plan.options.keep:
+        return KeptModel.start(plan, telemetry)
+    return serve_here(plan, telemetry)

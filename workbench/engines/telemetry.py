@@ -8,7 +8,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from workbench.types.records import Block, Gauges, Progress, Report, RequestRecord, StepRecord
+from workbench.types.records import Block, Condition, Gauges, Progress, Report, RequestRecord, StepRecord
 
 MAX_STEPS = 10_000
 MAX_FINISHED_REQUESTS = 2_000
@@ -19,6 +19,7 @@ TEXT_TAIL_CHARS = 400
 
 class Telemetry:
     def __init__(self) -> None:
+        self.condition = Condition()
         self.progress: Progress | None = None
         self.version = 0  # rises with each report, so that a view can tell when nothing changed
         self._lock = threading.Lock()
@@ -37,6 +38,7 @@ class Telemetry:
             self._gauges.extend(report.gauges)
             self._log.extend(report.log)
             self.progress = report.progress or self.progress
+            self.condition = report.condition or self.condition
             for request_id, text in report.texts.items():
                 self._texts[request_id] = (self._texts.get(request_id, "") + text)[-TEXT_TAIL_CHARS:]
             for record in report.requests:
@@ -52,6 +54,10 @@ class Telemetry:
 
     def log(self, text: str) -> None:
         self.apply(Report(log=f"{time.strftime('%H:%M:%S')} {text}".splitlines()))
+
+    def last_lines(self, count: int = MAX_LOG_LINES) -> list[str]:
+        with self._lock:
+            return list(islice(reversed(self._log), count))[::-1]
 
     def advance(self, progress: Progress) -> None:
         self.apply(Report(progress=progress))
@@ -73,6 +79,10 @@ class Telemetry:
             listener(self._snapshot(None))
             self._listeners.append(listener)
 
+    def unfollow(self, listener: Callable[[Report], None]) -> None:
+        with self._lock:
+            self._listeners = [other for other in self._listeners if other != listener]
+
     def _snapshot(self, last: int | None) -> Report:
         requests = [*list(islice(reversed(self._finished), last))[::-1], *self._open.values()]
         return Report(
@@ -83,6 +93,7 @@ class Telemetry:
             blocks=dict(self._blocks),
             log=list(self._log),
             progress=self.progress,
+            condition=self.condition,
         )
 
     def _record(self, record: RequestRecord) -> None:

@@ -13,8 +13,9 @@ from workbench.kernel_ext.output import show, show_bundle
 from workbench.render import cards
 from workbench.render.page import printable
 from workbench.types.errors import InputError, suggest
-from workbench.types.options import AttachOptions, LaunchOptions, Sampling, ServeOptions
+from workbench.types.options import AttachOptions, CacheOptions, LaunchOptions, Sampling, ServeOptions
 from workbench.types.plan import Remote
+from workbench.types.units import format_bytes
 
 MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
 INTO = Flag("into", "Store the result in this variable")
@@ -47,9 +48,8 @@ def _ask(prompt: str, model: str | None = None, system: str | None = None, **opt
     from workbench.api import running
     from workbench.kernel_ext.streaming import stream_into_cell
 
-    return stream_into_cell(
-        running.find(model, for_chat=True).chat(prompt, options, system=system, origin="cell")
-    )
+    deployment = running.find(model, for_chat=True)
+    return stream_into_cell(deployment.chat(prompt, options, system=system, origin="cell"), deployment)
 
 
 def _list() -> None:
@@ -57,13 +57,13 @@ def _list() -> None:
     from workbench.server import endpoint
 
     rows = []
-    for deployment in running.deployments():
+    for deployment in (model._deployment for model in running.models()):
         info = deployment.info
         facts = (
             (info.engine, info.device, info.dtype, info.context and f"{info.context:,}") if info else [""] * 4
         )
         rows.append(
-            [deployment.name, deployment.status, *(str(fact or "") for fact in facts), deployment.place]
+            [deployment.name, deployment.state, *(str(fact or "") for fact in facts), deployment.place]
         )
     if rows:
         show_bundle(cards.table(["Name", "Status", "Engine", "Device", "Type", "Context", "Runs"], rows))
@@ -84,7 +84,11 @@ def _running_endpoint() -> "workbench.Endpoint":
 def _stop(model: str | None = None, all: bool = False, endpoint: bool = False) -> None:
     if model and all:
         raise InputError("A model's name and --all contradict each other.", "Keep one of the two.")
-    models = workbench.models() if all else [workbench.get(model)] if model or not endpoint else []
+    from workbench.api import running
+
+    models = (
+        running.not_of_other_kernels() if all else [workbench.get(model)] if model or not endpoint else []
+    )
     if endpoint:
         _running_endpoint().stop()
         print("Stopped the endpoint.")
@@ -101,6 +105,22 @@ def _logs(model: str | None = None, endpoint: bool = False) -> None:
     )
 
 
+def _cache(**options: Any) -> object:
+    found = workbench.cache(**options)
+    rows = [
+        [model, hub, format_bytes(size), f"{used:%Y-%m-%d}"]
+        for model, hub, size, used, _ in found.itertuples(index=False)
+    ]
+    if rows:
+        show_bundle(cards.table(["Model", "Hub", "Size", "Last used"], rows))
+    print(f"{format_bytes(found['size_bytes'].sum())} in all." if rows else "No model is downloaded.")
+    return found
+
+
+def _doctor() -> None:
+    print(workbench.doctor())
+
+
 def _help(command: str | None = None) -> None:
     if command:
         found = find_command(command)
@@ -115,6 +135,12 @@ COMMANDS = {
     "launch": Command(
         "Run a model from a Hub id, a folder or a GGUF file",
         lambda **options: show(workbench.launch(**options)),
+        "source",
+        [*LAUNCH_FLAGS, INTO],
+    ),
+    "plan": Command(
+        "Show what a launch would do, and download nothing",
+        lambda **options: show(workbench.plan(**options)),
         "source",
         [*LAUNCH_FLAGS, INTO],
     ),
@@ -156,11 +182,19 @@ COMMANDS = {
         "Stop a model and free its memory",
         _stop,
         "model",
-        [MODEL, Flag("all", "Stop every model", "on"), Flag("endpoint", "Stop the endpoint", "on")],
+        [
+            MODEL,
+            Flag("all", "Stop every model, except those that only another kernel uses", "on"),
+            Flag("endpoint", "Stop the endpoint", "on"),
+        ],
     ),
     "logs": Command(
         "Show a model's log", _logs, "model", [MODEL, Flag("endpoint", "The endpoint's log", "on")]
     ),
+    "cache": Command(
+        "List the downloaded models, or remove one", _cache, flags=[*flags_of(CacheOptions), INTO]
+    ),
+    "doctor": Command("Describe this installation, for a bug report", _doctor),
     "help": Command("Show the commands, or one command's flags", _help, "command"),
 }
 

@@ -37,6 +37,10 @@ def _candidates(before: list[str], word: str) -> list[str]:
         from workbench.api.launch import engine_names
 
         return ["auto", *engine_names()]
+    if flag and flag.name == "remove":
+        from workbench.api.cache import downloaded_models
+
+        return downloaded_models()
     if flag:
         return {"model": _running(), "device": ["cpu", "cuda", "mps"]}.get(flag.name, list(flag.choices))
     if word.startswith("-") or command.argument is None:
@@ -46,7 +50,7 @@ def _candidates(before: list[str], word: str) -> list[str]:
 
 def _arguments(command: Command, word: str) -> list[str]:
     if command.argument == "source":
-        from workbench.api.launch import downloaded_models
+        from workbench.api.cache import downloaded_models
 
         return [*downloaded_models(), *_SUGGESTED, *_paths(word)]
     if command.argument == "engine":

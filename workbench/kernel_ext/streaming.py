@@ -2,6 +2,7 @@
 
 import time
 
+from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply, summary
 from workbench.api.stream import EventStream, Stream, reply_of, text_of
 from workbench.kernel_ext.output import Interrupted
@@ -13,9 +14,11 @@ from workbench.types.events import Finished
 _INTERVAL_S = 0.08
 
 
-def stream_into_cell(events: EventStream) -> Reply:
+def stream_into_cell(events: EventStream, deployment: Deployment) -> Reply:
     output = LiveOutput() if in_notebook() else None
     try:
+        if output and deployment.state != "ready":
+            output.show(reply_bundle("", "loading the model…"))
         stream = Stream(events)
         if output:
             _repaint_until_ended(events, output)
@@ -32,7 +35,7 @@ def stream_into_cell(events: EventStream) -> Reply:
             print()
         elif seen and isinstance(seen[-1], Finished):
             output.show(reply_bundle(text_of(seen), summary(reply_of(seen))))
-        elif len(seen) > 1:  # it was accepted, and then it failed
+        elif output.is_shown:  # it failed on the way
             output.show(reply_bundle(text_of(seen), "incomplete"))
 
 

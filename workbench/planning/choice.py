@@ -9,14 +9,8 @@ from workbench.types.options import LaunchOptions
 from workbench.types.plan import Facts
 
 
-def choose_engine(
-    options: LaunchOptions, facts: Facts, *, is_gguf: bool, runs_on_gpu: Callable[[Kind], bool]
-) -> Kind:
-    """`runs_on_gpu` says whether an engine is installed and finds a GPU of its own kind."""
-    kind = registry.find(
-        _automatic(options, facts, is_gguf, runs_on_gpu) if options.engine == "auto" else options.engine
-    )
-    if is_gguf and not kind.reads_gguf:
+def check_able(kind: Kind, options: LaunchOptions, facts: Facts, *, is_gguf: bool) -> None:
+    if is_gguf and not kind.reads_gguf and not kind.name == options.engine == "vllm":
         raise LaunchError(
             f"Workbench does not run GGUF files on {kind.name}.",
             "Use --engine llama.cpp, or the model's safetensors version.",
@@ -34,7 +28,6 @@ def choose_engine(
             f"These weights are already stored as {facts.quantization}.", "Leave out --quantize."
         )
     check_supported(kind, options)
-    return kind
 
 
 def check_supported(kind: Kind, options: LaunchOptions) -> None:
@@ -50,15 +43,24 @@ def _is_mlx(facts: Facts) -> bool:
     return (facts.quantization or "").startswith("MLX")
 
 
-def _automatic(
-    options: LaunchOptions, facts: Facts, is_gguf: bool, runs_on_gpu: Callable[[Kind], bool]
-) -> str:
-    if is_gguf or _is_mlx(facts):
-        return "llama.cpp" if is_gguf else "mlx"
+def candidates(
+    options: LaunchOptions, facts: Facts, *, is_gguf: bool, runs_on_gpu: Callable[[Kind], bool]
+) -> list[tuple[str, str]]:
+    """The engines to try, each with the reason for it. `runs_on_gpu` says whether one is installed and
+    finds a GPU of its own kind."""
+    if options.engine != "auto":
+        return [(options.engine, "you asked for it")]
+    if is_gguf:
+        return [("llama.cpp", "the weights are a GGUF file")]
+    if _is_mlx(facts):
+        return [("mlx", "the weights are quantised for MLX")]
     asked, kinds = options.given.keys(), registry.BUILT_IN
-    if asked & (kinds["vllm"].options - kinds["transformers"].options):
-        return "vllm"
-    for kind in (kinds["vllm"], kinds["mlx"]):
+    if name := min(asked & (kinds["vllm"].options - kinds["transformers"].options), default=None):
+        return [("vllm", f"--{name.replace('_', '-')} needs a server")]
+    for kind, reason in (
+        (kinds["vllm"], "it is the fastest on a GPU"),
+        (kinds["mlx"], "it is made for this Mac"),
+    ):
         if options.device != "cpu" and asked <= kind.options and runs_on_gpu(kind):
-            return kind.name
-    return "transformers"
+            return [(kind.name, reason), ("transformers", f"{kind.name} cannot run this model")]
+    return [("transformers", "it is the default for weights in this format")]

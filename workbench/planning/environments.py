@@ -9,10 +9,13 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.machinery import PathFinder
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
 import platformdirs
+from packaging.requirements import Requirement
 
 from workbench.engines.child import Child, our_module
 from workbench.engines.external import supervisor
@@ -21,7 +24,17 @@ from workbench.types.errors import InputError, LaunchError
 
 _FORMAT_VERSION = 1
 _MARKER = "workbench.json"  # written last, so that a broken-off install is not taken for a whole one
-_HAS_MODULE = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
+_LOCATE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
+
+# What can be installed besides the engines: each requirement, by its module.
+EXTRAS = {
+    "bitsandbytes": {"bitsandbytes": "bitsandbytes>=0.50,<1"},
+    "modelscope": {"modelscope_hub": "modelscope-hub>=0.5,<1"},
+}
+
+
+def has_extra(name: str) -> bool:
+    return all(map(is_importable, EXTRAS[name]))
 
 
 def folder_of(kind: Kind) -> Path:
@@ -57,12 +70,30 @@ def require(kind: Kind, python: str | None) -> str:
     found = shutil.which(Path(python, "bin", "python") if Path(python).is_dir() else python)
     if found is None:
         raise InputError(f"{python} is no interpreter.", "Give an environment's folder or its bin/python.")
-    check = [found, "-P", "-c", _HAS_MODULE, kind.module or "sys"]
-    if subprocess.run(check, stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode:
+    if locate(kind.module or "os", found) is None:
         raise LaunchError(
             f"{found} cannot import {kind.module}.", f"Install it there, or run: %llm install {kind.name}"
         )
     return os.path.abspath(found)  # noqa: PTH100 (following the link would leave the environment)
+
+
+def locate(module: str, python: str) -> Path | None:
+    """The folder of a package as it is on disk, without importing it."""
+    if python == sys.executable:
+        spec = PathFinder.find_spec(module) if module in sys.modules else None
+        origin = spec.origin if (spec := spec or find_spec(module)) else None
+    else:
+        command = [python, "-P", "-c", _LOCATE, module]
+        found = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        origin = None if found.returncode else found.stdout.strip().rpartition("\n")[2]
+    return Path(origin).parent if origin and origin != "None" else None
+
+
+def version_of(kind: Kind, package: Path | None) -> str | None:
+    if package is None or not kind.requirements:
+        return None
+    name = Requirement(kind.requirements[0]).name
+    return next((found.version for found in distributions(name=name, path=[str(package.parent)])), None)
 
 
 def install_here(requirements: tuple[str, ...], upgrade: bool, on_line: Callable[[str], None]) -> None:

@@ -2,61 +2,63 @@
 
 import json
 import math
+import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from workbench.planning import gguf_names
+from workbench.planning import adapters
+from workbench.planning.files import Files, weight_files
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Facts
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMultimodalLM")
-_SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 _MAX_HEADER_BYTES = 100_000_000
+_PARTS = {
+    "embedding": re.compile(r"\b(embed_tokens\w*|wte|wpe|embeddings|word_embeddings|embed_in)\.weight"),
+    "head": re.compile(r"\b(lm_head|embed_out)\.weight"),
+    "experts": re.compile(r"\.experts\."),
+}
 
 
-def weight_files(names: list[str]) -> list[str]:
-    """One copy of the weights: repositories often hold several formats."""
-    for prefix, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
-        if found := sorted(name for name in names if name.startswith(prefix) and name.endswith(suffix)):
-            return found
-    return []
+def damaged(where: str) -> LaunchError:
+    return LaunchError(f"{where} is cut short or damaged.", "Delete it and download it again.")
 
 
-def select_files(
-    names: list[str], wanted: str | None, where: str, *, prefer_gguf: bool, with_code: bool
-) -> list[str]:
-    """The files of one model: its GGUF shards, or its weights with config and tokenizer."""
-    top = [name for name in names if "/" not in name]
-    if wanted or (any(map(gguf_names.is_gguf, names)) and (prefer_gguf or not weight_files(top))):
-        return gguf_names.choose(names, wanted, where)
-    suffixes = (*_SUPPORT_FILES, ".py") if with_code else _SUPPORT_FILES
-    return [*sorted(name for name in top if name.endswith(suffixes)), *weight_files(top)]
-
-
-def damaged(path: Path) -> LaunchError:
-    return LaunchError(f"{path} is cut short or damaged.", "Delete it and download it again.")
-
-
-def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:
+def refuse_lfs_pointer(where: str, first_bytes: bytes) -> None:
     if first_bytes == b"version ":
-        raise LaunchError(f"{path} is a Git LFS pointer, not the weights.", "Run: git lfs pull")
+        raise LaunchError(f"{where} is a Git LFS pointer, not the weights.", "Run: git lfs pull")
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
+def read_facts(files: Files) -> Facts:
     try:
-        config = dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
+        return _read_facts(files)
+    except (TypeError, AttributeError) as error:
         raise LaunchError(
-            f"{folder} has no config.json.", "Give a folder written by save_pretrained()."
+            f"{files.where('config.json')} has a value of the wrong type ({error}).",
+            "Repair it, or download it again.",
         ) from None
-    except (OSError, TypeError, ValueError) as error:
-        raise LaunchError(f"{path} cannot be read ({error}).", "Repair it, or download it again.") from None
+
+
+def _read_config(files: Files) -> dict[str, Any]:
+    if "config.json" not in files.names and adapters.CONFIG in files.names:
+        base = files.read_json(adapters.CONFIG).get("base_model_name_or_path") or "MODEL"
+        raise LaunchError(
+            f"{files.source} is an adapter, not a whole model.",
+            f"Run: %llm launch {base} --adapter {files.source}",
+        )
+    if "config.json" not in files.names:
+        raise LaunchError(
+            f"{files.repository.place} has no config.json and no GGUF file.",
+            "Give a model in one of these formats, such as a folder written by save_pretrained().",
+        )
+    config = files.read_json("config.json")
     architectures = config.get("architectures") or []
-    if config.get("is_encoder_decoder") or not all(name.endswith(_GENERATORS) for name in architectures):
+    generates = all(name.endswith(_GENERATORS) for name in architectures) or _has_own_code(config)
+    if config.get("is_encoder_decoder") or not generates:
         kind = ", ".join(architectures) or "sequence-to-sequence model"
         raise LaunchError(
             f"This is a {kind}, not a causal language model.",
@@ -65,45 +67,43 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def read_facts(folder: Path) -> Facts:
-    try:
-        return _read_facts(folder)
-    except (TypeError, AttributeError) as error:
-        raise LaunchError(
-            f"{folder / 'config.json'} has a value of the wrong type ({error}).",
-            "Repair it, or download it again.",
-        ) from None
+def _has_own_code(config: dict[str, Any]) -> bool:
+    return "AutoModelForCausalLM" in (config.get("auto_map") or {})
 
 
-def _read_facts(folder: Path) -> Facts:
-    whole = read_config(folder)
+def _read_facts(files: Files) -> Facts:
+    whole = _read_config(files)
     config = whole | (whole.get("text_config") or {})
-    files = [folder / name for name in weight_files([path.name for path in folder.iterdir()])]
-    if not files:
-        raise LaunchError(f"{folder} has no weights.", "It needs model.safetensors or pytorch_model.bin.")
-    counts: Counter[str] = Counter()
-    for path in files:
-        if path.suffix == ".safetensors":
-            counts += _count_parameters(path)
-        else:  # a pickle has no header to read
-            dtype = _first(config, "dtype", "torch_dtype") or "float32"
-            counts[dtype] += path.stat().st_size // (4 if dtype == "float32" else 2)
+    if not (names := weight_files(files.names)):
+        raise LaunchError(
+            f"{files.repository.place} has no weights.", "It needs model.safetensors or pytorch_model.bin."
+        )
+    with ThreadPoolExecutor(8) as pool:  # a large model has a hundred shards, each a request away
+        counts = sum(pool.map(partial(_count_parameters, files, config), names), Counter[str]())
+    is_tied = config.get("tie_word_embeddings") is True
     return Facts(
-        num_parameters=counts.total(),
+        num_parameters=counts["all"] - is_tied * counts["head"],
+        embedding_parameters=counts["embedding"],
+        head_parameters=0 if is_tied else counts["head"],
+        expert_parameters=counts["experts"],
         stored_dtype=max(_DTYPES.values(), key=lambda dtype: counts[dtype]),
         max_context=_max_context(config),
         kv_values_per_token=_kv_values_per_token(config),
         num_kv_heads=_num_kv_heads(config),
         has_experts=bool(_first(config, "num_experts", "num_local_experts", "n_routed_experts")),
-        stored_bytes=sum(path.stat().st_size for path in files),
+        stored_bytes=sum(map(files.size, names)),
         quantization=_quantization(config),
-        is_greedy=not _generation_config(folder, whole).get("do_sample"),
+        is_greedy=not _generation_config(files, whole).get("do_sample"),
+        model_type=whole.get("model_type"),
+        architectures=tuple(whole.get("architectures") or ()),
+        has_own_code=_has_own_code(whole),
     )
 
 
-def _generation_config(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    with suppress(OSError, TypeError, ValueError):
-        return dict(json.loads((folder / "generation_config.json").read_bytes()))
+def _generation_config(files: Files, config: dict[str, Any]) -> dict[str, Any]:
+    with suppress(LaunchError):
+        if "generation_config.json" in files.names:
+            return files.read_json("generation_config.json")
     return config
 
 
@@ -145,19 +145,27 @@ def _kv_values_per_token(config: dict[str, Any]) -> int:
     return int(2 * num_layers * (_num_kv_heads(config) or num_heads) * head_size)
 
 
-def _count_parameters(path: Path) -> Counter[str]:
+def _count_parameters(files: Files, config: dict[str, Any], name: str) -> Counter[str]:
+    """In all, by dtype, and by part."""
     counts: Counter[str] = Counter()
-    with path.open("rb") as file:
-        refuse_lfs_pointer(path, start := file.read(8))
+    with files.open(name) as file:
+        refuse_lfs_pointer(files.where(name), start := file.read(8))
+        if not name.endswith(".safetensors"):  # a pickle has no header to read
+            dtype = _first(config, "dtype", "torch_dtype") or "float32"
+            return Counter(
+                dict.fromkeys(("all", dtype), files.size(name) // (4 if dtype == "float32" else 2))
+            )
         try:
-            header_bytes = min(int.from_bytes(start, "little"), _MAX_HEADER_BYTES)
-            tensors = [entry for entry in json.loads(file.read(header_bytes)).values() if "shape" in entry]
-            data_bytes = max((tensor["data_offsets"][1] for tensor in tensors), default=0)
-            is_whole = path.stat().st_size >= 8 + header_bytes + data_bytes
-        except (ValueError, KeyError, AttributeError, TypeError):
-            is_whole = False
-    if not is_whole:
-        raise damaged(path)
-    for tensor in tensors:
-        counts[_DTYPES.get(tensor["dtype"], tensor["dtype"])] += math.prod(tensor["shape"])
+            if (header_bytes := int.from_bytes(start, "little")) > _MAX_HEADER_BYTES:
+                raise ValueError
+            tensors = json.loads(file.read(header_bytes))
+            tensors.pop("__metadata__", None)
+            for key, tensor in tensors.items():
+                if 8 + header_bytes + tensor["data_offsets"][1] > files.size(name):
+                    raise ValueError
+                parts = (part for part, pattern in _PARTS.items() if pattern.search(key))
+                for group in ("all", _DTYPES.get(tensor["dtype"], "other"), *parts):
+                    counts[group] += math.prod(tensor["shape"])
+        except (ValueError, LookupError, AttributeError, TypeError):
+            raise damaged(files.where(name)) from None
     return counts

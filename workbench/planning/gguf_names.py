@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from workbench.types.errors import InputError, LaunchError
 
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(?:gguf|safetensors|bin)$)", re.IGNORECASE)
 _QUANTISATION = r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?16|FP?32|MXFP4\w*)"
 _USUAL = "Q4_K_M"
 
@@ -25,8 +25,10 @@ def quantisation(name: str) -> str | None:
 
 
 def shards(name: str, present: list[str]) -> list[str]:
-    """All parts of the model that `name` is a part of, in order."""
+    """All parts of the model that `name` is a part of, in order. Other formats are split the same way."""
     shard = _SHARD.search(name)
+    if shard and not int(shard[1]):  # a few are counted from 0, and end where they like
+        shard = None
     parts = [_SHARD.sub(rf"-{n:05}-of-\2", name) for n in range(1, int(shard[2]) + 1)] if shard else [name]
     if missing := [part for part in parts if part not in present]:
         raise LaunchError(f"{missing[0]} is missing.", "A split model needs all its shards in one folder.")
@@ -36,6 +38,14 @@ def shards(name: str, present: list[str]) -> list[str]:
 def _is_companion(name: str) -> bool:
     """A vision projector, or calibration data."""
     return "mmproj" in stem(name).lower() or ("imatrix" in stem(name).lower() and not quantisation(name))
+
+
+def sizes_by_quantisation(sizes: dict[str, int]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for name, size in sizes.items():
+        if is_gguf(name) and not _is_companion(name) and (tag := quantisation(name)):
+            found[tag] = found.get(tag, 0) + size
+    return found
 
 
 def choose(names: list[str], wanted: str | None, where: str) -> list[str]:

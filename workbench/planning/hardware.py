@@ -1,20 +1,19 @@
 """What this machine has free right now."""
 
 import json
-import math
 import os
 import platform
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from workbench.engines.diagnosis import diagnose
+from workbench.planning import limits
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Device, Hardware
 
-_CGROUP = Path("/sys/fs/cgroup")
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, WSL
 
 # Only an engine's own library knows which devices its build can use, and the kernel must not import it.
@@ -65,15 +64,16 @@ def detect(engine: str, python: str, *, cpu_only: bool = False) -> Hardware:
     cpu = Device("cpu", _free_memory())
     has_vulkan = engine == "llama.cpp" and Path("/dev/dri").exists()
     should_probe = not cpu_only and (is_apple_silicon() or has_gpu_driver() or has_vulkan)
-    return Hardware(cpu, _num_cores(), probe_accelerators(engine, python, cpu) if should_probe else ())
+    accelerators = probe_accelerators(engine, python, cpu) if should_probe else ()
+    return Hardware(cpu, _num_cores(), accelerators, packs_weights=platform.machine() == "x86_64")
 
 
 def probe_accelerators(engine: str, python: str, cpu: Device) -> tuple[Device, ...]:
     code = {"llama.cpp": _LLAMA_CPP_PROBE, "mlx": _MLX_PROBE}.get(engine, _TORCH_PROBE)
     probe = subprocess.run([python, "-P", "-c", code], capture_output=True, text=True, check=False)
     if probe.returncode:
-        last_line = probe.stderr.strip().rpartition("\n")[2]
-        raise LaunchError(f"{engine} cannot list the GPUs ({last_line}).", "Repair it, or use --device cpu.")
+        event, lines = f"{engine} cannot list the GPUs", probe.stderr.splitlines()
+        raise diagnose(LaunchError, event, lines, engine, "Repair it, or use --device cpu.")
     return tuple(
         Device(name, min(free, cpu.free_bytes) if name == "mps" else free, *more)
         for name, free, *more in json.loads(probe.stdout.splitlines()[-1])
@@ -81,18 +81,11 @@ def probe_accelerators(engine: str, python: str, cpu: Device) -> tuple[Device, .
 
 
 def _free_memory() -> int:
-    free: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # no container, or no limit
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
-    return free
+    return min([psutil.virtual_memory().available, *limits.memory_left()])
 
 
 def _num_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return min([cores, *limits.cores()])

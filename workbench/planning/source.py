@@ -1,32 +1,30 @@
-"""What a user names as a model, as files on this machine."""
+"""What a user names as a model, and where its files are."""
 
-import hashlib
 import os
 import re
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
-from workbench.planning import gguf_names, hub
-from workbench.planning.facts import select_files
-from workbench.types.errors import InputError
-from workbench.types.plan import Checkpoint
-from workbench.types.records import Progress
+from workbench.planning import gguf_names
+from workbench.planning.environments import is_importable
+from workbench.planning.files import Files, select_files, weight_files
+from workbench.planning.repositories.base import Hub, IsUsable, Repository, sizes_of
+from workbench.types.errors import InputError, LaunchError, WorkbenchError
+from workbench.types.options import HubName
 
 _HUB_ID = re.compile(
-    r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/)?(\w[\w.-]*(?:/\w[\w.-]*)?)"
-    r"(?:/tree/main|:([\w./-]+)|/(?:blob|resolve)/main/([^?]+\.gguf)(?:\?.*)?)?/?"
+    r"(?:(?:https?://)?(?:huggingface\.co|hf\.co|(?P<modelscope>(?:www\.)?modelscope\.cn/models))/)?"
+    r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)"
+    r"(?::(?P<tag>[\w./-]+)"
+    r"|/(?:tree|blob|resolve)/(?P<revision>[\w.%-]+)(?:/(?P<file>[^?]+\.gguf)|/[\w.-]+\.\w+)?)?"
+    r"/?(?:\?.*)?"
 )
 
 
 def normalise(source: object) -> str:
     """An absolute path or a Hub id. After a colon, a folder or an id may name one of its GGUF models."""
     if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            f"A model's source is a Hub id, a folder or a GGUF file, not a {type(source).__name__}.",
-            "Save a model object and its tokenizer with save_pretrained(), and launch that folder.",
-        )
+        raise _refuse_object(source)
     text = str(os.fspath(source)).strip()
     expanded = os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     place, wanted = _split(expanded)
@@ -36,13 +34,38 @@ def normalise(source: object) -> str:
     if Path(expanded).is_file():
         raise InputError(f"{text} is no .gguf file.", "Give the folder that holds the model's config.json.")
     match = _HUB_ID.fullmatch(text) if isinstance(source, str) else None
-    if match and not gguf_names.is_gguf(match[1]):
-        return ":".join(map(unquote, filter(None, match.groups())))
+    if match and not gguf_names.is_gguf(match["id"]):
+        return ":".join(map(unquote, filter(None, match.group("id", "tag", "file"))))
     if gguf_names.is_gguf(text):
         raise InputError(f"There is no file {text}.", "For one on the Hub, write REPOSITORY:FILE.")
     raise InputError(
         f"{text!r} is neither a folder nor a Hub id.",
         "A Hub id looks like HuggingFaceTB/SmolLM2-360M-Instruct.",
+    )
+
+
+def pasted_options(source: object) -> dict[str, str]:
+    """The revision and the hub that an address names."""
+    match = _HUB_ID.fullmatch(source.strip()) if isinstance(source, str) else None
+    if match is None or is_local(normalise(source)):
+        return {}
+    revision = None if match["revision"] == "main" else match["revision"]
+    return ({"revision": unquote(revision)} if revision else {}) | (
+        {"hub": "modelscope"} if match["modelscope"] else {}
+    )
+
+
+def _refuse_object(source: object) -> InputError:
+    parameters = source.named_parameters() if hasattr(source, "named_parameters") else ()
+    if empty := [name for name, tensor in parameters if tensor.is_meta]:
+        return InputError(
+            f"{len(empty)} of this model's tensors are on the meta device, and hold no values: "
+            f"{', '.join(empty[:3])}{', …' * (len(empty) > 3)}",
+            "Launch the folder or the Hub id that it came from.",
+        )
+    return InputError(
+        f"A model's source is a Hub id, a folder or a GGUF file, not a {type(source).__name__}.",
+        "Save a model object and its tokenizer with save_pretrained(), and launch that folder.",
     )
 
 
@@ -55,31 +78,68 @@ def names_gguf(source: str) -> bool:
     return gguf_names.is_gguf(source) or _split(source)[1] is not None
 
 
-def fetch(
-    source: str,
-    on_progress: Callable[[Progress], None],
-    *,
-    prefer_gguf: bool = False,
-    with_code: bool = False,
-) -> Checkpoint:
-    place, wanted = _split(source)
-    select = partial(select_files, wanted=wanted, where=place, prefer_gguf=prefer_gguf, with_code=with_code)
-    if not Path(place).is_absolute():
-        folder, names = hub.download(place, select, on_progress)
-    elif Path(place).is_file():
-        if wanted:
-            raise InputError(f"{place} is one model already.", f"Leave out :{wanted}, or give the folder.")
-        folder = Path(place).parent
-        names = gguf_names.shards(Path(place).name, [path.name for path in folder.iterdir()])
-    else:
-        folder = Path(place)
-        paths = (*folder.iterdir(), *folder.glob("*/*.gguf"))
-        names = select([str(path.relative_to(folder)) for path in paths if path.is_file()])
-    stats = [(folder / name).stat() for name in names]
-    stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in zip(names, stats, strict=True)]
-    is_gguf = any(map(gguf_names.is_gguf, names))
-    path = folder / names[0] if is_gguf else folder
-    return Checkpoint(source, str(path), hashlib.sha256(repr(stamps).encode()).hexdigest(), is_gguf)
+def is_local(source: str) -> bool:
+    return Path(source).is_absolute()
+
+
+def find_hub(name: HubName) -> Hub:
+    """A client is imported only when it is needed."""
+    if name == "huggingface":
+        from workbench.planning.repositories.huggingface import HuggingFace
+
+        return HuggingFace()
+    if not is_importable("modelscope_hub"):
+        raise LaunchError("ModelScope's client is not installed.", "Run: %llm install modelscope")
+    from workbench.planning.repositories.modelscope import ModelScope
+
+    return ModelScope()
+
+
+def open_repository(place: str, hub: HubName, revision: str | None, is_usable: IsUsable) -> Repository:
+    if not is_local(place):
+        return find_hub(hub).open(place, revision, is_usable)
+    folder = Path(place).parent if Path(place).is_file() else Path(place)
+    deeper = folder.glob("*/*.gguf") if Path(place).is_dir() else ()
+    return Repository(place, folder, sizes_of(folder, (*folder.iterdir(), *deeper)))
+
+
+class Source:
+    """One look at a repository. It may hold a model in two formats."""
+
+    def __init__(
+        self,
+        source: str,
+        hub: HubName = "huggingface",
+        revision: str | None = None,
+        *,
+        with_code: bool = False,
+    ) -> None:
+        self._source, self._with_code = source, with_code
+        self._place, self._wanted = _split(source)
+        if self._wanted and Path(self._place).is_file():
+            raise InputError(
+                f"{self._place} is one model already.", f"Leave out :{self._wanted}, or give the folder."
+            )
+        self._repository = open_repository(self._place, hub, revision, self._is_usable)
+
+    def files(self, *, prefer_gguf: bool = False) -> Files:
+        return Files(self._source, self._repository, self._select(list(self._repository.sizes), prefer_gguf))
+
+    def _select(self, names: list[str], prefer_gguf: bool) -> list[str]:
+        if is_local(self._place) and Path(self._place).is_file():
+            return gguf_names.shards(Path(self._place).name, names)
+        return select_files(
+            names, self._wanted, self._place, prefer_gguf=prefer_gguf, with_code=self._with_code
+        )
+
+    def _is_usable(self, names: list[str]) -> bool:
+        try:
+            chosen = self._select(names, prefer_gguf=False)
+        except WorkbenchError:
+            return False
+        return any(map(gguf_names.is_gguf, chosen)) or (
+            "config.json" in chosen and bool(weight_files(chosen))
+        )
 
 
 def _split(source: str) -> tuple[str, str | None]:

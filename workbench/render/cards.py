@@ -1,10 +1,11 @@
 """Small summaries of models and endpoints."""
 
+from collections.abc import Iterable
 from html import escape
 
 from workbench.render.page import Bundle, bundle
 from workbench.types.records import EngineInfo
-from workbench.types.sizes import format_bytes
+from workbench.types.units import format_bytes
 
 
 def card(
@@ -17,7 +18,7 @@ def card(
     html = (
         f'<div class="wb-card"><div class="wb-head"><b>{escape(title)}</b>{badge(status)}</div>'
         + (f'<div class="wb-facts">{"".join(map(_fact, facts, facts.values()))}</div>' if facts else "")
-        + "".join(f'<div class="wb-note">{escape(note)}</div>' for note in notes)
+        + notes_html(notes)
         + (f'<div class="wb-snippet">{escape(code)}</div>' if code else "")
         + "</div>"
     )
@@ -32,6 +33,10 @@ def table(header: list[str], rows: list[list[str]]) -> Bundle:
     return bundle(
         text, f'<table class="wb-table"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>', "card"
     )
+
+
+def notes_html(notes: Iterable[str]) -> str:
+    return "".join(f'<div class="wb-note">{escape(note)}</div>' for note in notes)
 
 
 def badge(status: str) -> str:

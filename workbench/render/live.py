@@ -12,6 +12,10 @@ class LiveOutput:
         self._id = uuid4().hex
         self._shown: Bundle | None = None
 
+    @property
+    def is_shown(self) -> bool:
+        return self._shown is not None
+
     def show(self, content: Bundle) -> None:
         from IPython.display import display
 

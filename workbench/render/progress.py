@@ -2,13 +2,15 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from workbench.render.cards import notes_html
 from workbench.render.live import LiveOutput
 from workbench.render.page import Bundle, bundle, in_notebook, printable
 from workbench.types.records import Progress
-from workbench.types.sizes import format_bytes
+from workbench.types.units import format_bytes
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -23,6 +25,13 @@ class ProgressBar:
         self._terminal_bar: tqdm[Any] | None = None
         self._stage = ""
         self._drawn_at = 0.0
+        self._notes: Sequence[str] = ()
+
+    def tell(self, notes: Sequence[str]) -> None:
+        """What the plan warns of, before any time is spent on it."""
+        self._notes = notes
+        for note in () if self._output else notes:
+            print(printable(f"{self._title}: {note}"), file=sys.stderr)
 
     def show(self, progress: Progress) -> None:
         is_new_stage = progress.stage != self._stage
@@ -71,6 +80,6 @@ class ProgressBar:
             f'<div class="wb-card"><div class="wb-head"><b>{escape(self._title)}</b>'
             f'<span class="wb-muted">{stage}…</span>'
             f'<span class="wb-muted wb-end">{amount}</span></div>'
-            f'<progress {value} aria-label="{stage}"></progress>{detail}</div>'
+            f'<progress {value} aria-label="{stage}"></progress>{detail}{notes_html(self._notes)}</div>'
         )
         return bundle(f"{self._title}: {progress.stage} {amount}", html, "card")

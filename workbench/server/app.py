@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -96,7 +97,7 @@ def _describe(deployment: Deployment) -> Json:
 
 
 async def _list_models() -> dict[str, Any]:
-    return {"object": "list", "data": [_describe(d) for d in running.deployments() if d.status == "ready"]}
+    return {"object": "list", "data": [_describe(d) for d in running.deployments() if d.takes_requests]}
 
 
 async def _get_model(name: str) -> dict[str, Any]:
@@ -105,8 +106,17 @@ async def _get_model(name: str) -> dict[str, Any]:
 
 async def _health() -> Response:
     """It needs no key, so it gives counts and no names."""
-    statuses = [deployment.status for deployment in running.deployments()]
-    counts = {status: statuses.count(status) for status in ("ready", "loading", "failed")}
-    is_down = counts["failed"] and not counts["ready"]
-    status = "failed" if is_down else "degraded" if counts["failed"] else "ok"
+    states = Counter("idle" if (state := d.state) == "waking" else state for d in running.deployments())
+    counts = {state: states[state] for state in ("ready", "idle", "loading", "restarting", "failed")}
+    is_ailing = counts["failed"] or counts["restarting"]
+    is_down = is_ailing and not (counts["ready"] or counts["idle"])
+    status = (
+        "ok"
+        if not is_ailing
+        else "degraded"
+        if not is_down
+        else "restarting"
+        if counts["restarting"]
+        else "failed"
+    )
     return JSONResponse({"status": status, "models": counts}, 503 if is_down else 200)

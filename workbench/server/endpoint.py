@@ -79,7 +79,7 @@ class Endpoint:
     def _repr_mimebundle_(self, **_: object) -> Bundle:
         if self._status == "stopped":
             return cards.card(self.url, self._status, {}, [])
-        names = [deployment.name for deployment in running.deployments() if deployment.status == "ready"]
+        names = [deployment.name for deployment in running.deployments() if deployment.takes_requests]
         facts = {"Models": ", ".join(names) or "none yet", "Key": self._key_place}
         notes = [] if listener.is_loopback(self._host) else [f"It listens on {self._host}, over plain HTTP."]
         example = json.dumps(names[-1] if names else "NAME")

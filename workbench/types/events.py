@@ -56,3 +56,11 @@ class Failed(Struct, frozen=True, tag=True):
 
 
 Event = Accepted | Delta | Finished | Failed
+
+
+def tokens_per_second(deltas: list[Delta], usage: Usage) -> float | None:
+    """The speed after the first token, which also pays for the prompt."""
+    num_tokens = usage.completion_tokens
+    seconds = deltas[-1].elapsed_s - deltas[0].elapsed_s if deltas else 0
+    num_later = num_tokens - (len(deltas[0].tokens) or 1) if deltas and num_tokens else 0
+    return num_later / seconds if num_later > 0 and seconds > 0 else None

@@ -16,6 +16,8 @@ TokenId = Annotated[int, Meta(ge=0, le=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Word = Annotated[str, Meta(min_length=1)]
 DType = Literal["float32", "bfloat16", "float16"]
+HubName = Literal["huggingface", "modelscope"]
+_FOR_ANY_ENGINE = ("name", "engine", "revision", "hub", "force", "keep", "idle")
 _COUNT = "a whole number of at least 1"
 
 
@@ -129,11 +131,23 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
     engine_arg: Annotated[
         Word | list[Word] | None, about("Passed to the server's command line", "a text or a list of texts")
     ] = None
+    revision: Annotated[Word | None, about("A branch, tag or commit of the repository", "a text")] = None
+    hub: Annotated[HubName, about("Where an id is looked up", "huggingface or modelscope")] = "huggingface"
+    adapter: Annotated[Word | None, about("A PEFT LoRA: a folder or an id", "a path or an id")] = None
+    trust_remote_code: Annotated[
+        bool, about("Run the Python code that comes with the model", "True or False")
+    ] = False
+    force: Annotated[bool, about("Launch what the plan refuses", "True or False")] = False
+    keep: Annotated[bool, about("Let the model outlive a restart of the kernel", "True or False")] = False
+    idle: Annotated[
+        Word | Annotated[float, Meta(gt=0, le=1e9)] | None,
+        about("Unload the model when unused for this long, such as 10m", "a duration such as '10m'"),
+    ] = None
 
     @property
     def given(self) -> dict[str, Any]:
         """The options that ask something of the engine."""
-        return {name: value for name, value in changed(self).items() if name not in ("name", "engine")}
+        return {name: value for name, value in changed(self).items() if name not in _FOR_ANY_ENGINE}
 
 
 class ServeOptions(Struct, frozen=True, kw_only=True):
@@ -153,6 +167,14 @@ class AttachOptions(Struct, frozen=True, kw_only=True):
     name: Annotated[
         Word | None, about("What to call it here; by default that name's last part", "a text")
     ] = None
+    force: Annotated[bool, about("Attach even if it repeats one token", "True or False")] = False
+
+
+class CacheOptions(Struct, frozen=True, kw_only=True):
+    """What to do with downloaded models."""
+
+    remove: Annotated[Word | None, about("Delete the model with this id", "a text")] = None
+    hub: Annotated[HubName | None, about("Only this hub's models", "huggingface or modelscope")] = None
 
 
 Options = TypeVar("Options", bound=Struct)

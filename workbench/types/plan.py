@@ -1,5 +1,9 @@
 """A launch as data: the machine, the checkpoint, and what was decided."""
 
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
 from msgspec import Struct
 
 from workbench.types.options import DType, LaunchOptions
@@ -19,13 +23,29 @@ class Hardware(Struct, frozen=True):
     cpu: Device
     num_cores: int
     accelerators: tuple[Device, ...] = ()
+    packs_weights: bool = False  # torch has kernels for 16-bit weights on this CPU
 
 
 class Checkpoint(Struct, frozen=True):
     source: str  # a Hub id or an absolute path, perhaps with a quantisation after a colon
     path: str  # a folder, or the first shard of a GGUF file
-    fingerprint: str  # changes when one of its files does
+    fingerprint: str  # changes when one of its files does; empty until they are downloaded
     is_gguf: bool = False
+    files: tuple[str, ...] = ()
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(Path(file).name in ("tokenizer.json", "tokenizer.model") for file in self.files)
+
+
+def fingerprint(files: Iterable[str]) -> str:
+    """Empty if one of them is missing."""
+    try:
+        stats = {file: Path(file).stat() for file in files}
+    except FileNotFoundError:
+        return ""
+    stamps = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -41,6 +61,12 @@ class Facts(Struct, frozen=True, kw_only=True):
     stored_bytes: int = 0
     quantization: str | None = None  # as stored: Q4_K_M, awq, MLX 4bit
     is_greedy: bool = False  # by its generation config
+    embedding_parameters: int = 0  # these three are parts of num_parameters
+    head_parameters: int = 0  # none, if the output layer is tied to the embedding
+    expert_parameters: int = 0
+    model_type: str | None = None
+    architectures: tuple[str, ...] = ()
+    has_own_code: bool = False
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -56,6 +82,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     kv_tokens: int = 0
     weights_bytes: int = 0
     kv_bytes: int = 0
+    loading_bytes: int = 0  # what the weights take until they are packed
+    runtime_bytes: int = 0  # the libraries, and a step's activations
     max_batch: int = 0
     max_step_tokens: int = 0
     max_queue: int = MAX_QUEUE
@@ -68,6 +96,19 @@ class Plan(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()  # all that it runs on; the sizes above are their sum
     python: str | None = None  # a server's interpreter
     is_greedy: bool = False
+    num_parameters: int = 0
+    version: str | None = None  # the engine's
+    adapter: Checkpoint | None = None
+    fallback: "Plan | None" = None  # in a wider dtype, for when this one overflows
+
+    @property
+    def source(self) -> str:
+        return "+".join(part.source for part in (self.checkpoint, self.adapter) if part)
+
+    @property
+    def memory_bytes(self) -> int:
+        """Once loaded, with a full KV cache."""
+        return self.weights_bytes + self.kv_bytes + self.runtime_bytes
 
 
 class Address(Struct, frozen=True):
@@ -88,3 +129,5 @@ class Remote(Struct, frozen=True):
     model: str
     kind: str  # names its dialect
     context: int | None
+    version: str | None = None
+    force: bool = False  # one token repeated passes the self-test

@@ -4,11 +4,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from workbench.types.errors import Failure
 from workbench.types.options import Sampling
 
 Capability = Literal["chat", "steps", "kv_map"]
 Phase = Literal["queued", "prefill", "decode", "preempted", "sent", "done"]  # sent: to a server, no token yet
 BlockState = Literal["free", "idle", "owned", "shared"]
+State = Literal["loading", "ready", "idle", "waking", "restarting", "failed", "stopped"]
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -30,6 +32,16 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     linear: str = "plain"  # or packed-float16, or packed-float32
     layers: str = "library"  # or lean
     notes: tuple[str, ...] = ()
+    tokens_per_s: float | None = None  # for one request, in the self-test
+
+
+class Condition(Struct, frozen=True):
+    """How a model is right now. `info` is of its latest load."""
+
+    state: State = "loading"
+    pid: int | None = None
+    info: EngineInfo | None = None
+    problem: Failure | None = None
 
 
 class Progress(Struct, frozen=True):
@@ -103,3 +115,4 @@ class Report(Struct, kw_only=True, omit_defaults=True):
     blocks: dict[int, Block] = {}
     log: list[str] = []
     progress: Progress | None = None
+    condition: Condition | None = None

@@ -128,7 +128,7 @@ class Panel(anywidget.AnyWidget):
         deployment = self._deployment
         state = self._build() | {
             "model": deployment.name,
-            "status": deployment.status,
+            "status": deployment.state,
             "models": sorted({deployment.name, *(other.name for other in running.deployments())}),
             "problem": self._problem or deployment.problem or "",
             "acknowledged": list(self._acknowledged),

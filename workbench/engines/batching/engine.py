@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import threading
 import time
 import traceback
@@ -15,6 +16,7 @@ from workbench.engines.batching.intake import make_sequence
 from workbench.engines.batching.job import Job
 from workbench.engines.batching.runner import Runner
 from workbench.engines.batching.stepper import Stepper
+from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.text.tokenizer import Tokenizer
@@ -23,7 +25,6 @@ from workbench.types.errors import (
     Failure,
     LaunchError,
     WorkbenchError,
-    innermost,
 )
 from workbench.types.events import Accepted, Failed
 from workbench.types.plan import Plan
@@ -57,6 +58,10 @@ class BatchingEngine:
             self._submissions.put((request, stream, time.time()))
         return stream
 
+    def log_stacks(self) -> None:
+        if frame := sys._current_frames().get(self._thread.ident or 0):
+            self._telemetry.log("".join(traceback.format_stack(frame)))
+
     def close(self) -> None:
         self._shut(STOPPED)
         if self.loaded.done():  # a load cannot be interrupted; its thread drops the model when it ends
@@ -85,7 +90,7 @@ class BatchingEngine:
         kind, what = (
             (EngineError, "The engine crashed") if self.loaded.done() else (LaunchError, "Loading failed")
         )
-        return Failure.of(kind(f"{what} ({innermost(error)}).", "%llm logs has the details."))
+        return Failure.of(diagnose(kind, what, error, self._plan.engine))
 
     def _serve(self, runner: Runner) -> None:
         stepper = Stepper(runner, self._plan, self._telemetry)
@@ -131,7 +136,8 @@ class BatchingEngine:
                 stream.put(Failed(Failure.of(error)))
             except Exception as error:
                 self._telemetry.log(traceback.format_exc())
-                stream.put(Failed(Failure.of(EngineError(f"Tokenising failed ({innermost(error)})."))))
+                problem = diagnose(EngineError, "Tokenising failed", error, self._plan.engine)
+                stream.put(Failed(Failure.of(problem)))
             else:
                 stream.put(Accepted(sequence.num_prompt_tokens))
                 self._commands.put(Job(request, sequence, tokenizer, stream, submitted))

@@ -55,7 +55,7 @@ class Runner(Protocol):
     """A length past which the model encodes every position differently, so that earlier KV is void."""
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        """Each chunk's new tokens, or why that one alone failed. Raising fails the whole step."""
+        """Each chunk's new tokens, or why that one alone failed. If it raises, each starts anew alone."""
 
     def close(self) -> None:
         """Free the weights and the KV memory."""

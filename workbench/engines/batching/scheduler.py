@@ -48,6 +48,12 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
+    def preempt(self, sequence: Sequence, *, reusable: bool = True) -> None:
+        self.remove(sequence, reusable=reusable)
+        sequence.num_computed_tokens = 0
+        sequence.num_preemptions += 1
+        insort(self.waiting, sequence, key=_RANK)
+
     def plan(self) -> Step:
         step = Step(self._max_step_tokens)
         self._make_way_for_priority(step)
@@ -108,9 +114,5 @@ class Scheduler:
         step.budget -= end - start
 
     def _preempt_last(self, step: Step) -> None:
-        sequence = self.running.pop()
-        self._cache.release(sequence)
-        sequence.num_computed_tokens = 0
-        sequence.num_preemptions += 1
-        insort(self.waiting, sequence, key=_RANK)
-        step.preempted.append(sequence)
+        step.preempted.append(self.running[-1])
+        self.preempt(self.running[-1])

@@ -2,13 +2,15 @@
 
 import time
 import traceback
+from itertools import groupby
 from uuid import uuid4
 
 from workbench.engines.batching.job import Job
 from workbench.engines.batching.runner import Chunk, Outcome, Runner
 from workbench.engines.batching.scheduler import Scheduler
+from workbench.engines.diagnosis import diagnose, is_fatal
 from workbench.engines.telemetry import Telemetry
-from workbench.types.errors import EngineError, Failure, innermost
+from workbench.types.errors import EngineError, Failure
 from workbench.types.events import Delta, FinishReason
 from workbench.types.plan import Plan
 from workbench.types.records import Report, StepRecord
@@ -19,6 +21,7 @@ class Stepper:
 
     def __init__(self, runner: Runner, plan: Plan, telemetry: Telemetry) -> None:
         self._engine_id = uuid4().hex[:8]
+        self._engine_name = plan.engine
         self._runner = runner
         self._telemetry = telemetry
         self._scheduler = Scheduler(
@@ -29,6 +32,7 @@ class Stepper:
         )
         self._jobs: dict[str, Job] = {}
         self._changed: dict[str, Job] = {}
+        self._suspects: set[str] = set()  # they were in a forward pass that raised, and now get their own
         self._num_steps = 0
 
     @property
@@ -58,7 +62,10 @@ class Stepper:
         decode_tokens = sum(chunk.is_decode for chunk in step.chunks)
         used_blocks = self._runner.cache.pool.num_used
         outcomes = self._run(step.chunks)
-        generated = sum(self._record(*pair) for pair in zip(step.chunks, outcomes, strict=True))
+        generated = sum(self._record(*pair) for pair in zip(step.chunks, outcomes, strict=False))
+        for chunk in step.chunks[len(outcomes) :]:
+            self._scheduler.preempt(chunk.sequence, reusable=False)
+            self._touch(chunk.sequence.id).phase = "preempted"
         self._num_steps += 1
         self._publish(
             StepRecord(
@@ -77,19 +84,38 @@ class Stepper:
         )
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
-        try:
-            return self._runner.run(chunks)
-        except Exception as error:  # such as a GPU out of memory: the next step may well work
-            self._telemetry.log(traceback.format_exc())
-            problem = EngineError(f"The model failed ({innermost(error)}).", "%llm logs has the details.")
-            return [Failure.of(problem)] * len(chunks)
+        """Outcomes for the leading chunks. After an exception the rest must start anew: their KV is in an
+        unknown state, or builds on blocks that this step was to fill."""
+        outcomes: list[Outcome] = []
+        for _, grouped in groupby(chunks, lambda chunk: chunk.sequence.id in self._suspects and chunk):
+            group = list(grouped)
+            try:
+                outcomes += self._runner.run(group)
+            except Exception as error:
+                if is_fatal(error):
+                    raise
+                failure = self._explain("The model failed", error)
+                if len(group) > 1:
+                    self._suspects |= {chunk.sequence.id for chunk in group}
+                    return outcomes
+                self._suspects.clear()  # the culprit is found
+                return [*outcomes, failure]
+        return outcomes
+
+    def _explain(self, event: str, error: Exception) -> Failure:
+        self._telemetry.log(traceback.format_exc())
+        return Failure.of(diagnose(EngineError, event, error, self._engine_name))
 
     def _record(self, chunk: Chunk, outcome: Outcome) -> int:
         job = self._touch(chunk.sequence.id)
         if isinstance(outcome, Failure):
             self._end(job, outcome)
             return 0
-        token_ids, reason = job.take(outcome)
+        try:
+            token_ids, reason = job.take(outcome)
+        except Exception as error:
+            self._end(job, self._explain("Decoding failed", error))
+            return 0
         self._scheduler.record(chunk, token_ids)
         if reason:
             self._end(job, reason)
@@ -99,6 +125,7 @@ class Stepper:
         self._touch(job.sequence.id).end(ending)
         self._scheduler.remove(job.sequence, reusable=not isinstance(ending, Failure))
         del self._jobs[job.sequence.id]
+        self._suspects.discard(job.sequence.id)
 
     def _touch(self, request_id: str) -> Job:
         job = self._changed[request_id] = self._jobs[request_id]

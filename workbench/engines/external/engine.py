@@ -95,6 +95,9 @@ class ExternalEngine:
                 self._loop.call_soon_threadsafe(self._start, request.id, relay)
         return stream
 
+    def log_stacks(self) -> None:
+        pass  # another's program has no common way to tell
+
     def close(self) -> None:
         self._streams.close(STOPPED)
         self._server.stop()
@@ -163,7 +166,7 @@ class ExternalEngine:
             await asyncio.sleep(_METRICS_INTERVAL_S)
 
     async def _can_chat(self) -> bool:
-        """No server lists this. Any other trouble is left for the trial generation to report."""
+        """No server lists this. Any other trouble is left for the self-test to report."""
         body = {"model": self._remote.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         with suppress(httpx.HTTPError):
             response = await self._http.streams.post("chat/completions", json=body)

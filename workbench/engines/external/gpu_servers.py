@@ -10,16 +10,17 @@ from typing import ClassVar
 
 from workbench.engines.external.arguments import has_flag
 from workbench.engines.external.recipe import ServerEngine, ServerLaunch
-from workbench.types.plan import Plan
+from workbench.types.plan import Checkpoint, Plan
 
 _OPTIONS = (
     *("device", "dtype", "quantize", "context", "memory", "kv_tokens"),
-    *("max_batch", "max_step_tokens", "prefix_cache", "tensor_parallel"),
+    *("max_batch", "max_step_tokens", "prefix_cache", "tensor_parallel", "trust_remote_code"),
 )
 _MORE_GPUS = (
     *("--pipeline-parallel-size", "--data-parallel-size", "--tensor-parallel-size", "-pp", "-dp", "-tp"),
     *("--pp-size", "--dp-size", "--tp-size"),
 )
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -48,10 +49,22 @@ def _environment(plan: Plan) -> dict[str, str]:
     return environment
 
 
+def _lora_flags(name: str, adapter: Checkpoint) -> dict[str, object]:
+    config = json.loads(Path(adapter.path, "adapter_config.json").read_bytes())
+    rank = max([config.get("r") or 1, *(config.get("rank_pattern") or {}).values()])
+    return {
+        "--served-model-name": f"base-of-{name}",
+        "--enable-lora": True,
+        "--lora-modules": json.dumps({"name": name, "path": adapter.path}),
+        "--max-lora-rank": next((size for size in _LORA_RANKS if size >= rank), _LORA_RANKS[-1]),
+        "--tokenizer": adapter.path if adapter.has_tokenizer else None,
+    }
+
+
 class Vllm(ServerEngine):
     module = "vllm"
     requirements = ("vllm>=0.32",)
-    options = _OPTIONS
+    options = (*_OPTIONS, "adapter")
     stages: ClassVar[Mapping[str, str]] = {
         r"Resolved architecture": "Starting vLLM's engine",
         r"Starting to load model|Loading \w+ checkpoint shards": "Loading weights",
@@ -74,11 +87,14 @@ class Vllm(ServerEngine):
             "--max-num-batched-tokens": asked.max_step_tokens,
             "--tensor-parallel-size": asked.tensor_parallel,
             "--no-enable-prefix-caching": not plan.prefix_cache,
+            "--trust-remote-code": asked.trust_remote_code,
             "--enable-prompt-tokens-details": True,
             "--disable-uvicorn-access-log": True,
             # It keeps a block for itself, and on a CPU a block has 128 tokens.
             "--kv-cache-memory-bytes": plan.kv_bytes * (plan.kv_tokens + 256) // plan.kv_tokens // num_parts,
         }
+        if plan.adapter:
+            flags |= _lora_flags(launch.name, plan.adapter)
         if plan.device != "cpu":  # it refuses to start unless this share is free, and by default wants all
             smallest = min(device.total_bytes or 0 for device in plan.devices)
             flags["--gpu-memory-utilization"] = _share(
@@ -132,6 +148,7 @@ class Sglang(ServerEngine):
             "--chunked-prefill-size": asked.max_step_tokens,
             "--tp-size": asked.tensor_parallel,
             "--disable-radix-cache": not plan.prefix_cache,
+            "--trust-remote-code": asked.trust_remote_code,
             "--enable-metrics": True,
             "--enable-cache-report": True,
             "--log-level-http": "warning",

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import socket
 import tempfile
 import threading
@@ -11,18 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from workbench.engines.child import Child, our_module
+from workbench.engines.diagnosis import diagnose
 from workbench.engines.external import supervisor
 from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.external.discovery import beside, discover, get
 from workbench.engines.external.recipe import ServerEngine, ServerLaunch
 from workbench.engines.telemetry import Telemetry
-from workbench.types.errors import LaunchError, UnavailableError
+from workbench.types.errors import LaunchError, UnavailableError, WorkbenchError
 from workbench.types.options import Sampling
 from workbench.types.plan import Address, Plan, Remote
 from workbench.types.records import EngineInfo, Progress
 
 _QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_ERROR_LINE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): .+")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -30,7 +31,6 @@ class Managed:
     def __init__(self, recipe: ServerEngine, plan: Plan, telemetry: Telemetry) -> None:
         assert plan.python
         self._recipe, self._plan, self._telemetry = recipe, plan, telemetry
-        self._cause: str | None = None
         self._stopping = threading.Lock()
         arguments = engine_arguments(plan.options.engine_arg)
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -42,7 +42,7 @@ class Managed:
             port=port,
             api_key=f"wb-{secrets.token_urlsafe(32)}",
             folder=tempfile.mkdtemp(prefix="workbench-"),
-            options=plan.options.given,
+            options=plan.options.given | ({"adapter": plan.adapter.path} if plan.adapter else {}),
             _plan=plan,
         )
         socket_file = recipe._socket_name and str(Path(launch.folder, recipe._socket_name))
@@ -63,12 +63,9 @@ class Managed:
     def start(self) -> tuple[Remote, EngineInfo]:
         while not self._is_healthy():
             if self._child.wait(0.3) is not None:
-                ending = self._child.finish()
-                raise LaunchError(
-                    f"{self._plan.engine} {ending} while starting ({self._cause or 'it gave no reason'}).",
-                    "%llm logs has the details.",
-                )
-        self._cause, plan = None, self._plan
+                raise self._explain_end(LaunchError, " while starting")
+        plan = self._plan
+        name = self._launch.name if plan.adapter else None  # the server lists the base model too
         is_planned = bool(plan.devices)
         info = EngineInfo(
             engine=plan.engine,
@@ -80,22 +77,25 @@ class Managed:
             defaults=Sampling(temperature=0.0 if plan.is_greedy else None),
             notes=plan.notes,
         )
-        return discover(self._address, None, first=True), info
+        return discover(self._address, name, first=True), info
 
     def check(self) -> None:
         if self._child.wait(0) is not None:
-            ending = self._child.finish()
-            raise UnavailableError(
-                f"{self._plan.engine} {ending}{f' ({self._cause})' if self._cause else ''}.",
-                "See %llm logs, then launch it again.",
-            )
+            raise self._explain_end(UnavailableError)
 
     def stop(self) -> None:
         with self._stopping:
-            self._child.terminate()
+            self._child.send(signal.SIGTERM)
             self._child.wait(supervisor.GRACE_S + 2)
             self._child.finish()
             shutil.rmtree(self._launch.folder, ignore_errors=True)  # in case the supervisor was killed
+
+    def _explain_end(self, kind: type[WorkbenchError], when: str = "") -> WorkbenchError:
+        event = f"{self._plan.engine} {self._child.finish()}{when}"
+        return diagnose(kind, event, list(map(self._clean, self._child.last_words())), self._plan.engine)
+
+    def _clean(self, line: str) -> str:
+        return _COLOUR.sub("", line).replace(self._launch.api_key, "[key]")
 
     def _is_healthy(self) -> bool:
         with suppress(UnavailableError):
@@ -103,11 +103,7 @@ class Managed:
         return False
 
     def _log(self, line: str) -> None:
-        line = _COLOUR.sub("", line).replace(self._launch.api_key, "[key]")
-        self._telemetry.log(line)
-        # The first error is the cause: later ones tell of processes that gave up because of it.
-        if not self._cause and "WARNING" not in line and (error := _ERROR_LINE.search(line)):
-            self._cause = error[0].rstrip(". ")
+        self._telemetry.log(line := self._clean(line))
         for pattern, stage in self._recipe.stages.items():
             if re.search(pattern, line):
                 done, total = bar.groups() if (bar := re.search(r"\| (\d+)/(\d+) \[", line)) else (0, 0)

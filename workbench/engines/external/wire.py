@@ -1,6 +1,7 @@
 """Our requests in a server's words, and its chunks and errors in ours."""
 
 import json
+import math
 import re
 from typing import Any
 from uuid import uuid4
@@ -14,6 +15,7 @@ from workbench.types.requests import ChatRequest, Message, Request
 
 Json = dict[str, Any]
 _TOO_LONG = re.compile(r"context (length|size|window)|model length|max_tokens must be at least 1, got 0")
+_NOT_FINITE = "The model's log-probabilities are NaN or infinite."
 
 
 def request_body(request: Request, model: str, dialect: Dialect) -> Json:
@@ -97,7 +99,10 @@ class ChunkReader:
         return list(map(self._token, entries))
 
     def _token(self, entry: Json) -> Token:
-        others = sorted(entry.get("top_logprobs") or [], key=lambda other: -other["logprob"])
+        others = entry.get("top_logprobs") or []
+        if not all(item["logprob"] is not None and item["logprob"] < math.inf for item in (entry, *others)):
+            raise errors.NumericsError(_NOT_FINITE)  # JSON has no NaN, so it mostly arrives as null
+        others = sorted(others, key=lambda other: -other["logprob"])
         utf8 = bytes(entry.get("bytes") or entry["token"].encode(errors="replace"))
         alternatives = tuple(map(self._token, others[: self._num_alternatives]))
         return Token(entry.get("id"), utf8, entry["logprob"], alternatives)
@@ -138,6 +143,8 @@ def error_of(status: int, body: str) -> WorkbenchError:
             f"The server wants a key, or another one (HTTP {status}).",
             "Attach it with --api-key-from NAME, the name of a variable that holds the key.",
         )
+    if "Out of range float values are not JSON compliant" in message:
+        return errors.NumericsError(_NOT_FINITE)
     if status in (400, 413, 422):
         return (errors.ContextLengthError if _TOO_LONG.search(message) else InputError)(cause)
     kinds = {429: errors.QueueFullError, 404: errors.UnavailableError, 503: errors.UnavailableError}

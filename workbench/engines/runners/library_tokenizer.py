@@ -35,8 +35,8 @@ class LibraryTokenizer:
         self.adds_leading_space = pieced != whole
 
     @classmethod
-    def load(cls, folder: str, *, vocab_size: int, end_ids: set[int]) -> Self:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    def load(cls, folder: str, *, vocab_size: int, end_ids: set[int], with_code: bool = False) -> Self:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=with_code)
         return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 
     def encode(self, text: str) -> list[int]:

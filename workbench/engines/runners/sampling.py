@@ -5,7 +5,7 @@ from collections import Counter
 
 from workbench.engines.batching.runner import Chunk, Outcome, Sampled
 from workbench.engines.batching.sequence import Sequence
-from workbench.types.errors import EngineError, Failure
+from workbench.types.errors import Failure, NumericsError
 
 LIKELY_TOKENS = 512  # sorting a whole vocabulary is slow on a CPU, and top-p seldom reaches further
 MIN_LOGPROB = -9999  # JSON has no infinity
@@ -37,18 +37,14 @@ def noise_seed(sequence: Sequence) -> int:
     return int.from_bytes(hashlib.sha256(key).digest()[:7], "big")
 
 
-def not_finite(dtype: str | None) -> EngineError:
-    is_narrow = dtype in ("float16", "bfloat16")
-    remedy = "Launch it with --dtype float32." if is_narrow else "Its weights may be damaged."
-    return EngineError(f"The model produced NaN or infinite logits in {dtype}.", remedy)
+def not_finite() -> NumericsError:
+    return NumericsError("The model's logits are NaN or infinite.")
 
 
-def outcomes(chunks: list[Chunk], tokens: list[Sampled | None], dtype: str | None) -> list[Outcome]:
+def outcomes(chunks: list[Chunk], tokens: list[Sampled | None]) -> list[Outcome]:
     """`tokens` has an entry for each chunk that asked for logits; None where they were not finite."""
     sampled = iter(tokens)
     return [
-        ([token] if (token := next(sampled)) else Failure.of(not_finite(dtype)))
-        if chunk.logit_positions
-        else []
+        ([token] if (token := next(sampled)) else Failure.of(not_finite())) if chunk.logit_positions else []
         for chunk in chunks
     ]

@@ -1,12 +1,14 @@
 """The kernel's side of a worker."""
 
 import os
+import signal
 import socket
 import threading
 from concurrent.futures import Future
 
 from workbench.engines.base import STOPPED
 from workbench.engines.child import Child, our_module
+from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker import messages
@@ -57,6 +59,10 @@ class WorkerEngine:
             self._channel.send(messages.Submit(request))
         return stream
 
+    def log_stacks(self) -> None:
+        self._child.send(signal.SIGUSR1)
+        self._child.wait(0.3)
+
     def close(self) -> None:
         self._streams.close(STOPPED)
         self._child.kill()
@@ -75,7 +81,9 @@ class WorkerEngine:
         ending = self._child.finish()
         self._channel.close()
         self._telemetry.abandon()
-        dead = UnavailableError(f"The model's process {ending}.", "See %llm logs, then launch it again.")
+        dead = diagnose(
+            UnavailableError, f"The model's process {ending}", self._child.last_words(), self._plan.engine
+        )
         self._streams.close(Failure.of(dead))
         if self.failure and not self.loaded.done():
             self.loaded.set_exception(self.failure.error())

@@ -1,5 +1,6 @@
 """The worker's entry point: host one engine until the kernel is gone."""
 
+import faulthandler
 import os
 import signal
 import socket
@@ -7,15 +8,13 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
-from functools import partial
 
 from workbench.engines import registry
 from workbench.engines.base import Engine
-from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker import messages
+from workbench.engines.worker.answers import Answers
 from workbench.engines.worker.channel import Channel
-from workbench.types.events import Event, Failed, Finished
 from workbench.types.records import EngineInfo
 
 _POLL_S = 0.25
@@ -27,7 +26,7 @@ class _Host:
             connection, messages.ToWorker
         )
         self._engine: Engine | None = None
-        self._streams: dict[str, EventStream] = {}
+        self._answers = Answers(self._answer)
 
     def serve(self) -> None:
         self._channel.send(messages.Hello(messages.PROTOCOL_VERSION))
@@ -39,17 +38,14 @@ class _Host:
                     self._engine = registry.start_here(plan, telemetry)
                     self._engine.loaded.add_done_callback(self._announce)
                 case messages.Submit(request) if self._engine:
-                    stream = self._streams[request.id] = self._engine.submit(request)
-                    stream.listen(partial(self._relay, request.id))
+                    self._answers.relay(request.id, self._engine.submit(request))
                 case messages.Cancel(request_id):
-                    if cancelled := self._streams.get(request_id):
-                        cancelled.cancel()
+                    self._answers.cancel(request_id)
 
     def watch(self, parent_pid: int) -> None:
         """The socket alone cannot tell that the kernel died: a process that it forked keeps it open."""
         while os.getppid() == parent_pid:
-            if self._engine and self._engine.failure:
-                self._channel.send(messages.Ended(self._engine.failure))
+            self._tell_of_failure()
             time.sleep(_POLL_S)
         _exit()
 
@@ -57,10 +53,13 @@ class _Host:
         if loaded.exception() is None:
             self._channel.send(messages.Loaded(loaded.result()))
 
-    def _relay(self, request_id: str, event: Event) -> None:
-        self._channel.send(messages.Answered(request_id, event))
-        if isinstance(event, Finished | Failed):
-            del self._streams[request_id]
+    def _answer(self, answer: messages.Answered) -> None:
+        self._tell_of_failure()  # first, or a crash would pass for one request's error
+        self._channel.send(answer)
+
+    def _tell_of_failure(self) -> None:
+        if self._engine and self._engine.failure:
+            self._channel.send(messages.Ended(self._engine.failure))
 
 
 def _exit() -> None:
@@ -69,6 +68,7 @@ def _exit() -> None:
 
 
 def main() -> None:
+    faulthandler.register(signal.SIGUSR1)
     parent_pid, descriptor = map(int, sys.argv[1:])
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)

@@ -1,4 +1,7 @@
-"""What a kernel and its worker say to each other."""
+"""What a kernel says to its worker or to a keeper, and what they answer."""
+
+import hashlib
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -8,7 +11,9 @@ from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo, Report
 from workbench.types.requests import Request
 
-PROTOCOL_VERSION = 1
+# A kept model can outlive an upgrade, and a number that is raised by hand would be forgotten.
+_SHAPES = (Path(__file__), *sorted(Path(__file__).parents[2].glob("types/*.py")))
+PROTOCOL_VERSION = int(hashlib.sha256(b"".join(path.read_bytes() for path in _SHAPES)).hexdigest()[:12], 16)
 
 
 class Hello(Struct, tag=True):
@@ -46,5 +51,35 @@ class Reported(Struct, tag=True):
     report: Report
 
 
+class Greeting(Struct, tag=True):
+    """A keeper's first message. Its shape never changes, nor does that of Stop."""
+
+    version: int
+    name: str
+    source: str
+    pid: int
+
+
+class Stop(Struct, tag=True):
+    pass
+
+
+class Follow(Struct, tag=True):
+    """Asks for the telemetry so far, then Kept, then all that happens."""
+
+
+class Hold(Struct, tag=True):
+    """This kernel uses the model, which stays while it does."""
+
+    pid: int
+
+
+class Kept(Struct, tag=True):
+    plan: Plan
+    holders: list[int]
+
+
+ToKeeper = Load | Follow | Hold | Submit | Cancel | Stop
+FromKeeper = Greeting | Kept | Answered | Reported
 ToWorker = Load | Submit | Cancel
 FromWorker = Hello | Loaded | Ended | Answered | Reported

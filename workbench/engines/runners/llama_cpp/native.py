@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.slot_cache import Slots
+from workbench.engines.diagnosis import diagnose
 from workbench.engines.runners.numpy_sampler import Row
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import LaunchError
@@ -93,10 +94,9 @@ class Native:
         settings.main_gpu = -1 if plan.device == "cpu" else int(plan.device.partition(":")[2] or 0)
         if model := lib.llama_model_load_from_file(plan.checkpoint.path.encode(), settings):
             return model
-        is_new = "unknown" in self._cause
-        raise LaunchError(
-            f"llama.cpp cannot load the file ({self._cause}).",
-            "Upgrade it: %llm install llama.cpp --upgrade" if is_new else "Download the file again.",
+        remedy = "Download the file again, or: %llm install llama.cpp --upgrade"
+        raise diagnose(
+            LaunchError, "llama.cpp cannot load the file", [f"error: {self._cause}"], plan.engine, remedy
         )
 
     def _make_context(self, plan: Plan) -> Any:

@@ -54,7 +54,7 @@ class LlamaCppRunner:
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         sampling = [chunk for chunk in chunks if chunk.logit_positions]
-        return outcomes(chunks, list(map(sample, self._native.forward(chunks), sampling)), self.info.dtype)
+        return outcomes(chunks, list(map(sample, self._native.forward(chunks), sampling)))
 
     def close(self) -> None:
         self._native.close()

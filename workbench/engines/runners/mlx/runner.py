@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.runner import Chunk, Outcome
 from workbench.engines.batching.slot_cache import SlotCache
+from workbench.engines.diagnosis import diagnose
 from workbench.engines.runners import rehearsal
 from workbench.engines.runners.info import describe, slot_notes
 from workbench.engines.runners.library_defaults import load_generation_config, read_defaults, read_end_ids
@@ -46,6 +47,7 @@ class MlxRunner:
                 plan.checkpoint.path,
                 vocab_size=model(mx.array([[0]])).shape[-1],
                 end_ids=read_end_ids(generation),
+                with_code=plan.options.trust_remote_code,
             )
             defaults, notes = read_defaults(generation)
             telemetry.advance(Progress("Checking the model"))
@@ -67,7 +69,7 @@ class MlxRunner:
         with mx.stream(self._device):
             rows = map(np.asarray, self._forward(chunks))
             sampling = [chunk for chunk in chunks if chunk.logit_positions]
-            return outcomes(chunks, list(map(sample, rows, sampling)), self.info.dtype)
+            return outcomes(chunks, list(map(sample, rows, sampling)))
 
     def close(self) -> None:
         del self._forward, self.cache
@@ -79,12 +81,12 @@ def _load(plan: Plan, telemetry: Telemetry) -> tuple[Any, dict[str, Any]]:
     try:
         folder = Path(plan.checkpoint.path)
         respelt = _with_older_spellings(load_config(folder))
-        model, config = load_model(folder, lazy=True, model_config=respelt, trust_remote_code=False)
+        model, config = load_model(
+            folder, lazy=True, model_config=respelt, trust_remote_code=plan.options.trust_remote_code
+        )
     except (ValueError, TypeError, LookupError, FileNotFoundError) as error:
-        raise LaunchError(
-            f"mlx-lm cannot load this model ({innermost(error)}).",
-            "Try --engine transformers, or upgrade: %llm install mlx --upgrade",
-        ) from None
+        remedy = "Try --engine transformers, or upgrade: %llm install mlx --upgrade"
+        raise diagnose(LaunchError, "mlx-lm cannot load this model", error, plan.engine, remedy) from None
     may_cast = getattr(model, "cast_predicate", lambda _path: True)  # some tensors must stay in float32
 
     def cast(path: str, array: mx.array) -> mx.array:
@@ -155,7 +157,7 @@ def _quantize(model: Any, bits: int) -> None:
 def _can_batch(model: Any, token_ids: list[int], dtype: str, notes: list[str]) -> bool:
     expected = np.asarray(model(mx.array([token_ids]))[0].astype(mx.float32))
     if not rehearsal.is_finite(expected):
-        raise not_finite(dtype)
+        raise not_finite()
     forward = Forward(model, batched=True)
     try:
         rehearsal.check(lambda chunks: np.asarray(mx.stack(forward(chunks))), token_ids, expected, dtype)

@@ -16,6 +16,7 @@ from workbench.engines.runners.info import describe
 from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
+from workbench.engines.runners.transformers.adapter import tokenizer_folder
 from workbench.engines.runners.transformers.attention import Pages
 from workbench.engines.runners.transformers.checks import Reference
 from workbench.engines.runners.transformers.forward import (
@@ -39,16 +40,17 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
     model = load_model(plan, telemetry)
     tokenizer = LibraryTokenizer.load(
-        plan.checkpoint.path,
+        tokenizer_folder(plan),
         vocab_size=model.config.get_text_config().vocab_size,
         end_ids=read_end_ids(model.generation_config),
+        with_code=plan.options.trust_remote_code,
     )
     defaults, notes = read_defaults(model.generation_config)
     with torch.inference_mode():
         # Quantised kernels round their inputs too, and differently from batch to batch.
         reference = Reference(model, rehearsal.token_ids(tokenizer), plan.quantization or plan.dtype)
     if not reference.is_finite:
-        raise not_finite(plan.dtype)
+        raise not_finite()
 
     linear, layers = "plain", "library"
     if plan.tune and plan.device == "cpu" and plan.dtype == "float32" and not plan.quantization:

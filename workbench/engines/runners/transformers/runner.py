@@ -30,7 +30,7 @@ class TransformersRunner:
             logits = self.forward(chunks)
             logits = logits if len(logits) == len(sampling) else logits[last_rows]
             tokens = sample(logits, sampling) if sampling else []
-        return outcomes(chunks, tokens, self.info.dtype)
+        return outcomes(chunks, tokens)
 
     def close(self) -> None:
         del self.forward, self.cache

@@ -9,6 +9,7 @@ import torch
 import transformers
 from tqdm import tqdm
 
+from workbench.engines.runners.transformers.adapter import with_adapter
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
@@ -18,7 +19,7 @@ _loading = threading.Lock()  # the library swaps process-wide settings while it 
 
 
 def load_model(plan: Plan, telemetry: Telemetry) -> Any:
-    config = _load_config(plan.checkpoint.path)
+    config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code)
     # The library's default attention leaves soft caps out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _loading, _progress_to(telemetry):
@@ -27,7 +28,7 @@ def load_model(plan: Plan, telemetry: Telemetry) -> Any:
             config=config,
             dtype=getattr(torch, plan.dtype),
             attn_implementation="eager" if capped else None,
-            trust_remote_code=False,
+            trust_remote_code=plan.options.trust_remote_code,
             output_loading_info=True,
             **_quantization(plan),
         )
@@ -37,6 +38,16 @@ def load_model(plan: Plan, telemetry: Telemetry) -> Any:
             "would answer at random.",
             "Check that it is a complete language model.",
         )
+    if empty := [
+        name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta
+    ]:
+        raise LaunchError(
+            f"{len(empty)} of the model's tensors were left on the meta device, among them {empty[0]}.",
+            "Its code does not suit this transformers: try %llm install transformers --upgrade",
+        )
+    if plan.adapter:
+        telemetry.advance(Progress("Loading the adapter"))
+        model = with_adapter(model, plan)
     return (model if plan.quantization else model.to(plan.device)).eval().requires_grad_(False)
 
 
@@ -52,20 +63,13 @@ def _quantization(plan: Plan) -> dict[str, Any]:
     return settings
 
 
-def _load_config(folder: str) -> Any:
-    settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    kind = settings.get("model_type")
-    if kind not in transformers.CONFIG_MAPPING:
+def _load_config(folder: str, with_code: bool) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=with_code)
+    has_own_code = with_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not has_own_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise LaunchError(
-            f"transformers {transformers.__version__} does not know the architecture {kind!r}.",
-            "The model brings code of its own, which Workbench does not run."
-            if "auto_map" in settings
-            else "Upgrade it: pip install -U transformers.",
-        )
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LaunchError(
-            f"The architecture {kind!r} is not a causal language model.", "Choose a text generator."
+            f"The architecture {config.model_type!r} is not a causal language model.",
+            "Choose a text generator.",
         )
     return config
 

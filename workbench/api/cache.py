@@ -1,0 +1,67 @@
+"""The downloaded models."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workbench.api import running
+from workbench.api.launch import explaining_files
+from workbench.planning.environments import has_extra
+from workbench.planning.repositories.base import Cached
+from workbench.planning.source import find_hub
+from workbench.types.errors import InputError, suggest
+from workbench.types.options import CacheOptions, HubName, check_options
+from workbench.types.plan import Plan
+from workbench.types.units import format_bytes
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def cache(*, remove: str | None = None, hub: HubName | None = None, **unknown: object) -> "pd.DataFrame":
+    """The downloaded models, largest first: model, hub, size_bytes, last_used and path.
+
+    `remove` first deletes the one with exactly that id, in all its revisions.
+    """
+    import pandas as pd
+
+    options = check_options(CacheOptions, {"remove": remove, "hub": hub} | unknown)
+    with explaining_files():
+        if options.remove:
+            _remove(options.remove, _downloads(options.hub))
+        rows = [
+            (found.id, name, found.size_bytes, found.last_used, str(found.folder))
+            for name, found in sorted(_downloads(options.hub), key=lambda pair: -pair[1].size_bytes)
+        ]
+    frame = pd.DataFrame(rows, columns=["model", "hub", "size_bytes", "last_used", "path"])
+    return frame.assign(last_used=pd.to_datetime(frame["last_used"].astype(float), unit="s", utc=True))
+
+
+def downloaded_models() -> list[str]:
+    from workbench.planning.repositories.huggingface import HuggingFace
+
+    return HuggingFace().cached_ids()
+
+
+def _downloads(only: HubName | None) -> list[tuple[HubName, Cached]]:
+    names: list[HubName] = [only] if only else ["huggingface"]
+    if not only and has_extra("modelscope"):
+        names.append("modelscope")
+    return [(name, found) for name in names for found in find_hub(name).cached()]
+
+
+def _remove(wanted: str, downloads: list[tuple[HubName, Cached]]) -> None:
+    matches = [(name, found) for name, found in downloads if found.id == wanted]
+    if not matches:
+        remedy = suggest(wanted, dict.fromkeys(found.id for _, found in downloads))
+        raise InputError(f"No downloaded model has the id {wanted!r}.", remedy or "The cache is empty.")
+    if len(matches) > 1:
+        raise InputError(f"{wanted} was downloaded from both hubs.", "Choose one with --hub.")
+    [(name, found)] = matches
+    for model in running.models():
+        plan = model._deployment.plan
+        parts = (plan.checkpoint, plan.adapter) if isinstance(plan, Plan) and model.status != "failed" else ()
+        folders = [Path(part.path).parent.resolve() for part in parts if part]  # a file is a link to a blob
+        if any(folder.is_relative_to(found.folder.resolve()) for folder in folders):
+            raise InputError(f"{model.name} is running on those files.", f"First run: %llm stop {model.name}")
+    find_hub(name).remove(wanted)
+    print(f"Removed {wanted} ({format_bytes(found.size_bytes)}).")

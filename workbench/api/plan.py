@@ -1,0 +1,62 @@
+"""What a launch would do."""
+
+import os
+from typing import TYPE_CHECKING, Unpack
+
+from workbench.api.launch import Intent, LaunchArguments, explaining_files
+from workbench.engines import registry
+from workbench.render.page import Bundle
+from workbench.render.plan import Verdict, plan_card
+from workbench.types.errors import WorkbenchError
+from workbench.types.plan import Plan
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class LaunchPlan:
+    """`engine` is the one that a launch would take, or None if it would be refused. `reason` says why."""
+
+    def __init__(self, name: str, chosen: Plan | None, reason: str, verdicts: list[Verdict]) -> None:
+        self.engine = chosen.engine if chosen else None
+        self.reason = reason
+        self._name, self._verdicts = name, verdicts
+
+    @property
+    def engines(self) -> "pd.DataFrame":
+        """A row for each engine: whether it is usable or why not, and its sizes in bytes and tokens."""
+        import pandas as pd
+
+        rows = {verdict.engine: verdict.figures() for verdict in self._verdicts}
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("engine").convert_dtypes()
+
+    def __repr__(self) -> str:
+        return self._repr_mimebundle_()["text/plain"]
+
+    def _repr_mimebundle_(self, **_: object) -> Bundle:
+        return plan_card(self._name, self.engine, self.reason, self._verdicts)
+
+
+def plan(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -> LaunchPlan:
+    """What `launch` would do with the same arguments, and what each other engine would.
+
+    It reads only the config and the files' headers, and downloads no weights.
+    """
+    with explaining_files():
+        intent = Intent(source, options)
+        survey = intent.survey
+        survey.check_readable()
+        chosen: Plan | None = None
+        try:
+            chosen, reason = intent.choose()
+        except WorkbenchError as error:
+            reason = str(error)
+
+        def judge(engine: str) -> Verdict:
+            try:
+                found = chosen if chosen and chosen.engine == engine else survey.plan_for(engine)
+                return Verdict(engine, found, survey.download_bytes(engine))
+            except WorkbenchError as error:
+                return Verdict(engine, problem=str(error))
+
+        return LaunchPlan(intent.name, chosen, reason, list(map(judge, registry.names())))

@@ -1,0 +1,1 @@
+"""Whatever keeps an Engine fit for use: the self-test, the watchdog, restarts and unloading."""

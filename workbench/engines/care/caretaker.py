@@ -1,0 +1,237 @@
+"""One model over the lives of its engines. It tells its state through the telemetry."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import wait
+
+from msgspec.structs import replace
+
+from workbench.engines.base import STOPPED, Engine
+from workbench.engines.care.desk import Desk
+from workbench.engines.care.numerics import with_remedies
+from workbench.engines.care.self_test import SelfTest
+from workbench.engines.care.watchdog import Watchdog
+from workbench.engines.diagnosis import diagnose
+from workbench.engines.stream import EventStream
+from workbench.engines.telemetry import Telemetry
+from workbench.types.errors import Failure, LaunchError, NumericsError, UnavailableError, WorkbenchError
+from workbench.types.events import Event
+from workbench.types.plan import MAX_QUEUE, Plan, Remote, fingerprint
+from workbench.types.records import Condition, EngineInfo, Progress, Report, State
+from workbench.types.requests import Request
+from workbench.types.units import format_seconds, parse_seconds
+
+MAX_RESTARTS = 3
+HEALTHY_S = 600  # after this long without a fault, the count starts anew
+_TICK_S = 0.25
+_FOLDED_LINES = 80
+_HAS_A_LOG = ("LaunchError", "EngineError", "NumericsError")
+
+
+class Caretaker:
+    def __init__(
+        self, plan: Plan | Remote, telemetry: Telemetry, start: Callable[[Plan | Remote, Telemetry], Engine]
+    ) -> None:
+        self._plan, self._telemetry, self._start = plan, telemetry, start
+        self._engine: Engine | None = None
+        self._watchdog: Watchdog | None = None
+        self._info: EngineInfo | None = None
+        self._notes: tuple[str, ...] = ()
+        self._num_restarts, self._ready_at = 0, 0.0
+        self._is_closed = False
+        self._woken = threading.Event()
+        self._changing = threading.RLock()  # of the engine and the state, against `close`
+        limit = plan.max_batch + plan.max_queue if isinstance(plan, Plan) else MAX_QUEUE
+        self._desk = Desk(limit, self._explain, self._feed, self._woken.set)
+        telemetry.follow(self._hear)
+        self._thread = threading.Thread(target=self._run, name="workbench-caretaker", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request) -> EventStream:
+        return self._desk.submit(request)
+
+    def close(self) -> None:
+        with self._changing:
+            self._publish("stopped")
+            self._is_closed = True
+        self._desk.close(STOPPED)
+        self._woken.set()
+        self._unload()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._load_or_widen()
+            while not self._is_closed:
+                self._serve()
+        except Exception as error:
+            if not isinstance(error, WorkbenchError):
+                self._telemetry.log(traceback.format_exc())
+                error = diagnose(LaunchError, "The engine cannot be started", error, "the engine")
+            failure = Failure.of(error)
+            failure = failure if failure.log else self._with_log(self._explain(failure))
+            self._desk.pause()
+            if self._info is None:  # a failed launch leaves nothing behind
+                self._unload()
+            self._publish("failed", failure)
+            self._desk.close(failure)
+        self._unload()
+        self._telemetry.unfollow(self._hear)
+
+    def _load_or_widen(self) -> None:
+        while True:
+            try:
+                return self._load("loading")
+            except NumericsError as error:
+                if not isinstance(plan := self._plan, Plan) or plan.fallback is None:
+                    raise
+                self._plan = wider = plan.fallback
+                self._notes = (
+                    f"It runs in {wider.dtype}, because {plan.dtype} failed the self-test. {error.cause}",
+                )
+                self._telemetry.log(self._notes[0])
+                self._unload()
+
+    def _load(self, state: State, problem: Failure | None = None) -> None:
+        with self._changing:
+            if self._is_closed:
+                raise STOPPED.error()
+            self._check_files()
+            engine = self._engine = self._start(self._plan, self._telemetry)
+            self._watchdog = Watchdog(self._plan, engine.pid) if isinstance(self._plan, Plan) else None
+            self._publish(state, problem)
+        while not wait([engine.loaded], timeout=_TICK_S).done:
+            self._watch(is_awaited=False)
+        info = engine.loaded.result()
+        self._telemetry.advance(Progress("Self-test"))
+        speed = SelfTest(self._plan, info, lambda request: self._await(engine.submit(request))).perform()
+        self._info = replace(info, tokens_per_s=speed, notes=(*self._notes, *info.notes))
+        self._ready_at = time.monotonic()
+        self._publish("ready")
+        self._desk.open(engine)
+
+    def _check_files(self) -> None:
+        if self._info and isinstance(self._plan, Plan):
+            for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
+                if fingerprint(part.files) != part.fingerprint:
+                    raise LaunchError(f"The files of {part.source} have changed or gone.", "Launch it again.")
+
+    def _await(self, stream: EventStream) -> list[Event]:
+        num_seen = 0
+        while not stream.ended:
+            if events := stream.read(num_seen, _TICK_S):
+                num_seen += len(events)
+                self._feed()
+            else:
+                self._watch(is_awaited=True)
+        return stream.read(0)
+
+    def _watch(self, *, is_awaited: bool, is_stepping: bool = False) -> None:
+        if self._is_closed:
+            raise STOPPED.error()
+        if self._watchdog and (
+            how := self._watchdog.tick(_TICK_S, is_awaited=is_awaited, is_stepping=is_stepping)
+        ):
+            if engine := self._engine:
+                engine.log_stacks()
+            remedy = "%llm logs has the details. If it was only slow, set WORKBENCH_WATCHDOG=off."
+            raise UnavailableError(f"The model hung: {how}.", remedy)
+
+    def _serve(self) -> None:
+        """Until the engine has been replaced."""
+        plan, engine = self._plan, self._engine
+        idle_s = parse_seconds(plan.options.idle) if isinstance(plan, Plan) and plan.options.idle else None
+        try:
+            while engine and not (idle_s and self._desk.pause(if_unused_for=idle_s)):
+                if not self._sleep(_TICK_S):
+                    self._watch(is_awaited=self._desk.is_awaited, is_stepping=self._desk.has_accepted)
+                if failure := engine.failure:
+                    raise failure.error()
+        except WorkbenchError as error:
+            self._restart(error)
+        else:
+            if idle_s and not self._is_closed:
+                self._rest(idle_s)
+
+    def _restart(self, error: WorkbenchError) -> None:
+        self._desk.pause()
+        if time.monotonic() - self._ready_at > HEALTHY_S:
+            self._num_restarts = 0
+        while not self._is_closed:
+            failure = self._with_log(self._explain(Failure.of(error)))
+            self._telemetry.log(failure.message)
+            if isinstance(self._plan, Remote) or self._plan.in_kernel:  # a thread cannot be killed
+                raise replace(failure, remedy=f"{failure.remedy} Launch it again.").error()
+            if self._num_restarts == MAX_RESTARTS:
+                remedy = f"It was restarted {MAX_RESTARTS} times, and is now given up. {failure.remedy}"
+                raise replace(failure, remedy=remedy).error()
+            self._num_restarts += 1
+            count = f"{self._num_restarts} of at most {MAX_RESTARTS}"
+            told = replace(
+                failure, kind="UnavailableError", remedy=f"It is being restarted ({count}). {failure.remedy}"
+            )
+            self._publish("restarting", told)
+            self._desk.fail(told)
+            self._unload()
+            earlier = (note for note in self._notes if not note.startswith("It was restarted"))
+            self._notes = (*earlier, f"It was restarted ({count}). {failure.cause}")
+            try:
+                return self._load("restarting", told)
+            except WorkbenchError as next_error:
+                error = next_error
+                self._desk.fail(self._with_log(Failure.of(error)), waiting_too=True)
+        return None
+
+    def _rest(self, idle_s: float) -> None:
+        self._telemetry.log(f"Unused for {format_seconds(idle_s)}, and so unloaded")
+        problem = None
+        while not self._is_closed:
+            self._unload()
+            self._publish("idle", problem)
+            if problem:  # such as memory that another has taken: the next request may find it free
+                self._desk.fail(replace(problem, kind="UnavailableError"), waiting_too=True)
+            while not (self._is_closed or self._desk.is_awaited):
+                self._sleep(None)
+            try:
+                return self._load("waking")
+            except WorkbenchError as error:
+                problem = self._with_log(self._explain(Failure.of(error)))
+        return None
+
+    def _sleep(self, seconds: float | None) -> bool:
+        """Whether it was woken."""
+        if is_woken := self._woken.wait(seconds):
+            self._woken.clear()
+        return is_woken
+
+    def _unload(self) -> None:
+        with self._changing:
+            engine, self._engine, self._watchdog = self._engine, None, None
+        if engine:
+            engine.close()
+
+    def _publish(self, state: State, problem: Failure | None = None) -> None:
+        with self._changing:
+            engine = self._engine if state not in ("failed", "stopped") else None
+            pid = engine.pid if engine and not engine.failure else None
+            if not self._is_closed:
+                self._telemetry.apply(Report(condition=Condition(state, pid, self._info, problem)))
+
+    def _explain(self, failure: Failure) -> Failure:
+        if failure.kind == "NumericsError":
+            failure = with_remedies(failure, self._plan, self._telemetry.last_lines())
+        return self._with_log(failure) if failure.kind in _HAS_A_LOG else failure
+
+    def _with_log(self, failure: Failure) -> Failure:
+        return replace(failure, log="\n".join(self._telemetry.last_lines(_FOLDED_LINES)))
+
+    def _feed(self) -> None:
+        if watchdog := self._watchdog:
+            watchdog.feed()
+
+    def _hear(self, report: Report) -> None:
+        if watchdog := self._watchdog:
+            for step in report.steps:
+                watchdog.feed(step)

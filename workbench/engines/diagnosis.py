@@ -1,0 +1,72 @@
+"""From an exception or a log to a cause and a remedy, by the table in known_failures.toml."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+
+from workbench.types.errors import WorkbenchError, innermost
+
+SEE_THE_LOG = "%llm logs has the details."
+_ERROR = re.compile(r"\b(?:\w+(?:Error|Exception)|(?<!\w )error|Fatal Python error): .+")
+_NOISE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x1f\x7f-\x9f]|^\d\d:\d\d:\d\d ")
+_NO_CAUSE = re.compile(r"WARNING|Warning|\bINFO\b")
+_MAX_DETAIL_CHARS = 300
+
+
+class Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pattern: str
+    example: str
+    cause: str
+    remedy: str
+    fatal: bool = False
+
+
+@cache
+def known_failures() -> list[Known]:
+    table = files("workbench.engines").joinpath("known_failures.toml").read_text("utf-8")
+    return msgspec.convert(tomllib.loads(table)["failure"], list[Known])
+
+
+def recognise(line: str) -> Known | None:
+    return next((known for known in known_failures() if re.search(known.pattern, line, re.IGNORECASE)), None)
+
+
+def diagnose(
+    kind: type[WorkbenchError],
+    event: str,
+    evidence: Exception | Sequence[str],
+    engine: str,
+    remedy: str = SEE_THE_LOG,
+) -> WorkbenchError:
+    """`event` says what happened, and `remedy` stands if the cause is not a known one."""
+    if isinstance(evidence, Exception):
+        detail = innermost(evidence)
+        candidates = [(detail, detail), *((line, detail) for line in _texts(evidence))]
+    else:
+        lines = [_NOISE.sub("", line).strip() for line in evidence if not _NO_CAUSE.search(line)]
+        # The first error is the cause: later ones tell of processes that gave up because of it.
+        errors = [error[0] for error in map(_ERROR.search, lines) if error]
+        detail = errors[0] if errors else ""
+        candidates = [(line, line) for line in (*errors, *lines)]
+    for line, quote in candidates:
+        if known := recognise(line):
+            event, remedy, detail = f"{event}: {known.cause}", known.remedy.replace("{engine}", engine), quote
+            break
+    detail = _NOISE.sub("", detail).rstrip(". ")
+    return kind(
+        f"{event}.", remedy, detail=detail[:_MAX_DETAIL_CHARS] + "…" * (len(detail) > _MAX_DETAIL_CHARS)
+    )
+
+
+def is_fatal(error: Exception) -> bool:
+    return any(known.fatal for known in map(recognise, _texts(error)) if known)
+
+
+def _texts(error: BaseException) -> list[str]:
+    """The innermost first."""
+    inner = _texts(error.__cause__) if error.__cause__ else []
+    return [*inner, *f"{type(error).__name__}: {error}".splitlines()]

@@ -1,0 +1,165 @@
+"""The kernel's side of a kept model."""
+
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from workbench.engines.base import STOPPED
+from workbench.engines.child import our_module
+from workbench.engines.diagnosis import diagnose
+from workbench.engines.stream import EventStream, OpenStreams
+from workbench.engines.telemetry import Telemetry
+from workbench.engines.worker import messages, rendezvous
+from workbench.engines.worker.channel import Channel
+from workbench.types.errors import Failure, UnavailableError
+from workbench.types.options import LaunchOptions
+from workbench.types.plan import Checkpoint, Plan
+from workbench.types.records import Report, State
+from workbench.types.requests import Request
+
+LINGER_S = 30 * 60
+_GREETING_S = 3
+_STOP_S = 15
+_OTHER_VERSION = Failure.of(
+    UnavailableError(
+        "Another version of Workbench keeps this model.", "Restart the kernel, and launch it again."
+    )
+)
+
+
+class KeptModel:
+    def __init__(self, path: Path, connection: socket.socket, telemetry: Telemetry) -> None:
+        self.path, self.telemetry = path, telemetry
+        self.plan: Plan | None = None
+        self.is_held = False  # by this kernel
+        self._holders: list[int] = []
+        self._keeper: psutil.Process | None = None
+        self._is_known = threading.Event()
+        self._streams = OpenStreams()
+        self._channel: Channel[messages.FromKeeper, messages.ToKeeper] = Channel(
+            connection, messages.FromKeeper
+        )
+        self._reader = threading.Thread(target=self._read_messages, name="workbench-kept", daemon=True)
+        self._reader.start()
+
+    @classmethod
+    def start(cls, plan: Plan, telemetry: Telemetry) -> Self:
+        path = rendezvous.new_path()
+        ours, theirs = socket.socketpair()
+        with theirs, path.with_suffix(".log").open("wb") as log:
+            subprocess.run(
+                our_module("workbench.engines.worker.keeper", str(theirs.fileno()), str(path), str(LINGER_S)),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                check=False,
+            )
+        kept = cls(path, ours, telemetry)
+        kept.is_held = True
+        kept._channel.send(messages.Load(plan))
+        return kept
+
+    @classmethod
+    def find_all(cls, known: Container[Path]) -> Iterator[Self]:
+        """This user's other kept models."""
+        for path in rendezvous.paths():
+            if path not in known and (connection := rendezvous.connect(path)):
+                kept = cls(path, connection, Telemetry())
+                if kept._is_known.wait(_GREETING_S) and kept.plan:
+                    yield kept
+                else:
+                    kept.leave()
+
+    @property
+    def is_held_elsewhere(self) -> bool:
+        return any(pid != os.getpid() for pid in self._holders)
+
+    def hold(self) -> None:
+        if not self.is_held and not self._streams.failure:
+            self.is_held = True
+            self._channel.send(messages.Hold(os.getpid()))
+
+    def submit(self, request: Request) -> EventStream:
+        stream = self._streams.open(request.id, lambda: self._channel.send(messages.Cancel(request.id)))
+        if not stream.ended:
+            self.hold()
+            self._channel.send(messages.Submit(request))
+        return stream
+
+    def leave(self) -> None:
+        """It runs on."""
+        self._end("stopped", STOPPED)
+        self._channel.close()
+
+    def close(self) -> None:
+        self._end("stopped", STOPPED)
+        self._channel.send(messages.Stop())
+        self._reader.join(_STOP_S)
+        if self._reader.is_alive() and self._keeper:  # its worker follows it
+            with suppress(psutil.Error):
+                self._keeper.kill()
+
+    def _read_messages(self) -> None:
+        try:
+            for message in self._channel:
+                self._handle(message)
+        except msgspec.DecodeError:
+            self._end("failed", _OTHER_VERSION)
+        if self.telemetry.condition.state == "stopped":  # by another kernel, perhaps
+            self._end("stopped", STOPPED)
+        lines: list[str] = []
+        with suppress(OSError):
+            lines = self.path.with_suffix(".log").read_text(errors="replace").splitlines()
+        self.telemetry.apply(Report(log=lines))
+        dead = diagnose(
+            UnavailableError, "The process that kept the model has ended", lines, "", "Launch it again."
+        )
+        self._end("failed", Failure.of(dead))
+        self.telemetry.abandon()
+        self._channel.close()
+        self._is_known.set()
+
+    def _handle(self, message: messages.FromKeeper) -> None:
+        match message:
+            case messages.Answered(request_id, event):
+                if stream := self._streams.get(request_id):
+                    stream.put(event)
+            case messages.Reported(report):
+                self.telemetry.apply(replace(report, condition=None) if self._streams.failure else report)
+            case messages.Kept(plan, holders):
+                self.plan, self._holders = plan, holders
+                self._is_known.set()
+            case messages.Greeting():
+                self._greet(message)
+
+    def _greet(self, greeting: messages.Greeting) -> None:
+        with suppress(psutil.Error):
+            keeper = psutil.Process(greeting.pid)
+            self._keeper = keeper if str(self.path) in keeper.cmdline() else None  # not in another container
+        if greeting.version == messages.PROTOCOL_VERSION:
+            self._channel.send(messages.Follow())
+            if self.is_held:
+                self._channel.send(messages.Hold(os.getpid()))
+            return
+        options = LaunchOptions(name=greeting.name, keep=True)  # enough to list it and to stop it
+        self.plan = Plan(checkpoint=Checkpoint(greeting.source, "", ""), engine="", options=options)
+        self._end("failed", _OTHER_VERSION)
+        self._is_known.set()
+
+    def _end(self, state: State, failure: Failure) -> None:
+        if not self._streams.failure:
+            problem = failure if state == "failed" else None
+            ended = replace(self.telemetry.condition, state=state, pid=None, problem=problem)
+            self.telemetry.apply(Report(condition=ended))
+        self._streams.close(failure)

@@ -1,0 +1,81 @@
+"""Where kept models listen: sockets in a folder that only this user can enter."""
+
+import os
+import socket
+import stat
+import struct
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+from workbench.types.errors import LaunchError
+
+_MAX_PATH_BYTES = 100
+
+
+def _folder() -> Path:
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+    return Path(
+        runtime if os.access(runtime, os.W_OK) else tempfile.gettempdir(), f"workbench-kept-{os.getuid()}"
+    )
+
+
+def _is_private(folder: Path) -> bool:
+    with suppress(OSError):
+        found = folder.lstat()
+        return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o077
+    return False
+
+
+def new_path() -> Path:
+    (folder := _folder()).mkdir(mode=0o700, exist_ok=True)
+    path = folder / f"{uuid4().hex[:12]}.sock"
+    remedy = "Set XDG_RUNTIME_DIR to a folder of your own with a short path."
+    if not _is_private(folder):
+        raise LaunchError(f"{folder} is another user's, or open to others.", f"Remove it. Or: {remedy}")
+    if len(bytes(path)) > _MAX_PATH_BYTES:
+        raise LaunchError(f"The path {folder} is too long for a socket.", remedy)
+    return path
+
+
+def paths() -> list[Path]:
+    return sorted(folder.glob("*.sock")) if _is_private(folder := _folder()) else []
+
+
+def listen(path: Path) -> socket.socket:
+    listener, early = socket.socket(socket.AF_UNIX), path.with_suffix(".new")
+    listener.bind(str(early))
+    listener.listen()
+    early.chmod(0o600)
+    early.rename(path)  # only now, or it might be cleared away as a dead one
+    return listener
+
+
+def connect(path: Path) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(1)
+    try:
+        connection.connect(str(path))
+        if is_same_user(connection):
+            return connection
+    except ConnectionRefusedError:  # its keeper was killed
+        clear(path)
+    except OSError:
+        pass
+    connection.close()
+    return None
+
+
+def clear(path: Path) -> None:
+    for file in (path, path.with_suffix(".log")):
+        file.unlink(missing_ok=True)
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    """A second lock behind the folder's, where the system has it."""
+    if sys.platform != "linux":
+        return True
+    _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.getuid())

@@ -1,0 +1,43 @@
+"""Whether an installed engine knows a model's architecture.
+
+Asking the library would take seconds of imports, so this looks for the name in the files that list them. It
+errs on the side of yes: the engine then has the last word.
+"""
+
+from pathlib import Path
+
+from workbench.types.errors import LaunchError
+from workbench.types.options import LaunchOptions
+from workbench.types.plan import Facts
+
+_LISTS = {
+    "transformers": "models/auto/*.py",
+    "mlx": "utils.py",
+    "llama.cpp": "lib/libllama.*",
+}
+
+
+def check_architecture(
+    engine: str, package: Path | None, version: str | None, facts: Facts, options: LaunchOptions
+) -> None:
+    if options.force or package is None or _is_known(engine, package, facts.model_type):
+        return
+    cause = f"{engine} {version or ''}".strip() + f" does not know the architecture {facts.model_type!r}."
+    upgrade = f"%llm install {engine} --upgrade"
+    if not facts.has_own_code or engine != "transformers":
+        raise LaunchError(cause, f"Upgrade it: {upgrade}")
+    if not options.trust_remote_code:
+        raise LaunchError(
+            cause,
+            "The model brings code of its own: read that, then allow it with --trust-remote-code. "
+            f"Or try: {upgrade}",
+        )
+
+
+def _is_known(engine: str, package: Path, name: str | None) -> bool:
+    """vLLM and SGLang fall back on transformers and on plug-ins, so no list of theirs is complete."""
+    if not name or engine not in _LISTS or not (lists := list(package.glob(_LISTS[engine]))):
+        return True
+    spelling = (f"{name}\0" if engine == "llama.cpp" else f'"{name}"').encode()
+    is_module = engine == "mlx" and any(package.glob(f"models/{name}*"))
+    return is_module or any(spelling in path.read_bytes() for path in lists)

@@ -1,0 +1,1 @@
+"""Where a model's files are: a folder, or a hub and its cache."""

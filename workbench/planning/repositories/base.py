@@ -1,0 +1,117 @@
+"""What planning needs of a place that holds files."""
+
+import errno
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from workbench.types.errors import LaunchError, WorkbenchError
+
+IsUsable = Callable[[list[str]], bool]
+
+
+class Repository:
+    """A folder. A hub's repository is one too, whose files may not have arrived yet."""
+
+    hub: "Hub | None" = None
+
+    def __init__(self, place: str, folder: Path, sizes: dict[str, int], note: str | None = None) -> None:
+        self.place, self.folder, self.sizes, self.note = place, folder, sizes, note
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        """Part of a file that is not here."""
+        raise FileNotFoundError(errno.ENOENT, "It has gone", str(self.folder / name))
+
+    def download(self, name: str, on_bytes: Callable[[int], None]) -> None:
+        """`on_bytes` hears how much of the file is there."""
+        self.read(name, 0, 0)
+
+
+def sizes_of(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
+    return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}
+
+
+def first_bytes(pieces: Iterable[bytes], start: int, stop: int, *, is_range: bool) -> bytes:
+    """A mirror may ignore a Range header, and must not get to send the whole file."""
+    skip, data = 0 if is_range else start, bytearray()
+    for piece in pieces:
+        data += piece
+        if len(data) >= skip + stop - start:
+            break
+    return bytes(data[skip : skip + stop - start])
+
+
+@dataclass(frozen=True)
+class Cached:
+    id: str
+    folder: Path
+    size_bytes: int
+    last_used: float
+
+
+class Hub(ABC):
+    title: str
+    cache_variable: str
+
+    @property
+    @abstractmethod
+    def cache_folder(self) -> Path: ...
+
+    @abstractmethod
+    def cached(self) -> list[Cached]: ...
+
+    @abstractmethod
+    def remove(self, repo_id: str) -> None: ...
+
+    @abstractmethod
+    def _list(self, repo_id: str, revision: str | None) -> Repository: ...
+
+    @abstractmethod
+    def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
+        """The cached folders that may stand for this revision, the best first."""
+
+    @abstractmethod
+    def _explain(self, repo_id: str, revision: str | None, error: Exception) -> LaunchError: ...
+
+    def open(self, repo_id: str, revision: str | None, is_usable: IsUsable) -> Repository:
+        """The repository as it is now, or a cached copy if the hub does not give it."""
+        try:
+            with self.explaining(repo_id, revision):
+                return self._list(repo_id, revision)
+        except LaunchError:
+            for folder in self._snapshots(repo_id, revision):
+                if is_usable(list(sizes := sizes_of(folder, folder.rglob("*")))):
+                    copy = f"its cached copy ({folder.name[:12]})"
+                    note = f"{self.title} did not give {repo_id}, so this is {copy}."
+                    return Repository(repo_id, folder, sizes, note)
+            raise
+
+    @contextmanager
+    def explaining(self, repo_id: str, revision: str | None) -> Iterator[None]:
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except Exception as error:  # a client's errors share no base with those of its HTTP library
+            if _is_disk_full(error):
+                raise self.disk_full("is full") from None
+            raise self._explain(repo_id, revision, error) from None
+
+    def disk_full(self, how: str) -> LaunchError:
+        return LaunchError(
+            f"The disk of {self.cache_folder} {how}.",
+            f"Free some space (%llm cache lists the downloaded models), or set {self.cache_variable}.",
+        )
+
+
+def _is_disk_full(error: BaseException | None) -> bool:
+    while error and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+        if "No space left on device" in str(error):  # from the Xet client, which has no errno
+            return True
+        error = error.__cause__
+    return error is not None

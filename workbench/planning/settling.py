@@ -1,0 +1,37 @@
+"""A launch's source and options in one spelling, so that two launches can be compared."""
+
+from msgspec.structs import replace
+
+from workbench.planning.source import default_name, is_local, normalise, pasted_options
+from workbench.types.errors import InputError
+from workbench.types.options import LaunchOptions, changed
+from workbench.types.units import parse_bytes, parse_seconds
+
+
+def settle(given: object, options: LaunchOptions) -> tuple[str, LaunchOptions]:
+    source, pasted = normalise(given), pasted_options(given)
+    for name, value in pasted.items():
+        if changed(options).get(name, value) != value:
+            raise InputError(
+                f"The address names the {name} {value}, and --{name} another.", "Keep one of the two."
+            )
+    options = replace(options, **pasted)
+    adapter = normalise(options.adapter) if options.adapter else None
+    if adapter and pasted_options(options.adapter).get("revision"):
+        raise InputError(
+            "An adapter is taken from its main branch.", "Download that revision, and give the folder."
+        )
+    if is_local(source) and options.revision:
+        raise InputError(f"{source} is on this machine, and has no revisions.", "Leave out --revision.")
+    if "hub" in changed(options) and is_local(source) and (adapter is None or is_local(adapter)):
+        raise InputError(f"{source} is on this machine, and needs no hub.", "Leave out --hub.")
+    if options.keep and options.in_kernel:
+        raise InputError("A model in the kernel cannot outlive it.", "Leave out --keep or --in-kernel.")
+    return source, replace(
+        options,
+        name=options.name or "+".join(map(default_name, filter(None, (source, adapter)))),
+        adapter=adapter,
+        in_kernel=options.in_kernel or None,
+        memory=parse_bytes(options.memory) if options.memory else None,
+        idle=parse_seconds(options.idle) if options.idle else None,
+    )

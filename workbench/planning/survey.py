@@ -1,0 +1,153 @@
+"""From a source and this machine to a Plan for each engine. No weights are downloaded until one is taken."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+
+from msgspec.structs import replace
+
+from workbench.engines import registry
+from workbench.engines.external.arguments import engine_arguments, has_flag
+from workbench.engines.registry import Kind
+from workbench.planning import environments, gguf_names, hardware, versions
+from workbench.planning.adapters import open_adapter
+from workbench.planning.alternatives import with_alternatives
+from workbench.planning.architectures import check_architecture
+from workbench.planning.choice import candidates, check_able, check_supported
+from workbench.planning.facts import read_facts
+from workbench.planning.files import Files
+from workbench.planning.gguf_facts import read_gguf_facts
+from workbench.planning.planner import make_plan
+from workbench.planning.source import Source, names_gguf
+from workbench.types.errors import LaunchError, WorkbenchError
+from workbench.types.options import LaunchOptions
+from workbench.types.plan import Checkpoint, Facts, Hardware, Plan
+from workbench.types.records import Progress
+
+
+def check_early(source: str, options: LaunchOptions) -> None:
+    """What can be refused without a look at the model."""
+    engine_arguments(options.engine_arg)
+    name = "llama.cpp" if options.engine == "auto" and names_gguf(source) else options.engine
+    if name != "auto":
+        check_supported(kind := registry.find(name), options)
+        environments.require(kind, options.python)
+
+
+class Survey:
+    """`adjust` says how the machine will be by the time that the model loads."""
+
+    def __init__(
+        self, source: str, options: LaunchOptions, adjust: Callable[[Hardware], Hardware] = lambda same: same
+    ) -> None:
+        self._options = options
+        with_code = options.trust_remote_code or has_flag(options.engine_arg, "--trust-remote-code")
+        found = Source(source, options.hub, options.revision, with_code=with_code)
+        self._adapter = open_adapter(options.adapter, options.hub) if options.adapter else None
+        self._files = cache(lambda prefer_gguf: found.files(prefer_gguf=prefer_gguf))
+        self._facts = cache(
+            lambda is_gguf: (read_gguf_facts if is_gguf else read_facts)(self._files(is_gguf))
+        )
+        self._python = cache(lambda kind: environments.require(kind, options.python))
+        self._machine = cache(
+            lambda kind: adjust(
+                hardware.detect(kind.name, self._python(kind), cpu_only=options.device == "cpu")
+            )
+        )
+
+    @property
+    def facts(self) -> Facts:
+        return self._facts(self._files_for(self._options.engine).is_gguf)
+
+    def check_readable(self) -> None:
+        """Raises what is wrong with the model itself, whatever the engine."""
+        self._facts(self._files_for(self._options.engine).is_gguf)
+
+    def is_current(self, plan: Plan) -> bool:
+        """Whether a running model's files are the ones that the source has now."""
+        return (plan.checkpoint, plan.adapter) == self._checkpoints(self._options.engine)
+
+    def download_bytes(self, engine: str) -> int:
+        return sum(files.download_bytes for files in self._all_files(engine))
+
+    def choose(self) -> tuple[Plan, str]:
+        """The plan that a launch runs, and the reason for its engine."""
+        is_gguf = self._files_for(self._options.engine).is_gguf
+        *preferred, last = candidates(
+            self._options, self.facts, is_gguf=is_gguf, runs_on_gpu=self._runs_on_gpu
+        )
+        for engine, reason in preferred:
+            try:
+                return self.plan_for(engine), reason
+            except WorkbenchError:
+                continue
+        return self.plan_for(last[0]), last[1]
+
+    def plan_for(self, engine: str) -> Plan:
+        """Raises why not."""
+        kind, files, options = registry.find(engine), self._files_for(engine), self._options
+        facts = self._facts(files.is_gguf)
+        check_able(kind, options, facts, is_gguf=files.is_gguf)
+        python = self._python(kind)
+        package = environments.locate(kind.module, python) if kind.module else None
+        version = environments.version_of(kind, package)
+        check_architecture(engine, package, version, facts, options)
+        if options.in_kernel:
+            versions.check_fresh(engine)
+        plan = self._sized(kind, files, facts)
+        if engine == "transformers" and options.quantize and not environments.has_extra("bitsandbytes"):
+            raise LaunchError(
+                "--quantize on transformers needs bitsandbytes.",
+                "Run: %llm install bitsandbytes. Or launch a GGUF version, which llama.cpp runs.",
+            )
+        for part in self._all_files(engine) if not options.force else ():
+            part.check_disk()
+        notes = tuple(filter(None, (part.repository.note for part in self._all_files(engine))))
+        adapter, python_used = self._checkpoints(engine)[1], python if kind.server else None
+        return _throughout(
+            plan,
+            lambda p: replace(p, python=python_used, version=version, adapter=adapter, notes=notes + p.notes),
+        )
+
+    def download(self, plan: Plan, on_progress: Callable[[Progress], None]) -> Plan:
+        """The same plan, with its files in place."""
+        for files in self._all_files(plan.engine):
+            files.download(on_progress)
+        checkpoint, adapter = self._checkpoints(plan.engine)
+        return _throughout(plan, lambda p: replace(p, checkpoint=checkpoint, adapter=adapter))
+
+    def _sized(self, kind: Kind, files: Files, facts: Facts) -> Plan:
+        checkpoint = files.checkpoint
+        if kind.name not in registry.BUILT_IN:
+            return Plan(
+                checkpoint=checkpoint,
+                engine=kind.name,
+                options=self._options,
+                num_parameters=facts.num_parameters,
+            )
+        tune, machine = os.environ.get("WORKBENCH_TUNING") != "off", self._machine(kind)
+        return with_alternatives(
+            lambda facts, options: make_plan(checkpoint, facts, machine, options, kind.name, tune=tune),
+            facts,
+            self._options,
+            kind.options,
+            gguf_names.sizes_by_quantisation(files.repository.sizes) if files.is_gguf else {},
+        )
+
+    def _files_for(self, engine: str) -> Files:
+        files = self._files(engine != "auto" and registry.find(engine).reads_gguf)
+        return self._files(files.is_gguf)  # one object for each format
+
+    def _all_files(self, engine: str) -> list[Files]:
+        return [self._files_for(engine), *filter(None, [self._adapter])]
+
+    def _checkpoints(self, engine: str) -> tuple[Checkpoint, Checkpoint | None]:
+        return self._files_for(engine).checkpoint, self._adapter.checkpoint if self._adapter else None
+
+    def _runs_on_gpu(self, kind: Kind) -> bool:
+        suits = hardware.has_gpu_driver() if kind.server else hardware.is_apple_silicon()
+        return suits and bool(environments.interpreter(kind) and self._machine(kind).accelerators)
+
+
+def _throughout(plan: Plan, change: Callable[[Plan], Plan]) -> Plan:
+    return replace(change(plan), fallback=_throughout(plan.fallback, change) if plan.fallback else None)

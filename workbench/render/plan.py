@@ -1,0 +1,116 @@
+"""The card of %llm plan."""
+
+from dataclasses import dataclass
+from html import escape
+
+from workbench.render import cards
+from workbench.render.page import Bundle, bundle
+from workbench.types.plan import Plan
+from workbench.types.units import format_bytes
+
+_HEADER = ["Engine", "Device", "Type", "Weights", "KV per token", "Context", "At once", "Memory", "Download"]
+_FOOTNOTE = "At once: from the requests that fit at full context to the most that run together."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One engine's plan, or why it has none."""
+
+    engine: str
+    plan: Plan | None = None
+    download_bytes: int | None = None
+    problem: str | None = None
+
+    def figures(self) -> dict[str, object]:
+        plan = self.plan if self.plan and self.plan.devices else None  # another package's engine has no sizes
+        return {
+            "usable": self.plan is not None,
+            "problem": self.problem,
+            "device": plan and _devices(plan),
+            "dtype": plan and plan.dtype,
+            "quantization": plan and plan.quantization,
+            "weights_bytes": plan and plan.weights_bytes,
+            "kv_bytes_per_token": plan and plan.kv_bytes // plan.kv_tokens,
+            "kv_tokens": plan and plan.kv_tokens,
+            "context": plan and plan.context,
+            "concurrency": plan and _concurrency(plan),
+            "max_batch": plan and plan.max_batch,
+            "memory_bytes": plan and plan.memory_bytes,
+            "download_bytes": self.download_bytes,
+        }
+
+    def cells(self) -> list[str]:
+        if (plan := self.plan) is None:
+            return [self.engine, str(self.problem)]
+        download = format_bytes(self.download_bytes) if self.download_bytes else "none"
+        if not plan.devices:
+            return [self.engine, f"It chooses its own device and sizes. Download: {download}."]
+        return [
+            *(self.engine, _devices(plan), plan.quantization or plan.dtype, format_bytes(plan.weights_bytes)),
+            format_bytes(plan.kv_bytes / plan.kv_tokens),
+            f"{plan.context:,}",
+            " to ".join(map(str, sorted({_concurrency(plan), plan.max_batch}))),
+            format_bytes(plan.memory_bytes),
+            download,
+        ]
+
+
+def plan_card(name: str, engine: str | None, reason: str, verdicts: list[Verdict]) -> Bundle:
+    chosen = next((verdict.plan for verdict in verdicts if verdict.engine == engine), None)
+    status, choice = ("fits", f"It runs on {engine}, because {reason}.") if chosen else ("refused", reason)
+    ordered = sorted(verdicts, key=lambda verdict: (verdict.engine != engine, verdict.plan is None))
+    rows, notes = [verdict.cells() for verdict in ordered], list(chosen.notes if chosen else ())
+    sized = [row for row in rows if len(row) == len(_HEADER)]
+    text = [
+        f"Plan for {name}: {status}",
+        choice,
+        *notes,
+        *([cards.table(_HEADER, sized)["text/plain"]] if sized else []),
+        *(": ".join(row) for row in rows if row not in sized),
+    ]
+    head = "".join(f"<th>{cell}</th>" for cell in _HEADER) if sized else ""
+    html = (
+        '<div class="wb-card wb-plan"><div class="wb-head">'
+        f"<b>Plan for {escape(name)}</b>{cards.badge(status)}</div>"
+        f'<div class="wb-choice">{escape(choice)}</div>'
+        + (_memory_bar(chosen) if chosen and chosen.devices else "")
+        + cards.notes_html(notes)
+        + f'<div class="wb-scroll"><table><thead><tr>{head}</tr></thead><tbody>'
+        + "".join(_row(row, is_chosen=row[0] == engine) for row in rows)
+        + f'</tbody></table></div><div class="wb-label">{_FOOTNOTE * bool(sized)}</div></div>'
+    )
+    return bundle("\n".join(text), html, "card", "plan")
+
+
+def _devices(plan: Plan) -> str:
+    return ", ".join(device.id for device in plan.devices)
+
+
+def _concurrency(plan: Plan) -> int:
+    return min(plan.max_batch, plan.kv_tokens // plan.context)
+
+
+def _row(cells: list[str], *, is_chosen: bool) -> str:
+    engine, *rest = map(escape, cells)
+    opening = f'<td colspan="{len(_HEADER) - 1}" class="wb-why">' if len(rest) == 1 else "<td>"
+    body = "".join(f"{opening}{cell}</td>" for cell in rest)
+    return f'<tr class="{"wb-chosen" * is_chosen}"><td>{engine}</td>{body}</tr>'
+
+
+def _memory_bar(plan: Plan) -> str:
+    parts = {
+        "weights": ("Weights", plan.weights_bytes),
+        "cache": (f"KV cache of {plan.kv_tokens:,} tokens", plan.kv_bytes),
+        "runtime": ("Libraries and activations", plan.runtime_bytes),
+    }
+    if not plan.gpu_layers:  # or it lies on two devices
+        free = sum(device.free_bytes for device in plan.devices)
+        parts["free"] = (f"Left on {_devices(plan)}", max(0, free - plan.memory_bytes))
+    bar = "".join(
+        f'<span class="wb-{key}" style="flex:{size / 1e6:.0f}"></span>' for key, (_, size) in parts.items()
+    )
+    legend = "".join(
+        f'<span><span class="wb-key wb-{key}"></span>{escape(label)}: {format_bytes(size)}</span>'
+        for key, (label, size) in parts.items()
+    )
+    return f'<div class="wb-bar">{bar}</div><div class="wb-legend wb-label">{legend}</div>'
