@@ -1,11 +1,12 @@
 import os
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import settings
 
 import workbench
-from tests.support import SMOL, gguf_files, servers, tiny
-from workbench.planning import source
+from tests.support import SMOL, checkpoints, gguf_files, servers, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,10 +27,13 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(scope="session", autouse=True)
 def private_settings(tmp_path_factory):
     """Keeps the tests, and the processes that they start, away from the user's own key and profiles."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as short:
+        patch.setenv("XDG_RUNTIME_DIR", short)  # for the sockets of kept models
         for name in (
             "XDG_CONFIG_HOME",
             "XDG_DATA_HOME",
+            "MODELSCOPE_HOME",
+            "MODELSCOPE_CACHE",
             "IPYTHONDIR",
             "JUPYTER_CONFIG_DIR",
             "JUPYTER_DATA_DIR",
@@ -47,6 +51,12 @@ def tiny_folder(tmp_path_factory):
     return tiny.save("llama", tmp_path_factory.mktemp("models") / "tiny")
 
 
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    """A copy to change."""
+    return shutil.copytree(tiny_folder, tmp_path / "my modèl")
+
+
 @pytest.fixture(scope="session")
 def tiny_gguf(tiny_folder):
     return gguf_files.convert(tiny_folder, tiny_folder.with_name("tiny.gguf"))
@@ -54,7 +64,7 @@ def tiny_gguf(tiny_folder):
 
 @pytest.fixture(scope="session")
 def smol_gguf(tmp_path_factory):
-    folder = source.fetch(SMOL, lambda _: None).path
+    folder = checkpoints.fetch(SMOL).path
     return gguf_files.convert(folder, tmp_path_factory.mktemp("gguf") / "smol-F16.gguf", "F16", "smollm")
 
 

@@ -257,6 +257,18 @@ text = "".join(f"{number:04} " for number in range(1000))
 faults.script(text).start();"""
 
 
+def test_the_panels_show_a_restart(notebook, tiny_folder):
+    book = notebook(f"model = %llm launch '{tiny_folder}'", "%llm dashboard")
+    book.run(1)
+    panel = book.page.locator(".wb-dashboard")
+    expect(panel.locator(".wb-badge")).to_have_text("ready")
+    book.python("import os\nos.kill(model.pid, 9)")
+    expect(panel.locator(".wb-badge")).to_have_text("restarting")
+    expect(panel.get_by_role("status")).to_contain_text("was killed")
+    expect(panel.locator(".wb-badge")).to_have_text("ready", timeout=90_000)
+    expect(panel.get_by_role("status", include_hidden=True)).to_have_text("")
+
+
 def test_5000_tokens_at_full_speed_with_every_panel_open(notebook, tiny_cell):
     book = notebook(tiny_cell, "panel = %llm chat\n%llm dashboard", COUNT_MESSAGES, "%llm ask Go")
     for index in range(1, 4):

@@ -5,12 +5,11 @@ import time
 
 import pytest
 from msgspec.structs import replace
-from workbench.planning.prepare import prepare
 
 from tests.support import VLLM_PYTHON, eventually, servers, tiny
 from workbench.engines import registry
 from workbench.engines.telemetry import Telemetry
-from workbench.planning import source
+from workbench.planning.survey import Survey
 from workbench.types.events import Accepted, Delta, Failed, Finished
 from workbench.types.options import LaunchOptions, Sampling
 from workbench.types.requests import ChatRequest, CompletionRequest, Message
@@ -35,7 +34,7 @@ def plan(request, tiny_folder, tiny_gguf, plugins, tmp_path_factory):
     path = tiny_gguf if options.engine.startswith("llama") else tiny_folder
     if options.engine == "vllm":  # it has no kernel for heads so small
         path = tiny.save("llama", tmp_path_factory.mktemp("wide"), sizes={"head_dim": 64})
-    return replace(prepare(source.fetch(str(path), print), options), max_batch=2, max_queue=3)
+    return replace(Survey(str(path), options).choose()[0], max_batch=2, max_queue=3)
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from tests.support import SMOL, VLLM_PYTHON, servers, tiny
+from tests.support.checkpoints import facts_of
 from tests.support.library import (
     Library,
     check_every_schedule,
@@ -14,7 +15,6 @@ from tests.support.library import (
     start,
 )
 from workbench.api.stream import Stream
-from workbench.planning.facts import read_facts
 
 
 @pytest.fixture(params=["plain", "packed-float16"])
@@ -119,7 +119,7 @@ def test_bitsandbytes_shrinks_the_weights_and_stays_close(quantize, tolerance, l
     model = launch(folder, quantize=quantize)
     info = model._deployment.info
     assert (info.cache, info.quantization) == ("paged", quantize)
-    assert info.weights_bytes < 0.5 * 4 * read_facts(folder).num_parameters
+    assert info.weights_bytes < 0.5 * 4 * facts_of(folder).num_parameters
     run(model, Library(folder, tolerance=tolerance), [prompt_of(20, 0), prompt_of(9, 1)], 4)
 
 

@@ -1,11 +1,6 @@
-"""Which GGUF files a source means, and that no others are downloaded."""
+"""Which GGUF files a source means."""
 
-from types import SimpleNamespace
-
-import huggingface_hub
 import pytest
-from huggingface_hub import constants
-from huggingface_hub.hf_api import RepoFile
 
 import workbench
 from workbench.planning import gguf_names, source
@@ -72,30 +67,3 @@ def test_a_guess_is_never_made(names, wanted, message):
 )
 def test_spellings_of_a_hub_source(given, normal, name):
     assert (source.normalise(given), source.default_name(normal)) == (normal, name)
-
-
-def test_only_the_chosen_quantisation_is_downloaded_and_then_found_offline(tmp_path, monkeypatch):
-    """At the boundary of the Hub's client."""
-    snapshot = tmp_path / "models--org--repo" / "snapshots" / "abc"
-
-    def download(_repo, name, **_):
-        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-        (snapshot / name).touch()
-        return snapshot / name
-
-    hub = SimpleNamespace(
-        resolve_revision=lambda _: SimpleNamespace(resolved="abc"),
-        list_repo_tree=lambda *_, recursive, **__: [RepoFile(path=name, size=1, oid="") for name in FILES],
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    with monkeypatch.context() as online:
-        online.setattr(huggingface_hub, "HfApi", lambda: hub)
-        online.setattr(huggingface_hub, "hf_hub_download", download)
-        checkpoint = source.fetch("org/repo:Q8_0", print)
-    assert (checkpoint.path, checkpoint.is_gguf) == (str(snapshot / FILES[8]), True)
-    assert sorted(path.name for path in snapshot.rglob("*.*")) == [name[5:] for name in FILES[8:]]
-
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert source.fetch("org/repo:Q8_0", print).path == checkpoint.path
-    with pytest.raises(workbench.WorkbenchError, match="not in the cache"):
-        source.fetch("org/repo:F16", print)

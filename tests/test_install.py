@@ -12,7 +12,7 @@ import pytest
 import workbench
 from tests.support import ROOT
 from workbench.engines import registry
-from workbench.planning import environments, hardware, prepare
+from workbench.planning import environments, hardware
 from workbench.render.progress import ProgressBar
 
 SCRIPT = """
@@ -76,7 +76,7 @@ def test_vllm_is_not_downloaded_for_a_machine_that_cannot_run_it(monkeypatch):
 
 
 def test_quantising_without_the_library_names_the_command(launch, tiny_folder, monkeypatch):
-    monkeypatch.setattr(prepare, "has_quantizer", lambda: False)
+    monkeypatch.setattr(environments, "has_extra", lambda _: False)
     with pytest.raises(workbench.WorkbenchError, match=r"%llm install bitsandbytes.*llama\.cpp"):
         launch(tiny_folder, quantize="8bit")
 
@@ -88,4 +88,5 @@ def test_install_and_the_extras_ask_for_the_same_versions():
         *(item for extra in project["optional-dependencies"].values() for item in extra),
     ]
     wanted = {item for kind in registry.BUILT_IN.values() if kind.load for item in kind.requirements}
-    assert wanted | set(prepare.QUANTIZER) <= {item.partition(";")[0] for item in declared}
+    wanted |= {item for extra in environments.EXTRAS.values() for item in extra.values()}
+    assert wanted <= {item.partition(";")[0] for item in declared}

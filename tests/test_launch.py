@@ -1,9 +1,7 @@
 """Launching, finding, replacing and stopping models."""
 
 import gc
-import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,31 +9,14 @@ import weakref
 
 import pytest
 import torch
-from huggingface_hub import constants
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import workbench
-from tests.support import SMOL, eventually, is_gone, tiny
-from workbench.engines.runners.transformers import loading, runner
+from tests.support import SMOL, eventually, is_gone, library, servers, tiny
+from tests.support.checkpoints import edit_config, edit_weights
+from workbench.engines.runners.transformers import loading
 from workbench.engines.worker import messages
 from workbench.planning import source
-
-
-@pytest.fixture
-def folder(tiny_folder, tmp_path):
-    return shutil.copytree(tiny_folder, tmp_path / "my modèl")
-
-
-def edit_weights(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "next.tmp")
-    (folder / "next.tmp").replace(folder / "model.safetensors")
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_a_worker_holds_the_model_and_goes_with_it(launch, folder):
@@ -50,17 +31,6 @@ def test_a_worker_holds_the_model_and_goes_with_it(launch, folder):
     for use in (lambda: stream.reply, lambda: model.ask("Hi")):
         with pytest.raises(workbench.WorkbenchError, match="stopped"):
             use()
-
-
-def test_a_dead_worker_fails_its_waiters_and_can_be_launched_again(launch, folder):
-    model = launch(folder, in_kernel=None)
-    stream = model.stream("Hi", ignore_eos=True)
-    os.kill(model.pid, signal.SIGKILL)
-    with pytest.raises(workbench.WorkbenchError, match="was killed"):
-        list(stream)
-    assert model.status == "failed"
-    assert "transformers" in model.logs()
-    assert launch(folder, in_kernel=None).ask("Hi", max_tokens=1).token_ids
 
 
 def test_a_worker_ends_with_a_killed_parent_that_has_forked(tiny_folder):
@@ -149,8 +119,14 @@ def cut_short(folder):
         (lambda f: (f / "config.json").write_text("{"), "cannot be read"),
         (lambda f: edit_config(f, head_dim=None, hidden_size="48"), "value of the wrong type"),
         (lambda f: edit_config(f, architectures=["BertForMaskedLM"]), "not a causal language model"),
-        (lambda f: edit_config(f, model_type="llama9"), "pip install -U transformers"),
-        (lambda f: edit_config(f, model_type="llama9", auto_map={}), "code of its own"),
+        (
+            lambda f: edit_config(f, model_type="llama9"),
+            "llama9.* install transformers --upgrade",
+        ),
+        (
+            lambda f: edit_config(f, model_type="llama9", auto_map={"AutoModelForCausalLM": "a.B"}),
+            "--trust-remote-code",
+        ),
         (lambda f: edit_weights(f, lambda t: t.pop("model.norm.weight")), "lacks 1 .* model.norm.weight"),
         (lambda f: edit_weights(f, lambda t: t["model.norm.weight"].fill_(torch.nan)), "NaN or infinite"),
         (lambda f: [path.unlink() for path in f.glob("token*")], "okenizer"),
@@ -170,13 +146,6 @@ def test_a_workers_failure_to_load_keeps_its_log(launch, folder):
     model = workbench.get(folder.name)
     assert (model.status, model.pid) == ("failed", None)
     assert "Traceback" in model.logs()
-
-
-def test_ready_needs_a_trial_generation(launch, folder, monkeypatch):
-    monkeypatch.setattr(runner, "sample", lambda logits, chunks: [None] * len(chunks))
-    with pytest.raises(workbench.WorkbenchError, match="NaN or infinite"):
-        launch(folder)
-    assert workbench.get(folder.name).status == "failed"
 
 
 @pytest.mark.parametrize(
@@ -199,26 +168,18 @@ def test_ready_needs_a_trial_generation(launch, folder, monkeypatch):
         (SMOL, {"engine": "sglang", "python": sys.executable}, "cannot import sglang"),
         (SMOL, {"engine": "sglang"}, "not installed. Run: %llm install sglang"),
         (SMOL, {"memory": "lots"}, "not a size"),
+        (SMOL, {"idle": "10"}, "not a duration"),
+        (SMOL, {"keep": True, "in_kernel": True}, "cannot outlive"),
+        (f"hf.co/{SMOL}/tree/v2", {"revision": "v1"}, "names the revision v2"),
+        (".", {"revision": "v1"}, "has no revisions"),
+        (".", {"hub": "modelscope"}, "needs no hub"),
+        (SMOL, {"engine": "mlx", "adapter": "."}, "--adapter does not apply to mlx"),
         (SMOL, {"device": "cuda:99", "name": "absent"}, "no device cuda:99"),
     ],
 )
 def test_a_wrong_launch_is_named(given, options, message):
     with pytest.raises(workbench.WorkbenchError, match=message):
         workbench.launch(given, **options)
-
-
-def test_a_download_reports_its_bytes_and_then_works_offline(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    progress = []
-    checkpoint = source.fetch(SMOL, progress.append)
-    downloads = [report for report in progress if report.stage == "Downloading"]
-    assert downloads[-1].done == downloads[-1].total > 260e6
-    assert any(1e6 < report.done < report.total for report in downloads)
-
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert source.fetch(SMOL, progress.append) == checkpoint
-    with pytest.raises(workbench.WorkbenchError, match="not in the cache and cannot be downloaded"):
-        source.fetch("openai-community/gpt2", progress.append)
 
 
 def test_sharded_and_pickled_checkpoints_load(launch, folder, tmp_path):
@@ -232,3 +193,34 @@ def test_sharded_and_pickled_checkpoints_load(launch, folder, tmp_path):
     (folder / "model.safetensors").unlink()
     assert len(list(sharded.glob("*.safetensors"))) > 1
     assert [launch(f).complete("Hi", max_tokens=5).token_ids for f in (sharded, folder)] == [expected] * 2
+
+
+def test_a_checkpoint_of_mixed_dtypes_computes_in_one(launch, folder):
+    def mix(tensors):
+        tensors |= {name: t.half() if "q_proj" in name else t.float() for name, t in tensors.items()}
+
+    edit_weights(folder, mix)
+    library.run(launch(folder), library.Library(folder), [library.prompt_of(9, 0)], 6)
+    assert launch(folder, dtype="bfloat16").ask("Hi", max_tokens=2).token_ids
+
+
+def test_a_model_object_with_meta_tensors_is_refused_by_their_names():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, device="meta"))
+    with pytest.raises(workbench.WorkbenchError, match=r"2 of .* meta device.*: 1.weight, 1.bias"):
+        workbench.launch(model)
+
+
+@pytest.mark.parametrize("engine", ["transformers", "mlx"])
+def test_every_spelling_of_rope_scaling_plans_and_loads_alike(launch, folder, engine):
+    servers.need(engine)
+    yarn, answers = {"factor": 4.0, "original_max_position_embeddings": 64}, []
+    for spelling in (
+        {"rope_parameters": yarn | {"rope_type": "yarn", "rope_theta": 1e4}},
+        {"rope_scaling": yarn | {"rope_type": "yarn"}, "rope_theta": 1e4, "without": ["rope_parameters"]},
+        {"rope_scaling": yarn | {"type": "yarn"}},
+    ):
+        edit_config(folder, max_position_embeddings=64, **spelling)
+        model = launch(folder, engine=engine)
+        answers.append(model.complete(library.prompt_of(99, 0), max_tokens=8, ignore_eos=True).token_ids)
+        assert model._deployment.info.context == 256
+    assert answers == [answers[0]] * 3

@@ -13,6 +13,7 @@ import transformers
 
 import workbench
 from tests.support import LLAMA_CPP_SOURCE, SMOL, gguf_files, servers, tiny
+from tests.support.checkpoints import facts_of, fetch
 from tests.support.library import (
     Library,
     check_every_schedule,
@@ -21,8 +22,7 @@ from tests.support.library import (
     run,
 )
 from workbench.engines.batching import intake
-from workbench.planning import hardware, source
-from workbench.planning.gguf_facts import read_gguf_facts
+from workbench.planning import hardware
 from workbench.types.plan import Device
 
 TOLERANCE = 0.05  # its KV cache is float16
@@ -188,7 +188,7 @@ def test_the_probe_finds_gpus_only_in_a_build_that_has_them():
 
 
 def test_the_header_gives_what_the_config_does(smol_gguf):
-    facts = read_gguf_facts(smol_gguf)
+    facts = facts_of(smol_gguf)
     assert (facts.num_parameters, facts.max_context) == (134_515_008, 8192)
     assert (facts.kv_values_per_token, facts.num_layers, facts.quantization) == (11_520, 30, "F16")
 
@@ -205,7 +205,7 @@ def test_prompt_tokens_equal_the_librarys(launch, smol_gguf):
 if LLAMA_CPP_SOURCE:
 
     def test_a_file_from_the_official_converter_answers_as_its_source(launch, smol, tmp_path):
-        path, folder = tmp_path / "official.gguf", source.fetch(SMOL, print).path
+        path, folder = tmp_path / "official.gguf", fetch(SMOL).path
         command = [sys.executable, "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", path]
         subprocess.run(command, cwd=LLAMA_CPP_SOURCE, check=True, capture_output=True)
         ours, theirs = (model.ask("Name three rivers.", max_tokens=8) for model in (smol, launch(path)))

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support import HOSTILE, ROOT, SMOL, eventually, is_gone
+from tests.support import HOSTILE, ROOT, SMOL, eventually, is_gone, tiny
 from tests.support.kernel import Kernel
 
 
@@ -71,6 +71,31 @@ def test_interrupting_a_launch_leaves_nothing_behind(fresh_kernel, tiny_folder):
     assert result.error == "Interrupted."
     assert fresh_kernel.value("workbench.models()") == []
     assert psutil.Process(fresh_kernel.value("os.getpid()")).children() == []
+
+
+def test_a_kernel_killed_in_the_middle_of_loading_leaves_nothing_behind(fresh_kernel, tiny_folder):
+    process = psutil.Process(fresh_kernel.value("__import__('os').getpid()"))
+    fresh_kernel.client.execute(f"%load_ext workbench\n%llm launch '{tiny_folder}'")
+    [worker] = eventually(lambda: [child for child in process.children() if child.memory_info().rss > 1e8])
+    process.kill()
+    assert eventually(lambda: is_gone(worker.pid), seconds=5)
+
+
+def test_five_launches_return_their_memory_with_handles_and_panels_left(kernel, tmp_path):
+    tiny.save("llama", tmp_path / "wide", sizes={"hidden_size": 384, "intermediate_size": 16_384})  # 150 MB
+    kernel.ok("import psutil\npanels, sizes = [], []")
+    for _ in range(5):
+        kernel.ok(f"workbench.launch({str(tmp_path / 'wide')!r}, in_kernel=True, device='cpu', context=64)")
+        kernel.ok(
+            "panels.append(workbench.chat())\n%llm stop wide\nsizes.append(psutil.Process().memory_info().rss)"
+        )
+    assert kernel.value("sizes[-1] - sizes[0]") < 75e6
+    assert (
+        kernel.value("[m.status for m in Out.values() if getattr(m, 'name', '') == 'wide']")
+        == ["stopped"] * 5
+    )
+    assert eventually(lambda: kernel.value("{panel._sent.get('status') for panel in panels}") == {"stopped"})
+    kernel.ok("for panel in panels: panel.close()")
 
 
 def test_another_extensions_magic_is_replaced_with_a_warning(fresh_kernel):

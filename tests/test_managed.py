@@ -118,14 +118,14 @@ def test_a_failed_start_shows_the_first_error_of_its_log(start, tiny_folder):
     assert "See above" in workbench.get().logs()
 
 
-def test_a_server_that_dies_later_fails_its_model(start, tiny_folder):
+def test_a_server_that_dies_later_is_started_again(start, tiny_folder):
     model = start(tiny_folder, "script", engine_arg=STUBBORN)
     pids = tree(model.pid)
     [server] = [pid for pid in pids[1:] if psutil.Process(pid).name() != "sleep"]
     os.kill(server, signal.SIGKILL)
-    assert eventually(lambda: model.status == "failed" and all(map(is_gone, pids)))
-    with pytest.raises(workbench.WorkbenchError, match="was killed"):
-        model.ask("Hi")
+    assert eventually(lambda: model.pid not in (None, pids[0]) and all(map(is_gone, pids)))
+    assert model.ask("Hi").text == "Hi"
+    assert "script was killed" in model._deployment.info.notes[0]
 
 
 def test_engine_arguments_keep_their_values_whole():

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 import workbench
 from tests.support import tiny
-from workbench.planning import hardware
-from workbench.planning.choice import choose_engine
-from workbench.planning.facts import read_facts
+from tests.support.checkpoints import facts_of
+from workbench.engines import registry
+from workbench.planning import hardware, limits
+from workbench.planning.alternatives import with_alternatives
+from workbench.planning.choice import candidates, check_able
 from workbench.planning.planner import make_plan
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Device, Facts, Hardware
@@ -94,7 +96,7 @@ def test_what_cannot_fit_is_refused_with_the_figures(options, message):
 def test_the_planned_cache_is_the_allocated_one(family, launch, tmp_path):
     deployment = launch(tiny.save(family, tmp_path))._deployment
     assert deployment.plan.kv_bytes == deployment.info.kv_bytes
-    assert read_facts(tmp_path).stored_dtype == "bfloat16"
+    assert facts_of(tmp_path).stored_dtype == "bfloat16"
 
 
 def test_the_probe_finds_what_torch_finds():
@@ -104,15 +106,33 @@ def test_the_probe_finds_what_torch_finds():
     assert len(found) == torch.cuda.device_count() + torch.backends.mps.is_available()
 
 
-def test_container_limits_are_respected(tmp_path, monkeypatch):
-    for name, text in {
-        "memory.max": "3000\n",
-        "memory.stat": "anon 1000\nfile 9\n",
-        "cpu.max": "50000 100000",
-    }.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
-    assert hardware.detect("transformers", sys.executable, cpu_only=True) == Hardware(Device("cpu", 2000), 1)
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "self": "0::/job/step",
+            "job/step/memory.max": "max",
+            "job/memory.max": "3000",
+            "job/memory.stat": "anon 1000\nfile 9",
+            "job/step/cpu.max": "50000 100000",
+        },
+        {
+            "self": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc",  # a container sees only its own group
+            "memory/memory.limit_in_bytes": "3000",
+            "memory/memory.stat": "total_rss 1000\ntotal_cache 9",
+            "cpu,cpuacct/cpu.cfs_quota_us": "50000",
+            "cpu,cpuacct/cpu.cfs_period_us": "100000",
+        },
+    ],
+)
+def test_container_limits_are_respected(files, tmp_path, monkeypatch):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(limits, "_ROOT", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "self")
+    machine = hardware.detect("transformers", sys.executable, cpu_only=True)
+    assert (machine.cpu.free_bytes, machine.num_cores) == (2000, 1)
 
 
 SEVEN_B_GGUF = Facts(
@@ -160,14 +180,15 @@ def test_llama_cpp_puts_the_layers_that_fit_on_the_gpu(accelerators, options, ex
     ],
 )
 def test_auto_takes_the_engine_that_suits_machine_and_options(on_gpu, options, expected):
-    kind = choose_engine(
+    (engine, _), *_ = candidates(
         LaunchOptions(**options), THREE_B, is_gguf=False, runs_on_gpu=lambda k: k.name in on_gpu
     )
-    assert kind.name == expected
+    assert engine == expected
 
 
 def test_gguf_goes_to_llama_cpp_even_beside_vllm():
-    assert choose_engine(LaunchOptions(), SEVEN_B_GGUF, is_gguf=True, runs_on_gpu=bool).name == "llama.cpp"
+    [(engine, reason)] = candidates(LaunchOptions(), SEVEN_B_GGUF, is_gguf=True, runs_on_gpu=bool)
+    assert (engine, "GGUF" in reason) == ("llama.cpp", True)
 
 
 def test_quantising_on_a_mac_names_the_engine_that_can():
@@ -175,3 +196,57 @@ def test_quantising_on_a_mac_names_the_engine_that_can():
         workbench.WorkbenchError, match=r"transformers cannot quantise on mps\. Use --engine mlx"
     ):
         plan(M3, quantize="8bit")
+
+
+def with_remedies(*accelerators, engine="transformers", facts=THREE_B, ram=64 * GB, sizes=None, **options):
+    machine = Hardware(Device("cpu", ram), 8, accelerators)
+    checkpoint = Checkpoint("m", "m", "", is_gguf=facts is SEVEN_B_GGUF)
+    return with_alternatives(
+        lambda facts, options: make_plan(checkpoint, facts, machine, options, engine),
+        facts,
+        LaunchOptions(**options),
+        registry.find(engine).options,
+        sizes or {},
+    )
+
+
+def test_a_long_bfloat16_model_on_a_t4_gets_a_dtype_and_a_context_that_work_and_says_so():
+    chosen = with_remedies(T4)
+    assert (chosen.dtype, chosen.memory_bytes < T4.free_bytes) == ("float16", True)
+    assert ["no fast bfloat16" in chosen.notes[0], "not 131,072" in chosen.notes[1]] == [True, True]
+    assert (chosen.fallback.dtype, chosen.fallback.memory_bytes <= T4.free_bytes) == ("float32", True)
+    assert with_remedies(T4, dtype="float16").fallback is None
+
+
+def test_where_float32_would_not_fit_the_fallback_is_bfloat16():
+    assert with_remedies(T4, facts=replace(THREE_B, num_parameters=5 * GB)).fallback.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("accelerators", "options", "remedy"),
+    [
+        ((T4,), {}, "--quantize 4bit; --device cpu; a model of up to 6.3B parameters"),
+        ((T4, replace(T4, id="cuda:1")), {"engine": "vllm", "ram": 0}, "--quantize 4bit; a model of"),
+        ((H100,), {"memory": "20GB"}, "a higher --memory; --quantize 8bit"),
+        ((M3,), {"engine": "mlx", "ram": 24 * GB}, "fit: --quantize 8bit; a model of up to 11.2B"),
+    ],
+)
+def test_a_refusal_says_what_would_fit(accelerators, options, remedy):
+    with pytest.raises(workbench.WorkbenchError, match=remedy):
+        with_remedies(*accelerators, facts=replace(THREE_B, num_parameters=14 * GB), **options)
+
+
+def test_a_refusal_names_more_gpus_and_a_smaller_file():
+    with pytest.raises(workbench.WorkbenchError, match="fit: --tensor-parallel 2;"):
+        with_remedies(
+            T4, replace(T4, id="cuda:1"), engine="vllm", facts=replace(THREE_B, num_parameters=8 * GB)
+        )
+    sizes = {"Q2_K": 2 * GB, "Q3_K_M": 3 * GB, "Q4_K_M": 4 * GB}
+    with pytest.raises(workbench.WorkbenchError, match="its :Q3_K_M file"):
+        with_remedies(engine="llama.cpp", facts=SEVEN_B_GGUF, ram=4 * GB, sizes=sizes)
+
+
+def test_vllm_forced_on_gguf_is_warned_of_in_the_plan():
+    options = {"engine": "vllm", "tensor_parallel": 2}
+    check_able(registry.find("vllm"), LaunchOptions(**options), SEVEN_B_GGUF, is_gguf=True)
+    assert "several GPUs" in with_remedies(H100, T4, facts=SEVEN_B_GGUF, **options).notes[0]

@@ -174,7 +174,7 @@ def test_other_errors_have_the_same_shape(http):
 
 def test_a_full_queue_gives_429_and_leaves_no_choice_running(client, launch, tiny_folder):
     model = launch(tiny_folder, max_batch=1)
-    model._deployment._engine._streams._limit = 3
+    model._deployment._service._desk._streams._limit = 3
     with pytest.raises(openai.RateLimitError, match="queue is full"):
         client.completions.create(model="tiny", prompt="x", n=4, extra_body={"ignore_eos": True})
     eventually(lambda: model.requests().finish_reason.tolist()[1:] == ["cancelled"] * 3)

@@ -59,6 +59,10 @@ class Kernel:
         content = self.client.complete(code, reply=True, timeout=60)["content"]
         return [code[: content["cursor_start"]] + match for match in content["matches"]]
 
+    def restart(self, now=False):
+        self.manager.restart_kernel(now=now)
+        self.client.wait_for_ready(timeout=60)
+
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel()

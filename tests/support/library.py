@@ -77,10 +77,11 @@ def check_every_schedule(model, library, num_tokens, shares_prefixes=None):
 
     run(model, library, [short], num_tokens)
     assert model.steps().num_requests.max() == 1
+    num_steps = len(model.steps())
 
     [first] = run(model, library, [long], num_tokens)
     assert first.usage.cached_tokens == 0
-    assert model.steps().prefill_tokens.tolist().count(64) == 3  # it was chunked
+    assert model.steps().prefill_tokens[num_steps:].tolist().count(64) == 3  # it was chunked
 
     [turn] = run(model, library, [long + first.token_ids + short], 4)
     assert turn.usage.cached_tokens >= 200

@@ -24,6 +24,18 @@ VLLM_CELLS = [
     "--into model\n%llm list",
     "%llm dashboard",
 ]
+LAUNCH_CELLS = [
+    "%load_ext workbench",
+    "%llm plan HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "%llm plan HuggingFaceTB/SmolLM2-1.7B-Instruct --memory 2GB",
+    "%llm launch ./tuned",
+    f"%llm launch {SMOL} --keep --idle 10m --into model\n%llm list\n%llm cache",
+    "%llm dashboard",
+]
+BREAK = """
+from pathlib import Path
+from tests.support import checkpoints, tiny
+checkpoints.edit_config(tiny.save("llama", Path("tuned")), vocab_size=300)"""
 LOAD = """
 import threading, workbench
 guide = "You write for a children's science magazine. Be vivid, accurate and brief. " * 8
@@ -44,6 +56,7 @@ def main(out):
         os.environ["WORKBENCH_API_KEY"] = "only-for-pictures"
         with open_lab(Path(folder), scale=1.5) as new_notebook:
             take(new_notebook("quickstart", CELLS), out)
+            take_launching(new_notebook("launching", LAUNCH_CELLS), out)
             if VLLM_PYTHON:
                 take_vllm(new_notebook("vllm", VLLM_CELLS), out)
 
@@ -78,6 +91,24 @@ def take(notebook, out):
     page.set_viewport_size({"width": 640, "height": 1500})
     notebook.cell(3).evaluate("cell => cell.scrollIntoView()")
     page.screenshot(path=out / "narrow.png")
+    notebook.python("model.stop()")
+
+
+def take_launching(notebook, out):
+    notebook.python(BREAK)
+    for index in range(len(LAUNCH_CELLS)):
+        notebook.run(index)
+    for theme in ("Light", "Dark"):
+        notebook.set_theme(theme)
+        for index, name in enumerate(("plan", "refusal", "failure", "kept"), 1):
+            notebook.cell(index).screenshot(path=out / f"{name}-{theme.lower()}.png")
+        notebook.python("import os\nos.kill(model.pid, 9)")
+        expect(notebook.page.locator(".wb-dashboard .wb-badge")).to_have_text("restarting")
+        notebook.cell(5).screenshot(path=out / f"restarting-{theme.lower()}.png")
+        expect(notebook.page.locator(".wb-dashboard .wb-badge")).to_have_text("ready", timeout=90_000)
+        notebook.cell(3).get_by_text("The end of the log").click()
+    notebook.page.set_viewport_size({"width": 640, "height": 1000})
+    notebook.cell(1).screenshot(path=out / "plan-narrow.png")
     notebook.python("model.stop()")
 
 

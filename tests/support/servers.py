@@ -88,9 +88,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        if self.server.refused in self.server.bodies[-1]:
+            return self._send(400, "Not supported")
         events = (e if isinstance(e, str) else json.dumps(e, ensure_ascii=False) for e in self.server.events)
         is_fine = self.server.status == 200
-        self._send(self.server.status, "".join(f"data: {e}\r\n\r\n" if is_fine else e for e in events))
+        return self._send(self.server.status, "".join(f"data: {e}\r\n\r\n" if is_fine else e for e in events))
 
     def _send(self, status, text):
         self.send_response(status)
@@ -103,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def scripted(port=0, **card):
-    """Set its `events`, `status`, `models` and `pages`; read the `bodies` that it got."""
+    """Set its `events`, `status`, `models`, `pages` and a `refused` field; read the `bodies` that it got."""
     with ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
         server.models, server.pages, server.bodies, server.status = (
             [{"id": "org/scripted", **card}],
@@ -111,6 +113,7 @@ def scripted(port=0, **card):
             [],
             200,
         )
+        server.refused = None
         server.events = [chunk("Hi", "stop"), "[DONE]"]
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -1,0 +1,30 @@
+"""Fetch, read and damage a model's files."""
+
+import json
+
+from safetensors.torch import load_file, save_file
+
+from workbench.planning.source import Source
+from workbench.planning.survey import Survey
+from workbench.types.options import LaunchOptions
+
+
+def fetch(source, on_progress=lambda _: None):
+    return Source(str(source)).files().download(on_progress)
+
+
+def facts_of(source):
+    return Survey(str(source), LaunchOptions()).facts
+
+
+def edit_weights(folder, edit, name="model.safetensors"):
+    tensors = load_file(folder / name)
+    edit(tensors)
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "next.tmp")
+    (folder / "next.tmp").replace(folder / name)
+
+
+def edit_config(folder, without=(), **changes):
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if key not in without}))

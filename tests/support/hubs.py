@@ -1,0 +1,95 @@
+"""A server on loopback that answers the real clients of the Hugging Face Hub and of ModelScope."""
+
+import hashlib
+import json
+import re
+import threading
+from collections import Counter
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+_ID = r"(?P<id>[^/]+/[^/]+)"
+_ROUTES = {
+    rf"/api/models/{_ID}(/revision/(?P<revision>[^/]+))?": "_info",
+    rf"/api/models/{_ID}/tree/(?P<revision>[^/]+)": "_tree",
+    rf"/{_ID}/resolve/(?P<revision>[^/]+)/(?P<file>.+)": "_file",
+    rf"/api/v1/models/{_ID}/repo/files": "_listing",
+    rf"/api/v1/models/{_ID}/repo": "_file",
+}
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def _commit(files):
+    return hashlib.sha1(b"".join(files.values())).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url = urlsplit(self.path)
+        query = {key: values[0] for key, values in parse_qs(url.query).items()}
+        for pattern, method in _ROUTES.items():
+            if match := re.fullmatch(pattern, unquote(url.path)):
+                asked = {"revision": query.get("Revision"), "file": query.get("FilePath")} | match.groupdict()
+                if (revisions := self.server.repos.get(asked["id"])) is None:
+                    return self._send(404, headers={"X-Error-Code": "RepoNotFound"})
+                if asked["id"] in self.server.gated and method == "_file":
+                    return self._send(403, headers={"X-Error-Code": "GatedRepo"})
+                known = revisions | {_commit(files): files for files in revisions.values()}
+                if files := known.get(asked["revision"] or "main"):
+                    return getattr(self, method)(files, asked)
+                return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
+        return self._send(404)
+
+    do_HEAD = do_GET
+
+    def _info(self, files, asked):
+        self._send(200, json.dumps({"id": asked["id"], "sha": _commit(files)}).encode())
+
+    def _tree(self, files, _):
+        entries = [
+            {"type": "file", "path": name, "size": len(data), "oid": ""} for name, data in files.items()
+        ]
+        self._send(200, json.dumps(entries).encode())
+
+    def _listing(self, files, _):
+        entries = [
+            {"Type": "blob", "Path": name, "Size": len(data), "Sha256": hashlib.sha256(data).hexdigest()}
+            for name, data in files.items()
+        ]
+        self._send(200, json.dumps({"Code": 200, "Success": True, "Data": {"Files": entries}}).encode())
+
+    def _file(self, files, asked):
+        data = files[asked["file"]]
+        headers = {"X-Repo-Commit": _commit(files), "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            data = data[int(part[1]) : int(part[2]) + 1]
+        self.server.sent[asked["file"]] += len(data) * (self.command == "GET")
+        self._send(206 if part else 200, data, headers)
+
+    def _send(self, status, body=b"{}", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving():
+    """Fill its `repos` (id, revision, file name, bytes) and `gated`; read the bytes `sent` of each file."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.repos, server.gated, server.sent = {}, set(), Counter()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

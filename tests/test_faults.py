@@ -1,0 +1,214 @@
+"""Requests that raise, workers that die or hang, and models that rest."""
+
+import os
+import signal
+
+import httpx
+import pytest
+import torch
+
+import workbench
+from tests.support import eventually, faults, held_blocks, is_gone, library, servers, tiny
+from workbench.api.stream import Stream
+from workbench.engines.care import caretaker, watchdog
+from workbench.engines.runners.transformers import runner
+from workbench.engines.worker import client
+
+ENDLESS = {"ignore_eos": True, "logit_bias": {70: 100}}
+# In the worker, a prompt that starts with token 7 never ends its step.
+HANG = """
+import threading, workbench.engines.runners.llama_cpp.runner as module
+real = module.LlamaCppRunner.run
+def stuck_here(self, chunks):
+    while chunks[0].sequence.token_ids[0] == 7:
+        {how}
+    return real(self, chunks)
+module.LlamaCppRunner.run = stuck_here
+"""
+
+
+@pytest.fixture
+def start(launch, tiny_gguf):
+    """A worker that starts in a second."""
+    servers.need("llama.cpp")
+    return lambda source=tiny_gguf, **options: launch(source, in_kernel=None, **options)
+
+
+@pytest.fixture
+def health():
+    endpoint = workbench.serve(port=0)
+    yield lambda: httpx.get(endpoint.url.replace("/v1", "/health"), trust_env=False).json()
+    endpoint.stop()
+
+
+def raise_in_step(monkeypatch, when, error):
+    real = runner.TransformersRunner.run
+
+    def run(self, chunks):
+        outcomes = real(self, chunks)  # so the caches have moved on, as they may have in a real fault
+        if when(chunks):
+            raise error
+        return outcomes
+
+    monkeypatch.setattr(runner.TransformersRunner, "run", run)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2-hybrid"])
+def test_a_request_that_breaks_the_forward_pass_ends_alone(family, launch, tmp_path, monkeypatch):
+    model, yardstick = launch(tiny.save(family, tmp_path)), library.Library(tmp_path)
+    shared = library.prompt_of(40, 0)
+    prompts = [library.prompt_of(9, 1), [*shared, 7], [*shared, 8]]
+    raise_in_step(
+        monkeypatch, lambda chunks: any(c.token_ids[-1:] == [7] and c.end == 41 for c in chunks), KeyError(7)
+    )
+    with faults.frozen():
+        streams = [Stream(library.start(model, prompt, 12)) for prompt in prompts]
+    with pytest.raises(workbench.WorkbenchError, match=r"The model failed \(KeyError: 7\)"):
+        list(streams[1])
+    for index in (0, 2):
+        yardstick.check(prompts[index], streams[index].reply)
+        assert len(streams[index].reply.token_ids) == 12
+    assert (model.status, held_blocks(model)) == ("ready", [])
+
+
+def test_a_batch_that_runs_out_of_memory_is_finished_one_by_one(launch, tiny_folder, monkeypatch):
+    model = launch(tiny_folder)
+    raise_in_step(monkeypatch, lambda chunks: len(chunks) > 1, torch.OutOfMemoryError("CUDA out of memory"))
+    library.run(model, library.Library(tiny_folder), [library.prompt_of(20, n) for n in range(4)], 30)
+    assert "CUDA out of memory" in model.logs()
+
+
+def test_a_broken_gpu_context_ends_the_engine(launch, tiny_folder, monkeypatch):
+    model = launch(tiny_folder)
+    raise_in_step(monkeypatch, bool, RuntimeError("CUDA error: device-side assert triggered"))
+    with pytest.raises(workbench.WorkbenchError, match="The engine crashed: a GPU kernel broke"):
+        model.ask("Hi")
+    assert model.status == "failed"
+
+
+def test_a_dead_worker_fails_every_waiter_and_is_restarted_three_times(start, health):
+    model = start(max_batch=1)
+    expected = model.ask("Hi", max_tokens=4).token_ids
+    for count in (1, 2, 3):
+        streams, pid = [model.stream("Hi", **ENDLESS) for _ in range(3)], model.pid
+        os.kill(pid, signal.SIGKILL)
+        for stream in streams:
+            with pytest.raises(
+                workbench.WorkbenchError, match=f"was killed.* restarted \\({count} of at most 3"
+            ):
+                list(stream)
+        assert (model.status, health()["models"]["restarting"]) == ("loading", 1)
+        assert model.ask("Hi", max_tokens=4).token_ids == expected  # it waits
+        assert (model.pid != pid, health()["status"]) == (True, "ok")
+    assert "It was restarted (3 of at most 3)" in model._repr_mimebundle_()["text/plain"]
+
+    os.kill(model.pid, signal.SIGKILL)
+    eventually(lambda: model.status == "failed")
+    with pytest.raises(workbench.WorkbenchError, match="given up"):
+        model.ask("Hi")
+    assert (model.pid, health()["models"]["failed"]) == (None, 1)
+    assert start(max_batch=1).ask("Hi", max_tokens=4).token_ids == expected
+
+
+def test_rare_faults_do_not_add_up(start, monkeypatch):
+    monkeypatch.setattr(caretaker, "MAX_RESTARTS", 1)
+    monkeypatch.setattr(caretaker, "HEALTHY_S", 0)
+    model = start()
+    for _ in range(2):
+        os.kill(pid := model.pid, signal.SIGKILL)
+        assert eventually(lambda old=pid: model.status == "ready" and model.pid != old)
+
+
+def test_a_restart_never_loads_other_weights(start, tiny_gguf, tmp_path):
+    (file := tmp_path / "copy.gguf").write_bytes(tiny_gguf.read_bytes())
+    model = start(file)
+    file.touch()
+    os.kill(model.pid, signal.SIGKILL)
+    eventually(lambda: model.status == "failed")
+    assert "have changed or gone" in model._deployment.problem
+
+
+def test_a_suspended_worker_fails_its_waiters_within_seconds(start):
+    model = start()
+    os.kill(pid := model.pid, signal.SIGSTOP)
+    stream = model._deployment.chat("Hi", {}, origin="python")
+    assert "hung: its process was suspended" in stream.read(0, timeout=15)[0].failure.message
+    assert model.ask("Hi", max_tokens=2).token_ids
+    assert is_gone(pid)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"), [("threading.Event().wait()", "did no work"), ("pass", "got no further")]
+)
+def test_a_step_that_never_ends_is_found_and_logged(start, monkeypatch, how, message):
+    real = client.our_module
+
+    def with_fault(*arguments):
+        python, safe_path, flag, code, *rest = real(*arguments)
+        return [python, safe_path, flag, HANG.format(how=how) + code, *rest]
+
+    monkeypatch.setattr(client, "our_module", with_fault)
+    monkeypatch.setattr(watchdog, "ASLEEP_S" if how != "pass" else "SPINNING_S", 1.5)
+    model = start()
+    with pytest.raises(workbench.WorkbenchError, match=f"hung: it {message}"):
+        model.complete([7])
+    assert "stuck_here" in model.logs()
+    assert model.complete([8], max_tokens=2).token_ids
+
+
+def test_slow_steps_are_no_hang_and_a_stuck_thread_fails_its_model(launch, tiny_folder, monkeypatch):
+    model = launch(tiny_folder)
+    monkeypatch.setattr(watchdog, "SPINNING_S", 1.5)
+    with faults.script("slowly but surely", delay=0.15):
+        assert model.ask("Hi").text == "slowly but surely"
+    monkeypatch.setattr(watchdog, "_STEP_MARGIN", 0)
+    with faults.frozen(), pytest.raises(workbench.WorkbenchError, match="hung"):
+        model.ask("Hi")
+    assert model.status == "failed"
+
+
+def test_an_unused_model_is_unloaded_and_comes_back(start, health):
+    model = start(idle="0.5s")
+    expected, pid = model.ask("Hi", max_tokens=4).token_ids, model.pid
+    eventually(lambda: model.pid is None)
+    assert (is_gone(pid), model.status, health()["models"]["idle"]) == (True, "ready", 1)
+    assert "unloaded until the next request" in model._repr_mimebundle_()["text/plain"]
+    assert start(idle=0.5) is model
+
+    cancelled = model._deployment.chat("Hi", {}, origin="python")
+    cancelled.cancel()
+    assert Stream(cancelled).reply.finish_reason == "cancelled"
+    answer = (
+        workbench.serve()
+        .client()
+        .chat.completions.create(model=model.name, messages=[{"role": "user", "content": "Hi"}], max_tokens=4)
+    )
+    assert answer.usage.completion_tokens == len(expected)
+    assert model.ask("Hi", max_tokens=4).token_ids == expected
+
+
+def test_a_long_request_keeps_its_model_loaded(launch, tiny_folder):
+    model = launch(tiny_folder, idle=0.2)
+    with faults.script("a long reply", delay=0.08):
+        assert model.ask("Hi").text == "a long reply"
+
+
+def test_a_reload_that_fails_is_tried_again_by_the_next_request(launch, folder):
+    model = launch(folder, idle=0.1)
+    eventually(lambda: model.pid is None)
+    moved = folder.rename(folder.with_name("moved"))
+    with pytest.raises(workbench.WorkbenchError, match="have changed or gone"):
+        model.ask("Hi")
+    moved.rename(folder)
+    assert model.ask("Hi", max_tokens=2).token_ids
+
+
+def test_stopping_in_the_middle_of_a_restart_leaves_no_process(start):
+    model = start()
+    os.kill(old := model.pid, signal.SIGKILL)
+    new = eventually(lambda: model.pid != old and model.pid)
+    waiting = model._deployment.chat("Hi", ENDLESS, origin="python")
+    model.stop()
+    with pytest.raises(workbench.WorkbenchError, match="stopped"):
+        list(Stream(waiting))
+    assert is_gone(new)
