@@ -25,7 +25,9 @@ def train(base, folder):
     """Returns the library's yardstick, with the adapter on."""
     torch.manual_seed(0)
     yardstick = library.Library(base)
-    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=16, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False
+    )
     yardstick.model = peft.get_peft_model(yardstick.model, config).eval()
     yardstick.model.save_pretrained(folder)
     return yardstick

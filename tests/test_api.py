@@ -22,8 +22,8 @@ STORY = "Write a story about a fox."
 
 
 def test_the_public_names():
-    names = "Endpoint Model Reply ServerEngine Stream WorkbenchError"
-    names += " attach chat dashboard get install launch models serve"
+    names = "Endpoint LaunchPlan Model Reply ServerEngine Stream WorkbenchError"
+    names += " attach cache chat dashboard doctor get install launch models plan serve"
     assert workbench.__all__ == names.split()
     assert [getattr(workbench, name).__name__ for name in workbench.__all__] == names.split()
 
@@ -81,7 +81,7 @@ def test_streams_by_for_and_async_for(launch, tiny_folder):
 def test_a_stream_runs_unread_and_ends_when_left(launch, tiny_folder):
     model = launch(tiny_folder)
     model.stream("Hi", max_tokens=3, ignore_eos=True)
-    eventually(lambda: model.requests().finish_reason.tolist() == ["length", "length"])
+    eventually(lambda: model.requests().query("origin == 'python'").finish_reason.tolist() == ["length"])
 
     left = model.stream("Hi", ignore_eos=True)
     for _ in left:
@@ -192,7 +192,7 @@ def test_logits_that_are_not_finite_fail_that_request_alone(launch, tiny_folder,
     monkeypatch.setattr(PagedForward, "__call__", poisoned)
     with faults.frozen():
         fine, broken = model.stream("Fine", max_tokens=40, ignore_eos=True), model.stream("Bad", seed=13)
-    with pytest.raises(workbench.WorkbenchError, match="NaN or infinite logits in float32"):
+    with pytest.raises(workbench.WorkbenchError, match=r"NaN or infinite .* in float32"):
         list(broken)
     assert fine.reply.token_ids == expected
 
@@ -213,7 +213,7 @@ def test_history_is_bounded(launch, tiny_folder, monkeypatch):
     model = launch(tiny_folder)
     for _ in range(6):
         model.ask("Hi", max_tokens=2, ignore_eos=True)
-    assert model.requests().number.tolist() == [5, 6, 7]
+    assert model.requests().number.tolist() == [7, 8, 9]  # the self-test made three
     assert (len(model.steps()), len(model._deployment.telemetry._texts)) == (5, 3)
 
 

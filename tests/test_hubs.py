@@ -74,7 +74,7 @@ def test_a_plan_reads_only_headers_and_the_launch_runs_it(hub, name, launch, ver
 def test_what_cannot_fit_is_refused_before_the_download_unless_forced(hub, launch, versions):
     plan = workbench.plan("org/tiny", memory="1MB", device="cpu")
     with pytest.raises(
-        workbench.WorkbenchError, match="What would fit: a higher --memory.* --force"
+        workbench.WorkbenchError, match=r"What would fit: a higher --memory.* --force"
     ) as refusal:
         launch("org/tiny", memory="1MB", in_kernel=None)
     assert (plan.engine, plan.reason) == (None, str(refusal.value))
@@ -86,16 +86,21 @@ def test_a_revision_is_another_model_and_a_moved_branch_replaces(hub, name, laun
     def answer(**options):
         return launch("org/tiny", hub=name, **options).complete("Hi", max_tokens=8).token_ids
 
+    first = launch("org/tiny", hub=name)._deployment.plan.checkpoint.path
     assert answer() != (second := answer(revision="v2"))
     with pytest.raises(workbench.WorkbenchError, match="v3"):
         answer(revision="v3")
     if name == "huggingface":
         hub.repos["org/tiny"]["main"] = versions[1]
+        assert workbench.plan("org/tiny").engine == "transformers"
+        assert huggingface_hub.try_to_load_from_cache("org/tiny", WEIGHTS).startswith(
+            first
+        )  # for other programs
         assert answer() == second
 
 
 def test_a_mistyped_id_is_named(hub, name, launch):
-    with pytest.raises(workbench.WorkbenchError, match="org/tinny.* Check the spelling"):
+    with pytest.raises(workbench.WorkbenchError, match=r"org/tinny.* Check the spelling"):
         launch("org/tinny", hub=name)
 
 
@@ -125,7 +130,7 @@ def test_a_full_disk_is_named_before_or_during_the_download(hub, launch, monkeyp
     with monkeypatch.context() as small:
         small.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=5000))
         with pytest.raises(
-            workbench.WorkbenchError, match="has 5 kB free, and the download is 1 MB.* HF_HOME"
+            workbench.WorkbenchError, match=r"has 5 kB free, and the download is 1 MB.* HF_HOME"
         ):
             launch("org/tiny")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fill_up)

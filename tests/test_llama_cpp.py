@@ -146,13 +146,13 @@ def test_a_quantised_file_runs_close_to_its_source(launch, tmp_path):
         (lambda path: os.truncate(path, path.stat().st_size // 2), "cut short or damaged"),
         (
             lambda path: os.truncate(path, path.stat().st_size - 40),
-            "cannot load the file .*not within the file",
+            "cannot load the file: .* cut short .*not within the file",
         ),
         (lambda path: path.write_text("version https://git-lfs"), "git lfs pull"),
         (lambda path: path.write_text(""), "no little-endian GGUF file"),
         (
             lambda path: path.write_bytes(path.read_bytes().replace(b"llama", b"llamb")),
-            "unknown model.*--upgrade",
+            "architecture 'llamb'.*--upgrade",
         ),
         (
             lambda path: path.write_bytes(path.read_bytes().replace(b"block_count", b"block_COUNT")),

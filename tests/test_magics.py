@@ -86,9 +86,8 @@ def test_five_launches_return_their_memory_with_handles_and_panels_left(kernel, 
     kernel.ok("import psutil\npanels, sizes = [], []")
     for _ in range(5):
         kernel.ok(f"workbench.launch({str(tmp_path / 'wide')!r}, in_kernel=True, device='cpu', context=64)")
-        kernel.ok(
-            "panels.append(workbench.chat())\n%llm stop wide\nsizes.append(psutil.Process().memory_info().rss)"
-        )
+        kernel.ok("panels.append(workbench.chat())\n%llm stop wide")
+        kernel.ok("sizes.append(psutil.Process().memory_info().rss)")
     assert kernel.value("sizes[-1] - sizes[0]") < 75e6
     assert (
         kernel.value("[m.status for m in Out.values() if getattr(m, 'name', '') == 'wide']")

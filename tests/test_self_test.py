@@ -10,7 +10,6 @@ import workbench
 from tests.support import VLLM_PYTHON, gguf_files, servers, tiny
 from tests.support.checkpoints import edit_weights
 from tests.test_planner import GB, THREE_B
-from workbench.api.stream import Stream
 from workbench.engines.care.numerics import with_remedies
 from workbench.engines.runners.transformers import runner
 from workbench.planning import planner
@@ -77,17 +76,6 @@ def test_an_automatic_dtype_that_overflows_is_widened_and_a_chosen_one_is_not(la
     assert launch(folder) is model
 
 
-def test_later_only_that_request_fails_and_names_the_dtype(launch, tiny_folder, monkeypatch):
-    model = launch(tiny_folder, dtype="float16")
-    options = {"max_tokens": 40, "ignore_eos": True}
-    expected = model.complete("fine", **options).token_ids
-    spoil(monkeypatch, lambda sequence: sequence.token_ids[0] == 7 and sequence.num_output_tokens == 5)
-    fine, spoilt = (Stream(model._deployment.complete(p, options, origin="python")) for p in ("fine", [7, 8]))
-    with pytest.raises(NumericsError, match="in float16"):
-        list(spoilt)
-    assert (fine.reply.token_ids, model.status) == (expected, "ready")
-
-
 @pytest.mark.parametrize("engine", ["llama.cpp", "mlx", "llama-server", *["vllm"] * bool(VLLM_PYTHON)])
 def test_every_engine_catches_weights_that_give_nan(engine, launch, plugins, tmp_path):
     servers.need(engine)
@@ -98,9 +86,7 @@ def test_every_engine_catches_weights_that_give_nan(engine, launch, plugins, tmp
         source = gguf_files.convert(source, tmp_path / "nan.gguf")
     if engine in ("vllm", "llama-server"):
         options |= {"in_kernel": None, "device": None}
-    with pytest.raises(
-        NumericsError, match=f"NaN or infinite.*\\({engine}.* %llm install {engine} --upgrade"
-    ):
+    with pytest.raises(NumericsError, match=f"NaN or infinite.*\\({engine}.* another version"):
         launch(source, engine=engine, **options)
 
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 from urllib.parse import urlparse
 
 import httpx
@@ -19,6 +20,7 @@ import pytest
 
 import workbench
 from tests.support import SMOL, eventually, faults, held_blocks, is_gone
+from workbench.engines.batching.stepper import Stepper
 from workbench.server import keys, listener
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -177,7 +179,7 @@ def test_a_full_queue_gives_429_and_leaves_no_choice_running(client, launch, tin
     model._deployment._service._desk._streams._limit = 3
     with pytest.raises(openai.RateLimitError, match="queue is full"):
         client.completions.create(model="tiny", prompt="x", n=4, extra_body={"ignore_eos": True})
-    eventually(lambda: model.requests().finish_reason.tolist()[1:] == ["cancelled"] * 3)
+    eventually(lambda: model.requests().finish_reason.tolist()[-3:] == ["cancelled"] * 3)
 
 
 def test_a_stream_whose_model_stops_ends_in_an_error(client, launch, tiny_folder):
@@ -220,7 +222,7 @@ def test_stopping_the_endpoint_ends_its_requests_and_spares_the_model(endpoint, 
         call = pool.submit(
             client.completions.create, model="tiny", prompt="x", extra_body={"ignore_eos": True}
         )
-        eventually(lambda: len(model.requests()) == 2)
+        eventually(lambda: "http" in model.requests().origin.tolist())
         endpoint.stop()
         assert call.exception().status_code == 503
     assert "stopped" in repr(endpoint)
@@ -240,9 +242,12 @@ def test_the_key_guards_all_but_health(endpoint, http):
 
 
 def test_health_tells_of_a_failed_model(http, launch, tiny_folder, smol):
-    psutil.Process(launch(tiny_folder, in_kernel=False).pid).kill()
-    eventually(lambda: http.get("/health").json()["status"] == "degraded")
-    assert http.post("/v1/completions", json={"model": "tiny", "prompt": "x"}).status_code == 503
+    launch(tiny_folder)
+    request = {"model": "tiny", "prompt": "x"}
+    with mock.patch.object(Stepper, "step", side_effect=KeyError):
+        assert http.post("/v1/completions", json=request).status_code == 500
+    assert http.get("/health").json()["status"] == "degraded"
+    assert http.post("/v1/completions", json=request).status_code == 503
 
 
 def test_the_key_is_private_and_survives_a_restart(endpoint, monkeypatch):

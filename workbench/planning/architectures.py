@@ -25,7 +25,8 @@ def check_architecture(
     cause = f"{engine} {version or ''}".strip() + f" does not know the architecture {facts.model_type!r}."
     upgrade = f"%llm install {engine} --upgrade"
     if not facts.has_own_code or engine != "transformers":
-        raise LaunchError(cause, f"Upgrade it: {upgrade}")
+        other = "Try --engine transformers. Or upgrade" if engine == "mlx" else "Upgrade"
+        raise LaunchError(cause, f"{other} it: {upgrade}")
     if not options.trust_remote_code:
         raise LaunchError(
             cause,

@@ -100,6 +100,7 @@ class Files:
             self.repository.download(name, report)
             done += self.size(name)
         self._missing = []
+        self.repository.mark_complete()
         return self.checkpoint
 
 

@@ -24,7 +24,7 @@ def _for_plan(plan: Plan, log: list[str]) -> tuple[str, list[str]]:
         setting += f" in {plan.dtype}"
         if plan.dtype != "float32":
             remedies.append(f"--dtype {'bfloat16 or ' * (plan.dtype == 'float16')}float32")
-    if plan.quantization:
+    if plan.quantization not in (None, "F32", "F16", "BF16"):
         kernel = next((found[1] for found in map(_KERNEL.search, log) if found), None)
         setting += f", {plan.quantization} weights" + (f" on {kernel}" if kernel else "")
         remedies.append("weights in another quantisation or in none, which take another kernel")
@@ -32,7 +32,8 @@ def _for_plan(plan: Plan, log: list[str]) -> tuple[str, list[str]]:
         remedies.append(f"a fresh copy of the weights{' and the adapter' * bool(plan.adapter)}")
     if plan.engine in ("vllm", "sglang") and len(plan.devices) > 1:
         remedies.append(f"--engine-arg={_ALL_REDUCE}")
-    return setting, [*remedies, f"another version of the engine (%llm install {plan.engine} --upgrade)"]
+    how = f" (%llm install {plan.engine} --upgrade)" if plan.version else ""
+    return setting, [*remedies, f"another version of the engine{how}"]
 
 
 def _for_server(remote: Remote) -> tuple[str, list[str]]:

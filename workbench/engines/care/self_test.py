@@ -16,8 +16,9 @@ from workbench.types.requests import ChatRequest, CompletionRequest, Message, Re
 _NUM_TOKENS = 8
 _MIN_REPEATS = 5
 _WORDS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
-_LONG_WORDS = range(64, 321)
-_LONG_CPU_FLOPS = 1e11  # about a second
+_LONG_WORDS = (64, 320)
+_LONG_CPU_FLOPS = 10**11  # about a second
+_SLOW_TOKENS_PER_S = 8
 _IMPOSSIBLE = -1000  # for the likeliest token; servers write NaN as -9999, or as the lowest float
 
 
@@ -42,13 +43,11 @@ class SelfTest:
         return max(self._speeds, default=None)
 
     def _num_long_words(self) -> int:
-        plan = self._plan
-        if isinstance(plan, Remote):
-            return _LONG_WORDS[0]
-        affordable = (
-            _LONG_CPU_FLOPS / (2 * plan.num_parameters + 1) if plan.device == "cpu" else _LONG_WORDS[-1]
-        )
-        return int(min(max(affordable, _LONG_WORDS[0]), _LONG_WORDS[-1]))
+        plan, (fewest, most) = self._plan, _LONG_WORDS
+        if isinstance(plan, Remote) or max(self._speeds, default=_SLOW_TOKENS_PER_S) < _SLOW_TOKENS_PER_S:
+            return fewest
+        affordable = _LONG_CPU_FLOPS // (2 * plan.num_parameters + 1) if plan.device == "cpu" else most
+        return min(max(affordable, fewest), most)
 
     def _try_counting(self, num_words: int, size: str, *, as_chat: bool) -> None:
         try:

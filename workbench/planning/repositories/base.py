@@ -31,6 +31,9 @@ class Repository:
         """`on_bytes` hears how much of the file is there."""
         self.read(name, 0, 0)
 
+    def mark_complete(self) -> None:
+        """A model's files are all here, so this copy may stand for its revision when the hub is away."""
+
 
 def sizes_of(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}

@@ -1,7 +1,9 @@
 """The Hugging Face Hub. Its cache, token, mirror and offline settings apply."""
 
 import io
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from tqdm import tqdm
 
 from workbench.planning.repositories.base import Cached, Hub, Repository, first_bytes
 from workbench.types.errors import LaunchError, innermost
+
+_TIMEOUT_S = 10
 
 
 class HuggingFace(Hub):
@@ -48,11 +52,15 @@ class HuggingFace(Hub):
         return self.cache_folder / f"models--{repo_id.replace('/', '--')}"
 
     def _list(self, repo_id: str, revision: str | None) -> Repository:
+        # The client's own resolving would move the cache's branch to files that are not there, and would
+        # hide a lost network, which the listing then retries for half a minute.
         api = huggingface_hub.HfApi()
-        commit = api.resolve_revision(repo_id, revision=revision).resolved
+        commit = str(api.model_info(repo_id, revision=revision, timeout=_TIMEOUT_S).sha)
+        if not re.fullmatch(r"[0-9a-f]{40}", commit):  # it becomes part of a path
+            raise ValueError("the hub named no commit")
         listing = api.list_repo_tree(repo_id, revision=commit, recursive=True)
         sizes = {entry.path: entry.size or 0 for entry in listing if isinstance(entry, RepoFile)}
-        return _Snapshot(self, repo_id, commit, sizes)
+        return _Snapshot(self, repo_id, revision or "main", commit, sizes)
 
     def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
         root = self.folder_of(repo_id)
@@ -91,12 +99,23 @@ class HuggingFace(Hub):
 class _Snapshot(Repository):
     hub: HuggingFace
 
-    def __init__(self, hub: HuggingFace, repo_id: str, commit: str, sizes: dict[str, int]) -> None:
+    def __init__(
+        self, hub: HuggingFace, repo_id: str, revision: str, commit: str, sizes: dict[str, int]
+    ) -> None:
         super().__init__(repo_id, hub.folder_of(repo_id) / "snapshots" / commit, sizes)
-        self.hub, self._commit = hub, commit
+        self.hub, self._revision, self._commit = hub, revision, commit
 
     def has(self, name: str) -> bool:
         return super().has(name) and (self.folder / name).stat().st_size == self.sizes[name]
+
+    def mark_complete(self) -> None:
+        refs = self.hub.folder_of(self.place) / "refs"
+        ref = (refs / self._revision).resolve()
+        with suppress(OSError):  # a shared cache may be read-only
+            if self._revision != self._commit and ref.is_relative_to(refs.resolve()):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                if not ref.exists() or ref.read_text() != self._commit:
+                    ref.write_text(self._commit)
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         url = huggingface_hub.hf_hub_url(self.place, name, revision=self._commit)
