@@ -117,6 +117,8 @@ def cut_short(folder):
         (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "cannot be read"),
+        (lambda f: edit_config(f, vocab_size=300), r"lm_head.weight has the shape \(264, 48\)"),
+        (lambda f: edit_config(f, rope_parameters={"rope_type": "llama9"}), "rope type 'llama9'.* --upgrade"),
         (lambda f: edit_config(f, head_dim=None, hidden_size="48"), "value of the wrong type"),
         (lambda f: edit_config(f, architectures=["BertForMaskedLM"]), "not a causal language model"),
         (

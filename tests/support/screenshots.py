@@ -28,14 +28,15 @@ LAUNCH_CELLS = [
     "%load_ext workbench",
     "%llm plan HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "%llm plan HuggingFaceTB/SmolLM2-1.7B-Instruct --memory 2GB",
-    "%llm launch ./tuned",
+    "%llm launch ./tuned --trust-remote-code",
     f"%llm launch {SMOL} --keep --idle 10m --into model\n%llm list\n%llm cache",
     "%llm dashboard",
 ]
 BREAK = """
 from pathlib import Path
 from tests.support import checkpoints, tiny
-checkpoints.edit_config(tiny.save("llama", Path("tuned")), vocab_size=300)"""
+checkpoints.edit_config(tiny.save("llama", Path("tuned")), auto_map={"AutoModelForCausalLM": "own.Model"})
+Path("tuned/own.py").write_text("from transformers.cache_utils import SinkCache")"""
 LOAD = """
 import threading, workbench
 guide = "You write for a children's science magazine. Be vivid, accurate and brief. " * 8

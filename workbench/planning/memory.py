@@ -5,7 +5,7 @@ from workbench.types.plan import Device, Facts
 
 _MB = 10**6
 _GPU_RUNTIME_BYTES = 1000 * _MB
-_CPU_RUNTIME_BYTES = {"transformers": 500 * _MB, "llama.cpp": 200 * _MB, "mlx": 450 * _MB}
+_CPU_RUNTIME_BYTES = {"transformers": 570 * _MB, "llama.cpp": 110 * _MB, "mlx": 450 * _MB}
 _SERVER_RUNTIME_BYTES = 2000 * _MB  # several processes, each with torch
 
 

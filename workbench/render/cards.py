@@ -1,5 +1,6 @@
 """Small summaries of models and endpoints."""
 
+import re
 from collections.abc import Iterable
 from html import escape
 
@@ -36,7 +37,12 @@ def table(header: list[str], rows: list[list[str]]) -> Bundle:
 
 
 def notes_html(notes: Iterable[str]) -> str:
-    return "".join(f'<div class="wb-note">{escape(note)}</div>' for note in notes)
+    return "".join(f'<div class="wb-note">{prose(note)}</div>' for note in notes)
+
+
+def prose(text: str) -> str:
+    """A line must not break within a flag."""
+    return re.sub(r"(?<!\S)--[a-z][\w=-]*", r'<span style="white-space:nowrap">\g<0></span>', escape(text))
 
 
 def badge(status: str) -> str:

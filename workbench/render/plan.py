@@ -60,6 +60,7 @@ def plan_card(name: str, engine: str | None, reason: str, verdicts: list[Verdict
     status, choice = ("fits", f"It runs on {engine}, because {reason}.") if chosen else ("refused", reason)
     ordered = sorted(verdicts, key=lambda verdict: (verdict.engine != engine, verdict.plan is None))
     rows, notes = [verdict.cells() for verdict in ordered], list(chosen.notes if chosen else ())
+    rows = [[row[0], "The same."] if row[1] == reason else row for row in rows]
     sized = [row for row in rows if len(row) == len(_HEADER)]
     text = [
         f"Plan for {name}: {status}",
@@ -72,7 +73,7 @@ def plan_card(name: str, engine: str | None, reason: str, verdicts: list[Verdict
     html = (
         '<div class="wb-card wb-plan"><div class="wb-head">'
         f"<b>Plan for {escape(name)}</b>{cards.badge(status)}</div>"
-        f'<div class="wb-choice">{escape(choice)}</div>'
+        f'<div class="wb-choice">{cards.prose(choice)}</div>'
         + (_memory_bar(chosen) if chosen and chosen.devices else "")
         + cards.notes_html(notes)
         + f'<div class="wb-scroll"><table><thead><tr>{head}</tr></thead><tbody>'
@@ -91,7 +92,7 @@ def _concurrency(plan: Plan) -> int:
 
 
 def _row(cells: list[str], *, is_chosen: bool) -> str:
-    engine, *rest = map(escape, cells)
+    engine, *rest = map(cards.prose, cells)
     opening = f'<td colspan="{len(_HEADER) - 1}" class="wb-why">' if len(rest) == 1 else "<td>"
     body = "".join(f"{opening}{cell}</td>" for cell in rest)
     return f'<tr class="{"wb-chosen" * is_chosen}"><td>{engine}</td>{body}</tr>'

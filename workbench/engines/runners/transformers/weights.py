@@ -30,7 +30,13 @@ def load_model(plan: Plan, telemetry: Telemetry) -> Any:
             attn_implementation="eager" if capped else None,
             trust_remote_code=plan.options.trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # its own error does not name them
             **_quantization(plan),
+        )
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        raise LaunchError(
+            f"{name} has the shape {tuple(stored)}, and the config makes it {tuple(expected)}.",
+            "Check that config and weights belong to the same model.",
         )
     if missing := sorted(report["missing_keys"]):
         raise LaunchError(
@@ -70,6 +76,15 @@ def _load_config(folder: str, with_code: bool) -> Any:
         raise LaunchError(
             f"The architecture {config.model_type!r} is not a causal language model.",
             "Choose a text generator.",
+        )
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if not has_own_code and rope.get("rope_type", "default") not in (
+        "default",
+        *transformers.ROPE_INIT_FUNCTIONS,
+    ):
+        raise LaunchError(  # the library would raise a bare KeyError
+            f"transformers {transformers.__version__} does not know the rope type {rope['rope_type']!r}.",
+            "Upgrade it: %llm install transformers --upgrade",
         )
     return config
 
