@@ -1,6 +1,7 @@
 """Requests that raise, workers that die or hang, and models that rest."""
 
 import os
+import re
 import signal
 
 import httpx
@@ -125,7 +126,7 @@ def test_a_restart_never_loads_other_weights(start, tiny_gguf, tmp_path):
     file.touch()
     os.kill(model.pid, signal.SIGKILL)
     eventually(lambda: model.status == "failed")
-    assert "have changed or gone" in model._deployment.problem
+    assert re.search("was killed.* have changed or gone", model._deployment.problem)
 
 
 def test_a_suspended_worker_fails_its_waiters_within_seconds(start):
@@ -156,12 +157,21 @@ def test_a_step_that_never_ends_is_found_and_logged(start, monkeypatch, how, mes
     assert model.complete([8], max_tokens=2).token_ids
 
 
+def test_a_restart_that_hangs_fails_its_waiters(start, monkeypatch):
+    model = start()
+    monkeypatch.setattr(client, "our_module", lambda *_: ["sleep", "60"])
+    monkeypatch.setattr(watchdog, "ASLEEP_LOADING_S", 0.5)
+    os.kill(model.pid, signal.SIGKILL)
+    eventually(lambda: model.status == "loading")
+    with pytest.raises(workbench.WorkbenchError, match="did no work"):
+        model.ask("Hi")
+
+
 def test_slow_steps_are_no_hang_and_a_stuck_thread_fails_its_model(launch, tiny_folder, monkeypatch):
     model = launch(tiny_folder)
-    monkeypatch.setattr(watchdog, "SPINNING_S", 1.5)
+    monkeypatch.setattr(watchdog, "PATIENT_S", 1.5)
     with faults.script("slowly but surely", delay=0.15):
         assert model.ask("Hi").text == "slowly but surely"
-    monkeypatch.setattr(watchdog, "_STEP_MARGIN", 0)
     with faults.frozen(), pytest.raises(workbench.WorkbenchError, match="hung"):
         model.ask("Hi")
     assert model.status == "failed"
@@ -194,7 +204,9 @@ def test_a_long_request_keeps_its_model_loaded(launch, tiny_folder):
 
 
 def test_a_reload_that_fails_is_tried_again_by_the_next_request(launch, folder):
+    (folder / "eval_results.json").write_text("{}")
     model = launch(folder, idle=0.1)
+    (folder / "eval_results.json").write_text('{"loss": 1}')  # no part of the model
     eventually(lambda: model.pid is None)
     moved = folder.rename(folder.with_name("moved"))
     with pytest.raises(workbench.WorkbenchError, match="have changed or gone"):

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 import workbench
 from tests.support import SMOL, hubs, tiny
-from tests.support.checkpoints import fetch
+from tests.support.checkpoints import edit_config, fetch
 from tests.test_gguf_sources import FILES
 from workbench.planning.environments import has_extra
 
@@ -99,6 +99,22 @@ def test_a_revision_is_another_model_and_a_moved_branch_replaces(hub, name, laun
         assert answer() == second
 
 
+def test_a_commit_that_changes_no_file_of_the_model_costs_nothing(hub, launch, versions):
+    model = launch("org/tiny")
+    hub.repos["org/tiny"]["main"] = versions[0] | {"README.md": b"New words"}
+    hub.sent.clear()
+    assert launch("org/tiny") is model
+    assert workbench.plan("org/tiny", context=64).engines.download_bytes["transformers"] == 0
+    assert (launch("org/tiny", context=64).status, hub.sent.total()) == ("ready", 0)
+
+
+def test_an_edited_config_in_the_cache_is_left_as_it_is(hub, name, launch):
+    edit_config(
+        Path(launch("org/tiny", hub=name)._deployment.plan.checkpoint.path), max_position_embeddings=512
+    )
+    assert launch("org/tiny", hub=name)._deployment.info.context == 512
+
+
 def test_a_mistyped_id_is_named(hub, name, launch):
     with pytest.raises(workbench.WorkbenchError, match=r"org/tinny.* Check the spelling"):
         launch("org/tinny", hub=name)
@@ -159,7 +175,9 @@ def test_only_the_chosen_quantisation_is_downloaded_and_then_found_offline(hub, 
         fetch("org/repo:F16")
 
 
-def test_the_cache_lists_sizes_and_removes_only_what_is_named_and_unused(hub, name, launch, versions):
+def test_the_cache_lists_sizes_and_removes_only_what_is_named_and_unused(
+    hub, name, launch, versions, tmp_path
+):
     hub.repos["org/tiny-2"] = hub.repos["org/tiny"]
     model, other = launch("org/tiny", hub=name), launch("org/tiny-2", hub=name)
     listed = workbench.cache().set_index("model")
@@ -172,6 +190,11 @@ def test_the_cache_lists_sizes_and_removes_only_what_is_named_and_unused(hub, na
         with pytest.raises(workbench.WorkbenchError, match=message):
             workbench.cache(remove=wanted)
     model.stop()
+    (link := tmp_path / "link").symlink_to(model._deployment.plan.checkpoint.path)
+    linked = launch(link)
+    with pytest.raises(workbench.WorkbenchError, match="link is running"):
+        workbench.cache(remove="org/tiny")
+    linked.stop()
     assert workbench.cache(remove="org/tiny").model.tolist() == ["org/tiny-2"]
     assert not Path(listed.path["org/tiny"]).exists()
     assert launch("org/tiny-2", hub=name) is other

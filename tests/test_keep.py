@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -51,7 +52,7 @@ def test_restart_and_run_all_keeps_the_weights_and_ends_all_else(source, kernel)
     keeper = psutil.Process(pid).ppid()
     assert kernel.ok("%load_ext workbench\n%llm stop").stdout == "Stopped tiny.\n"
     assert eventually(lambda: is_gone(pid) and is_gone(keeper), seconds=5)
-    assert not list(rendezvous._folder().iterdir())
+    assert {path.suffix for path in rendezvous._folder().iterdir()} == {".lock"}
 
 
 def test_two_kernels_share_a_model_and_neither_replaces_it(source, kernel):
@@ -71,6 +72,19 @@ def test_two_kernels_share_a_model_and_neither_replaces_it(source, kernel):
     assert (shared.pid, bool(shared.ask("Hi", max_tokens=2).token_ids)) == (pid, True)
     shared.stop()
     assert eventually(lambda: kernel.value("model.status") == "stopped")
+
+
+def test_two_launches_at_once_load_one_copy(source):
+    with ThreadPoolExecutor() as pool:
+        assert len(set(pool.map(keep_and_exit, [source] * 2))) == 1
+
+
+def test_a_shared_model_that_has_failed_can_be_launched_again(source, kernel):
+    kernel.ok(f"%load_ext workbench\n%llm launch {source} --keep")
+    model = workbench.launch(source, keep=True)
+    psutil.Process(model.pid).parent().kill()
+    eventually(lambda: model.status == "failed")
+    assert workbench.launch(source, keep=True).status == "ready"
 
 
 def test_other_settings_replace_a_model_that_nobody_holds(source):

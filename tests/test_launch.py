@@ -103,6 +103,9 @@ def test_home_and_hub_urls_are_understood(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
     assert source.normalise("~/my modèl") == str(folder)
     assert source.normalise(f"https://huggingface.co/{SMOL}/tree/main") == SMOL
+    assert source.normalise(f"https://www.huggingface.co/{SMOL}/discussions#top") == SMOL
+    page = "https://modelscope.cn/models/org/name/summary"
+    assert (source.normalise(page), source.pasted_options(page)) == ("org/name", {"hub": "modelscope"})
 
 
 def cut_short(folder):
@@ -170,6 +173,8 @@ def test_a_workers_failure_to_load_keeps_its_log(launch, folder):
         (SMOL, {"engine": "sglang", "python": sys.executable}, "cannot import sglang"),
         (SMOL, {"engine": "sglang"}, "not installed. Run: %llm install sglang"),
         (SMOL, {"memory": "lots"}, "not a size"),
+        (SMOL, {"memory": "0GB"}, "not a size"),
+        ("https://huggingface.co/a/b/tree/main/Q4_K_M", {}, "no model's page.* OWNER/NAME:Q4_K_M"),
         (SMOL, {"idle": "10"}, "not a duration"),
         (SMOL, {"keep": True, "in_kernel": True}, "cannot outlive"),
         (f"hf.co/{SMOL}/tree/v2", {"revision": "v1"}, "names the revision v2"),

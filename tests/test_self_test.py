@@ -104,7 +104,7 @@ def tokens(*pairs):
         (tokens(("a", math.nan)), "NaN or infinite"),
         (tokens(("a", -9999.0)), "NaN or infinite"),
         (tokens(*[("!", -1.0)] * 8), "one token over and over"),
-        ([servers.chunk("!!!!!!!!", "length"), "[DONE]"], "one token over and over"),
+        ([servers.chunk("Hello!!!!!!!", "length"), "[DONE]"], "one token over and over"),
         ([servers.chunk("", "length"), "[DONE]"], "with nothing"),
     ],
 )

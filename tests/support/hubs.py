@@ -51,7 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _tree(self, files, _):
         entries = [
-            {"type": "file", "path": name, "size": len(data), "oid": ""} for name, data in files.items()
+            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha256(data).hexdigest()}
+            for name, data in files.items()
         ]
         self._send(200, json.dumps(entries).encode())
 

@@ -60,8 +60,9 @@ def _remove(wanted: str, downloads: list[tuple[HubName, Cached]]) -> None:
     for model in running.models():
         plan = model._deployment.plan
         parts = (plan.checkpoint, plan.adapter) if isinstance(plan, Plan) and model.status != "failed" else ()
-        folders = [Path(part.path).parent.resolve() for part in parts if part]  # a file is a link to a blob
-        if any(folder.is_relative_to(found.folder.resolve()) for folder in folders):
+        files = [Path(file) for part in parts if part for file in part.files]
+        places = [place.resolve() for file in files for place in (file, file.parent)]  # either may be a link
+        if any(place.is_relative_to(found.folder.resolve()) for place in places):
             raise InputError(f"{model.name} is running on those files.", f"First run: %llm stop {model.name}")
     find_hub(name).remove(wanted)
     print(f"Removed {wanted} ({format_bytes(found.size_bytes)}).")

@@ -69,7 +69,7 @@ class Deployment:
 
     @property
     def is_used_elsewhere(self) -> bool:
-        return self.kept is not None and self.kept.is_held_elsewhere
+        return self.kept is not None and self.kept.is_held_elsewhere and self.status != "failed"
 
     @property
     def place(self) -> str:

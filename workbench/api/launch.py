@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Literal, TypedDict, Unpack
 
@@ -13,6 +13,7 @@ from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines import registry
+from workbench.engines.worker import rendezvous
 from workbench.planning.settling import settle
 from workbench.planning.survey import Survey, check_early
 from workbench.render.failure import fold_logs_below_errors
@@ -62,8 +63,10 @@ def launch(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -
     with explaining_files():
         intent = Intent(source, options)
         check_early(intent.source, intent.options)
-        with starting(intent.name) as bar:
+        with starting(intent.name) as bar, ExitStack() as claims:
             bar.show(Progress("Planning"))
+            if intent.options.keep:
+                claims.enter_context(rendezvous.claim(intent.name))
             if model := intent.reusable:
                 running.register(model)
                 model._deployment.await_ready(bar.show)
@@ -83,18 +86,26 @@ class Intent:
     @cached_property
     def survey(self) -> Survey:
         old = self._previous._deployment if self._previous else None
-        return Survey(self.source, self.options, partial(_after_stopping, old))
+        return Survey(self.source, self.options, partial(_after_stopping, old), can_wait=not self._same_plan)
 
     @cached_property
     def reusable(self) -> Model | None:
-        if (model := self._previous) and isinstance(plan := model._deployment.plan, Plan):
-            has_same_options = replace(plan.options, force=self.options.force) == self.options
-            if model.status != "failed" and has_same_options and self.survey.is_current(plan):
-                return model
+        return self._previous if self._same_plan and self.survey.is_current(self._same_plan) else None
+
+    @cached_property
+    def _same_plan(self) -> Plan | None:
+        """The running model's, if it was asked for in the same words."""
+        model = self._previous
+        if model and model.status != "failed" and isinstance(plan := model._deployment.plan, Plan):
+            asked = (plan.checkpoint.source, replace(plan.options, force=self.options.force))
+            return plan if asked == (self.source, self.options) else None
         return None
 
     def choose(self) -> tuple[Plan, str]:
         if self.reusable and isinstance(plan := self.reusable._deployment.plan, Plan):
+            info = self.reusable._deployment.info
+            while plan.fallback and info and info.dtype != plan.dtype:
+                plan = plan.fallback
             return plan, "it is running so already"
         if self.options.keep and self._previous and self._previous._deployment.is_used_elsewhere:
             raise InputError(

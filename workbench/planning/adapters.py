@@ -13,8 +13,8 @@ def _select(names: list[str]) -> list[str]:
     return [*support_files(names, with_code=False), *weights] if weights and CONFIG in names else []
 
 
-def open_adapter(source: str, hub: HubName) -> Files:
-    repository = open_repository(source, hub, None, lambda names: bool(_select(names)))
+def open_adapter(source: str, hub: HubName, *, can_wait: bool) -> Files:
+    repository = open_repository(source, hub, None, lambda names: bool(_select(names)), can_wait)
     if not (names := _select(list(repository.sizes))):
         raise LaunchError(
             f"{source} is no PEFT adapter: it needs {CONFIG} and adapter_model.safetensors.",

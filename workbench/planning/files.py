@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from workbench.planning import gguf_names
@@ -48,8 +49,12 @@ class Files:
         self.is_gguf = any(map(gguf_names.is_gguf, names))
 
     @cached_property
+    def _found(self) -> dict[str, Path]:
+        return {name: path for name in self.names if (path := self.repository.find(name))}
+
+    @property
     def _missing(self) -> list[str]:
-        return [name for name in self.names if not self.repository.has(name)]
+        return [name for name in self.names if name not in self._found]
 
     @property
     def download_bytes(self) -> int:
@@ -59,7 +64,7 @@ class Files:
     def checkpoint(self) -> Checkpoint:
         folder = self.repository.folder
         paths = tuple(str(folder / name) for name in self.names)
-        stamp = "" if self._missing else fingerprint(paths)
+        stamp = "" if self._missing else fingerprint(paths, self._found.values())
         return Checkpoint(self.source, paths[0] if self.is_gguf else str(folder), stamp, self.is_gguf, paths)
 
     def size(self, name: str) -> int:
@@ -70,9 +75,9 @@ class Files:
         return f"{self.repository.place if self._missing else self.repository.folder}/{name}".rstrip("/")
 
     def open(self, name: str) -> BinaryIO:
-        if name in self._missing:
+        if name not in self._found:
             return io.BufferedReader(_Beginning(self.repository, name))
-        return (self.repository.folder / name).open("rb")
+        return self._found[name].open("rb")
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -96,10 +101,11 @@ class Files:
         def report(num_bytes: int) -> None:
             on_progress(Progress("Downloading", min(total, done + num_bytes), total or None, in_bytes=True))
 
-        for name in self._missing:
-            self.repository.download(name, report)
-            done += self.size(name)
-        self._missing = []
+        for name in self.names:
+            if self._found.get(name) != (path := self.repository.folder / name):
+                self.repository.download(name, report)
+                done += 0 if name in self._found else self.size(name)
+                self._found[name] = path
         self.repository.mark_complete()
         return self.checkpoint
 

@@ -109,6 +109,7 @@ def make_plan(
         max_step_tokens=options.max_step_tokens or {"cpu": 256, "mps": 512}.get(device.id, 2048),
         prefix_cache=options.prefix_cache,
         tune=tune,
+        is_forced=shortage is not None,
         notes=tuple(notes),
         options=options,
         quantization=quantization,

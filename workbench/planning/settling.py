@@ -21,6 +21,8 @@ def settle(given: object, options: LaunchOptions) -> tuple[str, LaunchOptions]:
         raise InputError(
             "An adapter is taken from its main branch.", "Download that revision, and give the folder."
         )
+    if adapter and pasted_options(options.adapter).get("hub", options.hub) != options.hub:
+        raise InputError("The adapter is on another hub than the model.", "Give both from one, with --hub.")
     if is_local(source) and options.revision:
         raise InputError(f"{source} is on this machine, and has no revisions.", "Leave out --revision.")
     if "hub" in changed(options) and is_local(source) and (adapter is None or is_local(adapter)):

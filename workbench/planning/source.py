@@ -13,11 +13,12 @@ from workbench.types.errors import InputError, LaunchError, WorkbenchError
 from workbench.types.options import HubName
 
 _HUB_ID = re.compile(
-    r"(?:(?:https?://)?(?:huggingface\.co|hf\.co|(?P<modelscope>(?:www\.)?modelscope\.cn/models))/)?"
+    r"(?P<site>(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co|(?P<modelscope>modelscope\.cn/models))/)?"
     r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)"
-    r"(?::(?P<tag>[\w./-]+)"
-    r"|/(?:tree|blob|resolve)/(?P<revision>[\w.%-]+)(?:/(?P<file>[^?]+\.gguf)|/[\w.-]+\.\w+)?)?"
-    r"/?(?:\?.*)?"
+    r"(?::(?P<tag>\w[\w./-]*)"
+    r"|/(?:tree|blob|resolve)/(?P<revision>[\w.%-]+)(?:/(?P<file>[^?]+\.gguf)|/[\w.-]+\.\w+)?"
+    r"|(?(site)/(?:summary|files|discussions|commits)\b[\w/.-]*|(?!)))?"
+    r"/?(?:[?#].*)?"
 )
 
 
@@ -36,6 +37,11 @@ def normalise(source: object) -> str:
     match = _HUB_ID.fullmatch(text) if isinstance(source, str) else None
     if match and not gguf_names.is_gguf(match["id"]):
         return ":".join(map(unquote, filter(None, match.group("id", "tag", "file"))))
+    if "://" in text:
+        raise InputError(
+            f"{text} is no model's page on huggingface.co or modelscope.cn.",
+            "Give its id, OWNER/NAME; for one of its GGUF models, OWNER/NAME:Q4_K_M.",
+        )
     if gguf_names.is_gguf(text):
         raise InputError(f"There is no file {text}.", "For one on the Hub, write REPOSITORY:FILE.")
     raise InputError(
@@ -95,9 +101,11 @@ def find_hub(name: HubName) -> Hub:
     return ModelScope()
 
 
-def open_repository(place: str, hub: HubName, revision: str | None, is_usable: IsUsable) -> Repository:
+def open_repository(
+    place: str, hub: HubName, revision: str | None, is_usable: IsUsable, can_wait: bool
+) -> Repository:
     if not is_local(place):
-        return find_hub(hub).open(place, revision, is_usable)
+        return find_hub(hub).open(place, revision, is_usable, can_wait)
     folder = Path(place).parent if Path(place).is_file() else Path(place)
     deeper = folder.glob("*/*.gguf") if Path(place).is_dir() else ()
     return Repository(place, folder, sizes_of(folder, (*folder.iterdir(), *deeper)))
@@ -113,6 +121,7 @@ class Source:
         revision: str | None = None,
         *,
         with_code: bool = False,
+        can_wait: bool = True,
     ) -> None:
         self._source, self._with_code = source, with_code
         self._place, self._wanted = _split(source)
@@ -120,7 +129,7 @@ class Source:
             raise InputError(
                 f"{self._place} is one model already.", f"Leave out :{self._wanted}, or give the folder."
             )
-        self._repository = open_repository(self._place, hub, revision, self._is_usable)
+        self._repository = open_repository(self._place, hub, revision, self._is_usable, can_wait)
 
     def files(self, *, prefer_gguf: bool = False) -> Files:
         return Files(self._source, self._repository, self._select(list(self._repository.sizes), prefer_gguf))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -35,15 +36,23 @@ def check_early(source: str, options: LaunchOptions) -> None:
 
 
 class Survey:
-    """`adjust` says how the machine will be by the time that the model loads."""
+    """`adjust` says how the machine will be by the time that the model loads. Without `can_wait`, a hub that
+    is slow to answer counts as away."""
 
     def __init__(
-        self, source: str, options: LaunchOptions, adjust: Callable[[Hardware], Hardware] = lambda same: same
+        self,
+        source: str,
+        options: LaunchOptions,
+        adjust: Callable[[Hardware], Hardware] = lambda same: same,
+        *,
+        can_wait: bool = True,
     ) -> None:
         self._options = options
         with_code = options.trust_remote_code or has_flag(options.engine_arg, "--trust-remote-code")
-        found = Source(source, options.hub, options.revision, with_code=with_code)
-        self._adapter = open_adapter(options.adapter, options.hub) if options.adapter else None
+        found = Source(source, options.hub, options.revision, with_code=with_code, can_wait=can_wait)
+        self._adapter = (
+            open_adapter(options.adapter, options.hub, can_wait=can_wait) if options.adapter else None
+        )
         self._files = cache(lambda prefer_gguf: found.files(prefer_gguf=prefer_gguf))
         self._facts = cache(
             lambda is_gguf: (read_gguf_facts if is_gguf else read_facts)(self._files(is_gguf))
@@ -64,8 +73,10 @@ class Survey:
         self._facts(self._files_for(self._options.engine).is_gguf)
 
     def is_current(self, plan: Plan) -> bool:
-        """Whether a running model's files are the ones that the source has now."""
-        return (plan.checkpoint, plan.adapter) == self._checkpoints(self._options.engine)
+        """Whether a running model's files and engine are the ones that are there now."""
+        parts = zip((plan.checkpoint, plan.adapter), self._checkpoints(self._options.engine), strict=True)
+        is_same = all(old.fingerprint == new.fingerprint for old, new in parts if old and new)
+        return is_same and plan.version == self._installed(registry.find(plan.engine))[1]
 
     def download_bytes(self, engine: str) -> int:
         return sum(files.download_bytes for files in self._all_files(engine))
@@ -89,8 +100,7 @@ class Survey:
         facts = self._facts(files.is_gguf)
         check_able(kind, options, facts, is_gguf=files.is_gguf)
         python = self._python(kind)
-        package = environments.locate(kind.module, python) if kind.module else None
-        version = environments.version_of(kind, package)
+        package, version = self._installed(kind)
         check_architecture(engine, package, version, facts, options)
         if options.in_kernel:
             versions.check_fresh(engine)
@@ -115,6 +125,10 @@ class Survey:
             files.download(on_progress)
         checkpoint, adapter = self._checkpoints(plan.engine)
         return _throughout(plan, lambda p: replace(p, checkpoint=checkpoint, adapter=adapter))
+
+    def _installed(self, kind: Kind) -> tuple[Path | None, str | None]:
+        package = environments.locate(kind.module, self._python(kind)) if kind.module else None
+        return package, environments.version_of(kind, package)
 
     def _sized(self, kind: Kind, files: Files, facts: Facts) -> Plan:
         checkpoint = files.checkpoint

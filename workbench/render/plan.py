@@ -58,6 +58,7 @@ class Verdict:
 def plan_card(name: str, engine: str | None, reason: str, verdicts: list[Verdict]) -> Bundle:
     chosen = next((verdict.plan for verdict in verdicts if verdict.engine == engine), None)
     status, choice = ("fits", f"It runs on {engine}, because {reason}.") if chosen else ("refused", reason)
+    status = "forced" if chosen and chosen.is_forced else status
     ordered = sorted(verdicts, key=lambda verdict: (verdict.engine != engine, verdict.plan is None))
     rows, notes = [verdict.cells() for verdict in ordered], list(chosen.notes if chosen else ())
     rows = [[row[0], "The same."] if row[1] == reason else row for row in rows]

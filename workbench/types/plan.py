@@ -1,7 +1,8 @@
 """A launch as data: the machine, the checkpoint, and what was decided."""
 
 import hashlib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,6 +11,7 @@ from workbench.types.options import DType, LaunchOptions
 
 BLOCK_TOKENS = 16
 MAX_QUEUE = 1024
+_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index")  # and not a trainer's results
 
 
 class Device(Struct, frozen=True):
@@ -38,13 +40,17 @@ class Checkpoint(Struct, frozen=True):
         return any(Path(file).name in ("tokenizer.json", "tokenizer.model") for file in self.files)
 
 
-def fingerprint(files: Iterable[str]) -> str:
-    """Empty if one of them is missing."""
-    try:
-        stats = {file: Path(file).stat() for file in files}
-    except FileNotFoundError:
-        return ""
-    stamps = [(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
+def fingerprint(files: Sequence[str], copies: Iterable[Path] | None = None) -> str:
+    """Empty if one is missing. `copies` are where the same files lie, if not yet under their own names."""
+    stamps = []
+    for file, copy in zip(map(Path, files), copies or map(Path, files), strict=True):
+        if file.suffix not in (".json", ".txt") or _PART_OF_A_MODEL.search(file.name):
+            try:
+                stamps.append(
+                    (file.name, str(copy.resolve()), (stat := copy.stat()).st_size, stat.st_mtime_ns)
+                )
+            except FileNotFoundError:
+                return ""
     return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
@@ -89,6 +95,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     max_queue: int = MAX_QUEUE
     prefix_cache: bool = True
     tune: bool = True
+    is_forced: bool = False  # it does not fit
     notes: tuple[str, ...] = ()
     options: LaunchOptions = LaunchOptions()  # as they were asked for
     quantization: str | None = None  # as stored, or as asked for

@@ -17,8 +17,10 @@ def parse_bytes(size: str | int) -> int:
     if isinstance(size, int):
         return size
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt])(i?)b?\s*", size.lower())
-    if match is None:
-        raise InputError(f"{size!r} is not a size.", "Give a number and a unit, such as 8GB or 512MiB.")
+    if match is None or float(match[1]) < 0.001:
+        raise InputError(
+            f"{size!r} is not a size.", "Give a number above 0 and a unit, such as 8GB or 512MiB."
+        )
     number, unit, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(unit) + 1))
 

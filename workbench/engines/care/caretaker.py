@@ -12,7 +12,7 @@ from workbench.engines.base import STOPPED, Engine
 from workbench.engines.care.desk import Desk
 from workbench.engines.care.numerics import with_remedies
 from workbench.engines.care.self_test import SelfTest
-from workbench.engines.care.watchdog import Watchdog
+from workbench.engines.care.watchdog import Watchdog, Work
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
@@ -39,7 +39,7 @@ class Caretaker:
         self._watchdog: Watchdog | None = None
         self._info: EngineInfo | None = None
         self._notes: tuple[str, ...] = ()
-        self._num_restarts, self._ready_at = 0, 0.0
+        self._num_restarts, self._restarted_at = 0, 0.0
         self._is_closed = False
         self._woken = threading.Event()
         self._changing = threading.RLock()  # of the engine and the state, against `close`
@@ -98,25 +98,27 @@ class Caretaker:
         with self._changing:
             if self._is_closed:
                 raise STOPPED.error()
-            self._check_files()
+            if changed := self._changed_files():
+                raise LaunchError(changed, "Launch it again.")
             engine = self._engine = self._start(self._plan, self._telemetry)
             self._watchdog = Watchdog(self._plan, engine.pid) if isinstance(self._plan, Plan) else None
             self._publish(state, problem)
         while not wait([engine.loaded], timeout=_TICK_S).done:
-            self._watch(is_awaited=False)
+            self._watch("load" if self._desk.is_awaited else None)
         info = engine.loaded.result()
         self._telemetry.advance(Progress("Self-test"))
         speed = SelfTest(self._plan, info, lambda request: self._await(engine.submit(request))).perform()
         self._info = replace(info, tokens_per_s=speed, notes=(*self._notes, *info.notes))
-        self._ready_at = time.monotonic()
         self._publish("ready")
         self._desk.open(engine)
 
-    def _check_files(self) -> None:
+    def _changed_files(self) -> str | None:
+        """A name must not come to stand for other weights unasked."""
         if self._info and isinstance(self._plan, Plan):
             for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
                 if fingerprint(part.files) != part.fingerprint:
-                    raise LaunchError(f"The files of {part.source} have changed or gone.", "Launch it again.")
+                    return f"The files of {part.source} have changed or gone."
+        return None
 
     def _await(self, stream: EventStream) -> list[Event]:
         num_seen = 0
@@ -125,15 +127,13 @@ class Caretaker:
                 num_seen += len(events)
                 self._feed()
             else:
-                self._watch(is_awaited=True)
+                self._watch("other")
         return stream.read(0)
 
-    def _watch(self, *, is_awaited: bool, is_stepping: bool = False) -> None:
+    def _watch(self, awaited: Work | None) -> None:
         if self._is_closed:
             raise STOPPED.error()
-        if self._watchdog and (
-            how := self._watchdog.tick(_TICK_S, is_awaited=is_awaited, is_stepping=is_stepping)
-        ):
+        if self._watchdog and (how := self._watchdog.tick(_TICK_S, awaited)):
             if engine := self._engine:
                 engine.log_stacks()
             remedy = "%llm logs has the details. If it was only slow, set WORKBENCH_WATCHDOG=off."
@@ -146,7 +146,9 @@ class Caretaker:
         try:
             while engine and not (idle_s and self._desk.pause(if_unused_for=idle_s)):
                 if not self._sleep(_TICK_S):
-                    self._watch(is_awaited=self._desk.is_awaited, is_stepping=self._desk.has_accepted)
+                    self._watch(
+                        "step" if self._desk.has_accepted else "other" if self._desk.is_awaited else None
+                    )
                 if failure := engine.failure:
                     raise failure.error()
         except WorkbenchError as error:
@@ -157,13 +159,16 @@ class Caretaker:
 
     def _restart(self, error: WorkbenchError) -> None:
         self._desk.pause()
-        if time.monotonic() - self._ready_at > HEALTHY_S:
+        if time.monotonic() - self._restarted_at > HEALTHY_S:
             self._num_restarts = 0
         while not self._is_closed:
             failure = self._with_log(self._explain(Failure.of(error)))
             self._telemetry.log(failure.message)
-            if isinstance(self._plan, Remote) or self._plan.in_kernel:  # a thread cannot be killed
-                raise replace(failure, remedy=f"{failure.remedy} Launch it again.").error()
+            changed = self._changed_files()
+            if changed or isinstance(self._plan, Remote) or self._plan.in_kernel:  # a thread cannot be killed
+                raise replace(
+                    failure, remedy=" ".join(filter(None, (failure.remedy, changed, "Launch it again.")))
+                ).error()
             if self._num_restarts == MAX_RESTARTS:
                 remedy = f"It was restarted {MAX_RESTARTS} times, and is now given up. {failure.remedy}"
                 raise replace(failure, remedy=remedy).error()
@@ -178,11 +183,12 @@ class Caretaker:
             earlier = (note for note in self._notes if not note.startswith("It was restarted"))
             self._notes = (*earlier, f"It was restarted ({count}). {failure.cause}")
             try:
-                return self._load("restarting", told)
+                self._load("restarting", told)
+                self._restarted_at = time.monotonic()
+                return
             except WorkbenchError as next_error:
                 error = next_error
                 self._desk.fail(self._with_log(Failure.of(error)), waiting_too=True)
-        return None
 
     def _rest(self, idle_s: float) -> None:
         self._telemetry.log(f"Unused for {format_seconds(idle_s)}, and so unloaded")
@@ -233,5 +239,7 @@ class Caretaker:
 
     def _hear(self, report: Report) -> None:
         if watchdog := self._watchdog:
+            if report.progress:
+                watchdog.feed()
             for step in report.steps:
                 watchdog.feed(step)

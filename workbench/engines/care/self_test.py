@@ -14,7 +14,7 @@ from workbench.types.records import EngineInfo
 from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request
 
 _NUM_TOKENS = 8
-_MIN_REPEATS = 5
+_MIN_REPEATS = 6
 _WORDS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _LONG_WORDS = (64, 320)
 _LONG_CPU_FLOPS = 10**11  # about a second
@@ -81,7 +81,7 @@ class SelfTest:
             max_tokens=_NUM_TOKENS,
             temperature=0,
             logprobs=2 if self._has_logprobs else None,
-            ignore_eos="ignore_eos" not in unsupported,
+            ignore_eos=self._is_ours,  # what follows the end may repeat, and a server is judged by that
         )
         settings: dict[str, Any] = {"origin": "trial", "reuse_prefix": "reuse_prefix" in unsupported}
         if as_chat:
@@ -99,14 +99,15 @@ class SelfTest:
         else:
             is_broken = _repeats(text, tokens) or not (text or may_be_empty)
         if is_broken:
-            answer = f"one token over and over ({text[:24]!r})" if text else "nothing"
+            answer = f"one token over and over ({text[-24:]!r})" if text else "nothing"
             raise NumericsError(f"The model answers a {size} prompt with {answer}.", "--force accepts that.")
 
 
 def _repeats(text: str, tokens: list[Token]) -> bool:
-    if tokens:
-        return len(tokens) >= _MIN_REPEATS and len({(token.id, token.utf8) for token in tokens}) == 1
-    return bool(re.fullmatch(rf"(.+?)\1{{{_MIN_REPEATS - 1},}}", text, re.DOTALL))
+    """At the end, since a fault may begin only with decoding."""
+    if last := tokens[-_MIN_REPEATS:]:
+        return len(last) == _MIN_REPEATS and len({(token.id, token.utf8) for token in last}) == 1
+    return bool(re.search(rf"(.+?)\1{{{_MIN_REPEATS - 1}}}\Z", text[-400:], re.DOTALL))
 
 
 def _is_tie(token: Token) -> bool:

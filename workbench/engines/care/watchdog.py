@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import Literal
 
 import psutil
 
@@ -10,10 +11,13 @@ from workbench.types.records import StepRecord
 
 STOPPED_S = 3
 ASLEEP_S = 5
+ASLEEP_LOADING_S = 60  # a network's disk may take a while
 SPINNING_S = 30
 PATIENT_S = 600  # for work whose length cannot be guessed: a server's, a first step, tokenising
 _STEP_MARGIN = 20
 _SIGN_OF_LIFE = 0.1  # in CPU seconds; a megabyte read counts as much
+
+Work = Literal["load", "step", "other"]
 
 
 class Watchdog:
@@ -35,23 +39,24 @@ class Watchdog:
             scale = self._plan.max_step_tokens / step.prefill_tokens if step.prefill_tokens >= 64 else 1
             self._longest_step_s = max(self._longest_step_s, step.duration_s * scale)
 
-    def tick(self, seconds: float, *, is_awaited: bool, is_stepping: bool) -> str | None:
+    def tick(self, seconds: float, awaited: Work | None) -> str | None:
         """How it hangs, if it does."""
         if not self._is_on:
             return None
-        self._stalled_s = self._stalled_s + seconds if is_awaited else 0
+        self._stalled_s = self._stalled_s + seconds if awaited else 0
         is_stopped, work = self._look()
         self._stopped_s = self._stopped_s + seconds if is_stopped else 0
         if not self._stalled_s or abs(work - self._work) > _SIGN_OF_LIFE:
             self._work, self._asleep_s = work, 0
         elif self._process and self._plan.device == "cpu" and not self._plan.python:
             self._asleep_s += seconds  # elsewhere, a process sleeps while its GPU or its children work
-        is_timed = is_stepping and self._longest_step_s
+        # In the kernel, a busy cell can slow a step a hundred times, and a wrong verdict is final.
+        is_timed = awaited == "step" and self._longest_step_s and not self._plan.in_kernel
         limit = max(SPINNING_S, _STEP_MARGIN * self._longest_step_s) if is_timed else PATIENT_S
         if self._stopped_s >= STOPPED_S:
             return "its process was suspended"
-        if self._asleep_s >= ASLEEP_S:
-            return f"it did no work for {ASLEEP_S:g} s while requests waited"
+        if self._asleep_s >= (ASLEEP_LOADING_S if awaited == "load" else ASLEEP_S):
+            return f"it did no work for {self._asleep_s:.0f} s while requests waited"
         return f"it got no further for {limit:.0f} s" if self._stalled_s >= limit else None
 
     def _look(self) -> tuple[bool, float]:

@@ -12,7 +12,8 @@ from workbench.types.records import EngineInfo, Report
 from workbench.types.requests import Request
 
 # A kept model can outlive an upgrade, and a number that is raised by hand would be forgotten.
-_SHAPES = (Path(__file__), *sorted(Path(__file__).parents[2].glob("types/*.py")))
+_PACKAGE = Path(__file__).parents[2]
+_SHAPES = (Path(__file__), _PACKAGE / "__init__.py", *sorted(_PACKAGE.glob("types/*.py")))
 PROTOCOL_VERSION = int(hashlib.sha256(b"".join(path.read_bytes() for path in _SHAPES)).hexdigest()[:12], 16)
 
 

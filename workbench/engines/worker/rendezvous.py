@@ -1,12 +1,15 @@
 """Where kept models listen: sockets in a folder that only this user can enter."""
 
+import fcntl
+import hashlib
 import os
 import socket
 import stat
 import struct
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -38,6 +41,17 @@ def new_path() -> Path:
     if len(bytes(path)) > _MAX_PATH_BYTES:
         raise LaunchError(f"The path {folder} is too long for a socket.", remedy)
     return path
+
+
+@contextmanager
+def claim(name: str) -> Iterator[None]:
+    """Of two kernels that launch one name at once, the second waits and then finds the first's model."""
+    with new_path().with_name(f"{hashlib.sha256(name.encode()).hexdigest()[:12]}.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a fork would keep it locked
 
 
 def paths() -> list[Path]:

@@ -20,8 +20,13 @@ class Repository:
     def __init__(self, place: str, folder: Path, sizes: dict[str, int], note: str | None = None) -> None:
         self.place, self.folder, self.sizes, self.note = place, folder, sizes, note
 
-    def has(self, name: str) -> bool:
-        return (self.folder / name).is_file()
+    def find(self, name: str) -> Path | None:
+        """A copy of the file on this machine."""
+        return path if (path := self.folder / name).is_file() else None
+
+    def is_cut_short(self, name: str, path: Path) -> bool:
+        """Only weights: a config of another size has been edited, and must not be overwritten."""
+        return name.endswith((".safetensors", ".bin", ".gguf")) and path.stat().st_size != self.sizes[name]
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         """Part of a file that is not here."""
@@ -72,7 +77,7 @@ class Hub(ABC):
     def remove(self, repo_id: str) -> None: ...
 
     @abstractmethod
-    def _list(self, repo_id: str, revision: str | None) -> Repository: ...
+    def _list(self, repo_id: str, revision: str | None, can_wait: bool) -> Repository: ...
 
     @abstractmethod
     def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
@@ -81,11 +86,11 @@ class Hub(ABC):
     @abstractmethod
     def _explain(self, repo_id: str, revision: str | None, error: Exception) -> LaunchError: ...
 
-    def open(self, repo_id: str, revision: str | None, is_usable: IsUsable) -> Repository:
+    def open(self, repo_id: str, revision: str | None, is_usable: IsUsable, can_wait: bool) -> Repository:
         """The repository as it is now, or a cached copy if the hub does not give it."""
         try:
             with self.explaining(repo_id, revision):
-                return self._list(repo_id, revision)
+                return self._list(repo_id, revision, can_wait)
         except LaunchError:
             for folder in self._snapshots(repo_id, revision):
                 if is_usable(list(sizes := sizes_of(folder, folder.rglob("*")))):

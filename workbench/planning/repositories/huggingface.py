@@ -17,8 +17,6 @@ from tqdm import tqdm
 from workbench.planning.repositories.base import Cached, Hub, Repository, first_bytes
 from workbench.types.errors import LaunchError, innermost
 
-_TIMEOUT_S = 10
-
 
 class HuggingFace(Hub):
     title = "The Hub"
@@ -36,7 +34,12 @@ class HuggingFace(Hub):
     def cached(self) -> list[Cached]:
         repos = huggingface_hub.scan_cache_dir(self.cache_folder).repos if self.cache_folder.is_dir() else ()
         return [
-            Cached(repo.repo_id, repo.repo_path, repo.size_on_disk, repo.last_accessed)
+            Cached(
+                repo.repo_id,
+                repo.repo_path,
+                repo.size_on_disk + _unfinished_bytes(repo.repo_path),
+                repo.last_accessed,
+            )
             for repo in repos
             if repo.repo_type == "model"
         ]
@@ -51,16 +54,16 @@ class HuggingFace(Hub):
     def folder_of(self, repo_id: str) -> Path:
         return self.cache_folder / f"models--{repo_id.replace('/', '--')}"
 
-    def _list(self, repo_id: str, revision: str | None) -> Repository:
+    def _list(self, repo_id: str, revision: str | None, can_wait: bool) -> Repository:
         # The client's own resolving would move the cache's branch to files that are not there, and would
         # hide a lost network, which the listing then retries for half a minute.
         api = huggingface_hub.HfApi()
-        commit = str(api.model_info(repo_id, revision=revision, timeout=_TIMEOUT_S).sha)
+        commit = str(api.model_info(repo_id, revision=revision, timeout=10 if can_wait else 1).sha)
         if not re.fullmatch(r"[0-9a-f]{40}", commit):  # it becomes part of a path
             raise ValueError("the hub named no commit")
         listing = api.list_repo_tree(repo_id, revision=commit, recursive=True)
-        sizes = {entry.path: entry.size or 0 for entry in listing if isinstance(entry, RepoFile)}
-        return _Snapshot(self, repo_id, revision or "main", commit, sizes)
+        files = [entry for entry in listing if isinstance(entry, RepoFile)]
+        return _Snapshot(self, repo_id, revision or "main", commit, files)
 
     def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
         root = self.folder_of(repo_id)
@@ -96,17 +99,27 @@ class HuggingFace(Hub):
         )
 
 
+def _unfinished_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("blobs/*.incomplete"))
+
+
 class _Snapshot(Repository):
     hub: HuggingFace
 
     def __init__(
-        self, hub: HuggingFace, repo_id: str, revision: str, commit: str, sizes: dict[str, int]
+        self, hub: HuggingFace, repo_id: str, revision: str, commit: str, files: list[RepoFile]
     ) -> None:
+        sizes = {file.path: file.size or 0 for file in files}
+        self._blobs = {file.path: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
         super().__init__(repo_id, hub.folder_of(repo_id) / "snapshots" / commit, sizes)
         self.hub, self._revision, self._commit = hub, revision, commit
 
-    def has(self, name: str) -> bool:
-        return super().has(name) and (self.folder / name).stat().st_size == self.sizes[name]
+    def find(self, name: str) -> Path | None:
+        """A new commit mostly has the files of the one before."""
+        for path in (self.folder / name, self.folder.parents[1] / "blobs" / Path(self._blobs[name]).name):
+            if path.is_file():
+                return None if self.is_cut_short(name, path) else path
+        return None
 
     def mark_complete(self) -> None:
         refs = self.hub.folder_of(self.place) / "refs"
@@ -144,6 +157,6 @@ class _Snapshot(Repository):
                 self.place,
                 name,
                 revision=self._commit,
-                force_download=(self.folder / name).exists(),  # it is cut short
+                force_download=self.find(name) is None and (self.folder / name).exists(),  # it is cut short
                 tqdm_class=Bar,
             )

@@ -39,7 +39,7 @@ class ModelScope(Hub):
     def _folder_of(self, repo_id: str) -> Path:
         return self.cache_folder / "models" / repo_id.replace("/", "--")
 
-    def _list(self, repo_id: str, revision: str | None) -> Repository:
+    def _list(self, repo_id: str, revision: str | None, can_wait: bool) -> Repository:
         files = self.api.list_repo_files(repo_id, "model", revision=revision)
         [folder] = self._snapshots(repo_id, revision)
         return _Snapshot(self, repo_id, revision or _MAIN, folder, [f for f in files if not f.is_dir])
@@ -71,13 +71,13 @@ class _Snapshot(Repository):
         self.hub, self._revision = hub, revision
         self._files = {file.path: file for file in files}
 
-    def has(self, name: str) -> bool:
+    def find(self, name: str) -> Path | None:
         """Its cache is by branch, not by commit, and hashing the weights at each launch takes minutes."""
-        if not super().has(name):
-            return False
-        stat, changed = (self.folder / name).stat(), self._files[name].last_modified
+        if (path := super().find(name)) is None:
+            return None
+        stat, changed = path.stat(), self._files[name].last_modified
         is_older = isinstance(changed, datetime) and stat.st_mtime < changed.timestamp()
-        return stat.st_size == self.sizes[name] and not is_older
+        return None if is_older or self.is_cut_short(name, path) else path
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
