@@ -2,11 +2,13 @@ import os
 import shutil
 import tempfile
 
+import httpx
 import pytest
 from hypothesis import settings
 
 import workbench
 from tests.support import SMOL, checkpoints, gguf_files, servers, tiny
+from workbench.server import keys
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -91,3 +93,23 @@ def launch():
     for model in workbench.models():
         if model not in before and model.name != SMOL.split("/")[1]:
             model.stop()
+
+
+@pytest.fixture
+def endpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(keys, "key_file", lambda: tmp_path / "settings" / "api-key.json")
+    yield workbench.serve(port=0)
+    workbench.serve().stop()
+
+
+@pytest.fixture
+def client(endpoint):
+    with endpoint.client().with_options(max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+def http(endpoint):
+    headers = {"Authorization": f"Bearer {endpoint.api_key}"}
+    with httpx.Client(base_url=endpoint.url.removesuffix("/v1"), headers=headers, trust_env=False) as http:
+        yield http

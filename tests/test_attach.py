@@ -8,8 +8,10 @@ from contextlib import suppress
 import pytest
 
 import workbench
-from tests.support import eventually, servers
+from tests.support import eventually, faults, servers
 from tests.support.servers import chunk
+from tests.test_structured import Part
+from tests.test_tools import weather
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.metrics import read_gauges
 
@@ -127,7 +129,7 @@ def test_what_a_server_does_not_count_is_blank(scripted):
 def test_reasoning_is_not_lost(scripted, field):
     model = workbench.attach(scripted.url)
     scripted.events = [chunk(**{field: "Hm"}), chunk(**{field: "m."}), chunk("Yes", "stop")]
-    assert model.ask("Hi").text == "<think>Hmm.</think>Yes"
+    assert ((reply := model.ask("Hi")).reasoning, reply.text) == ("Hmm.", "Yes")
 
 
 @pytest.mark.parametrize(
@@ -207,3 +209,71 @@ def test_a_wrong_address_is_named_and_a_secret_in_it_is_not(scripted, url, messa
     with pytest.raises(workbench.WorkbenchError, match=message) as refusal:
         workbench.attach(url.format(url=scripted.url))
     assert "secret" not in str(refusal.value)
+
+
+def fragment(index, **function):
+    return chunk(
+        tool_calls=[
+            {"index": index, "id": f"id{index}" if "name" in function else None, "function": function}
+        ]
+    )
+
+
+def test_a_servers_calls_are_joined_and_one_that_is_cut_off_is_text(scripted):
+    model, tools = workbench.attach(scripted.url), [{"name": "f"}]
+    whole = [fragment(0, name="f", arguments='{"a"'), fragment(0, arguments=": 1}"), fragment(1, name="f")]
+    scripted.events = [chunk("<think>Hm</think>"), *whole, chunk(finish="stop")]
+    reply = model.ask("Hi", tools=tools, tool_choice="f")
+    assert [(call.id, call.arguments) for call in reply.tool_calls] == [("id0", {"a": 1}), ("id1", {})]
+    assert (reply.reasoning, reply.finish_reason, scripted.bodies[-1]["tool_choice"]) == (
+        "Hm",
+        "tool_calls",
+        "required",
+    )
+    scripted.events = [whole[0], chunk(finish="length")]
+    assert ((reply := model.ask("Hi", tools=tools)).text, reply.tool_calls) == ('f({"a"', [])
+
+
+@pytest.mark.parametrize(
+    ("owner", "options", "name"),
+    [
+        ("library", {"tools": [{"name": "f"}], "tool_choice": "required"}, "tool_choice"),
+        ("library", {"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
+        ("llamacpp", {"regex": "a"}, "regex"),
+        ("someone", {"choices": ["a"]}, "choices"),
+    ],
+)
+def test_what_a_server_would_ignore_is_refused_by_name(owner, options, name):
+    with servers.scripted(owned_by=owner) as server:
+        model = workbench.attach(server.url)
+        with pytest.raises(workbench.WorkbenchError, match=f"{name} cannot be passed to"):
+            model.ask("Hi", **options)
+
+
+def test_llama_server_keeps_to_a_shape_and_tokenises(llama_server, smol, http):
+    model = workbench.attach(llama_server, api_key=KEY)
+    assert isinstance(model.ask("A part?", schema=Part, max_tokens=60).parsed, Part)
+    assert isinstance(model.complete("A part:", schema=Part, max_tokens=60).parsed, Part)
+    assert model.ask("Hi", choices=['a "b"', "雪"]).text in ('a "b"', "雪")
+    ours, theirs = (
+        http.post("/tokenize", json={"model": m.name, "prompt": "Hi you"}).json() for m in (smol, model)
+    )
+    assert ours["tokens"] == theirs["tokens"]
+    with pytest.raises(workbench.WorkbenchError, match="scoring cannot be passed to llama-server"):
+        model.score("Hi you")
+
+
+def test_our_own_endpoint_passes_everything_through(endpoint, launch, tiny_folder):
+    source = launch(tiny_folder)
+    model = workbench.attach(endpoint.url, model="tiny", name="far", api_key=endpoint.api_key, force=True)
+    assert model.ask("Hi", regex="[ab]{3}").text == source.ask("Hi", regex="[ab]{3}").text
+    assert model.score("there", "Hi ").logprob[0] == pytest.approx(
+        source.score("there", "Hi ").logprob[0], abs=1e-4
+    )
+    with faults.replies("<think>Hm</think>" + faults.call("weather", city="Oslo"), "Cold."):
+        reply = model.ask("Hi", tools=[weather], run_tools=True)
+    assert (reply.text, reply.messages[0]["reasoning_content"], "-4" in reply.messages[1]["content"]) == (
+        "Cold.",
+        "Hm",
+        True,
+    )

@@ -1,7 +1,10 @@
 """The panels and cell output, in JupyterLab in Chromium."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import expect
@@ -255,6 +258,47 @@ def send(stream, message, *args, **kwargs):
 session.send = send
 text = "".join(f"{number:04} " for number in range(1000))
 faults.script(text).start();"""
+
+
+def test_the_chat_panel_folds_reasoning_and_shows_calls_and_results(notebook, tiny_cell):
+    tools = "from tests.test_tools import weather\npanel = %llm chat --tools weather --run-tools"
+    book = notebook(tiny_cell, tools)
+    book.run(1)
+    book.run(2)
+    first = "'<think>Let me look.</think>' + faults.call('weather', city='Oslo')"
+    book.python(f"faults.replies({first}, 'It is cold.').start()\nNone")
+    chat = Chat(book)
+    chat.ask("Weather?")
+    expect(chat.replies).to_contain_text(["It is cold."])
+    expect(chat.root.locator(".wb-call summary")).to_contain_text("weather(city='Oslo') → {\"city")
+    expect(chat.root.get_by_text("Let me look.")).to_be_hidden()
+    chat.root.get_by_text("Reasoning").click()
+    expect(chat.root.get_by_text("Let me look.")).to_be_visible()
+    assert [m["role"] for m in book.python("panel.messages")] == ["user", "assistant", "tool", "assistant"]
+
+
+def test_the_serve_card_counts_and_copies_a_key_that_is_never_saved(notebook, tiny_cell):
+    book = notebook(tiny_cell, "endpoint = %llm serve --port 0")
+    book.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    book.run(1)
+    book.run(2)
+    card, key = book.page.locator(".wb-endpoint"), book.python("endpoint.api_key")
+    expect(card.locator("[data-fact=Models]")).to_have_text("tiny")
+    card.get_by_role("button", name="Copy key").click()
+    assert book.page.evaluate("navigator.clipboard.readText()") == key
+    book.python("faults.script('Hello').start()\nNone")
+    for name, program in (("openai", sys.executable), ("curl", "sh")):
+        card.get_by_role("button", name=name).click()
+        command, variables = (
+            [program, "-c", card.locator(".wb-snippet").inner_text()],
+            {"WORKBENCH_API_KEY": key},
+        )
+        assert (
+            "Hello"
+            in subprocess.run(command, env=os.environ | variables, capture_output=True, text=True).stdout
+        )
+    expect(card.locator("[data-fact=Requests]")).to_contain_text("0 open, 2 answered")
+    assert key not in book.save() + book.page.content()
 
 
 def test_the_panels_show_a_restart(notebook, tiny_folder):

@@ -21,7 +21,7 @@ from tests.support.library import (
     prompt_of,
     run,
 )
-from workbench.engines.batching import intake
+from workbench.engines.text import style
 from workbench.planning import hardware
 from workbench.types.plan import Device
 
@@ -195,8 +195,10 @@ def test_the_header_gives_what_the_config_does(smol_gguf):
 
 def test_prompt_tokens_equal_the_librarys(launch, smol_gguf):
     messages = [{"role": "user", "content": "Name 3 rivers of 2024, naïve 🌊  ones.\n\n\tdon't தமிழ்"}]
-    seen, real = [], intake.encode_chat
-    with mock.patch.object(intake, "encode_chat", lambda *given: seen.append(real(*given)) or seen[-1][:]):
+    seen, real = [], style.encode_chat
+    with mock.patch.object(
+        style, "encode_chat", lambda *a, **k: seen.append((prompt := real(*a, **k)).token_ids[:]) or prompt
+    ):
         launch(smol_gguf).ask(messages, max_tokens=1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     assert seen[-1] == tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

@@ -182,6 +182,29 @@ def test_flags_reach_the_request(kernel):
     assert kernel.value("reply.token_ids, len(reply.tokens.alternatives[0])") == ([9, 9], 3)
 
 
+def test_shapes_and_tools_from_flags(kernel):
+    kernel.ok("from tests.test_structured import Part\nlabels = ['x', 'y z']")
+    kernel.ok("def double(n: int): print('ran'); return 2 * n")
+    kernel.ok("a = %llm ask --schema Part Hi\nb = %llm ask --choices {labels} Hi")
+    kernel.ok(r"c = %llm ask --regex '\p{Nd}{2}' Hi")
+    kernel.ok("""d = %llm ask --schema '{"const": "*a*"}' --chat-template-kwargs '{"x": 1}' Hi""")
+    assert kernel.value("type(a.parsed).__name__, b.parsed in labels, c.text.isdigit(), d.parsed") == (
+        "Part",
+        True,
+        True,
+        "*a*",
+    )
+    assert "*a*" in kernel.ok("d").outputs[0]["text/html"]
+
+    kernel.ok(
+        "patch = faults.replies('<think>Hm</think>' + faults.call('double', n=21), 'Done.'); patch.start()"
+    )
+    result = kernel.ok("%llm ask --tools double --run-tools Hi\npatch.stop();")
+    assert (result.text, result.stdout) == ("double(n=21)\n→ 42\nDone.", "ran\n")
+    assert result.outputs[0]["text/html"].count("<details") == 2
+    assert "Did you mean double" in kernel.run("%llm ask --tools doubel Hi").error
+
+
 def test_a_result_shows_once_and_again_when_asked_for(kernel):
     assert len(kernel.ok("%llm ask --max-tokens 2 Hi").outputs) == 1
     assert kernel.value("type(_).__name__") == "Reply"

@@ -14,6 +14,7 @@ import pytest
 import workbench
 from tests.support import ROOT, SMOL, VLLM_PYTHON, eventually, is_gone, servers
 from tests.test_planner import GB, THREE_B
+from tests.test_structured import Part
 from workbench.engines import registry
 from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.external.recipe import ServerLaunch
@@ -155,7 +156,7 @@ def test_an_engine_argument_cannot_open_the_server_up(argument, start, launch, t
 def on_three_gpus(engine, folder, **options):
     gpus = tuple(Device(f"cuda:{n}", free * GB, True, 80 * GB) for n, free in enumerate((10, 60, 70)))
     machine, asked = Hardware(Device("cpu", 64 * GB), 8, gpus), LaunchOptions(**options)
-    plan = make_plan(Checkpoint("m", "/m", ""), THREE_B, machine, asked, engine)
+    plan = make_plan(Checkpoint("m", str(folder), ""), THREE_B, machine, asked, engine)
     launch = ServerLaunch(
         python="python", path="/m", name="m", port=1234, api_key="KEY", folder=folder, options={}, _plan=plan
     )
@@ -211,7 +212,42 @@ def test_sglang_gets_our_options_and_its_key_in_a_file(tmp_path):
     assert json.loads(Path(flags["--config"]).read_text()) == {"api-key": "KEY"}
 
 
+@pytest.mark.parametrize(
+    ("template", "options", "expected"),
+    [
+        ("{% if tools %}<tool_call>", {}, [("hermes", None), ("qwen25", None)]),
+        (
+            "{{ tools }}<tool_call><parameter= add_generation_prompt enable_thinking <think>",
+            {},
+            [("qwen3_coder", "qwen3")] * 2,
+        ),
+        ("add_generation_prompt <think>", {}, [(None, "deepseek_r1"), (None, "deepseek-r1")]),
+        (
+            "{{ tools }} <think> add_generation_prompt",
+            {"tool_format": "llama3"},
+            [("llama3_json", None), ("llama3", None)],
+        ),
+    ],
+)
+def test_servers_get_the_parsers_of_the_template(tmp_path, template, options, expected):
+    (tmp_path / "chat_template.jinja").write_text(template)
+    flags = [on_three_gpus(engine, tmp_path, **options)[0] for engine in ("vllm", "sglang")]
+    assert [(given.get("--tool-call-parser"), given.get("--reasoning-parser")) for given in flags] == expected
+
+
 if VLLM_PYTHON:
+
+    def test_real_vllm_takes_shapes_tools_and_scoring(start, smol):
+        options = {"python": VLLM_PYTHON, "engine_arg": "--enforce-eager", "tool_format": "hermes"}
+        model = start(SMOL, "vllm", name="served", **options)
+        assert isinstance(model.ask("A part?", schema=Part, max_tokens=80).parsed, Part)
+        assert model.ask("Hi", choices=["a", "b"]).text + model.ask("Hi", regex="[c]d").text in ("acd", "bcd")
+        tools = [{"name": "pick", "parameters": Part.model_json_schema() | {"additionalProperties": False}}]
+        [call] = model.ask("Pick one.", tools=tools, tool_choice="pick", max_tokens=99).tool_calls
+        Part.model_validate(call.arguments)
+        for prompt in ("The capital of France is", [{"role": "user", "content": "Hi"}]):
+            theirs, ours = (m.score(" Paris, I think", prompt).logprob[0] for m in (model, smol))
+            assert theirs == pytest.approx(ours, abs=0.01)
 
     def test_real_vllm_starts_in_private_and_goes_whole(start, stages):
         model = start(SMOL, "vllm", name="served", python=VLLM_PYTHON, engine_arg="--enforce-eager")

@@ -28,26 +28,6 @@ RIVERS = [{"role": "user", "content": "Describe three rivers."}]
 
 
 @pytest.fixture
-def endpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "key_file", lambda: tmp_path / "settings" / "api-key.json")
-    yield workbench.serve(port=0)
-    workbench.serve().stop()
-
-
-@pytest.fixture
-def client(endpoint):
-    with endpoint.client().with_options(max_retries=0) as client:
-        yield client
-
-
-@pytest.fixture
-def http(endpoint):
-    headers = {"Authorization": f"Bearer {endpoint.api_key}"}
-    with httpx.Client(base_url=endpoint.url.removesuffix("/v1"), headers=headers, trust_env=False) as http:
-        yield http
-
-
-@pytest.fixture
 def chat(client, smol):
     defaults = {"model": smol.name, "messages": RIVERS, "max_tokens": 10}
     return lambda **options: client.chat.completions.create(**defaults | options)
@@ -147,8 +127,11 @@ def test_odd_line_breaks_survive_a_stream(http, launch, tiny_folder):
         ({"n": 0}, 400, "n", "greater than or equal to 1"),
         ({"logit_bias": {"x": 1}}, 400, "logit_bias.x.[key]", "integer"),
         ({"top_logprobs": 2}, 400, "top_logprobs", "needs logprobs"),
-        ({"tools": [{"type": "function"}]}, 400, "tools", "does not support tools"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format", "does not support"),
+        ({"tools": [{"type": "function"}]}, 400, "tools", "needs a name"),
+        ({"response_format": {"type": "xml"}}, 400, "response_format", "json_object"),
+        ({"tool_choice": "required"}, 400, "tool_choice", "needs tools"),
+        ({"echo": True}, 400, "echo", "does not support"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template_kwargs", "cannot set"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_stream(http, smol, stream, fields, status, param, message):
@@ -236,9 +219,7 @@ def test_the_key_guards_all_but_health(endpoint, http):
                 http.get(path, headers={"Authorization": header}).json()["error"]["code"] == "invalid_api_key"
             )
     assert http.get("/health", headers={"Authorization": ""}).json()["status"] == "ok"
-    assert endpoint.api_key not in repr(endpoint) + str(endpoint._repr_mimebundle_()) + repr(
-        endpoint.client()
-    )
+    assert endpoint.api_key not in repr(endpoint) + str(endpoint._card()) + repr(endpoint.client())
 
 
 def test_health_tells_of_a_failed_model(http, launch, tiny_folder, smol):

@@ -8,6 +8,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
 VLLM_PYTHON = os.environ.get("WORKBENCH_VLLM_PYTHON")
 LLAMA_CPP_SOURCE = os.environ.get("WORKBENCH_LLAMA_CPP_SOURCE")
+LARGE_MODELS = os.environ.get("WORKBENCH_LARGE_MODELS")
 HOSTILE = (
     "It costs $5 or $6. <script>alert(1)</script> <img src=x onerror=alert(2)> "
     "[a](javascript:alert(3)) ![b](http://127.0.0.1:9/b.png) **bold**"

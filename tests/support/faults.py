@@ -1,5 +1,6 @@
 """Force tokens, delays and faults on a model that runs in this process."""
 
+import json
 import threading
 import time
 from contextlib import contextmanager
@@ -54,3 +55,27 @@ def spy_on_prompts(prompts):
         return real(self, chunks)
 
     return mock.patch.object(runner.TransformersRunner, "run", run)
+
+
+def replies(*texts, tokenizer=None, delay=0):
+    """As `script`, with the next text for each new request."""
+    remaining, scripts = iter(texts), {}
+
+    def run(_runner, chunks):
+        time.sleep(delay)
+        for chunk in chunks:
+            if chunk.sequence.id not in scripts:
+                scripts[chunk.sequence.id] = [
+                    *(tokenizer or tiny.byte_tokenizer()).encode(next(remaining)),
+                    tiny.END,
+                ]
+        return [
+            [Sampled(scripts[chunk.sequence.id][chunk.sequence.num_output_tokens])] * chunk.samples
+            for chunk in chunks
+        ]
+
+    return mock.patch.object(runner.TransformersRunner, "run", run)
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"

@@ -36,7 +36,7 @@ BREAK = """
 from pathlib import Path
 from tests.support import checkpoints, tiny
 checkpoints.edit_config(tiny.save("llama", Path("tuned")), auto_map={"AutoModelForCausalLM": "own.Model"})
-Path("tuned/own.py").write_text("from transformers.cache_utils import SinkCache")"""
+Path("tuned/own.py").write_text("import flash_attn")"""
 LOAD = """
 import threading, workbench
 guide = "You write for a children's science magazine. Be vivid, accurate and brief. " * 8

@@ -119,6 +119,14 @@ def save(
     return folder
 
 
+def with_tokens(folder, controls, template=TEMPLATE):
+    """Gives a saved model up to six more control tokens. Returns its tokenizer."""
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_tokens(list(controls), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
 def byte_tokenizer(template=TEMPLATE):
     symbols = [*SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))

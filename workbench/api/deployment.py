@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from workbench.api.prompts import to_messages, to_prompt
+from workbench.api.requests import chat_question, completion_question
 from workbench.engines import registry
 from workbench.engines.base import STOPPED, Service
 from workbench.engines.stream import EventStream
@@ -12,10 +12,9 @@ from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker.kept import KeptModel
 from workbench.render.cards import engine_facts
 from workbench.types.errors import UnavailableError
-from workbench.types.options import Sampling, check_options
 from workbench.types.plan import Plan, Remote
 from workbench.types.records import EngineInfo, Progress, Report, State
-from workbench.types.requests import ChatRequest, CompletionRequest, Request
+from workbench.types.requests import Request
 
 Status = Literal["loading", "ready", "failed", "stopped"]
 
@@ -122,14 +121,10 @@ class Deployment:
     def chat(
         self, prompt: object, options: Mapping[str, object], *, origin: str, system: object = None
     ) -> EventStream:
-        sampling = check_options(Sampling, options)
-        return self.submit(
-            ChatRequest(messages=to_messages(prompt, system), sampling=sampling, origin=origin)
-        )
+        return self.submit(chat_question(prompt, options, origin=origin, system=system).request)
 
     def complete(self, prompt: object, options: Mapping[str, object], *, origin: str) -> EventStream:
-        sampling = check_options(Sampling, options)
-        return self.submit(CompletionRequest(prompt=to_prompt(prompt), sampling=sampling, origin=origin))
+        return self.submit(completion_question(prompt, options, origin=origin).request)
 
     def submit(self, request: Request) -> EventStream:
         if self._service and self.takes_requests:

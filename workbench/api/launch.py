@@ -19,7 +19,7 @@ from workbench.planning.survey import Survey, check_early
 from workbench.render.failure import fold_logs_below_errors
 from workbench.render.progress import ProgressBar
 from workbench.types.errors import InputError, LaunchError, innermost
-from workbench.types.options import DType, HubName, LaunchOptions, check_options
+from workbench.types.options import DType, HubName, LaunchOptions, ToolFormatName, check_options
 from workbench.types.plan import Hardware, Plan, Remote
 from workbench.types.records import Progress
 
@@ -47,6 +47,7 @@ class LaunchArguments(TypedDict, total=False):
     hub: HubName
     adapter: str | os.PathLike[str] | None
     trust_remote_code: bool
+    tool_format: ToolFormatName | None
     force: bool
     keep: bool
     idle: str | float | None
@@ -57,8 +58,8 @@ def launch(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -
 
     Options: name, engine, in_kernel, device, dtype, quantize, context, memory, kv_tokens, max_batch,
     max_step_tokens, prefix_cache, gpu_layers, tensor_parallel, python, engine_arg, revision, hub, adapter,
-    trust_remote_code, force, keep, idle. A running model of the same name is reused if its options and files
-    are unchanged, and replaced otherwise.
+    trust_remote_code, tool_format, force, keep, idle. A running model of the same name is reused if its
+    options and files are unchanged, and replaced otherwise.
     """
     with explaining_files():
         intent = Intent(source, options)

@@ -1,12 +1,15 @@
 """The handle to a launched model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from workbench.api import frames
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
+from workbench.api.requests import chat_question, completion_question
+from workbench.api.scoring import score
 from workbench.api.stream import Stream
+from workbench.api.turn import Turn
 from workbench.render import cards
 from workbench.render.page import Bundle
 from workbench.types.errors import InputError
@@ -33,6 +36,22 @@ class SamplingOptions(TypedDict, total=False):
     ignore_eos: bool
 
 
+class ShapeOptions(SamplingOptions, total=False):
+    schema: Any
+    choices: Sequence[str] | None
+    regex: str | None
+
+
+class ChatOptions(ShapeOptions, total=False):
+    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
+    tool_choice: str | Callable[..., Any] | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    run_tools: bool
+    max_rounds: int
+    reasoning_effort: str | None
+    chat_template_kwargs: dict[str, Any] | None
+
+
 class Model:
     """A launched model. Any thread may use it, and requests made at the same time are batched."""
 
@@ -53,23 +72,43 @@ class Model:
         """The process that holds the weights, or whose descendants do. None if attached or unloaded."""
         return self._deployment.pid
 
-    def ask(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[SamplingOptions]) -> Reply:
+    def ask(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[ChatOptions]) -> Reply:
         """Answer a text or a list of messages, through the model's chat template.
 
-        Options: max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, presence_penalty,
+        Sampling: max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, presence_penalty,
         frequency_penalty, logit_bias, seed, stop, logprobs, ignore_eos. Defaults are the model's own.
+        The answer's shape: schema, choices, regex.
+        Tools: tools, tool_choice, parallel_tool_calls, run_tools, max_rounds.
+        Reasoning: reasoning_effort, chat_template_kwargs.
         """
-        return self.stream(prompt, system=system, **options).reply
+        turn = Turn(self._deployment, chat_question(prompt, options, system=system, origin="python"))
+        turn.run()
+        return turn.stream().reply
 
-    def stream(
-        self, prompt: Prompt, *, system: str | None = None, **options: Unpack[SamplingOptions]
-    ) -> Stream:
-        """Like `ask`, but returns as soon as the request is accepted."""
-        return Stream(self._deployment.chat(prompt, options, system=system, origin="python"))
+    def stream(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[ChatOptions]) -> Stream:
+        """Like `ask`, but returns as soon as the request is accepted. Tools run on a thread."""
+        turn = Turn(self._deployment, chat_question(prompt, options, system=system, origin="python"))
+        turn.run_aside()
+        return turn.stream()
 
-    def complete(self, prompt: str | Reply | Sequence[int], **options: Unpack[SamplingOptions]) -> Reply:
-        """Continue a text or a list of token ids, with no chat template. Takes the options of `ask`."""
-        return Stream(self._deployment.complete(prompt, options, origin="python")).reply
+    def complete(
+        self,
+        prompt: str | Reply | Sequence[int],
+        *,
+        suffix: str | None = None,
+        **options: Unpack[ShapeOptions],
+    ) -> Reply:
+        """Continue a text or a list of token ids, with no chat template.
+
+        With `suffix`, it fills the gap before that. Takes `ask`'s options for sampling and shape.
+        """
+        question = completion_question(prompt, {**options, "suffix": suffix}, origin="python")
+        return Turn(self._deployment, question).stream().reply
+
+    def score(self, texts: str | Sequence[str], prompt: Prompt | None = None) -> "pd.DataFrame":
+        """How likely each text is, after a prompt or a list of messages: a row with text, logprob,
+        num_tokens, perplexity and tokens. With nothing before it, a first token cannot be scored."""
+        return score(self._deployment, texts, prompt)
 
     def requests(self) -> "pd.DataFrame":
         """A row for each recent request, from any cell, panel or client."""

@@ -17,13 +17,14 @@ def to_messages(prompt: object, system: object = None) -> list[Message]:
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple) or not prompt:
         raise _wrong("The prompt must be a text, or a list of at least one message.")
+    prompt = [part for item in prompt for part in (item.messages if isinstance(item, Reply) else [item])]
     messages = [_message(item, f"messages[{index}]") for index, item in enumerate(prompt)]
-    return messages if system is None else [Message("system", _text(system, "system")), *messages]
+    return messages if system is None else [Message("system", to_text(system, "system")), *messages]
 
 
 def to_prompt(prompt: object) -> str | list[int]:
     if isinstance(prompt, str | Reply):
-        return _text(prompt, "prompt")
+        return to_text(prompt, "prompt")
     ids = plain(prompt)
     if not isinstance(ids, list) or not all(type(item) is int and abs(item) < 2**63 for item in ids):
         raise InputError("The prompt must be a text or a list of token ids.", option="prompt")
@@ -38,7 +39,7 @@ def _message(item: Any, where: str) -> Message:
     fields = item.model_dump() if hasattr(item, "model_dump") else item  # as the openai client returns them
     if not isinstance(fields, Mapping) or "role" not in fields:
         raise _wrong(f"{where} is not a message.", 'One looks like {"role": "user", "content": "Hi"}.')
-    role = _text(fields["role"], f"{where}.role")
+    role = to_text(fields["role"], f"{where}.role")
     if role not in _ROLES:
         raise _wrong(f"{where} has the unknown role {role!r}.", suggest(role, _ROLES))
     if "content" not in fields and role != "assistant":
@@ -50,21 +51,22 @@ def _message(item: Any, where: str) -> Message:
     return Message(
         _ROLES[role],
         _content(fields.get("content"), f"{where}.content"),
-        None if name is None else _text(name, f"{where}.name"),
+        None if name is None else to_text(name, f"{where}.name"),
         tuple(_tool_call(call, f"{where}.tool_calls") for call in calls),
-        None if call_id is None else _text(call_id, f"{where}.tool_call_id"),
+        None if call_id is None else to_text(call_id, f"{where}.tool_call_id"),
+        to_text(fields.get("reasoning_content") or fields.get("reasoning") or "", f"{where}.reasoning"),
     )
 
 
 def _content(content: object, where: str) -> str:
     if not isinstance(content, list | tuple):
-        return "" if content is None else _text(content, where)
+        return "" if content is None else to_text(content, where)
     texts = []
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
         if kind != "text":
             raise _wrong(f"{where} has a part of type {kind!r}.", "Only parts of type 'text' are supported.")
-        texts.append(_text(part.get("text"), where))
+        texts.append(to_text(part.get("text"), where))
     return "\n".join(texts)
 
 
@@ -75,11 +77,11 @@ def _tool_call(call: object, where: str) -> ToolCall:
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False, default=str)
     return ToolCall(
-        _text(call.get("id") or "", where), _text(function.get("name"), where), _text(arguments, where)
+        to_text(call.get("id") or "", where), to_text(function.get("name"), where), to_text(arguments, where)
     )
 
 
-def _text(value: object, where: str) -> str:
+def to_text(value: object, where: str) -> str:
     if not isinstance(value, str | Reply):
         raise InputError(f"{where} must be a text, not {type(value).__name__}.", option=where)
     text = str(value)

@@ -1,26 +1,72 @@
 """A finished answer."""
 
-from typing import TYPE_CHECKING
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from workbench.render.markdown import reply_bundle
 from workbench.render.page import Bundle
-from workbench.types.events import Delta, Finished, tokens_per_second
+from workbench.render.reply import reply_bundle
+from workbench.types.errors import WorkbenchError
+from workbench.types.events import Delta, Event, Finished, Round, rounds_of, tokens_per_second
+from workbench.types.requests import call_as_dict
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Reply:
-    """`str(reply)` is its text. `finish_reason` is "stop", "length" or "cancelled"."""
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
-    def __init__(self, deltas: list[Delta], finished: Finished) -> None:
-        self.text = "".join(delta.text for delta in deltas)
-        ids = [token.id for delta in deltas for token in delta.tokens if token.id is not None]
+
+class Reply:
+    """`str(reply)` is its text. `finish_reason` is "stop", "length", "tool_calls" or "cancelled".
+
+    After `run_tools`, `text`, `reasoning` and `tool_calls` are of the last round, and `messages` has all.
+    """
+
+    def __init__(self, events: list[Event], parse: Callable[[str], Any] | None = None) -> None:
+        finished = events[-1]
+        assert isinstance(finished, Finished)
+        self._deltas = [event for event in events if isinstance(event, Delta)]
+        self._rounds, self._parse = rounds_of(events), parse
+        last = self._rounds[-1]
+        self.text, self.reasoning = last.text, last.reasoning
+        self.tool_calls = [
+            Call(c.id, c.name, json.loads(c.arguments)) for c in last.calls if c.id not in last.results
+        ]
+        ids = [token.id for delta in self._deltas for token in delta.tokens if token.id is not None]
         # Not every server tells them.
         self.token_ids = ids if len(ids) == finished.usage.completion_tokens else None
         self.finish_reason = finished.reason
         self.usage = finished.usage
-        self._deltas = deltas
+
+    @cached_property
+    def parsed(self) -> Any:
+        """The answer as its `schema` makes it; the text, for `choices` and `regex`; else None."""
+        if self._parse is None or self.tool_calls:
+            return None
+        if self.finish_reason != "stop":
+            how = "was cancelled" if self.finish_reason == "cancelled" else "was cut off at the token limit"
+            raise WorkbenchError(
+                f"The answer {how}, and cannot be parsed.", "Raise max_tokens, or bound its size."
+            )
+        try:
+            return self._parse(self.text)
+        except ValueError as error:  # such as a validator of the class, which no grammar knows
+            problem = " ".join(str(error).split())[:300]
+            raise WorkbenchError(
+                "The answer does not pass.", "It is in reply.text.", detail=problem
+            ) from None
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """What it adds to the conversation, in OpenAI's form."""
+        return messages_of(self._rounds)
 
     @property
     def tokens(self) -> "pd.DataFrame":
@@ -53,11 +99,25 @@ class Reply:
         return f"Reply({self.text!r}, finish_reason={self.finish_reason!r})"
 
     def _repr_mimebundle_(self, **_: object) -> Bundle:
-        return reply_bundle(self.text, summary(self))
+        return reply_bundle(self._rounds, summary(self), is_data=self._parse is not None)
+
+
+def messages_of(rounds: list[Round]) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = []
+    for said in rounds:
+        optional = {"reasoning_content": said.reasoning, "tool_calls": list(map(call_as_dict, said.calls))}
+        messages.append(
+            {"role": "assistant", "content": said.text} | {k: v for k, v in optional.items() if v}
+        )
+        messages += (
+            {"role": "tool", "tool_call_id": r.call_id, "content": r.content} for r in said.results.values()
+        )
+    return messages
 
 
 def summary(reply: Reply) -> str:
-    usage, speed = reply.usage, tokens_per_second(reply._deltas, reply.usage)
+    usage, is_loop = reply.usage, len(reply._rounds) > 1
+    speed = None if is_loop else tokens_per_second(reply._deltas, usage)
     written, prompt, cached = usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens
     parts = [
         "" if written is None else f"{written:,} token{'s' * (written != 1)}",
@@ -65,5 +125,6 @@ def summary(reply: Reply) -> str:
         f"first after {reply._deltas[0].elapsed_s:.2f} s" if reply._deltas else "",
         "" if prompt is None or cached is None else f"{cached:,} of {prompt:,} prompt tokens cached",
         {"length": "cut off at the token limit", "cancelled": "stopped"}.get(reply.finish_reason, ""),
+        ("stopped at max_rounds" if is_loop else "the calls were not run") if reply.tool_calls else "",
     ]
     return " · ".join(filter(None, parts))

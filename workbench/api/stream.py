@@ -1,14 +1,14 @@
 """An answer as it is being written."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from workbench.api.reply import Reply
 from workbench.engines.stream import EventStream
-from workbench.types.events import Delta, Event, Failed, Finished
+from workbench.types.events import Delta, Event, Failed
 
-__all__ = ["EventStream", "Stream", "raise_if_failed", "reply_of", "text_of"]
+__all__ = ["EventStream", "Stream", "raise_if_failed"]
 
 
 class Stream:
@@ -17,8 +17,8 @@ class Stream:
     Leaving a loop early cancels it, and so does an interrupt.
     """
 
-    def __init__(self, events: EventStream) -> None:
-        self._events = events
+    def __init__(self, events: EventStream, parse: Callable[[str], Any] | None = None) -> None:
+        self._events, self._parse = events, parse
         with self._cancel_if_interrupted():
             raise_if_failed(events.read(0)[0])  # a refusal is raised here, before any streaming
 
@@ -31,7 +31,7 @@ class Stream:
         """The whole answer. Waits for it."""
         for _ in self:
             pass
-        return reply_of(self._events.read(0))
+        return Reply(self._events.read(0), self._parse)
 
     def __iter__(self) -> Iterator[str]:
         position = 0
@@ -73,17 +73,6 @@ def _pieces(events: list[Event]) -> Iterator[str]:
             yield event.text
 
 
-def text_of(events: list[Event]) -> str:
-    return "".join(event.text for event in events if isinstance(event, Delta))
-
-
 def raise_if_failed(event: Event) -> None:
     if isinstance(event, Failed):
         raise event.failure.error()
-
-
-def reply_of(events: list[Event]) -> Reply:
-    """The reply of a stream that has ended."""
-    raise_if_failed(finished := events[-1])
-    assert isinstance(finished, Finished)
-    return Reply([event for event in events if isinstance(event, Delta)], finished)

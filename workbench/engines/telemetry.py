@@ -4,10 +4,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from copy import deepcopy
 from itertools import islice
 
 from msgspec.structs import replace
 
+from workbench.engines.totals import Totals
 from workbench.types.records import Block, Condition, Gauges, Progress, Report, RequestRecord, StepRecord
 
 MAX_STEPS = 10_000
@@ -22,6 +24,7 @@ class Telemetry:
         self.condition = Condition()
         self.progress: Progress | None = None
         self.version = 0  # rises with each report, so that a view can tell when nothing changed
+        self._totals = Totals()
         self._lock = threading.Lock()
         self._steps: deque[StepRecord] = deque(maxlen=MAX_STEPS)
         self._gauges: deque[Gauges] = deque(maxlen=MAX_GAUGES)
@@ -54,6 +57,10 @@ class Telemetry:
 
     def log(self, text: str) -> None:
         self.apply(Report(log=f"{time.strftime('%H:%M:%S')} {text}".splitlines()))
+
+    def totals(self) -> Totals:
+        with self._lock:
+            return deepcopy(self._totals)
 
     def last_lines(self, count: int = MAX_LOG_LINES) -> list[str]:
         with self._lock:
@@ -102,5 +109,6 @@ class Telemetry:
             return
         self._open.pop(record.request_id, None)
         self._finished.append(record)
+        self._totals.add(record)
         if len(self._finished) > MAX_FINISHED_REQUESTS:
             self._texts.pop(self._finished.popleft().request_id, None)

@@ -13,13 +13,32 @@ from workbench.kernel_ext.output import show, show_bundle
 from workbench.render import cards
 from workbench.render.page import printable
 from workbench.types.errors import InputError, suggest
-from workbench.types.options import AttachOptions, CacheOptions, LaunchOptions, Sampling, ServeOptions
+from workbench.types.options import (
+    AttachOptions,
+    CacheOptions,
+    LaunchOptions,
+    Sampling,
+    ServeOptions,
+    ToolOptions,
+)
 from workbench.types.plan import Remote
 from workbench.types.units import format_bytes
 
 MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
 INTO = Flag("into", "Store the result in this variable")
-PROMPT_FLAGS = [MODEL, Flag("system", "The system prompt"), *flags_of(Sampling), INTO]
+PROMPT_FLAGS = [
+    MODEL,
+    Flag("system", "The system prompt"),
+    *flags_of(Sampling),
+    Flag("schema", "A variable that holds a class or a JSON Schema, or the schema itself", "object"),
+    Flag("choices", "The only answers, with commas between, or {variable}", "list"),
+    Flag("regex", "A pattern that the answer must match", "verbatim"),
+    Flag("tools", "Functions of the notebook, with commas between", "objects"),
+    Flag("tool_choice", "auto, none, required, or a tool's name"),
+    *flags_of(ToolOptions),
+    Flag("chat_template_kwargs", "Variables for the template, as JSON", "object"),
+    INTO,
+]
 LAUNCH_FLAGS = flags_of(LaunchOptions)
 SERVE_FLAGS = [
     *flags_of(ServeOptions),
@@ -46,10 +65,13 @@ class Command:
 
 def _ask(prompt: str, model: str | None = None, system: str | None = None, **options: Any) -> object:
     from workbench.api import running
+    from workbench.api.requests import chat_question
+    from workbench.api.turn import Turn
     from workbench.kernel_ext.streaming import stream_into_cell
 
     deployment = running.find(model, for_chat=True)
-    return stream_into_cell(deployment.chat(prompt, options, system=system, origin="cell"), deployment)
+    turn = Turn(deployment, chat_question(prompt, options, system=system, origin="cell"))
+    return stream_into_cell(turn, is_loading=deployment.state != "ready")
 
 
 def _list() -> None:

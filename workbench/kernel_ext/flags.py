@@ -20,7 +20,7 @@ _ESCAPED = "stop"  # a line has no other way to hold a line break
 class Flag:
     name: str  # of the Python argument
     purpose: str
-    kind: Literal["text", "value", "texts", "on", "off"] = "text"
+    kind: Literal["text", "value", "texts", "on", "off", "verbatim", "object", "objects", "list"] = "text"
     choices: tuple[str, ...] = ()
 
     @property
@@ -132,6 +132,8 @@ def _read_flag(
         value = value.replace("\\n", "\n").replace("\\t", "\t")
     if flag.kind == "texts":
         into.setdefault(flag.name, []).append(fill(value))
+    elif flag.kind not in ("text", "value"):  # braces are their own here
+        into[flag.name] = value
     else:
         into[flag.name] = fill(value) if flag.kind == "text" else _value(fill(value))
 

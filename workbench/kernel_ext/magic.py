@@ -57,6 +57,9 @@ class LlmMagic:
 
         is_prompt_line = command.argument == "prompt" and cell is None
         arguments, options = parse(words, command.flags, fill, ends_in_text=is_prompt_line)
+        for flag in command.flags:
+            if flag.name in options and flag.kind in ("object", "objects", "list"):
+                options[flag.name] = variables.look_up(flag, options[flag.name], scope)
         if "api_key_from" in options:
             options["api_key"] = _find_key(options.pop("api_key_from"), scope)
         if is_prompt_line:

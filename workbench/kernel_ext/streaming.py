@@ -2,47 +2,71 @@
 
 import time
 
-from workbench.api.deployment import Deployment
-from workbench.api.reply import Reply, summary
-from workbench.api.stream import EventStream, Stream, reply_of, text_of
+from workbench.api.reply import Reply
+from workbench.api.turn import Turn
 from workbench.kernel_ext.output import Interrupted
 from workbench.render.live import LiveOutput
-from workbench.render.markdown import reply_bundle
 from workbench.render.page import in_notebook, printable
-from workbench.types.events import Finished
+from workbench.render.reply import reply_bundle, reply_text
+from workbench.types.events import Finished, rounds_of
 
 _INTERVAL_S = 0.08
 
 
-def stream_into_cell(events: EventStream, deployment: Deployment) -> Reply:
-    output = LiveOutput() if in_notebook() else None
+def stream_into_cell(turn: Turn, *, is_loading: bool) -> Reply:
+    events, view = turn.events, _Cell(turn) if in_notebook() else _Terminal(turn)
     try:
-        if output and deployment.state != "ready":
-            output.show(reply_bundle("", "loading the model…"))
-        stream = Stream(events)
-        if output:
-            _repaint_until_ended(events, output)
-        else:
-            for piece in stream:
-                print(printable(piece), end="", flush=True)
+        if is_loading:
+            view.paint("loading the model…")
+        stream = turn.stream()
+        while not events.ended:
+            started, is_due = time.perf_counter(), turn.is_due
+            view.paint("running…" if is_due else "writing…" if events.read(1, 0) else "reading the prompt…")
+            if is_due:
+                turn.advance()
+            else:  # a long reply takes a while to render, which must not take a core from the model
+                time.sleep(max(_INTERVAL_S, 5 * (time.perf_counter() - started)))
         return stream.reply
     except KeyboardInterrupt:
         events.cancel()
-        raise Interrupted(Stream(events).reply) from None
+        while not events.ended:
+            time.sleep(0.01)
+        raise Interrupted(
+            Reply(events.read(0), turn.question.parse) if _is_finished(turn) else None
+        ) from None
     finally:
-        seen = events.read(0, timeout=0)
-        if not output:
-            print()
-        elif seen and isinstance(seen[-1], Finished):
-            output.show(reply_bundle(text_of(seen), summary(reply_of(seen))))
-        elif output.is_shown:  # it failed on the way
-            output.show(reply_bundle(text_of(seen), "incomplete"))
+        events.cancel()
+        view.close()
 
 
-def _repaint_until_ended(events: EventStream, output: LiveOutput) -> None:
-    while not events.ended:
-        started = time.perf_counter()
-        text = text_of(events.read(0))
-        output.show(reply_bundle(text, "writing…" if text else "reading the prompt…"))
-        # A long reply takes a while to render, which must not take a core from the model.
-        time.sleep(max(_INTERVAL_S, 5 * (time.perf_counter() - started)))
+def _is_finished(turn: Turn) -> bool:
+    return turn.events.ended and isinstance(turn.events.read(0)[-1], Finished)
+
+
+class _Cell:
+    def __init__(self, turn: Turn) -> None:
+        self._turn, self._output = turn, LiveOutput()
+
+    def paint(self, footer: str, *, is_live: bool = True) -> None:
+        rounds, is_data = rounds_of(self._turn.events.read(0, 0)), self._turn.question.parse is not None
+        self._output.show(reply_bundle(rounds, footer, is_data=is_data, is_live=is_live))
+
+    def close(self) -> None:
+        if _is_finished(self._turn):
+            self._output.show(Reply(self._turn.events.read(0), self._turn.question.parse)._repr_mimebundle_())
+        elif self._output.is_shown:
+            self.paint("incomplete", is_live=False)
+
+
+class _Terminal:
+    def __init__(self, turn: Turn) -> None:
+        self._turn, self._printed = turn, ""
+
+    def paint(self, _footer: str) -> None:
+        text = reply_text(rounds_of(self._turn.events.read(0, 0)))
+        print(printable(text.removeprefix(self._printed)), end="", flush=True)
+        self._printed = text
+
+    def close(self) -> None:
+        self.paint("")
+        print()

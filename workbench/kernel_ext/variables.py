@@ -1,8 +1,13 @@
 """Fill {name} and {name.attribute} from the notebook. Nothing is evaluated."""
 
+import json
 import re
 import sys
 from collections.abc import Callable, Mapping
+from functools import reduce
+
+from workbench.kernel_ext.flags import Flag
+from workbench.types.errors import InputError, suggest
 
 _NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
@@ -29,6 +34,36 @@ def fill(text: str, variables: Mapping[str, object], warn: Callable[[str], None]
         first = next(iter(unknown))
         warn(f"Unknown, so left as typed: {', '.join(unknown)}. Write {{{first}}} if that is meant.")
     return filled
+
+
+def look_up(flag: Flag, text: str, variables: Mapping[str, object]) -> object:
+    """The value of a flag that names objects of the notebook."""
+
+    def find(word: str) -> object:
+        name, *attributes = word.strip().strip("{}").split(".")
+        try:
+            return reduce(getattr, attributes, dict if name == "dict" else variables[name])
+        except (KeyError, AttributeError):
+            remedy = suggest(name, [known for known in variables if known[0] == name[:1]])
+            raise InputError(f"{flag.spelling} names no variable of the notebook: {word}.", remedy) from None
+
+    if flag.kind == "list":
+        return (
+            find(text)
+            if re.fullmatch(rf"\{{{_NAME}\}}", text)
+            else [word.strip() for word in text.split(",")]
+        )
+    if flag.kind == "objects":
+        found = map(find, text.split(","))
+        return [tool for item in found for tool in (item if isinstance(item, list | tuple) else [item])]
+    if re.fullmatch(rf"\{{?{_NAME}\}}?", text):
+        return find(text)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{flag.spelling} is neither a variable nor JSON ({error}).", "Put JSON in single quotes."
+        ) from None
 
 
 def _whole_text(value: object) -> str:

@@ -20,7 +20,7 @@ def _show_log(result: Any) -> None:
     error = result.error_in_exec if result else None
     if isinstance(error, WorkbenchError) and error._log:
         html = (
-            '<details class="wb-log"><summary>The end of the log</summary>'
+            '<details class="wb-folded-log"><summary>The end of the log</summary>'
             f'<div class="wb-snippet"><div>{escape(printable(error._log))}</div></div></details>'
         )
         display(bundle("%llm logs shows the log.", html, "card"), raw=True)

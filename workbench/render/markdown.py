@@ -13,8 +13,6 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
-from workbench.render.page import Bundle, bundle
-
 
 class _Parser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
@@ -56,7 +54,3 @@ def _parser() -> MarkdownIt:
 
 def to_html(text: str) -> str:
     return f'<div class="wb-prose">{_parser().render(text)}</div>'
-
-
-def reply_bundle(text: str, footer: str) -> Bundle:
-    return bundle(text, f'{to_html(text)}<div class="wb-label">{escape(footer)}</div>', "prose")

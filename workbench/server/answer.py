@@ -1,7 +1,6 @@
 """Relay the streams of one HTTP request's choices."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -9,12 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from uuid import uuid4
 
-from workbench.api.stream import EventStream, raise_if_failed
+from workbench.api.stream import EventStream
 from workbench.server import shapes
-from workbench.server.errors import describe
+from workbench.server.errors import describe, raise_unless_whole
+from workbench.server.routing import event as frame
 from workbench.server.shapes import Json, Shape
-from workbench.types.errors import UnavailableError, WorkbenchError
-from workbench.types.events import Delta, Event, Finished, Token, Usage
+from workbench.types.errors import WorkbenchError
+from workbench.types.events import Delta, Echo, Event, Finished, Round, Token, Usage
+from workbench.types.requests import Request
 
 
 @dataclass
@@ -22,36 +23,54 @@ class _Choice:
     """What has arrived and is not yet sent."""
 
     index: int
-    stream: EventStream
-    pieces: list[str] = field(default_factory=list)
+    request: Request
+    said: Round = field(default_factory=Round)
     tokens: list[Token] = field(default_factory=list)
     offset: int = 0
+    num_calls: int = 0
     finish_reason: str | None = None
     usage: Usage = field(default_factory=Usage)
 
+    def add(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            self.said.reasoning += event.reasoning
+            self.said.text += event.text
+            self.said.calls += event.calls
+            self.tokens += [token for token in event.tokens if not token.is_control]
+        elif isinstance(event, Echo):
+            prompt = getattr(self.request, "prompt", None)
+            self.said.text, self.tokens = (
+                prompt if isinstance(prompt, str) else event.text,
+                list(event.tokens),
+            )
+            if (
+                self.tokens
+                and self.tokens[0].is_control
+                and not self.said.text.startswith(self.tokens[0].text)
+            ):
+                self.offset = -len(self.tokens[0].text)  # the tokenizer has added it
+        elif isinstance(event, Finished):
+            self.finish_reason, self.usage = event.reason, event.usage
+
 
 class Answer:
-    def __init__(self, shape: Shape, model: str, *, choices_per_prompt: int, logprobs: bool) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        model: str,
+        requests: list[Request],
+        streams: list[EventStream],
+        *,
+        choices_per_prompt: int,
+    ) -> None:
         self._shape = shape
         self._head = {"id": f"{shape.id_prefix}-{uuid4().hex}", "created": int(time.time()), "model": model}
         self._choices_per_prompt = choices_per_prompt
-        self._logprobs = logprobs
-        self._choices: list[_Choice] = []
+        self._logprobs = requests[0].sampling.num_alternatives is not None
+        self._choices = [_Choice(index, request) for index, request in enumerate(requests)]
         self._arrivals: asyncio.Queue[tuple[_Choice, Event]] = asyncio.Queue()
-
-    def add(self, stream: EventStream) -> None:
-        choice = _Choice(len(self._choices), stream)
-        self._choices.append(choice)
-        stream.listen(partial(self._hand_over, asyncio.get_running_loop(), choice))
-
-    def cancel(self) -> None:
-        for choice in self._choices:
-            choice.stream.cancel()
-
-    async def accepted(self) -> None:
-        """Raises a refusal while it can still become an HTTP status."""
-        for choice in self._choices:
-            raise_if_failed((await choice.stream.read_async(0))[0])
+        for choice, stream in zip(self._choices, streams, strict=True):
+            stream.listen(partial(self._hand_over, asyncio.get_running_loop(), choice))
 
     async def whole(self) -> Json:
         async for _ in self._advances():
@@ -65,15 +84,15 @@ class Answer:
         if opening := self._shape.opening():
             for choice in self._choices:
                 first = {"index": choice.index, **opening, "logprobs": None, "finish_reason": None}
-                yield _event(head | {"choices": [first]})
+                yield frame(head | {"choices": [first]})
         try:
             async for choice in self._advances():
-                if choice.finish_reason or any(choice.pieces):
-                    yield _event(head | {"choices": [self._take(choice, streaming=True)]})
+                if choice.finish_reason or choice.said != Round():
+                    yield frame(head | {"choices": [self._take(choice, streaming=True)]})
             if include_usage:
-                yield _event(head | {"choices": [], "usage": self._usage()})
+                yield frame(head | {"choices": [], "usage": self._usage()})
         except WorkbenchError as error:
-            yield _event(describe(error)[1])
+            yield frame(describe(error)[1])
         yield b"data: [DONE]\n\n"
 
     def _hand_over(self, loop: asyncio.AbstractEventLoop, choice: _Choice, event: Event) -> None:
@@ -84,34 +103,22 @@ class Answer:
         num_open = len(self._choices)
         while num_open:
             choice, event = await self._arrivals.get()
-            raise_if_failed(event)
-            if isinstance(event, Delta):
-                choice.pieces.append(event.text)
-                choice.tokens += [token for token in event.tokens if not token.is_control]
-            elif isinstance(event, Finished):
-                if (
-                    event.reason == "cancelled"
-                ):  # OpenAI has no such reason, and "stop" would claim a whole reply
-                    raise UnavailableError("The request was cancelled.")
-                choice.finish_reason, choice.usage = event.reason, event.usage
-                num_open -= 1
+            raise_unless_whole(event)
+            choice.add(event)
+            num_open -= isinstance(event, Finished)
             yield choice
 
     def _take(self, choice: _Choice, *, streaming: bool) -> Json:
         taken = {
             "index": choice.index,
-            **self._shape.content("".join(choice.pieces), streaming=streaming),
+            **self._shape.content(choice.said, choice.num_calls, streaming=streaming),
             "logprobs": self._shape.logprobs(choice.tokens, choice.offset) if self._logprobs else None,
             "finish_reason": choice.finish_reason,
         }
         choice.offset += sum(map(shapes.count_characters, choice.tokens))
-        choice.pieces, choice.tokens = [], []
+        choice.num_calls += len(choice.said.calls)
+        choice.said, choice.tokens = Round(), []
         return taken
 
     def _usage(self) -> Json | None:
         return shapes.usage([choice.usage for choice in self._choices], self._choices_per_prompt)
-
-
-def _event(data: Json) -> bytes:
-    # ASCII, because some clients also split lines at U+2028 and U+0085.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()

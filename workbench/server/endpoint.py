@@ -1,27 +1,30 @@
 """The server's thread, and the handle to it."""
 
-import json
 import logging
+import re
 import socket
 import threading
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import uvicorn
 
 from workbench.api import running
 from workbench.render import cards
-from workbench.render.page import Bundle
+from workbench.render.page import Bundle, in_notebook
 from workbench.server import listener
-from workbench.server.answer import Answer
 from workbench.server.app import make_app
+from workbench.server.card import snippets
 from workbench.server.keys import resolve_key
+from workbench.server.traffic import Traffic
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.options import ServeOptions, check_options
 
 if TYPE_CHECKING:
     import openai
+
+    from workbench.widgets.serving import ServePanel
 
 _UVICORN_LOGGERS = ("uvicorn.error", "uvicorn.access")
 _MAX_LOG_LINES = 500
@@ -30,16 +33,24 @@ _MAX_LOG_LINES = 500
 class Endpoint:
     """Serves every launched model, those launched later too, on one port."""
 
-    def __init__(self, connection: socket.socket, host: str, api_key: str | None, key_place: str) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        host: str,
+        api_key: str | None,
+        key_place: str,
+        origins: tuple[str, ...],
+    ) -> None:
         address, self._port = connection.getsockname()[:2]
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{self._port}/v1"
         self.api_key = api_key
-        self._host, self._key_place = host, key_place
-        self._answers: set[Answer] = set()
+        self._host, self._key_place, self._origins = host, key_place, origins
+        self._traffic = Traffic()
+        self._panel: ServePanel | None = None
         self._log: deque[str] = deque(maxlen=_MAX_LOG_LINES)
         config = uvicorn.Config(
-            make_app(api_key, self._answers),
+            make_app(api_key, origins, self._traffic),
             log_config=None,
             lifespan="off",
             ws="none",
@@ -69,25 +80,50 @@ class Endpoint:
     def stop(self) -> None:
         """Cancel open requests and free the port. The models keep running."""
         self._server.should_exit = True
-        for answer in list(self._answers):
-            answer.cancel()
+        self._traffic.cancel_all()
         self._thread.join()
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.url}: {self._status}>"
 
-    def _repr_mimebundle_(self, **_: object) -> Bundle:
-        if self._status == "stopped":
-            return cards.card(self.url, self._status, {}, [])
-        names = [deployment.name for deployment in running.deployments() if deployment.takes_requests]
-        facts = {"Models": ", ".join(names) or "none yet", "Key": self._key_place}
-        notes = [] if listener.is_loopback(self._host) else [f"It listens on {self._host}, over plain HTTP."]
-        example = json.dumps(names[-1] if names else "NAME")
-        code = (
-            "import workbench\nclient = workbench.serve().client()  # an openai.OpenAI that has the key\n"
-            f"client.chat.completions.create(model={example}, messages=[...])"
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        if not in_notebook():
+            display(self._card(), raw=True)
+            return
+        from workbench.widgets.serving import ServePanel
+
+        self._panel = self._panel or ServePanel(self._describe, self._card)
+        display(self._panel)
+
+    def _card(self, classes: str = "") -> Bundle:
+        if (state := self._describe())["status"] == "stopped":
+            return cards.card(self.url, "stopped", {}, [], classes=classes)
+        facts = {"Models": state["served"], "Key": self._key_place}
+        return cards.card(
+            self.url, "serving", facts, state["notes"], "\n\n".join(state["snippets"].values()), classes
         )
-        return cards.card(self.url, self._status, facts, notes, code)
+
+    def _describe(self) -> dict[str, Any]:
+        names = [deployment.name for deployment in running.deployments() if deployment.takes_requests]
+        statuses, is_serving = dict(self._traffic.statuses), self._status == "serving"
+        num_refused = sum(count for status, count in statuses.items() if status >= 400)
+        notes = [] if listener.is_loopback(self._host) else [f"It listens on {self._host}, over plain HTTP."]
+        return {
+            "status": self._status,
+            "url": self.url,
+            "served": (", ".join(names) or "none yet") if is_serving else "none",
+            "key": self.api_key if is_serving else None,
+            "keyPlace": self._key_place,
+            "requests": {
+                "open": self._traffic.num_open,
+                "answered": sum(statuses.values()) - num_refused,
+                "refused": num_refused,
+            },
+            "notes": notes + [f"Web pages of {origin} may call it." for origin in self._origins],
+            "snippets": snippets(self.url, names[-1] if names else "NAME", has_key=self.api_key is not None),
+        }
 
     @property
     def _status(self) -> str:
@@ -120,29 +156,46 @@ def current() -> Endpoint | None:
     return _endpoint if _endpoint and _endpoint._status == "serving" else None
 
 
+def _check_origins(given: str | list[str] | None) -> tuple[str, ...]:
+    origins = tuple(origin.rstrip("/") for origin in ([given] if isinstance(given, str) else given or ()))
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z-]+://[^/\s]+", origin):
+            raise InputError(
+                f"{origin!r} is no origin.", "One looks like http://localhost:3000.", option="cors"
+            )
+    return origins
+
+
 def serve(
     *,
     port: int | None = None,
     host: str | None = None,
     api_key: str | Literal[False] | None = None,
+    cors: str | list[str] | None = None,
     **unknown: object,
 ) -> Endpoint:
     """Serve the launched models on an OpenAI-compatible endpoint, from a background thread.
 
     By default on 127.0.0.1, port 8000 or else a free one, with the key in WORKBENCH_API_KEY or else a
-    stored one. `api_key=False` turns the key off, on loopback only. If an endpoint is running, it is
-    returned; if an argument differs from its settings, it is restarted with that change.
+    stored one. `api_key=False` turns the key off, on loopback only. `cors` names the origins of web pages
+    that may call it. If an endpoint is running, it is returned; if an argument differs from its settings,
+    it is restarted with that change.
     """
     global _endpoint
-    given = {"port": port} | ({} if host is None else {"host": host})
+    given = {"port": port, "cors": cors} | ({} if host is None else {"host": host})
     options = check_options(ServeOptions, given | unknown)
     with _changing:
         old = current()
         host = old._host if old and host is None else options.host
         port = old._port if old and not options.port else options.port
         key, key_place = (old.api_key, old._key_place) if old and api_key is None else resolve_key(api_key)
-        if old and (old._host, old._port, old.api_key) == (host, port, key):
+        origins = old._origins if old and options.cors is None else _check_origins(options.cors)
+        if old and (old._host, old._port, old.api_key, old._origins) == (host, port, key, origins):
             return old
+        if key is None and "*" in origins:
+            raise InputError(
+                "With no key, cors='*' would let any web page use the models.", "Name the origins."
+            )
         if key is None and not listener.is_loopback(host):
             raise InputError(f"Serving on {host} needs a key.", "Only a loopback address may go without one.")
         if old and port == old._port:
@@ -151,5 +204,5 @@ def serve(
         connection = listener.bind(host, port)
         if old:
             old.stop()
-        _endpoint = Endpoint(connection, host, key, key_place)
+        _endpoint = Endpoint(connection, host, key, key_place, origins)
         return _endpoint

@@ -1,4 +1,4 @@
-"""Every error in OpenAI's shape."""
+"""Every error in OpenAI's shape, or on its routes in Anthropic's."""
 
 import json
 
@@ -7,9 +7,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
+from workbench.api.stream import raise_if_failed
 from workbench.server.shapes import Json
 from workbench.types import errors
 from workbench.types.errors import WorkbenchError, innermost
+from workbench.types.events import Event, Finished
 
 _STATUSES: dict[type[WorkbenchError], tuple[int, str | None]] = {
     errors.InputError: (400, None),
@@ -32,7 +34,26 @@ def describe(error: WorkbenchError) -> tuple[int, Json]:
     return status, error_body(status, str(error), code=code, param=error.option)
 
 
-def error_response(status: int, body: Json) -> Response:
+def raise_unless_whole(event: Event) -> None:
+    raise_if_failed(event)
+    if isinstance(event, Finished) and event.reason == "cancelled":  # no protocol has that reason
+        raise errors.UnavailableError("The request was cancelled.")
+
+
+def in_anthropic_shape(status: int, body: Json) -> Json:
+    kinds = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+    kind = "api_error" if status >= 500 else kinds.get(status, body["error"]["type"])
+    return {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+
+
+def refusal(
+    path: str, status: int, message: str, *, code: str | None = None, param: str | None = None
+) -> Response:
+    return _respond(path, status, error_body(status, message, code=code, param=param))
+
+
+def _respond(path: str, status: int, body: Json) -> Response:
+    body = in_anthropic_shape(status, body) if path.startswith("/v1/messages") else body
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
     # ASCII, because a message may quote input that is not valid Unicode.
     return Response(json.dumps(body), status, headers, media_type="application/json")
@@ -40,23 +61,26 @@ def error_response(status: int, body: Json) -> Response:
 
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(WorkbenchError)
-    async def ours(_: Request, error: WorkbenchError) -> Response:
-        return error_response(*describe(error))
+    async def ours(request: Request, error: WorkbenchError) -> Response:
+        return _respond(request.url.path, *describe(error))
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"][1:]))
         if first["type"] == "json_invalid" or not field:
             message = "The body must be a JSON object, sent with Content-Type: application/json."
-            return error_response(400, error_body(400, message))
-        return error_response(400, error_body(400, f"{field}: {first['msg']}.", param=field))
+            return refusal(request.url.path, 400, message)
+        return refusal(request.url.path, 400, f"{field}: {first['msg']}.", param=field)
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path}"
-        return error_response(error.status_code, error_body(error.status_code, message))
+        response = refusal(
+            request.url.path, error.status_code, f"{error.detail}: {request.method} {request.url.path}"
+        )
+        response.headers.update(error.headers or {})
+        return response
 
     @app.exception_handler(Exception)
-    async def unexpected(_: Request, error: Exception) -> Response:
-        return error_response(500, error_body(500, f"The server failed ({innermost(error)})."))
+    async def unexpected(request: Request, error: Exception) -> Response:
+        return refusal(request.url.path, 500, f"The server failed ({innermost(error)}).")

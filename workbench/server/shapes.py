@@ -2,7 +2,8 @@
 
 from typing import Any, Protocol
 
-from workbench.types.events import Token, Usage
+from workbench.types.events import Round, Token, Usage
+from workbench.types.requests import call_as_dict
 
 Json = dict[str, Any]
 
@@ -15,7 +16,7 @@ class Shape(Protocol):
     def opening(self) -> Json | None:
         """What a choice's first chunk holds, if it has one before its text."""
 
-    def content(self, text: str, *, streaming: bool) -> Json: ...
+    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json: ...
 
     def logprobs(self, tokens: list[Token], offset: int) -> Json: ...
 
@@ -28,10 +29,22 @@ class ChatShape:
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def content(self, text: str, *, streaming: bool) -> Json:
+    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json:
+        calls = [
+            call_as_dict(call) | ({"index": index} if streaming else {})
+            for index, call in enumerate(said.calls, first_index)
+        ]
+        # Clients look for reasoning under either name.
+        parts = {
+            "content": said.text,
+            "reasoning_content": said.reasoning,
+            "reasoning": said.reasoning,
+            "tool_calls": calls,
+        }
+        given = {name: value for name, value in parts.items() if value}
         if streaming:
-            return {"delta": {"content": text} if text else {}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+            return {"delta": given}
+        return {"message": {"role": "assistant", "content": None if calls else "", "refusal": None} | given}
 
     def logprobs(self, tokens: list[Token], offset: int) -> Json:
         def entry(token: Token) -> Json:
@@ -48,20 +61,23 @@ class CompletionShape:
     def opening(self) -> Json | None:
         return None
 
-    def content(self, text: str, *, streaming: bool) -> Json:
-        return {"text": text}
+    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json:
+        return {"text": said.text}
 
     def logprobs(self, tokens: list[Token], offset: int) -> Json:
         offsets = []
         for token in tokens:
-            offsets.append(offset)
+            offsets.append(max(0, offset))
             offset += count_characters(token)
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             # Parts of characters can share a spelling; the likeliest is written last, and stays.
             "top_logprobs": [
-                {t.text: t.logprob for t in (token, *token.alternatives[::-1])} for token in tokens
+                None
+                if token.logprob is None
+                else {t.text: t.logprob for t in (token, *token.alternatives[::-1])}
+                for token in tokens
             ],
             "text_offset": offsets,
         }
@@ -78,6 +94,7 @@ def usage(usages: list[Usage], choices_per_prompt: int) -> Json | None:
     prompt_tokens = _total([item.prompt_tokens for item in prompts])
     completion_tokens = _total([item.completion_tokens for item in usages])
     cached_tokens = _total([item.cached_tokens for item in prompts])
+    reasoning_tokens = _total([item.reasoning_tokens for item in usages])
     if prompt_tokens is None or completion_tokens is None:
         return None
     return {
@@ -85,6 +102,9 @@ def usage(usages: list[Usage], choices_per_prompt: int) -> Json | None:
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": None if cached_tokens is None else {"cached_tokens": cached_tokens},
+        "completion_tokens_details": None
+        if reasoning_tokens is None
+        else {"reasoning_tokens": reasoning_tokens},
     }
 
 

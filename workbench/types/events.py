@@ -1,13 +1,15 @@
-"""What an engine answers. A request gets Accepted, any number of Deltas, then Finished; Failed may
-take the place of any of these, and ends the stream."""
+"""What an engine answers. A request gets Accepted, an Echo if it asked, any Deltas, then Finished;
+Failed may take the place of any of these, and ends the stream."""
 
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
 
 from workbench.types.errors import Failure
+from workbench.types.requests import ToolCall
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 class Token(Struct, frozen=True):
@@ -28,6 +30,7 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    reasoning_tokens: int | None = None  # a part of completion_tokens
 
     @property
     def total_tokens(self) -> int | None:
@@ -40,22 +43,68 @@ class Accepted(Struct, frozen=True, tag=True):
     prompt_tokens: int | None
 
 
+class Echo(Struct, frozen=True, tag=True):
+    token_ids: list[int] | None  # not every server tells
+    text: str
+    tokens: list[Token]  # if they were scored
+
+
 class Delta(Struct, frozen=True, tag=True):
     text: str
     tokens: list[Token]
     elapsed_s: float  # since submission
+    reasoning: str = ""  # comes before the text
+    calls: tuple[ToolCall, ...] = ()  # come after it, each whole
 
 
 class Finished(Struct, frozen=True, tag=True):
     reason: FinishReason
     usage: Usage
+    stop_string: str | None = None
 
 
 class Failed(Struct, frozen=True, tag=True):
     failure: Failure
 
 
-Event = Accepted | Delta | Finished | Failed
+class ToolResult(Struct, frozen=True, tag=True):
+    """Not from an engine: a tool loop puts these between the Deltas of its rounds."""
+
+    call_id: str
+    content: str
+    is_error: bool = False
+
+
+Event = Accepted | Echo | Delta | ToolResult | Finished | Failed
+
+
+@dataclass
+class Round:
+    """What the model said in one request, and what its calls gave."""
+
+    reasoning: str = ""
+    text: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    results: dict[str, ToolResult] = field(default_factory=dict)
+
+
+def rounds_of(events: list[Event]) -> list[Round]:
+    groups: list[tuple[list[Delta], dict[str, ToolResult]]] = [([], {})]
+    for event in events:
+        if isinstance(event, ToolResult):
+            groups[-1][1][event.call_id] = event
+        elif isinstance(event, Delta):
+            groups += [([], {})] if groups[-1][1] else []
+            groups[-1][0].append(event)
+    return [
+        Round(
+            "".join(delta.reasoning for delta in deltas),
+            "".join(delta.text for delta in deltas),
+            [call for delta in deltas for call in delta.calls],
+            results,
+        )
+        for deltas, results in groups
+    ]
 
 
 def tokens_per_second(deltas: list[Delta], usage: Usage) -> float | None:

@@ -17,6 +17,21 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Word = Annotated[str, Meta(min_length=1)]
 DType = Literal["float32", "bfloat16", "float16"]
 HubName = Literal["huggingface", "modelscope"]
+ToolFormatName = Literal[
+    "hermes",
+    "qwen3-coder",
+    "llama3",
+    "mistral",
+    "mistral-nemo",
+    "glm",
+    "glm-4.7",
+    "deepseek-v3",
+    "deepseek-v3.1",
+    "deepseek-v3.2",
+    "deepseek-v4",
+    "gpt-oss",
+    "smollm",
+]
 _FOR_ANY_ENGINE = ("name", "engine", "revision", "hub", "force", "keep", "idle")
 _COUNT = "a whole number of at least 1"
 
@@ -95,6 +110,23 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return self.logprobs
 
 
+class ToolOptions(Struct, frozen=True, kw_only=True):
+    """How a chat may call tools and think."""
+
+    parallel_tool_calls: Annotated[bool, about("Allow several calls in one reply", "True or False")] = True
+    run_tools: Annotated[
+        bool, about("Run the functions, and give the model their results", "True or False")
+    ] = False
+    max_rounds: Annotated[Count, about("Most rounds of calls that are run", _COUNT)] = 8
+    reasoning_effort: Annotated[
+        Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None,
+        about(
+            "How much to think, if the template has a switch for it",
+            "none, minimal, low, medium, high, xhigh or max",
+        ),
+    ] = None
+
+
 class LaunchOptions(Struct, frozen=True, kw_only=True):
     """How to run a model. None leaves the choice to the plan."""
 
@@ -137,6 +169,13 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
     trust_remote_code: Annotated[
         bool, about("Run the Python code that comes with the model", "True or False")
     ] = False
+    tool_format: Annotated[
+        ToolFormatName | None,
+        about(
+            "How the model writes tool calls; by default as its template does",
+            f"one of {', '.join(get_args(ToolFormatName))}",
+        ),
+    ] = None
     force: Annotated[bool, about("Launch what the plan refuses", "True or False")] = False
     keep: Annotated[bool, about("Let the model outlive a restart of the kernel", "True or False")] = False
     idle: Annotated[
@@ -158,6 +197,9 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
         about("By default 8000, or else a free one", "a whole number from 0 to 65535"),
     ] = None
     host: Annotated[Word, about("Address to listen on; by default loopback", "an address")] = "127.0.0.1"
+    cors: Annotated[
+        Word | list[Word] | None, about("A web page's origin that may call it", "an origin or a list of them")
+    ] = None
 
 
 class AttachOptions(Struct, frozen=True, kw_only=True):

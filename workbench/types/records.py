@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from workbench.types.errors import Failure
-from workbench.types.options import Sampling
+from workbench.types.options import Sampling, ToolFormatName
 
 Capability = Literal["chat", "steps", "kv_map"]
 Phase = Literal["queued", "prefill", "decode", "preempted", "sent", "done"]  # sent: to a server, no token yet
@@ -31,6 +31,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     cache: str | None = None  # paged, slots, or native: slots that are not batched
     linear: str = "plain"  # or packed-float16, or packed-float32
     layers: str = "library"  # or lean
+    tool_format: ToolFormatName | None = None
     notes: tuple[str, ...] = ()
     tokens_per_s: float | None = None  # for one request, in the self-test
 

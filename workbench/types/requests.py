@@ -1,5 +1,6 @@
-"""What a face asks of an engine."""
+"""What a face asks of an engine. Schemas and arguments travel as JSON text, which keeps any number whole."""
 
+from typing import Any, Literal
 from uuid import uuid4
 
 from msgspec import Struct, field
@@ -13,12 +14,35 @@ class ToolCall(Struct, frozen=True):
     arguments: str  # JSON text
 
 
+def new_call_id() -> str:
+    return f"call_{uuid4().hex[:24]}"
+
+
+def call_as_dict(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: str  # a JSON Schema
+    strict: bool = False  # its arguments must fit, also when the model is free not to call
+
+
 class Message(Struct, frozen=True):
     role: str
     content: str
     name: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    reasoning: str = ""
+
+
+class Constraint(Struct, frozen=True):
+    """What the answer must look like. Reasoning before it is free."""
+
+    kind: Literal["schema", "choices", "regex"]
+    values: tuple[str, ...]  # one, except for choices
 
 
 class _Request(Struct, frozen=True, kw_only=True):
@@ -27,14 +51,31 @@ class _Request(Struct, frozen=True, kw_only=True):
     origin: str = "python"  # python, cell, chat, http or trial
     priority: int = 0  # a higher one is admitted sooner, and may preempt a lower one
     reuse_prefix: bool = True
+    constraint: Constraint | None = None
+    echo: bool = False  # tell the prompt's tokens, and with `logprobs` score them
+    generate: bool = True  # with only `echo`, a request tokenises or detokenises
 
 
 class ChatRequest(_Request, frozen=True, kw_only=True, tag="chat"):
     messages: list[Message]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # the one that is required
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: str = "{}"
+    reasoning_effort: str | None = None
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        offered = () if self.tool_choice == "none" else self.tools
+        return tuple(tool for tool in offered if self.tool_name in (None, tool.name))
 
 
 class CompletionRequest(_Request, frozen=True, kw_only=True, tag="completion"):
     prompt: str | list[int]
+    suffix: str | None = None
+    add_special_tokens: bool = True
+    score_from: int = 1  # the first token has nothing before it
 
 
 Request = ChatRequest | CompletionRequest

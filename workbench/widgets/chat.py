@@ -9,18 +9,20 @@ from msgspec.structs import asdict
 
 from workbench.api import running
 from workbench.api.deployment import Deployment
-from workbench.api.model import SamplingOptions
-from workbench.api.prompts import to_messages
-from workbench.api.reply import summary
-from workbench.api.stream import EventStream, reply_of, text_of
+from workbench.api.model import ChatOptions
+from workbench.api.reply import Reply, messages_of, summary
+from workbench.api.requests import chat_question
+from workbench.api.stream import EventStream
+from workbench.api.turn import Turn
 from workbench.render.cards import badge
-from workbench.render.markdown import to_html
 from workbench.render.page import Bundle, bundle
+from workbench.render.reply import reply_html, reply_text
 from workbench.types.errors import InputError, WorkbenchError
-from workbench.types.events import Accepted, Delta, Event, Failed, Finished
-from workbench.types.options import Sampling, check_options
+from workbench.types.events import Accepted, Delta, Event, Failed, Finished, Round, rounds_of
+from workbench.types.options import Sampling, check_options, plain
 from workbench.widgets import assets
-from workbench.widgets.panel import Panel, State
+from workbench.widgets.model_panel import ModelPanel
+from workbench.widgets.panel import State
 
 _CONTROLS = ("temperature", "top_p", "top_k", "max_tokens", "seed")
 
@@ -33,25 +35,27 @@ class _Exchange:
     model: str
     stream: EventStream | None = None
     refusal: str = ""
+    is_data: bool = False
     id: str = field(default_factory=lambda: uuid4().hex[:8])
     _view: tuple[int, State] = field(default_factory=lambda: (-1, {}))
 
     @property
-    def answer(self) -> str:
-        return text_of(self.stream.read(0, timeout=0)) if self.stream else ""
+    def rounds(self) -> list[Round]:
+        return rounds_of(self.stream.read(0, timeout=0) if self.stream else [])
 
     def view(self) -> State:
         events = self.stream.read(0, timeout=0) if self.stream else []
         if len(events) != self._view[0]:
             last = events[-1] if events else None
             error = last.failure.message if isinstance(last, Failed) else self.refusal
+            rounds, is_busy = rounds_of(events), not error and not isinstance(last, Finished)
             view = {
                 "question": self.question,
-                "answer": (answer := text_of(events)),
-                "html": to_html(answer),
-                "footer": f"{self.model} · {summary(reply_of(events))}" if isinstance(last, Finished) else "",
+                "answer": rounds[-1].text,
+                "html": reply_html(rounds, is_data=self.is_data, is_live=is_busy),
+                "footer": f"{self.model} · {summary(Reply(events))}" if isinstance(last, Finished) else "",
                 "error": error,
-                "busy": not error and not isinstance(last, Finished),
+                "busy": is_busy,
                 "tokens": _tokens_used(events),
             }
             self._view = len(events), view
@@ -67,7 +71,7 @@ def _tokens_used(events: list[Event]) -> int | None:
     return None
 
 
-class ChatPanel(Panel):
+class ChatPanel(ModelPanel):
     _esm = assets.script("chat.js")
     _css = assets.styles("chat.css")
 
@@ -78,19 +82,23 @@ class ChatPanel(Panel):
         super().__init__(deployment)
 
     @property
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> list[dict[str, Any]]:
         """The transcript, in the form that `model.ask` and OpenAI clients take."""
-        return [message for message in self._transcript(self._exchanges) if message["content"]]
+        return [
+            m
+            for m in self._transcript(self._exchanges)
+            if m["role"] != "assistant" or m["content"] or "tool_calls" in m
+        ]
 
     def close(self) -> None:
         self._stop()
         super().close()
 
-    def _transcript(self, exchanges: list[_Exchange]) -> list[dict[str, str]]:
+    def _transcript(self, exchanges: list[_Exchange]) -> list[dict[str, Any]]:
         messages = [{"role": "system", "content": self._system}] if self._system else []
         for exchange in exchanges:
             messages.append({"role": "user", "content": exchange.question})
-            messages.append({"role": "assistant", "content": exchange.answer})
+            messages += messages_of(exchange.rounds)
         return messages
 
     def _obey(self, command: dict[str, Any]) -> None:
@@ -121,7 +129,9 @@ class ChatPanel(Panel):
         exchange = _Exchange(question, deployment.name)
         try:
             messages = [*self._transcript(earlier), {"role": "user", "content": question}]
-            exchange.stream = deployment.chat(messages, self._options, origin="chat")
+            turn = Turn(deployment, chat_question(messages, self._options, origin="chat"))
+            exchange.stream, exchange.is_data = turn.events, turn.question.parse is not None
+            turn.run_aside()
         except WorkbenchError as error:
             if len(earlier) < len(self._exchanges):
                 raise  # the replies that this one would replace are worth more than its refusal
@@ -147,28 +157,27 @@ class ChatPanel(Panel):
         }
 
     def _static(self) -> Bundle:
-        messages = self.messages
+        title, parts = f"Chat with {self._picked.name}", [("system", self._system, "")] * bool(self._system)
+        for exchange in self._exchanges:
+            parts.append(("user", exchange.question, ""))
+            if (rounds := exchange.rounds) != [Round()]:
+                parts.append(("assistant", reply_text(rounds), reply_html(rounds, is_data=exchange.is_data)))
         html = "".join(
-            f'<div class="wb-label" style="margin-top:8px">{message["role"]}</div>'
-            + (
-                to_html(message["content"])
-                if message["role"] == "assistant"
-                else f'<div class="wb-prose" style="white-space:pre-wrap">{escape(message["content"])}</div>'
-            )
-            for message in messages
+            f'<div class="wb-label" style="margin-top:8px">{role}</div>'
+            + (shown or f'<div class="wb-prose" style="white-space:pre-wrap">{escape(text)}</div>')
+            for role, text, shown in parts
         )
-        title = f"Chat with {self._picked.name}"
-        text = "\n\n".join([title, *(f"{message['role']}: {message['content']}" for message in messages)])
+        text = "\n\n".join([title, *(f"{role}: {text}" for role, text, _ in parts)])
         head = f'<div class="wb-head"><b>{escape(title)}</b>{badge("saved")}</div>'
         return bundle(
             text, f'<div class="wb-card">{head}{html}</div>', "card", "prose", classes=self._static_class
         )
 
 
-def chat(
-    model: str | None = None, *, system: str | None = None, **options: Unpack[SamplingOptions]
-) -> ChatPanel:
+def chat(model: str | None = None, *, system: str | None = None, **options: Unpack[ChatOptions]) -> ChatPanel:
     """A chat panel for a notebook. Its `messages` are the transcript. Takes the options of `Model.ask`."""
-    checked = asdict(check_options(Sampling, options))
-    to_messages("", system)  # a wrong system prompt is refused now, not at the first message
+    chat_question(
+        "", options, system=system, origin="chat"
+    )  # a mistake is refused now, not at the first message
+    checked = dict(options) | {name: plain(value) for name, value in options.items() if name in _CONTROLS}
     return ChatPanel(running.find(model, for_chat=True), str(system or ""), checked)

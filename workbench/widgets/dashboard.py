@@ -6,10 +6,11 @@ from workbench.api import running
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.widgets import assets, figures
-from workbench.widgets.panel import Panel, State
+from workbench.widgets.model_panel import ModelPanel
+from workbench.widgets.panel import State
 
 
-class DashboardPanel(Panel):
+class DashboardPanel(ModelPanel):
     _esm = assets.script("dashboard.js")
     _css = assets.styles("dashboard.css")
 

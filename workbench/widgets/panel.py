@@ -12,11 +12,9 @@ import anywidget
 import traitlets
 from IPython.display import display
 
-from workbench.api import running
-from workbench.api.deployment import Deployment
 from workbench.render.live import LiveOutput
 from workbench.render.page import Bundle, in_notebook
-from workbench.types.errors import InputError, UnknownModelError, WorkbenchError, innermost
+from workbench.types.errors import InputError, WorkbenchError, innermost
 
 State = dict[str, Any]
 
@@ -39,7 +37,7 @@ class Panel(anywidget.AnyWidget):
 
     _static_class = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self) -> None:
         if not in_notebook():
             raise InputError(
                 "Panels need a notebook.", "Here, use %llm ask, model.requests() and model.steps()."
@@ -48,7 +46,6 @@ class Panel(anywidget.AnyWidget):
         self._closed = False
         self._commands: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._static_class = f"wb-static-{self.model_id}"
-        self._picked = deployment
         self._pages: set[str] | None = None  # those with a view; None until one has spoken
         self._acknowledged: deque[str] = deque(maxlen=32)
         self._problem = ""
@@ -79,15 +76,9 @@ class Panel(anywidget.AnyWidget):
             case {"do": "watch", "page": page, "watching": watching}:
                 self._pages = (self._pages or set()) - {page} | ({page} if watching else set())
                 self._sent = {}
-            case {"do": "pick", "model": name}:
-                self._picked = running.find_exactly(name)
 
-    @property
-    def _deployment(self) -> Deployment:
-        """A panel follows its model's name, and so carries on when that is launched again."""
-        with suppress(UnknownModelError):
-            self._picked = running.find_exactly(self._picked.name)
-        return self._picked
+    def _state(self) -> State:
+        return self._build() | {"problem": self._problem}
 
     def _ipython_display_(self) -> None:
         live, _ = self._repr_mimebundle_() or ({}, None)
@@ -125,14 +116,7 @@ class Panel(anywidget.AnyWidget):
     def _tick(self) -> bool:
         while not self._commands.empty():
             self._take(self._commands.get())
-        deployment = self._deployment
-        state = self._build() | {
-            "model": deployment.name,
-            "status": deployment.state,
-            "models": sorted({deployment.name, *(other.name for other in running.deployments())}),
-            "problem": self._problem or deployment.problem or "",
-            "acknowledged": list(self._acknowledged),
-        }
+        state = self._state() | {"acknowledged": list(self._acknowledged)}
         changed = {key: value for key, value in state.items() if self._sent.get(key, ...) != value}
         removed = [key for key in self._sent if key not in state]
         is_moving, now = bool(changed or removed), time.monotonic()

@@ -13,7 +13,7 @@ class KVCache(Protocol):
 
     def admit(self, sequence: Sequence) -> int | None:
         """Make room for all known tokens. Returns how many are computed already, or None if there is no
-        room. The last token never counts as computed, since its logits are needed."""
+        room. A token whose logits are needed never counts as computed."""
 
     def reserve(self, sequence: Sequence) -> bool:
         """Make room for the tokens that an admitted sequence has gained."""

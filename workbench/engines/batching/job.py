@@ -2,15 +2,18 @@
 
 import time
 
-from workbench.engines.batching.runner import Sampled
+from workbench.engines.batching.runner import Chunk, Sampled
 from workbench.engines.batching.sequence import Sequence
 from workbench.engines.stream import EventStream
 from workbench.engines.text.decoder import ReplyDecoder
-from workbench.engines.text.tokenizer import Tokenizer
+from workbench.engines.text.guide import Guide
+from workbench.engines.text.reply_parser import Parts
+from workbench.engines.text.style import Prepared
+from workbench.engines.text.tokenizer import Tokenizer, spell
 from workbench.types.errors import Failure
-from workbench.types.events import Delta, Event, Failed, Finished, FinishReason, Token, Usage
+from workbench.types.events import Delta, Echo, Event, Failed, Finished, FinishReason, Token, Usage
 from workbench.types.records import Phase, RequestRecord
-from workbench.types.requests import ChatRequest, Request
+from workbench.types.requests import Request
 
 
 class Job:
@@ -19,65 +22,97 @@ class Job:
         request: Request,
         sequence: Sequence,
         tokenizer: Tokenizer,
+        prepared: Prepared,
+        guide: Guide | None,
         stream: EventStream,
         submitted: float,
     ) -> None:
         self.sequence = sequence
         self.stream = stream
         self.phase: Phase = "queued"
-        self._origin = request.origin
-        self._tokenizer = tokenizer
-        self._decoder = ReplyDecoder(
-            sequence.sampling.stop_strings,
-            # A chat reply starts a text, while a completion continues one.
-            drop_leading_space=tokenizer.adds_leading_space and isinstance(request, ChatRequest),
-        )
+        self._origin, self._generates = request.origin, request.generate
+        self._tokenizer, self._parser, self._guide = tokenizer, prepared.parser, guide
+        self._end_ids = prepared.end_ids
+        self._decoder = ReplyDecoder(sequence.sampling.stop_strings, drop_leading_space=prepared.drops_space)
         self._submitted = submitted
         self._admitted: float | None = None
         self._first_token: float | None = None
         self._finished: float | None = None
         self._finish_reason: str | None = None
         self._events: list[Event] = []
+        self._num_reasoning_tokens = 0
+        self._echo: Echo | None = None
+        if request.echo:
+            token_ids, is_scored = list(sequence.token_ids), sequence.sampling.num_alternatives is not None
+            unscored = [
+                self._token(Sampled(token_id)) for token_id in token_ids[: sequence.score_from] if is_scored
+            ]
+            self._echo = Echo(token_ids, spell(tokenizer, token_ids), unscored)
 
     def start_prefill(self) -> None:
         self.phase = "prefill"
         self._admitted = self._admitted or time.time()
 
-    def take(self, sampled: list[Sampled]) -> tuple[list[int], FinishReason | None]:
-        """The leading tokens that belong to the reply, and why it ends with them, if it does."""
-        sampling, now = self.sequence.sampling, time.time()
-        tokens: list[Token] = []
-        reason: FinishReason | None = None
-        text = ""
-        for item in sampled:
-            alternatives = tuple(self._token(*alternative) for alternative in item.alternatives)
-            token = self._token(item.token_id, item.logprob, alternatives)
-            tokens.append(token)
-            text += "" if token.is_control else self._decoder.push(token.utf8)
-            if self._decoder.stopped or (token.id in self._tokenizer.end_ids and not sampling.ignore_eos):
-                reason = "stop"
-            elif self.sequence.num_output_tokens + len(tokens) == sampling.max_tokens:
-                reason = "length"
-            if reason:
-                break
-        if tokens:
-            self.phase = "decode"
-            self._first_token = self._first_token or now
-            self._events.append(Delta(text, tokens, now - self._submitted))
-        return [item.token_id for item in sampled[: len(tokens)]], reason
+    def take(self, chunk: Chunk, outcome: list[Sampled]) -> tuple[list[int], FinishReason | None]:
+        """The leading new tokens that belong to the reply, and why it ends with them, if it does."""
+        sequence, num_scored = self.sequence, len(chunk.scored_ids)
+        if self._echo:
+            self._echo.tokens.extend(map(self._token, outcome[:num_scored]))
+            sequence.score_from = (
+                None if chunk.samples or sequence.score_from is None else sequence.score_from + num_scored
+            )
+            if chunk.samples:
+                self._events.append(self._echo)
+                self._echo = None
+        if not self._generates:
+            return [], "length" if chunk.samples else None
+        token_ids: list[int] = []
+        for sampled in outcome[num_scored:]:
+            token_ids.append(sampled.token_id)
+            if reason := self._take_token(sampled, sequence.num_output_tokens + len(token_ids)):
+                return token_ids, reason
+        return token_ids, None
 
     def end(self, ending: FinishReason | Failure) -> None:
         self.phase, self._finished = "done", time.time()
-        if held := self._decoder.flush():
-            self._events.append(Delta(held, [], self._finished - self._submitted))
+        held, stop_string = self._decoder.flush(), self._decoder.stopped_by
+        is_cut = ending != "stop" or stop_string is not None
+        parts = self._parser.finish(held, is_cut=is_cut) if self._parser else Parts(text=held)
+        if parts != Parts():
+            self._add_delta(parts, [])
         if isinstance(ending, Failure):
             self._finish_reason = "error"
             self._events.append(Failed(ending))
         else:
             sequence = self.sequence
-            usage = Usage(sequence.num_prompt_tokens, sequence.num_output_tokens, sequence.num_cached_tokens)
-            self._finish_reason = ending
-            self._events.append(Finished(ending, usage))
+            counts = (sequence.num_prompt_tokens, sequence.num_output_tokens, sequence.num_cached_tokens)
+            usage = Usage(*counts, self._num_reasoning_tokens)
+            reason = "tool_calls" if ending == "stop" and self._parser and self._parser.num_calls else ending
+            self._finish_reason = reason
+            self._events.append(Finished(reason, usage, stop_string))
+
+    def _take_token(self, sampled: Sampled, count: int) -> FinishReason | None:
+        token, parser, sampling = self._token(sampled), self._parser, self.sequence.sampling
+        is_end = token.id in self._end_ids
+        is_text = not token.is_control or (not is_end and parser is not None and parser.keeps(token.text))
+        text = self._decoder.push(token.utf8) if is_text else ""
+        self.phase, self._first_token = "decode", self._first_token or time.time()
+        self._add_delta(parser.push(text) if parser else Parts(text=text), [token])
+        self._num_reasoning_tokens += bool(parser and parser.is_thinking)
+        if self._decoder.stopped_by or (parser and parser.has_all_calls):
+            return "stop"
+        if is_end and (self._guide or not sampling.ignore_eos):
+            return "stop"
+        if self._guide:
+            self._guide.advance(sampled.token_id)
+            self.sequence.allowed_tokens = self._guide.mask
+            if self._guide.is_finished:
+                return "stop"
+        return "length" if count == sampling.max_tokens else None
+
+    def _add_delta(self, parts: Parts, tokens: list[Token]) -> None:
+        elapsed_s = time.time() - self._submitted
+        self._events.append(Delta(parts.text, tokens, elapsed_s, parts.reasoning, tuple(parts.calls)))
 
     def drain_events(self) -> list[Event]:
         events, self._events = self._events, []
@@ -101,6 +136,12 @@ class Job:
             finish_reason=self._finish_reason,
         )
 
-    def _token(self, token_id: int, logprob: float | None, alternatives: tuple[Token, ...] = ()) -> Token:
-        is_control = token_id in self._tokenizer.control_ids
-        return Token(token_id, self._tokenizer.token_bytes(token_id), logprob, alternatives, is_control)
+    def _token(self, sampled: Sampled) -> Token:
+        token_id, alternatives = (
+            sampled.token_id,
+            tuple(self._token(Sampled(*other)) for other in sampled.alternatives),
+        )
+        is_control = token_id in self._tokenizer.control_ids or token_id in self._end_ids
+        return Token(
+            token_id, self._tokenizer.token_bytes(token_id), sampled.logprob, alternatives, is_control
+        )

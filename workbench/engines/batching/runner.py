@@ -18,7 +18,7 @@ class Chunk:
     start: int
     end: int
     location: tuple[int, ...]
-    logit_positions: range  # the next token is sampled at the last one; empty in mid-prompt
+    logit_positions: range  # at each, the next token is scored if it is known, and sampled if not
     allowed_tokens: bytes | None = None  # a bit for each token id, the lowest bit first
 
     @property
@@ -28,6 +28,14 @@ class Chunk:
     @property
     def token_ids(self) -> list[int]:
         return self.sequence.token_ids[self.start : self.end]
+
+    @property
+    def samples(self) -> bool:
+        return bool(self.logit_positions) and self.logit_positions[-1] == self.sequence.num_tokens - 1
+
+    @property
+    def scored_ids(self) -> list[int]:
+        return self.sequence.token_ids[self.logit_positions.start + 1 : self.logit_positions.stop + 1]
 
     @property
     def is_decode(self) -> bool:
@@ -55,7 +63,7 @@ class Runner(Protocol):
     """A length past which the model encodes every position differently, so that earlier KV is void."""
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        """Each chunk's new tokens, or why that one alone failed. If it raises, each starts anew alone."""
+        """Each chunk's scored tokens and new ones, or why it alone failed. If it raises, all start anew."""
 
     def close(self) -> None:
         """Free the weights and the KV memory."""

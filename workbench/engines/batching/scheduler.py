@@ -9,6 +9,7 @@ from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.sequence import Sequence
 
 _RANK = attrgetter("rank")
+_MAX_SCORED_TOKENS = 256  # in a step: each takes a row of logits, as wide as the vocabulary
 _LONG = (0, b"long")
 
 
@@ -107,10 +108,13 @@ class Scheduler:
 
     def _schedule(self, sequence: Sequence, step: Step) -> None:
         start = sequence.num_computed_tokens
+        if sequence.score_from is not None:
+            step.budget = min(step.budget, _MAX_SCORED_TOKENS)
         end = min(sequence.num_tokens, start + step.budget)
-        logit_positions = range(end - 1, end) if end == sequence.num_tokens else range(0)
+        logit_positions = range(max(start, sequence.first_logit_position), end)
         self._cache.commit(sequence, end)
-        step.chunks.append(Chunk(sequence, start, end, self._cache.locate(sequence), logit_positions))
+        location = self._cache.locate(sequence)
+        step.chunks.append(Chunk(sequence, start, end, location, logit_positions, sequence.allowed_tokens))
         step.budget -= end - start
 
     def _preempt_last(self, step: Step) -> None:

@@ -16,6 +16,9 @@ class Sequence:
     cache_keys: list[tuple[int, bytes]] = field(default_factory=list)
     """What else the KV depends on, each from a position on: a weights version, a picture."""
 
+    allowed_tokens: bytes | None = None  # for the next one, by its grammar
+    score_from: int | None = None  # the next token of the prompt whose log-probability is wanted
+
     num_prompt_tokens: int = field(init=False)
     num_computed_tokens: int = 0
     num_cached_tokens: int = 0  # of the prompt, at its first admission
@@ -31,6 +34,11 @@ class Sequence:
     @property
     def num_output_tokens(self) -> int:
         return self.num_tokens - self.num_prompt_tokens
+
+    @property
+    def first_logit_position(self) -> int:
+        """From here on it must be computed, whatever the cache has."""
+        return (self.num_tokens if self.score_from is None else self.score_from) - 1
 
     @property
     def rank(self) -> tuple[int, int]:

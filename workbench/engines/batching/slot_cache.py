@@ -201,9 +201,9 @@ class SlotCache:
 
 
 def _common_length(sequence: Sequence, token_ids: list[int], cache_keys: list[tuple[int, bytes]]) -> int:
-    """How far the sequence's KV equals that of these tokens. Its last token is always computed anew."""
+    """How far the sequence's KV equals that of these tokens."""
     differing_keys = set(sequence.cache_keys) ^ set(cache_keys)
-    limits = [sequence.num_tokens - 1, len(token_ids), *(position for position, _ in differing_keys)]
+    limits = [sequence.first_logit_position, len(token_ids), *(position for position, _ in differing_keys)]
     low, high = 0, min(limits) if sequence.reuse_prefix else 0
     while low < high:  # comparing slices is many times faster than a loop over tokens
         middle = (low + high + 1) // 2

@@ -10,7 +10,7 @@ from workbench.engines.batching.runner import Chunk, Outcome, Runner
 from workbench.engines.batching.scheduler import Scheduler
 from workbench.engines.diagnosis import diagnose, is_fatal
 from workbench.engines.telemetry import Telemetry
-from workbench.types.errors import EngineError, Failure
+from workbench.types.errors import EngineError, Failure, WorkbenchError
 from workbench.types.events import Delta, FinishReason
 from workbench.types.plan import Plan
 from workbench.types.records import Report, StepRecord
@@ -112,7 +112,10 @@ class Stepper:
             self._end(job, outcome)
             return 0
         try:
-            token_ids, reason = job.take(outcome)
+            token_ids, reason = job.take(chunk, outcome)
+        except WorkbenchError as error:  # its grammar has grown too complex
+            self._end(job, Failure.of(error))
+            return 0
         except Exception as error:
             self._end(job, self._explain("Decoding failed", error))
             return 0
@@ -140,7 +143,12 @@ class Stepper:
         texts: dict[str, str] = {}
         for job, event in events:
             if isinstance(event, Delta):
-                texts[job.sequence.id] = texts.get(job.sequence.id, "") + event.text
+                texts[job.sequence.id] = (
+                    texts.get(job.sequence.id, "")
+                    + event.reasoning
+                    + event.text
+                    + "".join(f" {call.name}({call.arguments})" for call in event.calls)
+                )
         records = [job.record(self._engine_id) for job in jobs.values()]
         # Records go first: whoever has seen a reply end finds it in the telemetry.
         self._telemetry.apply(Report(steps=list(steps), requests=records, texts=texts, blocks=blocks))

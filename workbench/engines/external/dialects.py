@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from workbench.types.options import Sampling
 
 _PORTABLE = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop")
 _OPENAI = {name: name for name in (*_PORTABLE, "logit_bias", "logprobs")}
 _ALL = {name: name for name in Sampling.__struct_fields__}
+_COMMON = frozenset(
+    {"schema", "choices", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "tokenising"}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +23,8 @@ class Dialect:
     counts_as_it_streams: bool = False
     no_reuse: Mapping[str, object] | None = None  # bypasses its prefix cache; None as a value is a new salt
     needs_max_tokens: bool = False  # or it cuts a completion off at 16 tokens
+    abilities: frozenset[str] = frozenset({"schema", "tool_choice", "parallel_tool_calls", "suffix"})
+    spelling: Literal["vllm", "sglang", "llamacpp"] | None = None  # of what OpenAI's protocol lacks
     metrics: Mapping[str, str] = field(default_factory=dict)  # its name for each gauge
 
     @property
@@ -31,6 +37,8 @@ class Dialect:
 DIALECTS = {
     "vllm": Dialect(
         title="vLLM",
+        abilities=_COMMON | {"regex", "scoring"},
+        spelling="vllm",
         options=_ALL,
         extras={"return_token_ids": True},
         counts_as_it_streams=True,
@@ -48,6 +56,8 @@ DIALECTS = {
     ),
     "sglang": Dialect(
         title="SGLang",
+        abilities=_COMMON | {"regex", "scoring"},
+        spelling="sglang",
         options={name: name for name in _ALL if name != "seed"},  # ignored outside its deterministic mode
         counts_as_it_streams=True,
         no_reuse={"cache_salt": None},
@@ -64,6 +74,8 @@ DIALECTS = {
     ),
     "llamacpp": Dialect(
         title="llama-server",
+        abilities=_COMMON,
+        spelling="llamacpp",
         options=_ALL | {"repetition_penalty": "repeat_penalty"},
         no_top_k=0,
         no_reuse={"cache_prompt": False},
@@ -73,7 +85,11 @@ DIALECTS = {
             "generated_tokens": "llamacpp:tokens_predicted_total",
         },
     ),
-    "workbench": Dialect(title="Workbench", options=_ALL),
-    "library": Dialect(title="Ollama", options={name: name for name in _PORTABLE}),
+    "workbench": Dialect(
+        title="Workbench", options=_ALL, abilities=_COMMON | {"regex", "scoring", "suffix"}, spelling="vllm"
+    ),
+    "library": Dialect(
+        title="Ollama", options={name: name for name in _PORTABLE}, abilities=frozenset({"schema", "suffix"})
+    ),
     "other": Dialect(title="an OpenAI-compatible server", options=_OPENAI),
 }

@@ -18,7 +18,7 @@ from workbench.engines.external.metrics import read_gauges
 from workbench.engines.external.relay import Relay
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.engines.telemetry import Telemetry
-from workbench.types.errors import Failure, LaunchError, WorkbenchError, innermost
+from workbench.types.errors import Failure, InputError, LaunchError, WorkbenchError, innermost
 from workbench.types.events import Failed
 from workbench.types.plan import MAX_QUEUE, Remote
 from workbench.types.records import EngineInfo, Report
@@ -27,6 +27,13 @@ from workbench.types.requests import ChatRequest, Request
 _POLL_S = 0.2
 _METRICS_INTERVAL_S = 1
 _MAX_CONNECTIONS = 256  # later requests wait for one: a kernel may have only 1,024 open files
+_NO_TOOLS = Failure.of(
+    InputError(
+        "This model's chat template has no tools in a known format, so the server would ignore them.",
+        "Launch it with --tool-format, or with --engine transformers, which puts them in the system prompt.",
+        option="tools",
+    )
+)
 
 
 class Server(Protocol):
@@ -88,6 +95,8 @@ class ExternalEngine:
         info = self.loaded.result()
         if isinstance(request, ChatRequest) and "chat" not in info.capabilities:
             stream.put(Failed(Failure.of(cannot_chat())))
+        if isinstance(request, ChatRequest) and request.callable_tools and "tools" in info.unsupported:
+            stream.put(Failed(_NO_TOOLS))
         if not stream.ended:
             request = replace(request, sampling=request.sampling.with_defaults(info.defaults))
             relay = Relay(request, stream, self._telemetry, self._id, next(self._numbers))
@@ -151,7 +160,7 @@ class ExternalEngine:
             replace(
                 info,
                 capabilities=frozenset({"chat"} if can_chat else ()),
-                unsupported=dialect.unsupported,
+                unsupported=dialect.unsupported | info.unsupported,
                 context=remote.context,
                 notes=(*info.notes, *([] if can_chat else [NO_TEMPLATE])),
             )

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from workbench.engines.external.arguments import has_flag
+from workbench.engines.external.parser_flags import parser_flags
 from workbench.engines.external.recipe import ServerEngine, ServerLaunch
 from workbench.types.plan import Checkpoint, Plan
 
 _OPTIONS = (
     *("device", "dtype", "quantize", "context", "memory", "kv_tokens"),
-    *("max_batch", "max_step_tokens", "prefix_cache", "tensor_parallel", "trust_remote_code"),
+    *("max_batch", "max_step_tokens", "prefix_cache", "tensor_parallel", "trust_remote_code", "tool_format"),
 )
 _MORE_GPUS = (
     *("--pipeline-parallel-size", "--data-parallel-size", "--tensor-parallel-size", "-pp", "-dp", "-tp"),
@@ -90,6 +91,7 @@ class Vllm(ServerEngine):
             "--trust-remote-code": asked.trust_remote_code,
             "--enable-prompt-tokens-details": True,
             "--disable-uvicorn-access-log": True,
+            **parser_flags(plan),
             # It keeps a block for itself, and on a CPU a block has 128 tokens.
             "--kv-cache-memory-bytes": plan.kv_bytes * (plan.kv_tokens + 256) // plan.kv_tokens // num_parts,
         }
@@ -152,6 +154,7 @@ class Sglang(ServerEngine):
             "--enable-metrics": True,
             "--enable-cache-report": True,
             "--log-level-http": "warning",
+            **parser_flags(plan),
         }
         return [launch.python, "-P", "-m", "sglang.launch_server", *_flags(flags)]
 

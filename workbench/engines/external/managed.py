@@ -16,6 +16,7 @@ from workbench.engines.diagnosis import diagnose
 from workbench.engines.external import supervisor
 from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.external.discovery import beside, discover, get
+from workbench.engines.external.parser_flags import takes_tools
 from workbench.engines.external.recipe import ServerEngine, ServerLaunch
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import LaunchError, UnavailableError, WorkbenchError
@@ -76,6 +77,7 @@ class Managed:
             # Left alone, a server samples even where `generate` would not.
             defaults=Sampling(temperature=0.0 if plan.is_greedy else None),
             notes=plan.notes,
+            unsupported=frozenset({"tools"} if is_planned and not takes_tools(plan) else ()),
         )
         return discover(self._address, name, first=True), info
 

@@ -10,11 +10,13 @@ import httpx
 from workbench.engines.base import too_long
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.discovery import Clients, beside, unreachable
+from workbench.engines.external.echo import fetch_echo
 from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
+from workbench.engines.text.reply_parser import Parts
 from workbench.types.errors import ContextLengthError, EngineError, Failure, WorkbenchError, innermost
-from workbench.types.events import Accepted, Delta, Failed, Finished, FinishReason
+from workbench.types.events import Accepted, Delta, Echo, Failed, Finished, FinishReason, Token, Usage
 from workbench.types.plan import Remote
 from workbench.types.records import Report, RequestRecord
 from workbench.types.requests import Request
@@ -26,7 +28,8 @@ class Relay:
     ) -> None:
         self._request, self._stream, self._telemetry = request, stream, telemetry
         self._engine_id, self._number = engine_id, number
-        self._reader = ChunkReader(request.sampling)
+        self._reader = ChunkReader(request)
+        self._echo: Echo | None = None
         self._submitted = time.time()
         self._first_token: float | None = None
 
@@ -46,13 +49,21 @@ class Relay:
         # Records go first: whoever has seen a reply end finds it in the telemetry.
         self._report(finish_reason="error" if isinstance(ending, Failure) else ending)
         self._stream.put(
-            Failed(ending) if isinstance(ending, Failure) else Finished(ending, self._reader.usage)
+            Failed(ending)
+            if isinstance(ending, Failure)
+            else Finished(ending, self._reader.usage, self._reader.stop_string)
         )
 
     async def _converse(self, http: Clients, remote: Remote) -> FinishReason:
         dialect = DIALECTS[remote.kind]
         body = request_body(self._request, remote.model, dialect)
         self._report()
+        if self._request.echo:
+            self._echo = await fetch_echo(http.streams, remote, self._request)
+        if self._echo and not self._request.generate:
+            self._reader.usage = Usage(len(self._echo.token_ids or self._echo.tokens), 0)
+            self._accept()
+            return "length"
         if not dialect.needs_max_tokens:
             return await self._ask(http.streams, body)
         # Such a server refuses a limit beyond the context, where ours stop at the context's end.
@@ -74,21 +85,28 @@ class Relay:
         ) as response:
             if not response.is_success:
                 raise error_of(response.status_code, (await response.aread()).decode(errors="replace"))
-            self._stream.put(Accepted(None))
+            self._accept()
             async for data in _events(response):
                 if data == b"[DONE]":
-                    return self._reader.finish_reason or "stop"
-                self._take(json.loads(data))
+                    self._reader.finish_reason = self._reader.finish_reason or "stop"
+                    break
+                self._take(*self._reader.read(json.loads(data)))
         if self._reader.finish_reason is None:
             raise EngineError("The server's stream ended in mid-reply.", "Its log may say why.")
+        self._take(self._reader.finish(), [])
         return self._reader.finish_reason
 
-    def _take(self, chunk: Json) -> None:
-        text, tokens = self._reader.read(chunk)
-        if text or tokens:
+    def _accept(self) -> None:
+        self._stream.put(Accepted(None))
+        if self._echo:
+            self._stream.put(self._echo)
+
+    def _take(self, parts: Parts, tokens: list[Token]) -> None:
+        if tokens or parts != Parts():
             self._first_token = self._first_token or time.time()
-            self._report(text)
-            self._stream.put(Delta(text, tokens, time.time() - self._submitted))
+            self._report(parts.reasoning + parts.text)
+            elapsed_s = time.time() - self._submitted
+            self._stream.put(Delta(parts.text, tokens, elapsed_s, parts.reasoning, tuple(parts.calls)))
 
     def _report(self, text: str = "", finish_reason: str | None = None) -> None:
         usage = self._reader.usage

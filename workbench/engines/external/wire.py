@@ -6,12 +6,15 @@ import re
 from typing import Any
 from uuid import uuid4
 
+from workbench.engines.external.abilities import constraint_fields, prompt_fields
 from workbench.engines.external.dialects import Dialect
+from workbench.engines.text.reply_parser import Parts, ReplyParser
+from workbench.engines.text.tool_formats import FORMATS
 from workbench.types import errors
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import FinishReason, Token, Usage
-from workbench.types.options import Sampling, changed
-from workbench.types.requests import ChatRequest, Message, Request
+from workbench.types.options import changed
+from workbench.types.requests import ChatRequest, Request, ToolCall, new_call_id
 
 Json = dict[str, Any]
 _TOO_LONG = re.compile(r"context (length|size|window)|model length|max_tokens must be at least 1, got 0")
@@ -36,34 +39,31 @@ def request_body(request: Request, model: str, dialect: Dialect) -> Json:
     body |= {"stream": True, "stream_options": {"include_usage": True, **counting}}
     if not request.reuse_prefix and dialect.no_reuse:
         body |= {name: uuid4().hex if value is None else value for name, value in dialect.no_reuse.items()}
-    if not isinstance(request, ChatRequest):
-        if body.get("logprobs") == 0:
-            body["logprobs"] = 1  # some servers take 0 for none
-        return body | {"prompt": request.prompt}
+    is_chat = isinstance(request, ChatRequest)
     if "logprobs" in body:
-        body |= {"logprobs": True, "top_logprobs": body["logprobs"] or 1}
-    return body | {"messages": [_message(message) for message in request.messages]}
-
-
-def _message(message: Message) -> Json:
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in message.tool_calls
-    ]
-    optional = {"name": message.name, "tool_call_id": message.tool_call_id, "tool_calls": calls}
-    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+        count = body["logprobs"] or 1  # some servers take 0 for none
+        body |= {"logprobs": True, "top_logprobs": count} if is_chat else {"logprobs": count}
+    if request.constraint:
+        body |= constraint_fields(request.constraint, dialect, is_chat=is_chat)
+    return body | prompt_fields(request, dialect)
 
 
 class ChunkReader:
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, request: Request) -> None:
         self.usage = Usage()
         self.finish_reason: FinishReason | None = None
-        self._num_alternatives = sampling.num_alternatives or 0
-        self._holds_text_back = bool(sampling.stop)
-        self._is_reasoning = False
+        self.stop_string: str | None = None
+        self._num_alternatives = request.sampling.num_alternatives or 0
+        self._stop_strings = request.sampling.stop_strings
+        # Not every server splits reasoning off.
+        self._parser = ReplyParser(
+            FORMATS["hermes"], may_think=isinstance(request, ChatRequest) and not request.constraint
+        )
+        self._is_after_reasoning = False
+        self._calls: list[Json] = []  # they arrive in fragments
 
-    def read(self, chunk: Json) -> tuple[str, list[Token]]:
-        """A chunk's text, and its tokens as far as the server tells them."""
+    def read(self, chunk: Json) -> tuple[Parts, list[Token]]:
+        """What a chunk says, and its tokens as far as the server tells them."""
         if problem := chunk.get("error"):
             code = problem.get("code") if isinstance(problem, dict) else None
             raise error_of(code if isinstance(code, int) else 500, json.dumps(chunk))
@@ -74,41 +74,70 @@ class ChunkReader:
             self.usage = Usage(self.usage.prompt_tokens, self.usage.completion_tokens, cached)
         choice = (chunk.get("choices") or [{}])[0]
         self.finish_reason = _finish_reason(choice.get("finish_reason")) or self.finish_reason
-        text = self._text(choice)
-        return text, self._tokens(choice, text)
-
-    def _text(self, choice: Json) -> str:
-        """Reasoning that the server split off goes back between its tags, where our own runners leave it."""
+        if (stop := choice.get("stop_reason") or choice.get("matched_stop")) in self._stop_strings:
+            self.stop_string = stop
         delta = choice.get("delta") or {}
+        for fragment in delta.get("tool_calls") or ():
+            self._add_fragment(fragment)
+        text = delta.get("content") or choice.get("text") or ""
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
-        content: str = delta.get("content") or choice.get("text") or ""
-        if reasoning and not self._is_reasoning:
-            reasoning, self._is_reasoning = f"<think>{reasoning}", True
-        if self._is_reasoning and (content or self.finish_reason == "stop"):
-            content, self._is_reasoning = f"</think>{content}", False
-        return reasoning + content
+        tokens = self._tokens(choice, reasoning + text)
+        if reasoning or self._is_after_reasoning:
+            text = text.lstrip()
+            self._is_after_reasoning = not text
+        parts = self._parser.push(text)
+        parts.reasoning += reasoning
+        return parts, tokens
 
-    def _tokens(self, choice: Json, text: str) -> list[Token]:
-        ids, logprobs = choice.get("token_ids") or [], choice.get("logprobs") or {}
-        entries = logprobs.get("content") or _from_columns(logprobs)
-        if not entries:
-            is_own = len(ids) == 1 and not self._holds_text_back
-            return [Token(token_id, text.encode() if is_own else b"") for token_id in ids]
-        if len(ids) == len(entries):
-            entries = [entry | {"id": token_id} for entry, token_id in zip(entries, ids, strict=True)]
-        return list(map(self._token, entries))
+    def finish(self) -> Parts:
+        """A call that is not whole is text, as on our own runners."""
+        parts = self._parser.finish()
+        for call in self._calls:
+            try:
+                arguments = call["arguments"] or ("" if self.finish_reason == "length" else "{}")
+                if not call["name"] or not isinstance(json.loads(arguments), dict):
+                    raise ValueError
+                is_new = call["id"] and all(other.id != call["id"] for other in parts.calls)
+                parts.calls.append(ToolCall(call["id"] if is_new else new_call_id(), call["name"], arguments))
+            except ValueError:
+                parts.text += f"{call['name']}({call['arguments']}"
+        if parts.calls and self.finish_reason != "length":
+            self.finish_reason = "tool_calls"
+        return parts
 
-    def _token(self, entry: Json) -> Token:
+    def token(self, entry: Json) -> Token:
         others = entry.get("top_logprobs") or []
         if not all(item["logprob"] is not None and item["logprob"] < math.inf for item in (entry, *others)):
             raise errors.NumericsError(_NOT_FINITE)  # JSON has no NaN, so it mostly arrives as null
         others = sorted(others, key=lambda other: -other["logprob"])
         utf8 = bytes(entry.get("bytes") or entry["token"].encode(errors="replace"))
-        alternatives = tuple(map(self._token, others[: self._num_alternatives]))
+        alternatives = tuple(map(self.token, others[: self._num_alternatives]))
         return Token(entry.get("id"), utf8, entry["logprob"], alternatives)
 
+    def _add_fragment(self, fragment: Json) -> None:
+        function, index = fragment.get("function") or {}, fragment.get("index")
+        call = next((call for call in reversed(self._calls) if call["index"] == index), None)
+        if call is None or (
+            function.get("name") and fragment.get("id") not in (None, "", call["id"])
+        ):  # some give all one index
+            self._calls.append(
+                call := {"index": index, "id": fragment.get("id"), "name": "", "arguments": ""}
+            )
+        call["name"] = function.get("name") or call["name"]
+        call["arguments"] += function.get("arguments") or ""
 
-def _from_columns(logprobs: Json) -> list[Json]:
+    def _tokens(self, choice: Json, text: str) -> list[Token]:
+        ids, logprobs = choice.get("token_ids") or [], choice.get("logprobs") or {}
+        entries = logprobs.get("content") or from_columns(logprobs)
+        if not entries:
+            is_own = len(ids) == 1 and not self._stop_strings  # or the server holds text back
+            return [Token(token_id, text.encode() if is_own else b"") for token_id in ids]
+        if len(ids) == len(entries):
+            entries = [entry | {"id": token_id} for entry, token_id in zip(entries, ids, strict=True)]
+        return list(map(self.token, entries))
+
+
+def from_columns(logprobs: Json) -> list[Json]:
     """The form of /completions."""
     tokens = logprobs.get("tokens") or []
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)

@@ -5,13 +5,14 @@ from typing import Any
 from workbench.engines.base import NO_TEMPLATE
 from workbench.engines.batching.slot_cache import Slots
 from workbench.engines.text.tokenizer import Tokenizer
+from workbench.engines.text.tool_formats import recognise
 from workbench.types.plan import BLOCK_TOKENS, Plan
 from workbench.types.records import Capability, EngineInfo
 
 
 def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -> EngineInfo:
     capabilities: set[Capability] = {"steps", "kv_map"}
-    if tokenizer.has_template:
+    if tokenizer.template:
         capabilities.add("chat")
     facts.setdefault("dtype", plan.dtype)
     return EngineInfo(
@@ -21,8 +22,9 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -
         capabilities=frozenset(capabilities),
         num_blocks=plan.kv_tokens // BLOCK_TOKENS,
         block_tokens=BLOCK_TOKENS,
-        notes=(*plan.notes, *notes, *([] if tokenizer.has_template else [NO_TEMPLATE])),
+        notes=(*plan.notes, *notes, *([] if tokenizer.template else [NO_TEMPLATE])),
         quantization=plan.quantization,
+        tool_format=plan.options.tool_format or recognise(tokenizer.template),
         **facts,
     )
 

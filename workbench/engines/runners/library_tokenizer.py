@@ -6,7 +6,7 @@ from typing import Any, Self
 import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from workbench.engines.text.tokenizer import Conversation
+from workbench.engines.text.tokenizer import Conversation, Variables
 from workbench.types.errors import LaunchError
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -19,7 +19,8 @@ class LibraryTokenizer:
         self.end_ids = frozenset({*end_ids, tokenizer.eos_token_id} - {None})
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.control_ids = frozenset({*special, *tokenizer.all_special_ids, *self.end_ids})
-        self.has_template = bool(tokenizer.chat_template)
+        templates = tokenizer.chat_template or ""  # some have a second one for tools
+        self.template: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         self._tokenizer = tokenizer
         self._bytes: dict[int, bytes] = {}
 
@@ -39,17 +40,20 @@ class LibraryTokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=with_code)
         return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         start = self._tokenizer.bos_token
         has_start = bool(start) and text.startswith(start)  # as a prompt formatted by hand does
-        return list(self._tokenizer.encode(text, add_special_tokens=not has_start, verbose=False))
+        adds = add_special_tokens and not has_start
+        return list(self._tokenizer.encode(text, add_special_tokens=adds, verbose=False))
 
-    def render_chat(self, conversation: Conversation) -> str:
+    def render_chat(self, conversation: Conversation, variables: Variables) -> str:
         return str(
-            self._tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+            self._tokenizer.apply_chat_template(
+                conversation, add_generation_prompt=True, tokenize=False, **variables
+            )
         )
 
-    def encode_chat(self, conversation: Conversation) -> list[int]:
+    def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
         return list(
             self._tokenizer.apply_chat_template(
                 conversation,
@@ -57,7 +61,16 @@ class LibraryTokenizer:
                 sanitize_control_tokens=True,
                 return_dict=False,
                 tokenizer_kwargs={"verbose": False},
+                **variables,
             )
+        )
+
+    def find(self, spelling: str) -> int | None:
+        token_id: int | None = self._tokenizer.convert_tokens_to_ids(spelling)
+        return (
+            None
+            if token_id == self._tokenizer.unk_token_id and spelling != self._tokenizer.unk_token
+            else token_id
         )
 
     def token_bytes(self, token_id: int) -> bytes:

@@ -1,20 +1,38 @@
 """From a row of logits to a token, for the runners that do without torch."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.engines.batching.runner import Chunk, Sampled
-from workbench.engines.runners.sampling import LIKELY_TOKENS, MIN_LOGPROB, is_greedy, noise_seed, shifts
+from workbench.engines.batching.runner import Chunk, Outcome, Sampled
+from workbench.engines.runners.sampling import (
+    LIKELY_TOKENS,
+    MIN_LOGPROB,
+    is_greedy,
+    noise_seed,
+    outcomes,
+    shifts,
+)
 from workbench.types.options import Sampling
 
 Row = NDArray[np.float32]
 
 
+def judge(rows: Iterable[Row], chunks: list[Chunk]) -> list[Outcome]:
+    """From a row for each logit position."""
+    wanted = [(chunk, known) for chunk in chunks for known in (*chunk.scored_ids, *[None] * chunk.samples)]
+    tokens = [
+        sample(row, chunk) if known is None else _score(row, known, chunk)
+        for row, (chunk, known) in zip(rows, wanted, strict=True)
+    ]
+    return outcomes(chunks, tokens)
+
+
 def sample(logits: Row, chunk: Chunk) -> Sampled | None:
     """None if the logits are not finite. They are left as they are."""
     sequence, token_id = chunk.sequence, int(logits.argmax())  # a NaN counts as the highest
-    highest = logits[token_id]
-    if not np.isfinite(highest):
+    if not np.isfinite(logits[token_id]):
         return None
     scores = _adjusted(logits, chunk)
     if not is_greedy(sequence):
@@ -24,8 +42,15 @@ def sample(logits: Row, chunk: Chunk) -> Sampled | None:
         token_id = int(kept[(scores[kept] - np.log(-np.log(noise.clip(1e-20)))).argmax()])
     elif scores is not logits:
         token_id = int(scores.argmax())
-    if (count := sequence.sampling.num_alternatives) is None:
-        return Sampled(token_id)
+    return (
+        Sampled(token_id) if sequence.sampling.num_alternatives is None else _score(logits, token_id, chunk)
+    )
+
+
+def _score(logits: Row, token_id: int, chunk: Chunk) -> Sampled | None:
+    count, highest = chunk.sequence.sampling.num_alternatives or 0, logits.max()
+    if not np.isfinite(highest):
+        return None
     logprobs = (logits - highest - np.log(np.exp(logits - highest).sum())).clip(MIN_LOGPROB)
     best = np.argpartition(-logprobs, min(count, len(logprobs) - 1))[:count]
     alternatives = sorted(zip(best.tolist(), logprobs[best].tolist(), strict=True), key=lambda pair: -pair[1])

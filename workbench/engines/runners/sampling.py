@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from itertools import islice
 
 from workbench.engines.batching.runner import Chunk, Outcome, Sampled
 from workbench.engines.batching.sequence import Sequence
@@ -42,9 +43,9 @@ def not_finite() -> NumericsError:
 
 
 def outcomes(chunks: list[Chunk], tokens: list[Sampled | None]) -> list[Outcome]:
-    """`tokens` has an entry for each chunk that asked for logits; None where they were not finite."""
-    sampled = iter(tokens)
-    return [
-        ([token] if (token := next(sampled)) else Failure.of(not_finite())) if chunk.logit_positions else []
-        for chunk in chunks
-    ]
+    """`tokens` has an entry for each logit position; None where the logits were not finite."""
+    remaining, results = iter(tokens), list[Outcome]()
+    for chunk in chunks:
+        own = list(islice(remaining, len(chunk.logit_positions)))
+        results.append(list(filter(None, own)) if all(own) else Failure.of(not_finite()))
+    return results

@@ -7,7 +7,7 @@ class ReplyDecoder:
     """Holds back half a character, and whatever may yet become a stop string."""
 
     def __init__(self, stop_strings: list[str], *, drop_leading_space: bool = False) -> None:
-        self.stopped = False
+        self.stopped_by: str | None = None
         self._stop_strings = stop_strings
         self._drop_space = drop_leading_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -18,20 +18,21 @@ class ReplyDecoder:
             data, self._drop_space = data.removeprefix(b" "), False
         text = self._held + self._utf8.decode(data)
         # The stop string that ends first wins, so the result does not depend on where tokens end.
-        found = [(at + len(stop), at) for stop in self._stop_strings if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at, stop) for stop in self._stop_strings if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min((_start_of_partial(text, stop) for stop in self._stop_strings), default=len(text))
+            _, start, self.stopped_by = min(found)
+            self._held = ""
+            return text[:start]
+        safe = min((start_of_partial(text, stop) for stop in self._stop_strings), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return "" if self.stopped else held + self._utf8.decode(b"", final=True)
+        return "" if self.stopped_by else held + self._utf8.decode(b"", final=True)
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest tail of `text` begins that `stop` starts with."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

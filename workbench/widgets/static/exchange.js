@@ -54,7 +54,11 @@ export function exchangeView(resend) {
   function draw(exchange, isLast) {
     setText(question, exchange.question);
     // Python has escaped it, with raw HTML and images turned off.
-    if (exchange.html !== html) reply.innerHTML = html = exchange.html;
+    if (exchange.html !== html) {
+      const wasOpen = [...reply.querySelectorAll("details")].map((fold) => fold.open);
+      reply.innerHTML = html = exchange.html;
+      for (const [index, fold] of reply.querySelectorAll("details").entries()) fold.open = wasOpen[index];
+    }
     reply.setAttribute("aria-busy", String(exchange.busy));
     setText(error, exchange.error);
     setText(footer, exchange.footer);

@@ -68,7 +68,8 @@ function mount(el, title, link, content, staticClass) {
     // Until the kernel has answered, the static copy below stands in.
     if (!root.parentNode) el.append(root);
     const listing = JSON.stringify([state.models, state.model]);
-    if (listing !== listed) {
+    picker.hidden = !state.model;
+    if (state.model && listing !== listed) {
       listed = listing;
       picker.replaceChildren(...state.models.map((/** @type {string} */ name) => new Option(name, name)));
       picker.value = state.model;

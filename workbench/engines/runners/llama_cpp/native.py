@@ -62,8 +62,8 @@ class Native:
         return value.value.decode(errors="replace") if found else None
 
     def forward(self, chunks: list[Chunk]) -> list[Row]:
-        """The last wanted row of logits of each chunk that wants any. Valid until the next call."""
-        batch, last_rows = self._batch, {}
+        """A row of logits for each of the chunks' logit positions. Valid until the next call."""
+        batch, rows = self._batch, {chunk: list[int]() for chunk in chunks}
         lib.llama_batch_ext_clear(batch)
         for chunk in sorted(chunks, key=lambda chunk: chunk.location):  # recurrent models split it least so
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
@@ -71,11 +71,11 @@ class Native:
                 lib.llama_batch_ext_set_pos(batch, row, ctypes.byref(lib.llama_pos(position)))
                 if position in chunk.logit_positions:
                     lib.llama_batch_ext_set_output_logits(batch, row, True)
-                    last_rows[chunk] = row
+                    rows[chunk].append(row)
         self._errors.clear()
         if status := lib.llama_process(self._context, lib.LLAMA_PROCESS_TYPE_DECODE, batch):
             raise RuntimeError(f"llama.cpp returned {status}: {self._cause}")
-        pointers = (lib.llama_get_logits_ith(self._context, last_rows[c]) for c in chunks if c in last_rows)
+        pointers = (lib.llama_get_logits_ith(self._context, row) for chunk in chunks for row in rows[chunk])
         return [np.ctypeslib.as_array(pointer, (self._vocab_size,)) for pointer in pointers]
 
     @property

@@ -8,8 +8,7 @@ from workbench.engines.batching.slot_cache import SlotCache
 from workbench.engines.runners.info import describe, slot_notes
 from workbench.engines.runners.llama_cpp.native import Native
 from workbench.engines.runners.llama_cpp.tokenizer import GgufTokenizer
-from workbench.engines.runners.numpy_sampler import sample
-from workbench.engines.runners.sampling import outcomes
+from workbench.engines.runners.numpy_sampler import judge
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.types.errors import LaunchError
@@ -53,8 +52,7 @@ class LlamaCppRunner:
             raise
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        sampling = [chunk for chunk in chunks if chunk.logit_positions]
-        return outcomes(chunks, list(map(sample, self._native.forward(chunks), sampling)))
+        return judge(self._native.forward(chunks), chunks)
 
     def close(self) -> None:
         self._native.close()

@@ -8,7 +8,7 @@ from uuid import uuid4
 import llama_cpp as lib
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from workbench.engines.text.tokenizer import Conversation
+from workbench.engines.text.tokenizer import Conversation, Variables
 
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 
@@ -25,25 +25,31 @@ class GgufTokenizer:
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._start, self._end = map(self._spelling, (lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab)))
-        self._template = (lib.llama_model_chat_template(model, None) or b"").decode()
-        self.has_template = bool(self._template)
+        self._plain, self._for_tools = (
+            (lib.llama_model_chat_template(model, name) or b"").decode() for name in (None, b"tool_use")
+        )
+        self.template: str = self._plain + self._for_tools
+        self._added = {
+            lib.llama_vocab_get_text(vocab, i).decode(errors="replace"): i
+            for i in ids
+            if i in self.control_ids or lib.llama_vocab_get_attr(vocab, i) & lib.LLAMA_TOKEN_ATTR_USER_DEFINED
+        }
         self.adds_leading_space = b"".join(map(self.token_bytes, self._tokenise("a"))).startswith(b" ")
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         has_start = bool(self._start) and text.startswith(self._start)  # as a prompt formatted by hand does
-        return self._tokenise(text, add_start=not has_start)
+        return self._tokenise(text, add_start=add_special_tokens and not has_start)
 
-    def render_chat(self, conversation: Conversation) -> str:
+    def render_chat(self, conversation: Conversation, variables: Variables) -> str:
         [text], _ = render_jinja_template(
             [conversation],
-            chat_template=self._template,
+            chat_template=self._for_tools if self._for_tools and "tools" in variables else self._plain,
             add_generation_prompt=True,
-            bos_token=self._start,
-            eos_token=self._end,
+            **{"bos_token": self._start, "eos_token": self._end} | variables,
         )
         return str(text)
 
-    def encode_chat(self, conversation: Conversation) -> list[int]:
+    def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
         stand_ins: dict[str, str] = {}  # for the control tokens in messages, while the template runs
 
         def hide(value: Any) -> Any:
@@ -55,7 +61,7 @@ class GgufTokenizer:
                 return self._control_pattern.sub(lambda m: stand_ins.setdefault(m[0], uuid4().hex), value)
             return value
 
-        text = self.render_chat(hide(conversation))
+        text = self.render_chat(hide(conversation), hide(variables))
         if not stand_ins:
             return self._tokenise(text)
         token_ids = []
@@ -67,6 +73,9 @@ class GgufTokenizer:
                 piece = piece.replace(stand_in, spelling)
             token_ids += self._tokenise(piece, controls=False)
         return token_ids
+
+    def find(self, spelling: str) -> int | None:
+        return self._added.get(spelling)
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id not in self._bytes:

@@ -29,15 +29,17 @@ class Forward:
         return Slots(count, self._drop)
 
     def __call__(self, chunks: list[Chunk]) -> list[mx.array]:
-        """A row of logits for each chunk that wants any, in order."""
-        last_tokens = {}
+        """A row of logits for each of the chunks' logit positions, in order."""
+        last_tokens, earlier = {}, {}
         for chunk in chunks:
             slot, token_ids = chunk.location[0], chunk.token_ids
             if chunk.logit_positions:
                 last_tokens[slot] = token_ids.pop()
             if token_ids:
                 cache = self._take_out(slot)
-                self._model(mx.array([token_ids]), cache=cache)  # arrays are lazy: its logits cost nothing
+                piece = self._model(mx.array([token_ids]), cache=cache)  # lazy: unused logits cost nothing
+                if (num_scored := len(chunk.logit_positions) - 1) > 0:
+                    earlier[slot] = list(piece[0, -num_scored:])
                 mx.eval([layer.state for layer in cache])
         # An empty cache cannot be merged, and a lone sequence is faster without a batch's masks.
         together = [chunk.location[0] for chunk in chunks if chunk.logit_positions and chunk.end > 1]
@@ -48,7 +50,9 @@ class Forward:
             logits = {slot: batch[row, 0] for row, slot in enumerate(rows)}
         for slot in last_tokens.keys() - logits.keys():
             logits[slot] = self._model(mx.array([[last_tokens[slot]]]), cache=self._take_out(slot))[0, 0]
-        wanted = [logits[slot].astype(mx.float32) for slot in last_tokens]
+        wanted = [
+            row.astype(mx.float32) for slot in last_tokens for row in (*earlier.get(slot, ()), logits[slot])
+        ]
         mx.eval(wanted, [layer.state for layer in self._batch])
         return wanted
 

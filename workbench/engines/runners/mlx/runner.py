@@ -22,8 +22,8 @@ from workbench.engines.runners.info import describe, slot_notes
 from workbench.engines.runners.library_defaults import load_generation_config, read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.mlx.forward import Forward
-from workbench.engines.runners.numpy_sampler import sample
-from workbench.engines.runners.sampling import not_finite, outcomes
+from workbench.engines.runners.numpy_sampler import judge
+from workbench.engines.runners.sampling import not_finite
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.types.errors import LaunchError, innermost
@@ -67,9 +67,7 @@ class MlxRunner:
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         with mx.stream(self._device):
-            rows = map(np.asarray, self._forward(chunks))
-            sampling = [chunk for chunk in chunks if chunk.logit_positions]
-            return outcomes(chunks, list(map(sample, rows, sampling)))
+            return judge(map(np.asarray, self._forward(chunks)), chunks)
 
     def close(self) -> None:
         del self._forward, self.cache

@@ -2,15 +2,14 @@
 
 import gc
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 
 from workbench.engines.batching.cache import KVCache
-from workbench.engines.batching.runner import Chunk, Outcome
+from workbench.engines.batching.runner import Chunk, Outcome, Sampled
 from workbench.engines.runners.sampling import outcomes
 from workbench.engines.runners.transformers.forward import Forward
-from workbench.engines.runners.transformers.sampler import sample
+from workbench.engines.runners.transformers.sampler import sample, score
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.types.records import EngineInfo
 
@@ -24,12 +23,18 @@ class TransformersRunner:
     recompute_beyond: int | None
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        sampling = [chunk for chunk in chunks if chunk.logit_positions]
-        last_rows = [end - 1 for end in accumulate(len(chunk.logit_positions) for chunk in sampling)]
+        sampling = [chunk for chunk in chunks if chunk.samples]
         with torch.inference_mode():
             logits = self.forward(chunks)
-            logits = logits if len(logits) == len(sampling) else logits[last_rows]
-            tokens = sample(logits, sampling) if sampling else []
+            if len(logits) == len(sampling):
+                return outcomes(chunks, sample(logits, sampling) if sampling else [])
+            tokens: list[Sampled | None] = []
+            for chunk, rows in zip(
+                chunks, logits.split([len(c.logit_positions) for c in chunks]), strict=True
+            ):
+                known = chunk.scored_ids
+                tokens += score(rows[: len(known)], known, chunk) if known else []
+                tokens += sample(rows[-1:], [chunk]) if chunk.samples else []
         return outcomes(chunks, tokens)
 
     def close(self) -> None:

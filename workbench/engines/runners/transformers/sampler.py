@@ -26,14 +26,28 @@ def sample(logits: Tensor, chunks: list[Chunk]) -> list[Sampled | None]:
     results = [Sampled(token_id) if token_id >= 0 else None for token_id in picked]
 
     if wanted := [i for i, count in enumerate(counts) if count is not None and results[i]]:
-        logprobs = logits[wanted].log_softmax(-1).clamp_(min=MIN_LOGPROB)
-        own = logprobs.gather(1, token_ids[wanted, None])[:, 0].tolist()
-        top = logprobs.topk(min(logits.shape[1], max(counts[i] or 0 for i in wanted)))
-        for i, logprob, ids, values in zip(
-            wanted, own, top.indices.tolist(), top.values.tolist(), strict=True
-        ):
-            results[i] = Sampled(picked[i], logprob, list(zip(ids, values, strict=True))[: counts[i]])
+        scored = _with_logprobs(logits[wanted], token_ids[wanted], [counts[i] or 0 for i in wanted])
+        for i, token in zip(wanted, scored, strict=True):
+            results[i] = token
     return results
+
+
+def score(logits: Tensor, token_ids: list[int], chunk: Chunk) -> list[Sampled | None]:
+    """Known tokens, each by the row before it."""
+    counts = [chunk.sequence.sampling.num_alternatives or 0] * len(token_ids)
+    scored = _with_logprobs(logits.float(), torch.tensor(token_ids, device=logits.device), counts)
+    finite = logits.amax(-1).isfinite().tolist()
+    return [token if is_finite else None for token, is_finite in zip(scored, finite, strict=True)]
+
+
+def _with_logprobs(logits: Tensor, token_ids: Tensor, counts: list[int]) -> list[Sampled]:
+    logprobs = logits.log_softmax(-1).clamp_(min=MIN_LOGPROB)
+    own, top = logprobs.gather(1, token_ids[:, None])[:, 0], logprobs.topk(min(logits.shape[1], max(counts)))
+    columns = (token_ids.tolist(), own.tolist(), top.indices.tolist(), top.values.tolist(), counts)
+    return [
+        Sampled(token_id, logprob, list(zip(ids, values, strict=True))[:count])
+        for token_id, logprob, ids, values, count in zip(*columns, strict=True)
+    ]
 
 
 def _adjust(row: Tensor, chunk: Chunk) -> None:

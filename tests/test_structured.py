@@ -1,0 +1,163 @@
+"""Answers that a grammar holds to a shape. Random weights show that the grammar alone does it."""
+
+import json
+import re
+from typing import Literal
+
+import pydantic
+import pytest
+
+import workbench
+from tests.support import faults, servers, tiny
+from workbench.engines.text.tool_formats import FORMATS
+
+
+class Part(pydantic.BaseModel):
+    size: int = pydantic.Field(ge=1, le=9)
+    colour: Literal["red", "grün"]
+
+
+class Order(pydantic.BaseModel):
+    code: str = pydantic.Field(pattern=r"^[A-C]{2}\d$")
+    parts: list[Part] = pydantic.Field(min_length=1, max_length=2)
+    urgent: bool | None
+
+
+def order(order: Order, unit: Literal["1", "kg"], count: Literal[1, 2] = 1):
+    return order, unit, count
+
+
+def cancel():
+    return "cancelled"
+
+
+@pytest.mark.parametrize("engine", ["transformers", "llama.cpp", "mlx"])
+def test_each_request_of_a_batch_has_its_own_shape(engine, launch, tiny_folder, tiny_gguf):
+    servers.need(engine)
+    model = launch(tiny_gguf if engine == "llama.cpp" else tiny_folder, engine=engine)
+    free = {"max_tokens": 30, "ignore_eos": True}
+    alone = model.ask("Hi", **free).token_ids
+    shapes = [{"schema": Order}, {"choices": ["yes", "no", "not 雪"]}, {"regex": r"\d{3}/[a-c]+\n"}]
+    streams = [model.stream("Hi", temperature=2, seed=seed, **shape) for seed in range(3) for shape in shapes]
+    assert model.ask("Hi", **free).token_ids == alone
+    replies = [stream.reply for stream in streams]
+    assert all(isinstance(reply.parsed, Order) for reply in replies[0::3])
+    assert {reply.parsed for reply in replies[1::3]} <= {"yes", "no", "not 雪"}
+    assert all(re.fullmatch(r"\d{3}/[a-c]+\n", reply.text) for reply in replies[2::3])
+    assert ({reply.finish_reason for reply in replies}, model.steps().num_requests.max() > 1) == (
+        {"stop"},
+        True,
+    )
+    assert model.complete("Hi", choices=[" a", " b"]).text in (" a", " b")
+
+
+def test_a_real_model_fills_a_class_and_picks_a_choice(smol):
+    class City(pydantic.BaseModel):
+        name: str
+        country: str
+
+    assert smol.ask("Describe Paris as JSON, with its name and country.", schema=City).parsed.name == "Paris"
+    assert smol.ask("Which is a fruit: car or apple? One word.", choices=["Car", "Apple"]).parsed == "Apple"
+    assert isinstance(
+        smol.ask("Give a JSON object with one key, age.", schema=dict, max_tokens=60).parsed, dict
+    )
+
+
+def test_a_preempted_request_keeps_its_place_in_the_grammar(launch, tiny_folder):
+    model = launch(tiny_folder, kv_tokens=160, context=160)
+    streams = [model.stream("Hi", regex="a{40}b{40}[cd]", temperature=1) for _ in range(3)]
+    assert [stream.reply.text[:80] for stream in streams] == ["a" * 40 + "b" * 40] * 3
+    assert model.requests().num_preemptions.sum() > 0
+
+
+def test_sentencepiece_gives_no_stray_space(launch, tmp_path):
+    folder = tiny.save("llama", tmp_path, vocab_size=272)
+    tiny.sentencepiece_tokenizer().save_pretrained(folder)
+    model = launch(folder)
+    assert {model.ask("red", choices=["red", "blue"], temperature=9, seed=n).text for n in range(8)} == {
+        "red",
+        "blue",
+    }
+    assert model.ask("red", regex=" red").text == " red"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"schema": {"type": "array", "uniqueItems": True}}, "schema cannot be enforced: .*uniqueItems"),
+        ({"schema": {"not": {}, "x-guidance": {"lenient": True}}}, "cannot be enforced: .*not"),
+        ({"schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "cannot be enforced: Unsatisfiable"),
+        ({"schema": {"$ref": "file:///no/such/schema.json"}}, "cannot be enforced"),
+        ({"regex": "(?<=a)b"}, "regex cannot be enforced: .*look-around"),
+        ({"regex": "a\\"}, "regex cannot be enforced"),
+        ({"regex": "a)(b"}, "regex cannot be enforced"),
+        ({"regex": re.compile("a", re.IGNORECASE)}, "flags would be lost"),
+        ({"schema": json.loads('{"items": ' * 40 + "{}" + "}" * 40)}, "nested more than 32"),
+        ({"schema": object()}, "pydantic can describe"),
+        ({"choices": "yes"}, "a list of texts"),
+        ({"choices": ["a"], "regex": "a"}, "contradict"),
+        ({"shema": {}}, "Did you mean schema"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_with_the_reason(smol, options, message):
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        smol.ask("Hi", **options)
+
+
+def test_an_answer_that_was_cut_off_is_not_parsed(smol):
+    reply = smol.ask("Hi", schema=Order, max_tokens=3)
+    with pytest.raises(workbench.WorkbenchError, match="cut off"):
+        _ = reply.parsed
+    assert (reply.finish_reason, reply.text[0]) == ("length", "{")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_required_call_is_valid_in_every_format(name, launch, tiny_folder):
+    model = launch(tiny_folder, tool_format=name)
+    [a] = tiny.byte_tokenizer().encode("a")  # or gpt-oss would begin an analysis, and never end it
+    ends = {"logit_bias": {tiny.END: 100, a: -100}, "temperature": 2}
+    streams = [model.stream("Hi", tools=[order, cancel], tool_choice=order, seed=n, **ends) for n in range(3)]
+    for reply in (stream.reply for stream in streams):
+        [call] = reply.tool_calls
+        assert (reply.text, reply.finish_reason, call.name) == ("", "tool_calls", "order")
+        Order.model_validate(call.arguments["order"])
+        assert (call.arguments["unit"] in ("1", "kg"), call.arguments.get("count", 1) in (1, 2)) == (
+            True,
+            True,
+        )
+    assert model.ask("Hi", tools=[cancel], tool_choice="required", **ends).tool_calls[0].arguments == {}
+
+
+@pytest.mark.parametrize("name", ["hermes", "smollm", "qwen3-coder", "deepseek-v3.1", "llama3", "gpt-oss"])
+def test_a_strict_tool_binds_only_a_call_that_the_model_begins(name, launch, tiny_folder):
+    model, form = launch(tiny_folder, tool_format=name), FORMATS[name]
+    tools = [{"name": "pick", "parameters": Part.model_json_schema(), "strict": True}]
+    opening = (form.before + form.call).partition("NAME")[0]
+    with faults.script(f"{opening}other"), pytest.raises(workbench.WorkbenchError, match="tools cannot be"):
+        model.ask("Hi", tools=tools)
+    with faults.script("<|channel|>final<|message|>" * form.has_channels + "No need."):
+        assert model.ask("Hi", tools=tools).text == "No need."
+
+
+def test_a_free_text_in_a_pair_ends_at_its_tag(launch, tiny_folder):
+    def save(text: str, lines: int): ...
+
+    model = launch(tiny_folder, tool_format="qwen3-coder")
+    pairs = '<parameter=text>\na <b> "c"\n</parameter>\n<parameter=lines>\n2\n</parameter>\n'
+    with faults.script(f"<tool_call>\n<function=save>\n{pairs}</function>\n</tool_call>"):
+        [call] = model.ask("Hi", tools=[save], tool_choice="required").tool_calls
+    assert call.arguments == {"text": 'a <b> "c"', "lines": 2}
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_reasoning_is_free_and_the_answer_after_it_is_bound(launch, folder, opened):
+    ending = "{{ '<think></think>' if enable_thinking is false else '" + "<think>\n" * opened + "' }}"
+    tokenizer = tiny.with_tokens(folder, ["<think>", "</think>"], tiny.TEMPLATE + ending)
+    model = launch(folder)
+    with faults.script("<think>" * (not opened) + "Well, {hm}.\n</think>\n\nyes", tokenizer):
+        stream = model.stream("Hi", choices=["yes", "no"])
+        assert ("".join(stream), stream.reply.reasoning) == ("yes", "Well, {hm}.")
+        assert 12 <= stream.reply.usage.reasoning_tokens <= 13
+    for switch in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}):
+        reply = model.ask("Hi", choices=["yes", "no"], logit_bias={258: 100}, **switch)
+        assert (reply.reasoning, reply.text in ("yes", "no")) == ("", True)

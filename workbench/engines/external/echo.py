@@ -1,0 +1,54 @@
+"""A prompt's tokens and their log-probabilities, from a server's other routes."""
+
+from typing import Any
+
+import httpx
+
+from workbench.engines.external.abilities import prompt_fields, require
+from workbench.engines.external.dialects import DIALECTS
+from workbench.engines.external.discovery import beside
+from workbench.engines.external.wire import ChunkReader, error_of, from_columns
+from workbench.types.errors import InputError
+from workbench.types.events import Echo, Token
+from workbench.types.plan import Remote
+from workbench.types.requests import ChatRequest, Request
+
+
+async def fetch_echo(http: httpx.AsyncClient, remote: Remote, request: Request) -> Echo:
+    dialect = DIALECTS[remote.kind]
+
+    async def post(url: str, **fields: object) -> Any:
+        response = await http.post(url, json={"model": remote.model, **fields})
+        if not response.is_success:
+            raise error_of(response.status_code, response.text)
+        return response.json()
+
+    is_scored, key = (
+        request.sampling.num_alternatives is not None,
+        "content" if remote.kind == "llamacpp" else "prompt",
+    )
+    if is_scored or not request.generate:
+        require("scoring" if is_scored else "tokenising", dialect)
+    if isinstance(request, ChatRequest):
+        if dialect.spelling != "vllm":
+            raise InputError(f"{dialect.title} tokenises only a text.", "Give a prompt.", option="messages")
+        fields = {
+            name: value for name, value in prompt_fields(request, dialect).items() if name != "tool_choice"
+        }
+        return Echo((await post(beside(remote.address, "tokenize"), **fields))["tokens"], "", [])
+    prompt = request.prompt
+    if is_scored:
+        count = request.sampling.num_alternatives
+        answer = await post("completions", prompt=prompt, echo=True, logprobs=count or 1, max_tokens=1)
+        first, *rest = from_columns(answer["choices"][0]["logprobs"])[: answer["usage"]["prompt_tokens"]]
+        tokens = [Token(None, first["token"].encode()), *map(ChunkReader(request).token, rest)]
+        return Echo(None, "".join(token.text for token in tokens), tokens)
+    if not isinstance(prompt, str):
+        require("tokenising", dialect)
+        return Echo(prompt, (await post(beside(remote.address, "detokenize"), tokens=prompt))[key], [])
+    if request.generate:
+        return Echo(None, prompt, [])
+    adds = dict.fromkeys(("add_special", "add_special_tokens"), request.add_special_tokens)
+    return Echo(
+        (await post(beside(remote.address, "tokenize"), **{key: prompt}, **adds))["tokens"], prompt, []
+    )

@@ -1,0 +1,163 @@
+"""One tool call's text, written and read in any format."""
+
+import ast
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from workbench.engines.text.tool_formats import ToolFormat
+from workbench.types.requests import Tool, ToolCall, new_call_id
+
+Schema = dict[str, Any]
+_REMARKS = {"description", "title", "default", "examples"}
+_KINDS = {
+    "string": str,
+    "integer": int,
+    "number": int | float,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+}
+
+
+def fill(template: str, **values: str) -> str:
+    """In one pass: a value may itself hold a placeholder's letters."""
+    return re.sub("|".join(values), lambda match: values[match[0]], template)
+
+
+def write_calls(form: ToolFormat, calls: Iterable[ToolCall]) -> str:
+    def arguments(text: str) -> str:
+        if not form.pair or not isinstance(given := _load(text), dict):
+            return text
+        return "".join(
+            fill(
+                form.pair,
+                KEY=key,
+                IS_TEXT=json.dumps(is_text := isinstance(value, str)),
+                VALUE=value if is_text else _dump(value),
+            )
+            for key, value in given.items()
+        )
+
+    written = (fill(form.call, NAME=call.name, ARGUMENTS=arguments(call.arguments)) for call in calls)
+    return form.before + ("\n" if form.between is None else form.between).join(written) + form.after
+
+
+def read_calls(form: ToolFormat, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+    """From what stands between the markers. Empty unless all of it is calls of these tools."""
+    body = body.strip()
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        if form.head is None or body.startswith(("[", "{")):
+            return [make_call(tools[item["name"]], _arguments_in(item)) for item in _objects(body)]
+        if match := re.fullmatch(form.head, body, re.DOTALL):
+            tool, rest = tools[match["name"]], (match["rest"] or "").strip()
+            return [make_call(tool, _read_pairs(form.pair, rest, tool) if form.pair else rest or None)]
+    return []
+
+
+def make_call(tool: Tool, arguments: object) -> ToolCall:
+    """Raises ValueError if they are no object, or are missing where some are needed."""
+    if arguments is None and not json.loads(tool.parameters).get("required"):
+        arguments = {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments, strict=False)
+    if not isinstance(arguments, dict):
+        raise ValueError("no arguments")
+    (text := _dump(arguments)).encode()  # refuses half a surrogate pair
+    return ToolCall(new_call_id(), tool.name, text)
+
+
+def is_within_value(form: ToolFormat, body: str) -> bool:
+    """Whether a marker after `body` may be part of an argument, such as a file's text."""
+    if form.pair:
+        closing = form.pair.partition("VALUE")[2].strip()
+        return body.count(form.pair.partition("KEY")[0]) > body.count(closing)
+    return re.sub(r"\\.", "", body).count('"') % 2 == 1
+
+
+def text_choices(schema: object) -> list[str] | None:
+    """For a value that a `pair` holds as bare text: its allowed texts, or none for any. Else None."""
+    if not isinstance(schema, dict):
+        return None
+    rules = {key: value for key, value in schema.items() if key not in _REMARKS}
+    if rules.keys() <= {"type", "enum"} and isinstance(choices := rules.get("enum"), list):
+        return choices if choices and all(isinstance(choice, str) for choice in choices) else None
+    optional = ({"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]})
+    return [] if rules in ({"type": "string"}, *optional) else None
+
+
+def _objects(body: str) -> list[Any]:
+    """A list, or objects one after another."""
+    found, position, decoder = [], 0, json.JSONDecoder(strict=False)  # models put real line breaks in strings
+    while position < len(body):
+        item, position = decoder.raw_decode(body, position)
+        found += item if isinstance(item, list) else [item]
+        position = len(body) - len(body[position:].lstrip(";, \n"))
+    return found
+
+
+def _arguments_in(item: dict[str, Any]) -> object:
+    if item.keys() - {"name", "arguments", "parameters", "id", "type"}:
+        raise ValueError("stray keys")  # they may be arguments in the wrong place
+    return item.get("arguments", item.get("parameters"))
+
+
+@cache
+def _pair_pattern(pair: str) -> re.Pattern[str]:
+    opening = re.escape(pair.partition("KEY")[0])
+    before, after = (re.escape(part.strip()).replace("\\\n", r"\s*") for part in pair.split("VALUE"))
+    edge = r"\n?" * ("\nVALUE" in pair)  # only that one line break is the format's
+    start = fill(before, KEY=r'(?P<key>[^<>"\n]+)', IS_TEXT="(?P<is_text>true|false)")
+    return re.compile(rf"{start}{edge}(?P<value>.*?){edge}{after}\s*(?={opening}|\Z)", re.DOTALL)
+
+
+def _read_pairs(pair: str, text: str, tool: Tool) -> dict[str, object] | None:
+    properties, arguments, position = json.loads(tool.parameters).get("properties") or {}, {}, 0
+    while position < len(text):
+        if not (match := _pair_pattern(pair).match(text, position)):
+            raise ValueError("no pair")
+        is_text = match.groupdict().get("is_text") == "true"
+        arguments[match["key"]] = (
+            match["value"] if is_text else _typed(match["value"], properties.get(match["key"]))
+        )
+        position = match.end()
+    return arguments or None
+
+
+def _typed(text: str, schema: object) -> object:
+    """Only the schema can tell the postcode 1234 from the number."""
+    kinds = _kinds(schema)
+    if text.strip() in ("null", "None") and "null" in kinds:
+        return None
+    if text_choices(schema) is not None:
+        return text
+    value = _load(text)
+    is_admitted = any(isinstance(value, _KINDS.get(kind, ())) for kind in kinds)
+    return value if is_admitted or "string" not in kinds else text
+
+
+def _kinds(schema: object) -> list[str]:
+    if not isinstance(schema, dict):
+        return []
+    own = schema.get("type") or []
+    branches = (
+        kind for key in ("anyOf", "oneOf") for branch in schema.get(key) or () for kind in _kinds(branch)
+    )
+    return [*([own] if isinstance(own, str) else own), *branches]
+
+
+def _load(text: str) -> object:
+    """JSON, or Python's spelling of it, or else the text itself."""
+    with suppress(ValueError):
+        return json.loads(_dump(json.loads(text, strict=False)))
+    if text.strip() in ("True", "False") or text.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return json.loads(_dump(ast.literal_eval(text.strip())))
+    return text
+
+
+def _dump(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -1,0 +1,66 @@
+"""OpenAI's chat and completion routes."""
+
+import asyncio
+import random
+from uuid import uuid4
+
+from fastapi import Request as HttpRequest
+from fastapi.responses import Response
+from msgspec.structs import replace
+
+from workbench.api import running
+from workbench.api.requests import chat_question, completion_question
+from workbench.server.answer import Answer
+from workbench.server.routing import event_response, json_response, new_router
+from workbench.server.schemas import MAX_CHOICES, Body, ChatBody, CompletionBody
+from workbench.server.shapes import ChatShape, CompletionShape, Shape
+from workbench.server.traffic import traffic_of
+from workbench.types.errors import InputError
+from workbench.types.requests import Request
+
+router = new_router()
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(body: ChatBody, http: HttpRequest) -> Response:
+    question = await asyncio.to_thread(chat_question, body.messages, body.options(), origin="http")
+    return await _generate(http, body, ChatShape(), [question.request])
+
+
+@router.post("/v1/completions")
+async def completions(body: CompletionBody, http: HttpRequest) -> Response:
+    prompts, options = body.prompts(), body.options()
+    if (body.n or 1) * len(prompts) > MAX_CHOICES:
+        raise InputError(f"One request may ask for at most {MAX_CHOICES} choices.", option="n")
+    if body.echo and body.suffix:
+        raise InputError("echo and suffix cannot be combined.", option="echo")
+    generates = not (body.echo and options.get("max_tokens") == 0)
+    options |= {} if generates else {"max_tokens": None}
+
+    def build() -> list[Request]:
+        requests = (completion_question(prompt, options, origin="http").request for prompt in prompts)
+        return [replace(request, echo=bool(body.echo), generate=generates) for request in requests]
+
+    return await _generate(http, body, CompletionShape(), await asyncio.to_thread(build))
+
+
+async def _generate(http: HttpRequest, body: Body, shape: Shape, prompts: list[Request]) -> Response:
+    deployment, sampling, n = running.find_exactly(body.model), prompts[0].sampling, body.n or 1
+    requests = [
+        replace(request, id=uuid4().hex[:16], sampling=replace(sampling, seed=seed))
+        for request in prompts
+        for seed in _seeds(sampling.seed, n)
+    ]
+    streams = await traffic_of(http).submit(http, deployment, requests)
+    answer = Answer(shape, deployment.name, requests, streams, choices_per_prompt=n)
+    if not body.stream:
+        return json_response(await answer.whole())
+    include_usage = bool(body.stream_options and body.stream_options.include_usage)
+    return event_response(answer.chunks(include_usage=include_usage))
+
+
+def _seeds(seed: int | None, n: int) -> list[int | None]:
+    """The first choice equals the answer to n=1. The others are unrelated to it and to the next seed's."""
+    if seed is None:
+        return [None] * n
+    return [seed, *(random.Random(f"{seed} {index}").getrandbits(63) for index in range(1, n))]

@@ -1,0 +1,57 @@
+"""Routes whose JSON is read within limits, and their streamed responses."""
+
+import json
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import Response, StreamingResponse
+from fastapi.routing import APIRoute
+
+from workbench.api.json_values import is_deeper
+
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 500_000  # parsing holds the interpreter, and with it every other stream
+
+
+class _LimitedRequest(Request):
+    async def json(self) -> Any:
+        body = await self.body()
+        if sum(map(body.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+            raise HTTPException(413, f"A body may have at most {MAX_JSON_VALUES} commas and brackets")
+        try:
+            if not is_deeper(value := json.loads(body), MAX_JSON_DEPTH):
+                return value
+        except RecursionError:
+            pass
+        raise HTTPException(400, f"JSON may be nested at most {MAX_JSON_DEPTH} deep")
+
+
+class _LimitedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_within_limits(request: Request) -> Response:
+            return await handle(_LimitedRequest(request.scope, request.receive))
+
+        return handle_within_limits
+
+
+def new_router() -> APIRouter:
+    return APIRouter(route_class=_LimitedRoute)
+
+
+def json_response(body: object) -> Response:
+    """ASCII, because it may quote input that is not valid Unicode."""
+    return Response(json.dumps(body, separators=(",", ":")), media_type="application/json")
+
+
+def event(data: dict[str, Any], *, is_named: bool = False) -> bytes:
+    # ASCII, because some clients also split lines at U+2028 and U+0085.
+    name = f"event: {data['type']}\n" if is_named else ""
+    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
+def event_response(events: AsyncIterator[bytes]) -> Response:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events, media_type="text/event-stream", headers=headers)

@@ -1,0 +1,69 @@
+"""/tokenize and /detokenize, as vLLM has them."""
+
+import asyncio
+from typing import Any
+
+from fastapi import Request as HttpRequest
+from fastapi.responses import Response
+from msgspec.structs import replace
+from pydantic import BaseModel
+
+from workbench.api import running
+from workbench.api.requests import chat_question, completion_question
+from workbench.api.scoring import echo_in, only_tokenising
+from workbench.server.routing import json_response, new_router
+from workbench.server.traffic import traffic_of
+from workbench.types.errors import InputError
+from workbench.types.events import Echo
+from workbench.types.requests import Request
+
+router = new_router()
+
+
+class TokenizeBody(BaseModel):
+    model: str
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+
+
+class DetokenizeBody(BaseModel):
+    model: str
+    tokens: list[int]
+
+
+async def fetch_echo(http: HttpRequest, model: str, request: Request) -> Echo:
+    [stream] = await traffic_of(http).submit(http, running.find_exactly(model), [only_tokenising(request)])
+    while not stream.ended:
+        await stream.read_async(len(stream.read(0)))
+    return echo_in(stream.read(0))
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
+    if (body.prompt is None) == (body.messages is None):
+        raise InputError("Give either prompt or messages.", option="prompt")
+    if not body.add_generation_prompt:
+        raise InputError("This server always adds the generation prompt.", option="add_generation_prompt")
+    if body.messages is None:
+        request = completion_question(body.prompt, {}, origin="http").request
+        request = replace(request, add_special_tokens=body.add_special_tokens)
+    else:
+        options = {"tools": body.tools, "chat_template_kwargs": body.chat_template_kwargs}
+        request = (await asyncio.to_thread(chat_question, body.messages, options, origin="http")).request
+    token_ids, info = (
+        (await fetch_echo(http, body.model, request)).token_ids or [],
+        running.find_exactly(body.model).info,
+    )
+    return json_response(
+        {"tokens": token_ids, "count": len(token_ids), "max_model_len": info and info.context}
+    )
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, http: HttpRequest) -> Response:
+    question = await asyncio.to_thread(completion_question, body.tokens, {}, origin="http")
+    return json_response({"prompt": (await fetch_echo(http, body.model, question.request)).text})

@@ -1,0 +1,36 @@
+"""A panel about one model, which the reader can pick."""
+
+from contextlib import suppress
+from typing import Any
+
+from workbench.api import running
+from workbench.api.deployment import Deployment
+from workbench.types.errors import UnknownModelError
+from workbench.widgets.panel import Panel, State
+
+
+class ModelPanel(Panel):
+    def __init__(self, deployment: Deployment) -> None:
+        self._picked = deployment
+        super().__init__()
+
+    @property
+    def _deployment(self) -> Deployment:
+        """A panel follows its model's name, and so carries on when that is launched again."""
+        with suppress(UnknownModelError):
+            self._picked = running.find_exactly(self._picked.name)
+        return self._picked
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        if command.get("do") == "pick":
+            self._picked = running.find_exactly(command["model"])
+        super()._obey(command)
+
+    def _state(self) -> State:
+        deployment = self._deployment
+        return self._build() | {
+            "model": deployment.name,
+            "status": deployment.state,
+            "models": sorted({deployment.name, *(other.name for other in running.deployments())}),
+            "problem": self._problem or deployment.problem or "",
+        }

@@ -1,0 +1,24 @@
+"""The endpoint's panel."""
+
+from collections.abc import Callable
+
+from workbench.render.page import Bundle
+from workbench.widgets import assets
+from workbench.widgets.panel import Panel, State
+
+
+class ServePanel(Panel):
+    """The key reaches the page in a message, which no notebook saves, and is never drawn."""
+
+    _esm = assets.script("serving.js")
+    _css = assets.styles("serving.css")
+
+    def __init__(self, describe: Callable[[], State], card: Callable[[str], Bundle]) -> None:
+        self._describe, self._card = describe, card
+        super().__init__()
+
+    def _build(self) -> State:
+        return self._describe()
+
+    def _static(self) -> Bundle:
+        return self._card(self._static_class)

@@ -1,0 +1,73 @@
+import { button, count, h, setText } from "./dom.js";
+import { definePanel } from "./frame.js";
+
+/**
+ * @param {string} label
+ * @param {() => string} read
+ */
+function copyButton(label, read) {
+  const element = button(label, async () => {
+    if (navigator.clipboard) await navigator.clipboard.writeText(read());
+    else {
+      // A page on plain HTTP has only the old way.
+      const box = element.parentElement?.appendChild(h("textarea", {}, read()));
+      box?.select();
+      document.execCommand("copy");
+      box?.remove();
+    }
+    setText(element, "Copied");
+    setTimeout(() => setText(element, label), 1500);
+  });
+  return element;
+}
+
+export default definePanel("Endpoint", (link) => {
+  const url = h("code", { class: "wb-url" });
+  const copyKey = copyButton("Copy key", () => link.state?.key);
+  /** @type {Record<string, HTMLElement>} */
+  const facts = {};
+  const row = h("div", { class: "wb-facts" });
+  for (const label of ["Models", "Requests", "Key"]) {
+    facts[label] = h("div", { "data-fact": label });
+    row.append(h("div", {}, h("div", { class: "wb-label" }, label), facts[label]));
+  }
+  const note = h("div", { class: "wb-note" });
+  const snippet = h("div", { class: "wb-snippet" });
+  let shown = "openai";
+  const tabs = ["openai", "curl"].map((name) =>
+    button(
+      name,
+      () => {
+        shown = name;
+        if (link.state) draw(link.state);
+      },
+      "wb-quiet",
+    ),
+  );
+  const copySnippet = copyButton("Copy", () => snippet.textContent ?? "");
+  copySnippet.classList.add("wb-quiet", "wb-end");
+  const example = h("div", {}, h("div", { class: "wb-tabs" }, ...tabs, copySnippet), snippet);
+
+  /** @param {import("./link.js").State} state */
+  function draw(state) {
+    const { open, answered, refused } = state.requests;
+    setText(url, state.url);
+    setText(facts.Models, state.served);
+    setText(
+      facts.Requests,
+      `${count(open)} open, ${count(answered)} answered, ${count(refused)} refused or failed`,
+    );
+    setText(facts.Key, state.keyPlace);
+    setText(note, state.notes.join(" "));
+    setText(snippet, state.snippets[shown]);
+    note.hidden = !state.notes.length;
+    copyKey.hidden = !state.key;
+    example.hidden = state.status !== "serving";
+    for (const tab of tabs) tab.setAttribute("aria-pressed", String(tab.textContent === shown));
+  }
+  return {
+    tools: [copyButton("Copy URL", () => link.state?.url), copyKey],
+    body: [url, row, note, example],
+    draw,
+  };
+});
