@@ -42,6 +42,7 @@ def private_settings(tmp_path_factory):
         ):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setenv("LANGSMITH_TRACING", "false")
         for name in [name for name in os.environ if name.startswith("WORKBENCH_")]:
             patch.delenv(name)
         yield
