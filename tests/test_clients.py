@@ -1,6 +1,7 @@
 """Tools, reasoning and schemas through the real openai, anthropic and langchain-openai clients."""
 
 import json
+from functools import partial
 
 import anthropic
 import openai
@@ -11,7 +12,7 @@ from tests.support import faults, tiny
 from tests.support.faults import call
 from tests.test_structured import Part
 from tests.test_tools import weather
-from workbench.server import response_store
+from workbench.server import response_store, routing
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -66,6 +67,14 @@ def test_chat_gives_the_same_calls_and_reasoning_whole_and_streamed(client):
     )
 
 
+def test_a_stream_is_kept_alive_while_a_call_is_written(http, client, monkeypatch):
+    monkeypatch.setattr(routing, "KEEP_ALIVE_S", 0.05)
+    options = {"model": "tiny", "messages": HI, "tools": [FUNCTION], "stream": True}
+    with faults.script(call("weather", city="Oslo"), delay=0.005):
+        assert "\n: waiting\n" in http.post("/v1/chat/completions", json=options).text
+        assert list(client.chat.completions.create(**options))[-1].choices[0].finish_reason == "tool_calls"
+
+
 def test_the_template_itself_opens_a_thought(client, launch, folder):
     tiny.with_tokens(folder, [], tiny.TEMPLATE + "<think>\n")
     options = {"model": launch(folder).name, "messages": HI}
@@ -115,7 +124,9 @@ def test_responses_call_functions_and_go_on_by_id_or_by_items(client):
     options["max_output_tokens"] = 1
     by_id = sent(lambda: client.responses.create(previous_response_id=streamed.id, input=results, **options))
     items = [*HI, *(item.model_dump(exclude_none=True) for item in streamed.output), *results]
-    assert by_id == sent(lambda: client.responses.create(input=items, **options))
+    references = [*HI, *({"type": "item_reference", "id": item.id} for item in streamed.output), *results]
+    for given in (items, references):
+        assert sent(partial(client.responses.create, input=given, **options)) == by_id
     assert (by_id.count("Snow"), "Checking." in by_id, "Once." in by_id) == (2, True, False)
 
 
@@ -141,7 +152,7 @@ def test_the_store_is_bounded_and_optional(client, monkeypatch):
                 {"role": "user", "content": [{"type": "input_file", "file_url": "file:///no/such/file"}]}
             ]
         },
-        {"input": [{"type": "item_reference", "id": "x"}]},
+        {"extra_body": {"bad_words": ["x"]}},
     ],
 )
 def test_responses_refuse_what_they_would_have_to_ignore(client, fields):

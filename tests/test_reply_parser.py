@@ -13,13 +13,18 @@ from workbench.engines.text.tool_formats import FORMATS, recognise
 from workbench.types.requests import Tool, ToolCall
 
 PROPERTIES = {
-    "text": {"type": "string"},
+    "text": {"$ref": "#/$defs/text"},
     "count": {"type": "integer"},
     "tags": {"type": "array"},
     "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
 }
+TEXT = {"text": {"type": "string", "minLength": 1}}
 TOOLS = [
-    Tool("save", "", json.dumps({"type": "object", "properties": PROPERTIES, "required": ["text"]})),
+    Tool(
+        "save",
+        "",
+        json.dumps({"type": "object", "properties": PROPERTIES, "required": ["text"], "$defs": TEXT}),
+    ),
     Tool("now", "", '{"type": "object", "properties": {}}'),
 ]
 SAVE, NOW = ("save", {"text": "a"}), ("now", {})
@@ -48,9 +53,10 @@ def check(name, text, expected, **options):
     [
         {"text": "1234", "count": 7, "tags": ["a", 1.5], "note": None},
         {"text": '  def f():\n    return "雪\\n" < {1}\n'},
+        {"text": '"use strict"'},
         {"text": "ends with </tool_call> or [TOOL_CALLS], NAME and VALUE"},
     ],
-    ids=["types", "code", "markers"],
+    ids=["types", "code", "quotes", "markers"],
 )
 def test_every_format_reads_what_it_writes(name, arguments):
     calls = [("save", arguments), *[NOW] * (FORMATS[name].between is not None)]
@@ -125,6 +131,7 @@ def test_a_call_that_the_limit_cut_off_is_content(name, text):
             ("", "Saving.", [SAVE]),
         ),
         ("hermes", "\n<think>\nOne.\n\nTwo.\n</think>\n\nYes\n", ("One.\n\nTwo.", "Yes\n", [])),
+        ("mistral", '[TOOL_CALLS]save[ARGS]{"text": "a"}\n\nWait.', ("", "\n\nWait.", [SAVE])),
         ("hermes", "<think>Never closed", ("Never closed", "", [])),
         ("hermes", "The tag <think> opens one.", ("", "The tag <think> opens one.", [])),
         (

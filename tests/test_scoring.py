@@ -65,6 +65,16 @@ def test_echo_scores_lists_of_texts_and_ids_whole_and_streamed(client, launch, t
     assert sum(len(piece.logprobs.tokens) for piece in pieces) == 11
 
 
+def test_echo_has_an_entry_for_the_end_token_too(client, launch, tiny_folder):
+    launch(tiny_folder, context=16)
+    options = {"model": "tiny", "echo": True, "logprobs": 1}
+    [ended] = client.completions.create(
+        prompt="abc", max_tokens=1, logit_bias={tiny.END: 100}, **options
+    ).choices
+    [full] = client.completions.create(prompt="x" * 16, max_tokens=0, **options).choices
+    assert (ended.text, len(ended.logprobs.tokens), len(full.logprobs.tokens)) == ("abc", 4, 16)
+
+
 def test_tokenize_and_detokenize(http, smol):
     def post(route, **fields):
         return http.post(route, json={"model": smol.name, **fields}).json()

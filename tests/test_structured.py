@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 import pytest
@@ -43,7 +43,7 @@ def test_each_request_of_a_batch_has_its_own_shape(engine, launch, tiny_folder, 
     replies = [stream.reply for stream in streams]
     assert all(isinstance(reply.parsed, Order) for reply in replies[0::3])
     assert {reply.parsed for reply in replies[1::3]} <= {"yes", "no", "not 雪"}
-    assert all(re.fullmatch(r"\d{3}/[a-c]+\n", reply.text) for reply in replies[2::3])
+    assert all(re.fullmatch(r"[0-9]{3}/[a-c]+\n", reply.text) for reply in replies[2::3])
     assert ({reply.finish_reason for reply in replies}, model.steps().num_requests.max() > 1) == (
         {"stop"},
         True,
@@ -139,8 +139,52 @@ def test_a_strict_tool_binds_only_a_call_that_the_model_begins(name, launch, tin
         assert model.ask("Hi", tools=tools).text == "No need."
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama3", '<|python_tag|>{"name": "other"'),
+        ("qwen3-coder", "<function=pick>"),
+        ("hermes", "<think></think><tool_call>x"),
+    ],
+)
+def test_no_other_way_in_escapes_a_strict_tool_and_a_thought_is_free(name, text, launch, folder):
+    tiny.with_tokens(folder, [], tiny.TEMPLATE + "{# </think> #}")
+    model, tools = launch(folder, tool_format=name), [{"name": "pick", "strict": True}]
+    with faults.script(text), pytest.raises(workbench.WorkbenchError, match="tools cannot be"):
+        model.ask("Hi", tools=tools)
+    with faults.script("\n<think>Use <tool_call> tags?</think>\n\nNo."):
+        assert model.ask("Hi", tools=tools).text == "No."
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("glm", "\n<think>So</think>\n<tool_call>cancel\n</tool_call>"),
+        ("mistral", "[TOOL_CALLS]cancel[CALL_ID]abcdefgh1[ARGS]{}"),
+        (
+            "deepseek-v3.1",
+            "\n\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>cancel<｜tool▁sep｜>{}<｜tool▁call▁end｜>",
+        ),
+        ("gpt-oss", " to=functions.cancel<|channel|>commentary json<|message|>{}"),
+    ],
+)
+def test_a_grammar_allows_what_the_familys_template_writes(name, text, launch, folder):
+    tiny.with_tokens(folder, [], tiny.TEMPLATE + "{# </think> #}")
+    model = launch(folder, tool_format=name)
+    with faults.script(text):
+        assert model.ask("Hi", tools=[cancel, order], tool_choice=cancel).tool_calls[0].name == "cancel"
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword(launch, tiny_folder):
+    model, tags = launch(tiny_folder), {"type": "array", "uniqueItems": True, "maxItems": 0}
+    tool = {"name": "f", "parameters": {"properties": {"tags": tags}, "required": ["tags"]}}
+    assert model.ask("Hi", tools=[tool], tool_choice="f").tool_calls[0].arguments == {"tags": []}
+    with pytest.raises(workbench.WorkbenchError, match="uniqueItems"):
+        model.ask("Hi", tools=[tool | {"strict": True}], tool_choice="f")
+
+
 def test_a_free_text_in_a_pair_ends_at_its_tag(launch, tiny_folder):
-    def save(text: str, lines: int): ...
+    def save(text: Annotated[str, pydantic.Field(min_length=1)], lines: int): ...
 
     model = launch(tiny_folder, tool_format="qwen3-coder")
     pairs = '<parameter=text>\na <b> "c"\n</parameter>\n<parameter=lines>\n2\n</parameter>\n'

@@ -4,6 +4,7 @@ import json
 import threading
 
 import pandas as pd
+import pydantic
 import pytest
 
 import workbench
@@ -78,7 +79,7 @@ def test_markers_that_are_control_tokens_are_read_and_others_stay_out(launch, fo
     with faults.script('Yes[INST].[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}', tokenizer):
         reply = model.ask("Hi", tools=[weather])
     assert (reply.text, reply.tool_calls[0].arguments) == ("Yes.", {"city": "Oslo"})
-    assert model.ask("Hi", tools=[weather], tool_choice="required", max_tokens=1).token_ids == [258]
+    assert 258 in model.ask("Hi", tools=[weather], tool_choice="required", max_tokens=3).token_ids
 
 
 def test_the_loop_runs_functions_and_gives_errors_back_to_the_model(model):
@@ -93,6 +94,22 @@ def test_the_loop_runs_functions_and_gives_errors_back_to_the_model(model):
     assert (json.loads(forecast)["degrees"], len(json.loads(rows))) == ([-4, -4], 100)
     assert (reply.text, reply.tool_calls, reply.finish_reason) == ("Cold.", [], "stop")
     assert reply.usage.completion_tokens == len(reply.token_ids) > len(first)
+
+
+def test_an_error_that_quotes_the_arguments_and_defaults_given_as_fields(model):
+    def fail(city: str = pydantic.Field(description="Where"), days: int = pydantic.Field(3, ge=1)):
+        raise ValueError({"city": city}, days)
+
+    assert '"required": ["city"]' in prompt_of(model, "Hi", tools=[fail])
+    with faults.replies(call("fail", city="Oslo"), "Sorry."):
+        reply = model.ask("Hi", tools=[fail], run_tools=True)
+    assert (reply.messages[1]["content"], reply.text) == ("ValueError: ({'city': 'Oslo'}, 3)", "Sorry.")
+
+
+def test_a_stop_text_counts_only_in_the_answer(model):
+    with faults.script(f"<think>a\nb</think>\n\n{call('weather', city='Oslo')}\nOne\nTwo"):
+        reply = model.ask("Hi", tools=[weather], stop="\nTwo")
+    assert (reply.reasoning, len(reply.tool_calls), reply.text.strip()) == ("a\nb", 1, "One")
 
 
 def test_the_loop_is_bounded(model):

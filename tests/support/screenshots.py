@@ -32,6 +32,24 @@ LAUNCH_CELLS = [
     f"%llm launch {SMOL} --keep --idle 10m --into model\n%llm list\n%llm cache",
     "%llm dashboard",
 ]
+TOOL_CELLS = [
+    "%load_ext workbench",
+    "%llm launch ./scripted --in-kernel",
+    "%llm ask --tools weather --run-tools Do I need a coat in Oslo or in Atlantis?",
+    "%llm chat --tools weather --run-tools",
+    "%llm serve --port 0",
+]
+# No model that is small enough here both reasons and calls tools, so these replies are scripted.
+SCRIPT = """
+from pathlib import Path
+from tests.support import faults, tiny
+from tests.test_tools import weather
+tiny.save("llama", Path("scripted"))
+thought = "<think>Two cities are named, so I need the forecast for each before I answer.</think>"
+calls = faults.call("weather", city="Oslo", days=2) + faults.call("weather", city="Atlantis")
+answer = "In **Oslo**, yes: it stays at -4 degrees. There is no forecast for Atlantis."
+patch = faults.replies(*[thought + calls, answer] * 2)
+None"""
 BREAK = """
 from pathlib import Path
 from tests.support import checkpoints, tiny
@@ -58,6 +76,7 @@ def main(out):
         with open_lab(Path(folder), scale=1.5) as new_notebook:
             take(new_notebook("quickstart", CELLS), out)
             take_launching(new_notebook("launching", LAUNCH_CELLS), out)
+            take_tools(new_notebook("tools", TOOL_CELLS), out)
             if VLLM_PYTHON:
                 take_vllm(new_notebook("vllm", VLLM_CELLS), out)
 
@@ -111,6 +130,25 @@ def take_launching(notebook, out):
     notebook.page.set_viewport_size({"width": 640, "height": 1000})
     notebook.cell(1).screenshot(path=out / "plan-narrow.png")
     notebook.python("model.stop()")
+
+
+def take_tools(notebook, out):
+    notebook.python(SCRIPT)
+    for index in range(len(TOOL_CELLS)):
+        notebook.run(index)
+        if index == 1:
+            notebook.python("patch.start()\nNone")
+    chat = notebook.page.locator(".wb-chat")
+    chat.get_by_label("Message", exact=True).fill("Do I need a coat in Oslo or in Atlantis?")
+    chat.get_by_role("button", name="Send").click()
+    expect(chat.get_by_role("button", name="Regenerate")).to_be_visible()
+    for theme in ("Light", "Dark"):
+        notebook.set_theme(theme)
+        for index, name in enumerate(("tools-cell", "tools-chat", "endpoint"), 2):
+            notebook.cell(index).screenshot(path=out / f"{name}-{theme.lower()}.png")
+        for fold in chat.locator("summary").all()[:2]:
+            fold.click()
+        notebook.page.get_by_role("button", name="curl").click()
 
 
 def take_vllm(notebook, out):

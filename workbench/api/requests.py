@@ -129,6 +129,9 @@ def _tool_choice(choice: Any, tools: tuple[Tool, ...]) -> dict[str, Any]:
         raise InputError("tool_choice needs tools.", option="tool_choice")
     if choice == "required":
         return {"tool_choice": choice}
+    if isinstance(choice, Mapping) and choice.get("type", "function") != "function":
+        cause = f"A tool_choice of type {reprlib.repr(choice['type'])} is not supported."
+        raise InputError(cause, "Send only the tools that may be called.", option="tool_choice")
     name, names = getattr(choice, "__name__", choice), [tool.name for tool in tools]
     with suppress(TypeError, KeyError, AttributeError):
         name = choice.get("function", choice)["name"]

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 from workbench.api.json_values import object_text
 from workbench.api.prompts import to_text
@@ -40,11 +40,15 @@ class Function:
             for index, parameter in enumerate(self._parameters):
                 remark = re.search(rf"^\s*(?::param )?{parameter.name}(?: \(.*\))?: +(.+)", doc, re.MULTILINE)
                 about: dict[str, Any] = {"description": remark[1]} if remark else {}
-                default = ... if parameter.default is parameter.empty else parameter.default
+                hint = hints.get(parameter.name, Any)
+                if isinstance(parameter.default, pydantic.fields.FieldInfo):
+                    hint = Annotated[hint, parameter.default]
+                elif parameter.default is not parameter.empty:
+                    about["default"] = parameter.default
                 # Under aliases, since pydantic keeps names such as `json` and `schema` for itself.
                 fields[f"p{index}"] = (
-                    hints.get(parameter.name, Any),
-                    pydantic.Field(default, alias=parameter.name, **about),
+                    hint,
+                    pydantic.Field(alias=parameter.name, **about),
                 )
             self._model = pydantic.create_model(
                 self.name, __config__=pydantic.ConfigDict(extra="forbid"), **fields

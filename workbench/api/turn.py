@@ -52,6 +52,8 @@ class Turn:
         """Answer the calls of the round that has ended, and start the next."""
         [said], request = rounds_of(self._round.read(0)), self._request
         assert isinstance(request, ChatRequest)
+        if self.events.ended:  # the round's end had not been passed on yet
+            return
         messages = [Message("assistant", said.text, tool_calls=tuple(said.calls), reasoning=said.reasoning)]
         for call in said.calls:
             function = self.question.functions.get(call.name)  # a server may name any

@@ -36,7 +36,8 @@ class _Choice:
             self.said.reasoning += event.reasoning
             self.said.text += event.text
             self.said.calls += event.calls
-            self.tokens += [token for token in event.tokens if not token.is_control]
+            # Whoever scores a prompt counts on one entry for each generated token, the end token too.
+            self.tokens += [token for token in event.tokens if self.request.echo or not token.is_control]
         elif isinstance(event, Echo):
             prompt = getattr(self.request, "prompt", None)
             self.said.text, self.tokens = (

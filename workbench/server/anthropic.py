@@ -17,7 +17,7 @@ from workbench.server.routing import event, event_response, json_response, new_r
 from workbench.server.shapes import Json
 from workbench.server.tokens import fetch_echo
 from workbench.server.traffic import traffic_of
-from workbench.types.errors import WorkbenchError
+from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import Finished, Usage
 from workbench.types.requests import Request
 
@@ -32,6 +32,9 @@ _DELTAS = {
 @router.post("/v1/messages")
 async def create(body: MessagesBody, http: HttpRequest) -> Response:
     deployment = running.find_exactly(body.model)
+    if body.messages[-1].role == "assistant":
+        remedy = "End with the user's."
+        raise InputError("This server cannot continue the assistant's message.", remedy, option="messages")
     [stream] = await traffic_of(http).submit(http, deployment, [await _request(body)])
     start: Json = {
         "id": f"msg_{uuid4().hex}",

@@ -6,7 +6,6 @@ from pydantic import BaseModel, Field
 
 from workbench.server.schemas import Common, shape_of
 from workbench.server.shapes import Json
-from workbench.types.errors import InputError
 
 
 class Turn(BaseModel):
@@ -48,12 +47,6 @@ class MessagesBody(Common):
         return self.common_options({"mcp_servers": [[]], "container": []}) | own | shape
 
     def chat(self) -> list[Json]:
-        if self.messages[-1].role == "assistant":
-            raise InputError(
-                "This server cannot continue the assistant's message.",
-                "End with the user's.",
-                option="messages",
-            )
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, *(message for turn in self.messages for message in _messages(turn))]
 

@@ -39,7 +39,12 @@ async def completions(body: CompletionBody, http: HttpRequest) -> Response:
 
     def build() -> list[Request]:
         requests = (completion_question(prompt, options, origin="http").request for prompt in prompts)
-        return [replace(request, echo=bool(body.echo), generate=generates) for request in requests]
+        settings = {
+            "echo": bool(body.echo),
+            "generate": generates,
+            "add_special_tokens": body.add_special_tokens is not False,
+        }
+        return [replace(request, **settings) for request in requests]
 
     return await _generate(http, body, CompletionShape(), await asyncio.to_thread(build))
 

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from workbench.server.shapes import Json
+from workbench.types.errors import InputError
 
 MAX_RESPONSES = 256
 MAX_STORED_CHARS = 64 * 2**20
@@ -35,6 +36,16 @@ class ResponseStore:
         if stored := self._stored.get(response_id):
             self._stored.move_to_end(response_id)
         return stored
+
+    def resolve(self, item: Json) -> Json:
+        """A reference to an earlier output becomes that output."""
+        if item.get("type") != "item_reference":
+            return item
+        for stored in self._stored.values():
+            for earlier in stored.response["output"]:
+                if earlier["id"] == item.get("id"):
+                    return dict(earlier)
+        raise InputError("An item_reference names no stored item.", "Send the item itself.", option="input")
 
     def remove(self, response_id: str) -> None:
         self._stored.pop(response_id, None)

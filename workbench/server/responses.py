@@ -33,7 +33,7 @@ async def create(body: ResponsesBody, http: Request) -> Response:
                 "There is no such previous response.", f"{_GONE}.", option="previous_response_id"
             )
         history = previous.messages
-    messages = [*history, *await asyncio.to_thread(to_chat, body.items())]
+    messages = [*history, *await asyncio.to_thread(to_chat, list(map(store.resolve, body.items())))]
     question = await asyncio.to_thread(
         chat_question, messages, body.options(), origin="http", system=body.instructions
     )

@@ -1,5 +1,6 @@
 """Routes whose JSON is read within limits, and their streamed responses."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import Response, StreamingResponse
 from fastapi.routing import APIRoute
+from starlette.types import Send
 
 from workbench.api.json_values import is_deeper
 
+KEEP_ALIVE_S = 10
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 500_000  # parsing holds the interpreter, and with it every other stream
 
@@ -37,6 +40,22 @@ class _LimitedRoute(APIRoute):
         return handle_within_limits
 
 
+class _EventResponse(StreamingResponse):
+    """A queue, a long prompt or a long call gives nothing to send, and clients and proxies would give up."""
+
+    async def stream_response(self, send: Send) -> None:
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_S)
+                await send({"type": "http.response.body", "body": b": waiting\n\n", "more_body": True})
+
+        beat = asyncio.create_task(keep_alive())
+        try:
+            await super().stream_response(send)
+        finally:
+            beat.cancel()
+
+
 def new_router() -> APIRouter:
     return APIRouter(route_class=_LimitedRoute)
 
@@ -54,4 +73,4 @@ def event(data: dict[str, Any], *, is_named: bool = False) -> bytes:
 
 def event_response(events: AsyncIterator[bytes]) -> Response:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+    return _EventResponse(events, media_type="text/event-stream", headers=headers)

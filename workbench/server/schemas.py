@@ -34,6 +34,15 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "grammar": [],
     "json_schema": [],
     "regex": [],
+    "allowed_token_ids": [],
+    "bad_words": [[]],
+    "documents": [[]],
+    "truncate_prompt_tokens": [],
+    "include_stop_str_in_output": [False],
+    "skip_special_tokens": [True],
+    "repeat_penalty": [1],
+    "typical_p": [1],
+    "mirostat": [0],
     **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
 }
 
@@ -43,6 +52,8 @@ def shape_of(wanted: object, field: str) -> dict[str, Any]:
     match wanted:
         case None | {"type": "text"}:
             return {}
+        case {"type": "json_object", "schema": dict(schema)}:  # llama.cpp's spelling
+            return {"schema": schema}
         case {"type": "json_object"}:
             return {"schema": {"type": "object"}}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
@@ -137,6 +148,7 @@ class CompletionBody(Body):
     prompt: Any
     echo: bool | None = None
     suffix: str | None = None
+    add_special_tokens: bool | None = None
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"suffix": self.suffix or None}  # some clients always send an empty one

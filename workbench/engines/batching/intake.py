@@ -102,7 +102,7 @@ class Intake:
             return
         if not token_ids:
             raise InputError("The prompt is empty.", "Give the model some text to continue.", option="prompt")
-        if len(token_ids) >= self._context:
+        if len(token_ids) + request.generate > self._context:
             raise too_long(len(token_ids), self._context)
         guide = self._style.guide(request, prepared.grammar) if prepared.grammar else None
         first_scored = request.score_from if isinstance(request, CompletionRequest) else 1

@@ -33,14 +33,15 @@ class Job:
         self._origin, self._generates = request.origin, request.generate
         self._tokenizer, self._parser, self._guide = tokenizer, prepared.parser, guide
         self._end_ids = prepared.end_ids
-        self._decoder = ReplyDecoder(sequence.sampling.stop_strings, drop_leading_space=prepared.drops_space)
+        self._decoder = ReplyDecoder([], drop_leading_space=prepared.drops_space)
+        self._stops = ReplyDecoder(sequence.sampling.stop_strings)  # not within a thought or a call
         self._submitted = submitted
         self._admitted: float | None = None
         self._first_token: float | None = None
         self._finished: float | None = None
         self._finish_reason: str | None = None
         self._events: list[Event] = []
-        self._num_reasoning_tokens = 0
+        self._num_reasoning_tokens, self._has_called = 0, False
         self._echo: Echo | None = None
         if request.echo:
             token_ids, is_scored = list(sequence.token_ids), sequence.sampling.num_alternatives is not None
@@ -75,9 +76,9 @@ class Job:
 
     def end(self, ending: FinishReason | Failure) -> None:
         self.phase, self._finished = "done", time.time()
-        held, stop_string = self._decoder.flush(), self._decoder.stopped_by
-        is_cut = ending != "stop" or stop_string is not None
-        parts = self._parser.finish(held, is_cut=is_cut) if self._parser else Parts(text=held)
+        held = self._decoder.flush()
+        parts = self._parser.finish(held, is_cut=ending != "stop") if self._parser else Parts(text=held)
+        parts = Parts() if self._stops.stopped_by else self._until_stop(parts, is_last=True)
         if parts != Parts():
             self._add_delta(parts, [])
         if isinstance(ending, Failure):
@@ -87,9 +88,9 @@ class Job:
             sequence = self.sequence
             counts = (sequence.num_prompt_tokens, sequence.num_output_tokens, sequence.num_cached_tokens)
             usage = Usage(*counts, self._num_reasoning_tokens)
-            reason = "tool_calls" if ending == "stop" and self._parser and self._parser.num_calls else ending
+            reason = "tool_calls" if ending == "stop" and self._has_called else ending
             self._finish_reason = reason
-            self._events.append(Finished(reason, usage, stop_string))
+            self._events.append(Finished(reason, usage, self._stops.stopped_by))
 
     def _take_token(self, sampled: Sampled, count: int) -> FinishReason | None:
         token, parser, sampling = self._token(sampled), self._parser, self.sequence.sampling
@@ -97,9 +98,9 @@ class Job:
         is_text = not token.is_control or (not is_end and parser is not None and parser.keeps(token.text))
         text = self._decoder.push(token.utf8) if is_text else ""
         self.phase, self._first_token = "decode", self._first_token or time.time()
-        self._add_delta(parser.push(text) if parser else Parts(text=text), [token])
+        self._add_delta(self._until_stop(parser.push(text) if parser else Parts(text=text)), [token])
         self._num_reasoning_tokens += bool(parser and parser.is_thinking)
-        if self._decoder.stopped_by or (parser and parser.has_all_calls):
+        if self._stops.stopped_by or (parser and parser.has_all_calls):
             return "stop"
         if is_end and (self._guide or not sampling.ignore_eos):
             return "stop"
@@ -109,6 +110,13 @@ class Job:
             if self._guide.is_finished:
                 return "stop"
         return "length" if count == sampling.max_tokens else None
+
+    def _until_stop(self, parts: Parts, *, is_last: bool = False) -> Parts:
+        text = self._stops.push(parts.text.encode())
+        text += self._stops.flush() if is_last or parts.calls else ""
+        calls = [] if self._stops.stopped_by else parts.calls
+        self._has_called |= bool(calls)
+        return Parts(parts.reasoning, text, calls)
 
     def _add_delta(self, parts: Parts, tokens: list[Token]) -> None:
         elapsed_s = time.time() - self._submitted

@@ -1,6 +1,5 @@
 """One tool call's text, written and read in any format."""
 
-import ast
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -8,19 +7,9 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from workbench.engines.text.arguments import dump, load, typed
 from workbench.engines.text.tool_formats import ToolFormat
 from workbench.types.requests import Tool, ToolCall, new_call_id
-
-Schema = dict[str, Any]
-_REMARKS = {"description", "title", "default", "examples"}
-_KINDS = {
-    "string": str,
-    "integer": int,
-    "number": int | float,
-    "boolean": bool,
-    "array": list,
-    "object": dict,
-}
 
 
 def fill(template: str, **values: str) -> str:
@@ -30,14 +19,14 @@ def fill(template: str, **values: str) -> str:
 
 def write_calls(form: ToolFormat, calls: Iterable[ToolCall]) -> str:
     def arguments(text: str) -> str:
-        if not form.pair or not isinstance(given := _load(text), dict):
+        if not form.pair or not isinstance(given := load(text), dict):
             return text
         return "".join(
             fill(
                 form.pair,
                 KEY=key,
                 IS_TEXT=json.dumps(is_text := isinstance(value, str)),
-                VALUE=value if is_text else _dump(value),
+                VALUE=value if is_text else dump(value),
             )
             for key, value in given.items()
         )
@@ -66,7 +55,7 @@ def make_call(tool: Tool, arguments: object) -> ToolCall:
         arguments = json.loads(arguments, strict=False)
     if not isinstance(arguments, dict):
         raise ValueError("no arguments")
-    (text := _dump(arguments)).encode()  # refuses half a surrogate pair
+    (text := dump(arguments)).encode()  # refuses half a surrogate pair
     return ToolCall(new_call_id(), tool.name, text)
 
 
@@ -76,17 +65,6 @@ def is_within_value(form: ToolFormat, body: str) -> bool:
         closing = form.pair.partition("VALUE")[2].strip()
         return body.count(form.pair.partition("KEY")[0]) > body.count(closing)
     return re.sub(r"\\.", "", body).count('"') % 2 == 1
-
-
-def text_choices(schema: object) -> list[str] | None:
-    """For a value that a `pair` holds as bare text: its allowed texts, or none for any. Else None."""
-    if not isinstance(schema, dict):
-        return None
-    rules = {key: value for key, value in schema.items() if key not in _REMARKS}
-    if rules.keys() <= {"type", "enum"} and isinstance(choices := rules.get("enum"), list):
-        return choices if choices and all(isinstance(choice, str) for choice in choices) else None
-    optional = ({"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]})
-    return [] if rules in ({"type": "string"}, *optional) else None
 
 
 def _objects(body: str) -> list[Any]:
@@ -115,49 +93,21 @@ def _pair_pattern(pair: str) -> re.Pattern[str]:
 
 
 def _read_pairs(pair: str, text: str, tool: Tool) -> dict[str, object] | None:
-    properties, arguments, position = json.loads(tool.parameters).get("properties") or {}, {}, 0
+    root, arguments, position = json.loads(tool.parameters), {}, 0
     while position < len(text):
         if not (match := _pair_pattern(pair).match(text, position)):
             raise ValueError("no pair")
-        is_text = match.groupdict().get("is_text") == "true"
-        arguments[match["key"]] = (
-            match["value"] if is_text else _typed(match["value"], properties.get(match["key"]))
-        )
+        key, value, is_text = match["key"], match["value"], match.groupdict().get("is_text") == "true"
+        arguments[key] = value if is_text else typed(value, root.get("properties", {}).get(key), root)
         position = match.end()
     return arguments or None
 
 
-def _typed(text: str, schema: object) -> object:
-    """Only the schema can tell the postcode 1234 from the number."""
-    kinds = _kinds(schema)
-    if text.strip() in ("null", "None") and "null" in kinds:
-        return None
-    if text_choices(schema) is not None:
-        return text
-    value = _load(text)
-    is_admitted = any(isinstance(value, _KINDS.get(kind, ())) for kind in kinds)
-    return value if is_admitted or "string" not in kinds else text
-
-
-def _kinds(schema: object) -> list[str]:
-    if not isinstance(schema, dict):
-        return []
-    own = schema.get("type") or []
-    branches = (
-        kind for key in ("anyOf", "oneOf") for branch in schema.get(key) or () for kind in _kinds(branch)
-    )
-    return [*([own] if isinstance(own, str) else own), *branches]
-
-
-def _load(text: str) -> object:
-    """JSON, or Python's spelling of it, or else the text itself."""
-    with suppress(ValueError):
-        return json.loads(_dump(json.loads(text, strict=False)))
-    if text.strip() in ("True", "False") or text.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
-            return json.loads(_dump(ast.literal_eval(text.strip())))
-    return text
-
-
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+def end_of_json(body: str) -> int | None:
+    """Where a call's JSON is complete, for a model that talks on without closing the call."""
+    with suppress(ValueError, RecursionError):
+        if start := re.search(r"\[?\s*\{", body):
+            return json.JSONDecoder(strict=False).raw_decode(
+                body, len(body) - len(body[start.start() :].lstrip())
+            )[1]
+    return None

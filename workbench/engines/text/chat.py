@@ -45,9 +45,11 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
             variables["tools"] = list(map(tool_as_dict, tools))
         else:
             messages = _with_instruction(messages, request.callable_tools, form)
+    calls = (call.arguments for message in messages for call in message.tool_calls)
+    given = "\n".join([*(m.content + m.reasoning for m in messages), *calls, *(t.description for t in tools)])
     for conversation in _spellings(messages, form, is_own or not tools):
         try:
-            if _survives(messages, rendered := tokenizer.render_chat(conversation, variables)):
+            if _survives(messages, rendered := tokenizer.render_chat(conversation, variables), given):
                 ending = rendered[-64:].rstrip()
                 return ChatPrompt(
                     tokenizer.encode_chat(conversation, variables),
@@ -110,23 +112,32 @@ def _spellings(messages: list[Message], form: ToolFormat, is_own: bool) -> Itera
         yield [_as_dict(message, way, form) for message in arranged]
 
 
-def _survives(messages: list[Message], rendered: str) -> bool:
+def _survives(messages: list[Message], rendered: str, given: str) -> bool:
+    """`given` is all the text that the template was given."""
     for message in messages:
         # Templates act on switches such as /no_think and remove them, so single words may be missing.
         words = [word for word in message.content.split() if word.isalnum() and word.isascii()]
         is_lost = message.role in ("system", "tool") and not _in_order(words, rendered)
-        if is_lost or not all(_call_survives(call, rendered) for call in message.tool_calls):
+        if is_lost or not all(_call_survives(call, rendered, given) for call in message.tool_calls):
             return False
     return True
 
 
-def _call_survives(call: ToolCall, rendered: str) -> bool:
+def _call_survives(call: ToolCall, rendered: str, given: str) -> bool:
     """Neither dropped, nor printed as a Python dict, nor quoted a second time."""
     arguments = _arguments(call)
-    garbled = {str(arguments), json.dumps(call.arguments, ensure_ascii=False)} - {call.arguments, "{}"}
-    values = arguments.values() if isinstance(arguments, dict) else ()
-    words = [value for value in values if isinstance(value, str) and value.isalnum() and value.isascii()]
-    return all(text in rendered for text in (call.name, *words)) and not any(t in rendered for t in garbled)
+    if not (arguments and isinstance(arguments, dict)):
+        return call.name in rendered
+    words = [
+        value
+        for value in arguments.values()
+        if isinstance(value, str) and value.isalnum() and value.isascii()
+    ]
+    garbled = {str(arguments), json.dumps(call.arguments, ensure_ascii=False)} - {call.arguments}
+    return all(text in rendered for text in (call.name, *words)) and all(
+        rendered.count(text) <= given.count(text)
+        for text in garbled  # an error message may quote them so
+    )
 
 
 def _in_order(words: list[str], text: str) -> bool:

@@ -5,13 +5,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.engines.text.calls import Schema, fill, text_choices
+from workbench.engines.text.arguments import Schema, branches, text_rules
+from workbench.engines.text.calls import fill
 from workbench.engines.text.tool_formats import ToolFormat
 from workbench.types.errors import InputError
 from workbench.types.requests import Constraint, Tool
 
 # With free white space, a small model writes line breaks until its limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_PAD = r"[ \n]"  # some templates put white space before a thought or a call
 _ANY = "/(?s:.*)/"
 _ADDS_KEYS = {"anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
 
@@ -20,6 +22,7 @@ class Grammar:
     def __init__(self, form: ToolFormat) -> None:
         self._form = form
         self._rules: list[str] = []
+        self._has_free_text = False
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -36,28 +39,57 @@ class Grammar:
 
     def calls(self, tools: Sequence[Tool], *, is_parallel: bool) -> str:
         form = self._form
-        call = self._rule(" | ".join(self._call(form.call, tool) for tool in tools))
-        more = f"({_literal(form.between)} {call})*" if is_parallel and form.between is not None else ""
-        return f"{_literal(form.before)} {call} {more} {_literal(form.after)}"
+        optional = (
+            f"{_literal(form.opens[0])}?"
+            if form.is_bare
+            else ""
+            if form.has_channels
+            else f"/{_PAD}{{1,2}}/?"
+        )
+        first = self._any_call(tools)
+        return f"{optional} {_literal(form.before)} {first} {self._later_calls(first, is_parallel)}"
 
-    def text_or_calls(self, tools: Sequence[Tool], *, is_parallel: bool) -> str:
-        """Free until the format's first marker, and bound from there on."""
+    def text_or_calls(self, tools: Sequence[Tool], thought_opener: str | None, *, is_parallel: bool) -> str:
+        """Free until the format's first marker, and bound from there on. The free text can hold no other
+        marker that would be read as a call, and cannot pass for a thought."""
         form = self._form
         if form.has_channels:
             return f'({self.calls(tools, is_parallel=False)} | "<|channel|>final<|message|>" {_ANY})'
+        marker = next(
+            (m for m in (*form.wrappers, *form.opens) if (form.before or form.call).startswith(m)), ""
+        )
+        banned = [f"{_ANY} {_literal(other)}" for other in form.opens if other != marker]
+        banned += [r"/\s*\{/"] * form.is_bare + (
+            [f"/{_PAD}{{0,2}}/ {_literal(thought_opener)}"] if thought_opener else []
+        )
+        self._has_free_text = True
+        self._rules.append(" & ".join([f"FREE: {_ANY}", *(f"~({start} {_ANY})" for start in banned)]))
         if form.is_bare:
-            return rf"({self.calls(tools, is_parallel=False)} | /(?s:\s*[^{{\s].*)/)"
-        marker = next(m for m in (*form.wrappers, *form.opens) if (form.before or form.call).startswith(m))
-        call = self._rule(" | ".join(self._call(form.call, tool) for tool in tools))
-        if form.before:
-            first = f"{_literal(form.before.removeprefix(marker))} {call}"
-        else:
-            first = self._rule(" | ".join(self._call(form.call.removeprefix(marker), tool) for tool in tools))
-        more = f"({_literal(form.between)} {call})*" if is_parallel and form.between is not None else ""
-        return f"({_ANY} | {self._up_to(marker)} {first} {more} {_literal(form.after)})"
+            return f"(FREE | {_literal(form.opens[0])}? {self._any_call(tools)})"
+        call = self._any_call(tools)
+        first = (
+            f"{_literal(form.before.removeprefix(marker))} {call}"
+            if form.before
+            else self._any_call(tools, marker)
+        )
+        head = self._rule(f"FREE {_literal(marker)}", "[lazy]")
+        return f"(FREE | {head} {first} {self._later_calls(call, is_parallel)})"
 
     def thought(self, opener: str, closer: str) -> str:
-        return f"{_literal(opener)} {self._up_to(closer)} /\\n{{1,2}}/?"
+        start = f"/{_PAD}{{1,2}}/? {_literal(opener)}" if opener else ""
+        if opener and self._has_free_text:  # one lexeme, or that text would swallow the white space
+            self._rules.append(f"THINK: /{_PAD}{{0,2}}/ {_literal(opener)}")
+            start = "THINK"
+        return f"{start} {self._up_to(closer)} /\\n{{1,2}}/?"
+
+    def _any_call(self, tools: Sequence[Tool], without: str = "") -> str:
+        templates = [template.removeprefix(without) for template in (self._form.call, *self._form.variants)]
+        return self._rule(" | ".join(self._call(templates, tool) for tool in tools))
+
+    def _later_calls(self, call: str, is_parallel: bool) -> str:
+        form = self._form
+        more = f"({_literal(form.between)} {call})*" if is_parallel and form.between is not None else ""
+        return f"{more} {_literal(form.after)}"
 
     def _rule(self, body: str, attribute: str = "") -> str:
         self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attribute}: {body}")
@@ -66,46 +98,63 @@ class Grammar:
     def _up_to(self, marker: str) -> str:
         return self._rule(f"{_ANY} {_literal(marker)}", "[lazy]")
 
-    def _json(self, schema: Schema) -> str:
+    def _json(self, schema: Schema, *, is_strict: bool = True) -> str:
+        """Unless it is strict, keywords that no grammar can hold are passed over."""
         narrowed = schema if '"allOf"' in json.dumps(schema) else _without_other_keys(schema)
-        return self._rule(f"%json {json.dumps(narrowed | {'x-guidance': _SPACING})}")
+        settings = _SPACING | dict.fromkeys(("lenient", "coerce_one_of"), not is_strict)
+        return self._rule(f"%json {json.dumps(narrowed | {'x-guidance': settings})}")
 
-    def _call(self, template: str, tool: Tool) -> str:
-        before, _, after = template.rpartition("ARGUMENTS")
+    def _call(self, templates: list[str], tool: Tool) -> str:
         schema = {"type": "object", **json.loads(tool.parameters)}
-        arguments = self._pairs(tool.name, schema) if self._form.pair else self._json(schema)
-        return f"{_literal(fill(before, NAME=tool.name))} {arguments} {_literal(after)}"
-
-    def _pairs(self, name: str, schema: Schema) -> str:
-        properties, required = schema.get("properties") or {}, schema.get("required") or []
-        is_plain = isinstance(properties, dict) and isinstance(required, list)
-        if (
-            not is_plain
-            or schema.keys() & {*_ADDS_KEYS - {"additionalProperties"}, "allOf"}
-            or any(key not in properties for key in map(str, required))
-        ):
-            raise InputError(
-                f"The parameters of {name} cannot be enforced in this model's format.",
-                "List them all under `properties`.",
-                option="tools",
+        arguments = (
+            self._pairs(tool, schema) if self._form.pair else self._json(schema, is_strict=tool.strict)
+        )
+        heads = (
+            " /[a-zA-Z0-9]{9}/ ".join(
+                _literal(fill(part, NAME=tool.name))
+                for part in template.partition("ARGUMENTS")[0].split("IDENT")
             )
-        shared: Schema = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+            for template in templates
+        )
+        return f"({' | '.join(heads)}) {arguments} {_literal(templates[0].partition('ARGUMENTS')[2])}"
+
+    def _pairs(self, tool: Tool, schema: Schema) -> str:
+        properties, required = schema.get("properties") or {}, schema.get("required") or []
+        is_plain = isinstance(required, list) and set(map(str, required)) <= properties.keys()
+        if not is_plain or schema.keys() & {*_ADDS_KEYS - {"additionalProperties"}, "allOf"}:
+            raise _beyond_pairs(tool, "List them all under `properties`.")
         return " ".join(
-            f"({self._pair(key, value, shared)}){'' if key in required else '?'}"
-            for key, value in properties.items()
+            f"({self._pair(tool, key, schema)}){'' if key in required else '?'}" for key in properties
         )
 
-    def _pair(self, key: str, schema: Any, shared: Schema) -> str:
+    def _pair(self, tool: Tool, key: str, root: Schema) -> str:
         before, _, after = str(self._form.pair).partition("VALUE")
-        choices = text_choices(schema)
-        opening = _literal(fill(before, KEY=key, IS_TEXT=json.dumps(choices is not None)))
-        if choices == []:
-            return f"{opening} {self._up_to(after.strip())} {_literal(after[len(after.rstrip()) :])}"
-        if choices:
+        schema = root["properties"][key]
+        rules = text_rules(schema, root)
+        opening = _literal(fill(before, KEY=key, IS_TEXT=json.dumps(rules is not None)))
+        if rules is None:
+            shared: Schema = {name: root[name] for name in ("$defs", "definitions") if name in root}
+            value = self._json((schema if isinstance(schema, dict) else {}) | shared, is_strict=tool.strict)
+            return f"{opening} {value} {_literal(after)}"
+        if rules.get("enum"):
+            may_be_null = any(branch.get("type") == "null" for branch in branches(schema, root))
+            choices = [*rules["enum"], *["null"] * (may_be_null and "IS_TEXT" not in before)]
             return f"{opening} ({' | '.join(map(_literal, choices))}) {_literal(after)}"
-        return (
-            f"{opening} {self._json((schema if isinstance(schema, dict) else {}) | shared)} {_literal(after)}"
+        if tool.strict and rules.keys() & {"pattern", "format"}:
+            raise _beyond_pairs(tool, f"Leave out `strict`, or the pattern or format of {key}.")
+        low, high = (
+            bound if type(bound := rules.get(name)) is int else "" for name in ("minLength", "maxLength")
         )
+        text, closer = (
+            (f"/(?s:.{{{low or 0},{high}}})/", after.rstrip()) if low or high else (_ANY, after.strip())
+        )
+        value = self._rule(f"{text} {_literal(closer)}", "[lazy]")
+        return f"{opening} {value} {_literal(after[len(after.rstrip()) :])}"
+
+
+def _beyond_pairs(tool: Tool, remedy: str) -> InputError:
+    cause = f"The parameters of {tool.name} cannot be enforced in this model's format."
+    return InputError(cause, remedy, option="tools")
 
 
 def _literal(text: str) -> str:
@@ -113,8 +162,9 @@ def _literal(text: str) -> str:
 
 
 def _regex(pattern: str) -> str:
-    """Between slashes, on one line."""
+    """Between slashes, on one line. Offered every script's digits, a model at a loss takes odd ones."""
     plain = {
+        r"\d": "[0-9]",
         "/": r"\/",
         "\n": r"\n",
         "\r": r"\r",

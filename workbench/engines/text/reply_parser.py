@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from workbench.engines.text.calls import is_within_value, make_call, read_calls
+from workbench.engines.text.calls import end_of_json, is_within_value, make_call, read_calls
 from workbench.engines.text.decoder import start_of_partial
 from workbench.engines.text.tool_formats import THINK_TAGS, ToolFormat
 from workbench.types.requests import Tool, ToolCall
@@ -159,6 +159,14 @@ class ReplyParser:
         self._state = self._content
         if calls := self._read(body, is_closed=bool(marker)):
             self._add(calls)
+        elif (
+            not closer
+            and self._opener
+            and (cut := end_of_json(body))
+            and (calls := self._read(body[:cut], is_closed=False))
+        ):
+            self._add(calls)
+            self._buffer = body[cut:] + self._buffer
         else:
             self._out.text += self._trimmed(self._opener + body + closer)
         return True
@@ -186,9 +194,9 @@ class ReplyParser:
         if not (marker or self._is_final):
             return False
         self._buffer, body = rest, body.removesuffix("<|call|>")
+        name = re.split(r"[\s<]", self._opener.partition("to=")[2])[0].removeprefix("functions.")
         with suppress(ValueError, KeyError, RecursionError):
-            name = re.split(r"[\s<]", self._opener.partition("to=")[2])[0].removeprefix("functions.")
             self._add([make_call(self._tools[name], body.strip() or ("" if self._is_cut else None))])
             return self._switch(self._header)
-        self._out.text += body
+        self._out.text += f"{name}: {body}"
         return self._switch(self._header)

@@ -81,7 +81,8 @@ class Style:
     def _grammar(
         self, request: ChatRequest, prompt: ChatPrompt, *, is_parallel: bool, drops_space: bool
     ) -> str | None:
-        grammar, tools, lead = Grammar(self._form), request.callable_tools, '" "?' * drops_space
+        grammar, tools, lead = Grammar(self._form), request.callable_tools, '" "?' if drops_space else '""'
+        tags = None if prompt.has_thought or prompt.thinking_until else self._tags
         if request.tool_choice == "required":
             body = grammar.calls(tools, is_parallel=is_parallel)
         elif request.constraint and tools:
@@ -89,15 +90,13 @@ class Style:
         elif request.constraint:
             body = grammar.answer(request.constraint)
         elif any(tool.strict for tool in tools):
-            body = grammar.text_or_calls(tools, is_parallel=is_parallel)
-            if not (self._form.has_channels or prompt.thinking_until):
-                return grammar.text(body)  # free text covers a thought too
+            lead, body = '""', grammar.text_or_calls(tools, tags and tags[0], is_parallel=is_parallel)
         else:
             return None
         if prompt.thinking_until:
             lead = grammar.thought("", prompt.thinking_until)
         elif self._form.has_channels:
             lead = f"({grammar.thought(*_ANALYSIS)})?"
-        elif self._tags and not prompt.has_thought:
-            lead += f" ({grammar.thought(*self._tags)})?"
+        elif tags:
+            lead = f"({grammar.thought(*tags)} | {lead})"
         return grammar.text(f"{lead} {body}")

@@ -12,6 +12,7 @@ class ToolFormat:
 
     sign: str  # a pattern in the chat template
     call: str
+    variants: tuple[str, ...] = ()  # of `call`, which a grammar allows too; IDENT is an id
     pair: str | None = None  # with KEY and VALUE, and perhaps IS_TEXT
     before: str = ""
     between: str | None = "\n"  # None: one call at a time
@@ -53,6 +54,7 @@ _MISTRAL = ToolFormat(
     sign=r"\[ARGS\]",
     call="[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
     between="",
+    variants=("[TOOL_CALLS]NAME[CALL_ID]IDENT[ARGS]ARGUMENTS",),
     opens=("[TOOL_CALLS]",),
     head=r"(?P<name>[^\s\[{]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?(?P<rest>.*)",
     inner=("[CALL_ID]",),
@@ -99,6 +101,10 @@ FORMATS: dict[ToolFormatName, ToolFormat] = {
         sign=r"<\|channel\|>analysis",
         call="<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
         between=None,
+        variants=(
+            " to=functions.NAME<|channel|>commentary json<|message|>ARGUMENTS",
+            " to=functions.NAME<|channel|>commentary <|constrain|>json<|message|>ARGUMENTS",
+        ),
         opens=(),
         inner=("<|start|>", "<|end|>", "<|call|>"),
         has_channels=True,
@@ -143,6 +149,7 @@ FORMATS: dict[ToolFormatName, ToolFormat] = {
     "mistral-nemo": replace(
         _MISTRAL,
         sign=r"\[TOOL_CALLS\]",
+        variants=(),
         before="[TOOL_CALLS][",
         call='{"name": "NAME", "arguments": ARGUMENTS}',
         between=", ",
