@@ -23,6 +23,7 @@ _SECTION = re.compile(r"^(?:(?:Args|Arguments|Returns|Raises):$|:param |Paramete
 class Function:
     def __init__(self, function: Callable[..., Any]) -> None:
         import pydantic
+        from pydantic.fields import FieldInfo
 
         self._function, self.name = function, str(getattr(function, "__name__", ""))
         if not _NAME.fullmatch(self.name):
@@ -41,7 +42,7 @@ class Function:
                 remark = re.search(rf"^\s*(?::param )?{parameter.name}(?: \(.*\))?: +(.+)", doc, re.MULTILINE)
                 about: dict[str, Any] = {"description": remark[1]} if remark else {}
                 hint = hints.get(parameter.name, Any)
-                if isinstance(parameter.default, pydantic.fields.FieldInfo):
+                if isinstance(parameter.default, FieldInfo):
                     hint = Annotated[hint, parameter.default]
                 elif parameter.default is not parameter.empty:
                     about["default"] = parameter.default

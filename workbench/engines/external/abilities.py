@@ -55,7 +55,9 @@ def constraint_fields(constraint: Constraint, dialect: Dialect, *, is_chat: bool
 def _tool_fields(request: ChatRequest, dialect: Dialect) -> Json:
     fields: Json = {"tools": list(map(tool_as_dict, request.callable_tools))}
     for tool, described in zip(request.callable_tools, fields["tools"], strict=True):
-        described["function"] |= {"strict": True} if tool.strict else {}
+        # Without it, vLLM enforces only the name of a required call.
+        if tool.strict or (request.tool_choice == "required" and dialect.title == "vLLM"):
+            described["function"]["strict"] = True
     if (
         request.tool_choice == "required"
     ):  # a named tool is the only one offered: not every server takes a name

@@ -53,10 +53,7 @@ export default definePanel("Endpoint", (link) => {
     const { open, answered, refused } = state.requests;
     setText(url, state.url);
     setText(facts.Models, state.served);
-    setText(
-      facts.Requests,
-      `${count(open)} open, ${count(answered)} answered, ${count(refused)} refused or failed`,
-    );
+    setText(facts.Requests, `${count(open)} open, ${count(answered)} answered, ${count(refused)} failed`);
     setText(facts.Key, state.keyPlace);
     setText(note, state.notes.join(" "));
     setText(snippet, state.snippets[shown]);
