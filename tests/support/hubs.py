@@ -3,11 +3,12 @@
 import hashlib
 import json
 import re
-import threading
 from collections import Counter
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from tests.support.servers import on_loopback
 
 _ID = r"(?P<id>[^/]+/[^/]+)"
 _ROUTES = {
@@ -83,14 +84,6 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-@contextmanager
 def serving():
     """Fill its `repos` (id, revision, file name, bytes) and `gated`; read the bytes `sent` of each file."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.repos, server.gated, server.sent = {}, set(), Counter()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    return on_loopback(_Handler, repos={}, gated=set(), sent=Counter())

@@ -104,20 +104,19 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def scripted(port=0, **card):
-    """Set its `events`, `status`, `models`, `pages` and a `refused` field; read the `bodies` that it got."""
-    with ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
-        server.models, server.pages, server.bodies, server.status = (
-            [{"id": "org/scripted", **card}],
-            {},
-            [],
-            200,
-        )
-        server.refused = None
-        server.events = [chunk("Hi", "stop"), "[DONE]"]
-        server.url = f"http://127.0.0.1:{server.server_port}"
+def on_loopback(handler, port=0, **state):
+    with ThreadingHTTPServer(("127.0.0.1", port), handler) as server:
+        vars(server).update(state, url=f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def scripted(port=0, **card):
+    """Set its `events`, `status`, `models`, `pages` and a `refused` field; read the `bodies` that it got."""
+    models, events = [{"id": "org/scripted", **card}], [chunk("Hi", "stop"), "[DONE]"]
+    return on_loopback(
+        _Handler, port, models=models, events=events, pages={}, bodies=[], status=200, refused=None
+    )

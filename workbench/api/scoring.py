@@ -89,9 +89,7 @@ def _run(deployment: Deployment, requests: list[Request]) -> list[Echo]:
     try:
         for index in range(len(requests)):
             streams += map(deployment.submit, requests[len(streams) : index + _WINDOW])
-            while not streams[index].ended:
-                streams[index].read(len(streams[index].read(0, timeout=0)))
-            echoes.append(echo_in(streams[index].read(0)))
+            echoes.append(echo_in(streams[index].wait()))
     finally:
         for stream in streams:
             stream.cancel()

@@ -41,7 +41,7 @@ class Turn:
     def run(self) -> None:
         try:
             while not self.events.ended:
-                self._round.read(len(self._round.read(0, timeout=0)))
+                self._round.wait()
                 if self.is_due:
                     self.advance()
         except BaseException:

@@ -52,6 +52,12 @@ class EventStream:
             self._changed.wait_for(lambda: len(self._events) > start or self.ended, timeout)
             return self._events[start:]
 
+    def wait(self) -> list[Event]:
+        """All events, once it has ended."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.ended)
+            return list(self._events)
+
     async def read_async(self, start: int) -> list[Event]:
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 

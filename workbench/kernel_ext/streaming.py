@@ -29,8 +29,7 @@ def stream_into_cell(turn: Turn, *, is_loading: bool) -> Reply:
         return stream.reply
     except KeyboardInterrupt:
         events.cancel()
-        while not events.ended:
-            time.sleep(0.01)
+        events.wait()
         raise Interrupted(
             Reply(events.read(0), turn.question.parse) if _is_finished(turn) else None
         ) from None
