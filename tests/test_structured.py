@@ -125,7 +125,9 @@ def test_a_required_call_is_valid_in_every_format(name, launch, tiny_folder):
             True,
             True,
         )
-    assert model.ask("Hi", tools=[cancel], tool_choice="required", **ends).tool_calls[0].arguments == {}
+    assert (
+        model.ask("Hi", tools=[cancel], tool_choice="required", seed=0, **ends).tool_calls[0].arguments == {}
+    )
 
 
 @pytest.mark.parametrize("name", ["hermes", "smollm", "qwen3-coder", "deepseek-v3.1", "llama3", "gpt-oss"])

@@ -23,6 +23,7 @@ class Grammar:
         self._form = form
         self._rules: list[str] = []
         self._has_free_text = False
+        self._pad = "" if form.has_channels else f"/{_PAD}{{1,2}}/?"
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -39,13 +40,7 @@ class Grammar:
 
     def calls(self, tools: Sequence[Tool], *, is_parallel: bool) -> str:
         form = self._form
-        optional = (
-            f"{_literal(form.opens[0])}?"
-            if form.is_bare
-            else ""
-            if form.has_channels
-            else f"/{_PAD}{{1,2}}/?"
-        )
+        optional = f"{_literal(form.opens[0])}?" if form.is_bare else self._pad
         first = self._any_call(tools)
         return f"{optional} {_literal(form.before)} {first} {self._later_calls(first, is_parallel)}"
 
@@ -76,7 +71,7 @@ class Grammar:
         return f"(FREE | {head} {first} {self._later_calls(call, is_parallel)})"
 
     def thought(self, opener: str, closer: str) -> str:
-        start = f"/{_PAD}{{1,2}}/? {_literal(opener)}" if opener else ""
+        start = f"{self._pad} {_literal(opener)}" if opener else ""
         if opener and self._has_free_text:  # one lexeme, or that text would swallow the white space
             self._rules.append(f"THINK: /{_PAD}{{0,2}}/ {_literal(opener)}")
             start = "THINK"

@@ -1,8 +1,5 @@
 """From a Plan to a runner: load, tune, and choose the cache that the model can use."""
 
-import ctypes
-import gc
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -28,7 +25,7 @@ from workbench.engines.runners.transformers.forward import (
 from workbench.engines.runners.transformers.lean_layer import make_lean
 from workbench.engines.runners.transformers.long_rope import LongRope
 from workbench.engines.runners.transformers.packed_linear import PackedLinear, pack_linears
-from workbench.engines.runners.transformers.runner import TransformersRunner
+from workbench.engines.runners.transformers.runner import TransformersRunner, return_freed_memory
 from workbench.engines.runners.transformers.weights import load_model
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import LaunchError, innermost
@@ -66,7 +63,7 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     long_rope = LongRope(model)
     with torch.inference_mode():
         forward, cache, kv_bytes = _choose_cache(model, plan, reference, long_rope, notes)
-    _return_freed_memory()
+    return_freed_memory()
     info = describe(
         plan,
         tokenizer,
@@ -133,10 +130,3 @@ def _native_forward(model: Any, reference: Reference, long_rope: LongRope) -> Na
 def _weights_bytes(model: torch.nn.Module) -> int:
     packed = sum(module.num_bytes for module in model.modules() if isinstance(module, PackedLinear))
     return packed + sum(parameter.nbytes for parameter in model.parameters())
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what packing freed, which is as much as the weights themselves."""
-    gc.collect()
-    with suppress(AttributeError):  # other C libraries
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,6 +1,8 @@
 """The transformers runner: forward, then sample."""
 
+import ctypes
 import gc
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +41,13 @@ class TransformersRunner:
 
     def close(self) -> None:
         del self.forward, self.cache
-        gc.collect()
+        return_freed_memory()
         if self.info.device != "cpu":
             torch.accelerator.empty_cache()
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed, which after packing or closing is as much as the weights themselves."""
+    gc.collect()
+    with suppress(AttributeError):  # other C libraries
+        ctypes.CDLL(None).malloc_trim(0)
