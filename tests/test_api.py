@@ -22,8 +22,8 @@ STORY = "Write a story about a fox."
 
 
 def test_the_public_names():
-    names = "Endpoint LaunchPlan Model Reply ServerEngine Stream WorkbenchError"
-    names += " attach cache chat dashboard doctor get install launch models plan serve"
+    names = "Benchmark Endpoint LaunchPlan Model Reply ServerEngine Stream WorkbenchError"
+    names += " attach bench cache chat dashboard doctor get install launch models plan serve"
     assert workbench.__all__ == names.split()
     assert [getattr(workbench, name).__name__ for name in workbench.__all__] == names.split()
 

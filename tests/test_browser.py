@@ -301,9 +301,21 @@ def test_the_serve_card_counts_and_copies_a_key_that_is_never_saved(notebook, ti
     assert key not in book.save() + book.page.content()
 
 
+def test_the_dashboard_shows_accepted_guesses_and_a_sweep_draws_its_curve(notebook, tiny_cell):
+    book = notebook(
+        f"{tiny_cell} --speculate", "%llm dashboard", "%llm bench --concurrency 1,2 --max-tokens 4"
+    )
+    book.run(1)
+    book.run(2)
+    book.python("model.ask('Hi', logit_bias={70: 100}, max_tokens=600).text")
+    expect(book.page.locator("[data-tile=accepted]")).to_have_text(re.compile(r"(9\d|100)%"))
+    expect(book.run(3).locator(".js-plotly-plot")).to_contain_text("2 at once")
+
+
 def test_the_panels_show_a_restart(notebook, tiny_folder):
     book = notebook(f"model = %llm launch '{tiny_folder}'", "%llm dashboard")
     book.run(1)
+    book.run(2)
     panel = book.page.locator(".wb-dashboard")
     expect(panel.locator(".wb-badge")).to_have_text("ready")
     book.python("import os\nos.kill(model.pid, 9)")

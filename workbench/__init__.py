@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from workbench.api.attach import attach
+    from workbench.api.bench import Benchmark, bench
     from workbench.api.cache import cache
     from workbench.api.doctor import doctor
     from workbench.api.install import install
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Benchmark",
     "Endpoint",
     "LaunchPlan",
     "Model",
@@ -32,6 +34,7 @@ __all__ = [
     "Stream",
     "WorkbenchError",
     "attach",
+    "bench",
     "cache",
     "chat",
     "dashboard",
@@ -46,6 +49,7 @@ __all__ = [
 
 # Loaded on first use, so that %load_ext is instant and a worker imports no face.
 _HOMES = {
+    "Benchmark": "api.bench",
     "Endpoint": "server.endpoint",
     "LaunchPlan": "api.plan",
     "Model": "api.model",
@@ -54,6 +58,7 @@ _HOMES = {
     "Stream": "api.stream",
     "WorkbenchError": "types.errors",
     "attach": "api.attach",
+    "bench": "api.bench",
     "cache": "api.cache",
     "chat": "widgets.chat",
     "dashboard": "widgets.dashboard",

@@ -39,6 +39,7 @@ class LaunchArguments(TypedDict, total=False):
     max_batch: int | None
     max_step_tokens: int | None
     prefix_cache: bool
+    speculate: bool
     gpu_layers: int | None
     tensor_parallel: int | None
     python: str | os.PathLike[str] | None
@@ -57,9 +58,9 @@ def launch(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -
     """Run a model from a Hub id, a folder or a GGUF file, and return it once it has passed a self-test.
 
     Options: name, engine, in_kernel, device, dtype, quantize, context, memory, kv_tokens, max_batch,
-    max_step_tokens, prefix_cache, gpu_layers, tensor_parallel, python, engine_arg, revision, hub, adapter,
-    trust_remote_code, tool_format, force, keep, idle. A running model of the same name is reused if its
-    options and files are unchanged, and replaced otherwise.
+    max_step_tokens, prefix_cache, speculate, gpu_layers, tensor_parallel, python, engine_arg, revision, hub,
+    adapter, trust_remote_code, tool_format, force, keep, idle. A running model of the same name is reused if
+    its options and files are unchanged, and replaced otherwise.
     """
     with explaining_files():
         intent = Intent(source, options)

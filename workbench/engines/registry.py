@@ -28,6 +28,7 @@ _BATCHING = {
     "max_batch",
     "max_step_tokens",
     "prefix_cache",
+    "speculate",
     "tool_format",
 }
 

@@ -15,6 +15,7 @@ from workbench.render.page import printable
 from workbench.types.errors import InputError, suggest
 from workbench.types.options import (
     AttachOptions,
+    BenchOptions,
     CacheOptions,
     LaunchOptions,
     Sampling,
@@ -193,6 +194,12 @@ COMMANDS = {
         lambda **options: show(workbench.dashboard(**options)),
         "model",
         [MODEL, INTO],
+    ),
+    "bench": Command(
+        "Measure throughput and latency as clients are added",
+        lambda **options: show(workbench.bench(**options)),
+        "model",
+        [MODEL, *flags_of(BenchOptions), INTO],
     ),
     "serve": Command(
         "Serve every model on an OpenAI endpoint",

@@ -139,12 +139,14 @@ def _read_flag(
 
 
 def _value(text: str) -> object:
-    """A number, true, false or a JSON mapping of token ids. Other text is left to the option's check."""
+    """Numbers, true, false or a JSON mapping of token ids. Other text is left to the option's check."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     for convert in (int, float):
         with suppress(ValueError):
             return convert(text)
+    with suppress(ValueError):
+        return [int(part) for part in text.split(",")]
     with suppress(ValueError, AttributeError):
         return {int(key): value for key, value in json.loads(text).items()}
     return text

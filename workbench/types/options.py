@@ -154,6 +154,9 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
     max_batch: Annotated[Count | None, about("Most requests that run at once", _COUNT)] = None
     max_step_tokens: Annotated[Count | None, about("Most tokens in one forward pass", _COUNT)] = None
     prefix_cache: Annotated[bool, about("Reuse the KV cache of shared prefixes", "True or False")] = True
+    speculate: Annotated[
+        bool, about("Guess tokens from earlier text; the answer is the same", "True or False")
+    ] = False
     gpu_layers: Annotated[
         Annotated[int, Meta(ge=0, le=2**30)] | None,
         about("Layers that llama.cpp puts on the GPU; by default all that fit", "a whole number"),
@@ -210,6 +213,20 @@ class AttachOptions(Struct, frozen=True, kw_only=True):
         Word | None, about("What to call it here; by default that name's last part", "a text")
     ] = None
     force: Annotated[bool, about("Attach even if it repeats one token", "True or False")] = False
+
+
+_Level = Annotated[int, Meta(ge=1, le=512)]
+
+
+class BenchOptions(Struct, frozen=True, kw_only=True):
+    """The load of a sweep."""
+
+    concurrency: Annotated[
+        _Level | Annotated[tuple[_Level, ...], Meta(min_length=1)],
+        about("Numbers of clients, with commas between", "a number or a list of numbers from 1 to 512"),
+    ] = (1, 2, 4, 8, 16)
+    prompt_words: Annotated[Annotated[int, Meta(ge=1, le=10**6)], about("Length of each prompt", _COUNT)] = 64
+    max_tokens: Annotated[Count, about("Length of each reply", _COUNT)] = 64
 
 
 class CacheOptions(Struct, frozen=True, kw_only=True):

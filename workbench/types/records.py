@@ -65,6 +65,8 @@ class StepRecord(Struct, frozen=True, kw_only=True):
     num_preempted: int
     num_waiting: int
     used_blocks: int
+    drafted_tokens: int = 0  # guesses, which are no part of decode_tokens
+    accepted_tokens: int = 0
 
 
 class RequestRecord(Struct, frozen=True, kw_only=True):

@@ -48,7 +48,7 @@ class Constraint(Struct, frozen=True):
 class _Request(Struct, frozen=True, kw_only=True):
     id: str = field(default_factory=lambda: uuid4().hex[:16])
     sampling: Sampling = Sampling()
-    origin: str = "python"  # python, cell, chat, http or trial
+    origin: str = "python"  # python, cell, chat, http, bench or trial
     priority: int = 0  # a higher one is admitted sooner, and may preempt a lower one
     reuse_prefix: bool = True
     constraint: Constraint | None = None

@@ -25,6 +25,7 @@ def dashboard_state(report: Report, info: EngineInfo | None, now: float) -> dict
     listed = [*running, *waiting, *finished[::-1][: max(0, _MIN_ROWS - len(running) - len(waiting))]]
     answered = [r for r in (*finished[-_RECENT_REQUESTS:], *running) if r.first_token is not None]
     steps = report.steps[-NUM_STEPS:]
+    drafted = sum(step.drafted_tokens for step in steps)
     state: dict[str, Any] = {
         "engine": " · ".join(filter(None, (info.engine, info.device, info.quantization or info.dtype)))
         if info
@@ -35,6 +36,7 @@ def dashboard_state(report: Report, info: EngineInfo | None, now: float) -> dict
             "waiting": len(waiting),
             "firstToken": _median_wait(answered),
             "cached": _cached_share(answered),
+            "accepted": sum(s.accepted_tokens for s in steps) / drafted if drafted else None,
         },
         "speeds": _speeds(report.steps, now),
         "steps": {"prefill": [s.prefill_tokens for s in steps], "decode": [s.decode_tokens for s in steps]},

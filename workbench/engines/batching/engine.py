@@ -88,7 +88,11 @@ class BatchingEngine:
         return Failure.of(diagnose(kind, what, error, self._plan.engine))
 
     def _serve(self, runner: Runner) -> None:
-        stepper = Stepper(runner, self._plan, self._telemetry)
+        try:
+            stepper = Stepper(runner, self._plan, self._telemetry)
+        except LaunchError:
+            runner.close()
+            raise
         intake = self._intake = Intake(
             runner.tokenizer, runner.info, self._plan, self._telemetry, self._commands.put
         )

@@ -138,7 +138,8 @@ class Intake:
             for token_id in token_ids:
                 if not 0 <= token_id < limit:
                     raise InputError(
-                        f"{option} has the token id {token_id}, but this model's run from 0 to {limit - 1}.",
+                        f"{option} has the token id {token_id}, but this model's ids run from 0 to "
+                        f"{limit - 1}.",
                         option=option,
                     )
 

@@ -72,6 +72,8 @@ class Job:
             token_ids.append(sampled.token_id)
             if reason := self._take_token(sampled, sequence.num_output_tokens + len(token_ids)):
                 return token_ids, reason
+            if sequence.draft and token_ids != sequence.draft[: len(token_ids)]:
+                break  # the later rows followed a wrong guess
         return token_ids, None
 
     def end(self, ending: FinishReason | Failure) -> None:

@@ -23,6 +23,8 @@ class PagedCache:
     values before it attends. That is how requests that arrive together share their prefix.
     """
 
+    can_take_back = True
+
     def __init__(self, num_blocks: int, block_tokens: int) -> None:
         self.pool = BlockPool(num_blocks, block_tokens)
         self._tables: dict[str, _Table] = {}
@@ -46,7 +48,7 @@ class PagedCache:
 
     def reserve(self, sequence: Sequence) -> bool:
         blocks = self._tables[sequence.id].blocks
-        num_missing = self.pool.blocks_for(sequence.num_tokens) - len(blocks)
+        num_missing = self.pool.blocks_for(sequence.num_reserved_tokens) - len(blocks)
         if num_missing > self.pool.num_available:
             return False
         for _ in range(num_missing):
@@ -77,6 +79,10 @@ class PagedCache:
             del table.hashes[num_whole:]
         self._let_go(sequence, keep=self.pool.blocks_for(num_tokens))
         return num_tokens
+
+    def take_back(self, sequence: Sequence) -> None:
+        self.commit(sequence, sequence.num_computed_tokens)  # the rest is overwritten before it is read
+        self._let_go(sequence, keep=self.pool.blocks_for(sequence.num_computed_tokens))
 
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
         if not reusable:

@@ -1,6 +1,7 @@
 """What the batching engine needs of a model library."""
 
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from workbench.engines.batching.cache import KVCache
@@ -27,11 +28,21 @@ class Chunk:
 
     @property
     def token_ids(self) -> list[int]:
-        return self.sequence.token_ids[self.start : self.end]
+        return self.sequence.token_ids[self.start : self.end] + self.sequence.draft
 
     @property
     def samples(self) -> bool:
-        return bool(self.logit_positions) and self.logit_positions[-1] == self.sequence.num_tokens - 1
+        return bool(self.logit_positions) and self.logit_positions[-1] >= self.sequence.num_tokens - 1
+
+    @property
+    def draws(self) -> list["Chunk"]:
+        """For each row that is sampled, the chunk as it would be if the guesses before it had been drawn."""
+        draws = [self] * self.samples
+        for guess in self.sequence.draft:
+            sequence = copy(draws[-1].sequence)
+            sequence.token_ids = [*sequence.token_ids, guess]
+            draws.append(replace(self, sequence=sequence))
+        return draws
 
     @property
     def scored_ids(self) -> list[int]:

@@ -1,15 +1,18 @@
 """Who runs in the next step, and how far."""
 
 from bisect import insort
+from collections import defaultdict
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from workbench.engines.batching.cache import KVCache
+from workbench.engines.batching.drafts import Drafter
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.sequence import Sequence
 
 _RANK = attrgetter("rank")
 _MAX_SCORED_TOKENS = 256  # in a step: each takes a row of logits, as wide as the vocabulary
+_DRAFT_ROWS = 16  # beyond about this many, a CPU pays for each row in full
 _LONG = (0, b"long")
 
 
@@ -28,7 +31,13 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: KVCache, *, max_batch: int, max_step_tokens: int, recompute_beyond: int | None = None
+        self,
+        cache: KVCache,
+        *,
+        max_batch: int,
+        max_step_tokens: int,
+        recompute_beyond: int | None = None,
+        speculate: bool = False,
     ) -> None:
         self.running: list[Sequence] = []  # by rank, as is waiting
         self.waiting: list[Sequence] = []
@@ -36,6 +45,7 @@ class Scheduler:
         self._max_batch = max_batch
         self._max_step_tokens = max_step_tokens
         self._recompute_beyond = recompute_beyond
+        self._drafters: defaultdict[str, Drafter] | None = defaultdict(Drafter) if speculate else None
 
     def add(self, sequence: Sequence) -> None:
         if self._became_long(sequence):
@@ -43,6 +53,9 @@ class Scheduler:
         insort(self.waiting, sequence, key=_RANK)
 
     def remove(self, sequence: Sequence, *, reusable: bool = True) -> None:
+        sequence.draft = []
+        if self._drafters:
+            self._drafters.pop(sequence.id, None)
         if sequence in self.running:
             self.running.remove(sequence)
             self._cache.release(sequence, reusable=reusable)
@@ -62,6 +75,7 @@ class Scheduler:
         while len(step.chunks) < len(self.running) and step.budget:
             sequence = self.running[len(step.chunks)]
             if self._cache.reserve(sequence):
+                self._draft(sequence, step)
                 self._schedule(sequence, step)
             else:
                 self._preempt_last(step)
@@ -74,6 +88,10 @@ class Scheduler:
         sequence = chunk.sequence
         sequence.num_computed_tokens = chunk.end
         sequence.token_ids += new_token_ids
+        if sequence.draft and self._drafters:
+            self._drafters[sequence.id].learn(len(sequence.draft), len(new_token_ids) - 1)
+            sequence.num_computed_tokens, sequence.draft = sequence.num_tokens - 1, []
+            self._cache.take_back(sequence)
         if self._became_long(sequence):
             self.roll_back(sequence, 0)
             sequence.cache_keys.append(_LONG)
@@ -83,6 +101,22 @@ class Scheduler:
         sequence.num_computed_tokens = self._cache.trim(
             sequence, min(num_tokens, sequence.num_computed_tokens)
         )
+
+    def _draft(self, sequence: Sequence, step: Step) -> None:
+        """Guesses use only what is spare: rows of a small batch, and memory that is free."""
+        is_decoding = sequence.num_output_tokens and sequence.num_computed_tokens == sequence.num_tokens - 1
+        if self._drafters is None or not is_decoding or sequence.allowed_tokens or self.waiting:
+            return
+        limits = [
+            min(_DRAFT_ROWS, self._max_step_tokens) // len(self.running) - 1,
+            step.budget - len(self.running),
+            (sequence.sampling.max_tokens or _DRAFT_ROWS) - sequence.num_output_tokens - 1,
+        ]
+        if (threshold := self._recompute_beyond or 0) >= sequence.num_tokens:
+            limits.append(threshold - sequence.num_tokens)
+        sequence.draft = self._drafters[sequence.id].propose(sequence.token_ids, min(limits))
+        if self._cache.pool.num_available <= len(self.running) or not self._cache.reserve(sequence):
+            sequence.draft = []
 
     def _became_long(self, sequence: Sequence) -> bool:
         limit = self._recompute_beyond
@@ -110,9 +144,9 @@ class Scheduler:
         start = sequence.num_computed_tokens
         if sequence.score_from is not None:
             step.budget = min(step.budget, _MAX_SCORED_TOKENS)
-        end = min(sequence.num_tokens, start + step.budget)
+        end = min(sequence.num_reserved_tokens, start + step.budget)
         logit_positions = range(max(start, sequence.first_logit_position), end)
-        self._cache.commit(sequence, end)
+        self._cache.commit(sequence, min(end, sequence.num_tokens))
         location = self._cache.locate(sequence)
         step.chunks.append(Chunk(sequence, start, end, location, logit_positions, sequence.allowed_tokens))
         step.budget -= end - start

@@ -19,6 +19,8 @@ class Sequence:
     allowed_tokens: bytes | None = None  # for the next one, by its grammar
     score_from: int | None = None  # the next token of the prompt whose log-probability is wanted
 
+    draft: list[int] = field(default_factory=list)  # guesses for the step being planned or run
+
     num_prompt_tokens: int = field(init=False)
     num_computed_tokens: int = 0
     num_cached_tokens: int = 0  # of the prompt, at its first admission
@@ -30,6 +32,10 @@ class Sequence:
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def num_reserved_tokens(self) -> int:
+        return len(self.token_ids) + len(self.draft)
 
     @property
     def num_output_tokens(self) -> int:

@@ -39,6 +39,7 @@ class SlotCache:
 
     def __init__(self, num_blocks: int, block_tokens: int, slots: Slots) -> None:
         self.pool = BlockPool(num_blocks, block_tokens)
+        self.can_take_back = slots.trim is not None
         self._slots = slots
         self._empty = [_Slot(index) for index in reversed(range(slots.count))]
         self._idle: list[_Slot] = []  # least recently used first
@@ -70,7 +71,7 @@ class SlotCache:
 
     def reserve(self, sequence: Sequence) -> bool:
         slot = self._held[sequence.id]
-        num_missing = self.pool.blocks_for(sequence.num_tokens) - len(slot.blocks)
+        num_missing = self.pool.blocks_for(sequence.num_reserved_tokens) - len(slot.blocks)
         if num_missing > self.pool.num_available:
             return False
         self._grow(slot, num_missing, sequence)
@@ -88,6 +89,12 @@ class SlotCache:
                 num_tokens = self._whole_blocks(num_tokens)  # a shared block cannot be half rewritten
             self._cut(slot, self._cuttable(slot, num_tokens))
         return len(slot.token_ids)
+
+    def take_back(self, sequence: Sequence) -> None:
+        assert self._slots.trim
+        self.commit(sequence, sequence.num_computed_tokens)
+        self._slots.trim((slot := self._held[sequence.id]).index, sequence.num_computed_tokens)
+        self._cut(slot, sequence.num_computed_tokens)
 
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
         slot = self._held.pop(sequence.id)

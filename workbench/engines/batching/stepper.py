@@ -10,7 +10,7 @@ from workbench.engines.batching.runner import Chunk, Outcome, Runner
 from workbench.engines.batching.scheduler import Scheduler
 from workbench.engines.diagnosis import diagnose, is_fatal
 from workbench.engines.telemetry import Telemetry
-from workbench.types.errors import EngineError, Failure, WorkbenchError
+from workbench.types.errors import EngineError, Failure, LaunchError, WorkbenchError
 from workbench.types.events import Delta, FinishReason
 from workbench.types.plan import Plan
 from workbench.types.records import Report, StepRecord
@@ -20,6 +20,8 @@ class Stepper:
     """Lives on the thread that owns the runner."""
 
     def __init__(self, runner: Runner, plan: Plan, telemetry: Telemetry) -> None:
+        if plan.options.speculate and not runner.cache.can_take_back:
+            raise LaunchError("This model's cache cannot drop a wrong guess.", "Leave out --speculate.")
         self._engine_id = uuid4().hex[:8]
         self._engine_name = plan.engine
         self._runner = runner
@@ -29,6 +31,7 @@ class Stepper:
             max_batch=plan.max_batch,
             max_step_tokens=plan.max_step_tokens,
             recompute_beyond=runner.recompute_beyond,
+            speculate=plan.options.speculate,
         )
         self._jobs: dict[str, Job] = {}
         self._changed: dict[str, Job] = {}
@@ -60,9 +63,10 @@ class Stepper:
                 self._touch(chunk.sequence.id).start_prefill()
         self._publish()  # a long prefill shows as one while it lasts
         decode_tokens = sum(chunk.is_decode for chunk in step.chunks)
+        drafts = [len(chunk.sequence.draft) for chunk in step.chunks]
         used_blocks = self._runner.cache.pool.num_used
         outcomes = self._run(step.chunks)
-        generated = sum(self._record(*pair) for pair in zip(step.chunks, outcomes, strict=False))
+        generated = [self._record(*pair) for pair in zip(step.chunks, outcomes, strict=False)]
         for chunk in step.chunks[len(outcomes) :]:
             self._scheduler.preempt(chunk.sequence, reusable=False)
             self._touch(chunk.sequence.id).phase = "preempted"
@@ -74,9 +78,13 @@ class Stepper:
                 started=started,
                 duration_s=time.perf_counter() - clock,
                 num_requests=len(step.chunks),
-                prefill_tokens=sum(chunk.num_tokens for chunk in step.chunks) - decode_tokens,
+                prefill_tokens=sum(chunk.num_tokens for chunk in step.chunks) - decode_tokens - sum(drafts),
                 decode_tokens=decode_tokens,
-                generated_tokens=generated,
+                generated_tokens=sum(generated),
+                drafted_tokens=sum(drafts),
+                accepted_tokens=sum(
+                    count - 1 for count, draft in zip(generated, drafts, strict=False) if count and draft
+                ),
                 num_preempted=len(step.preempted),
                 num_waiting=len(self._scheduler.waiting),
                 used_blocks=used_blocks,

@@ -21,7 +21,9 @@ Row = NDArray[np.float32]
 
 def judge(rows: Iterable[Row], chunks: list[Chunk]) -> list[Outcome]:
     """From a row for each logit position."""
-    wanted = [(chunk, known) for chunk in chunks for known in (*chunk.scored_ids, *[None] * chunk.samples)]
+    wanted: list[tuple[Chunk, int | None]] = []
+    for chunk in chunks:
+        wanted += [*((chunk, known) for known in chunk.scored_ids), *((draw, None) for draw in chunk.draws)]
     tokens = [
         sample(row, chunk) if known is None else _score(row, known, chunk)
         for row, (chunk, known) in zip(rows, wanted, strict=True)

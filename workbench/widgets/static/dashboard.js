@@ -11,13 +11,17 @@ import { kvUsageView, timelineView } from "./server.js";
  * }} Row
  */
 
+/** @param {number} share */
+const percent = (share) => `${Math.round(100 * share)}%`;
+
 /** @type {[string, string, (value: number) => string][]} */
 const TILES = [
   ["speed", "Tokens/s", (value) => (value < 10 && value > 0 ? value.toFixed(1) : count(Math.round(value)))],
   ["running", "Running", count],
   ["waiting", "Waiting", count],
   ["firstToken", "Time to first token", (s) => (s < 1 ? `${Math.round(1000 * s)} ms` : `${s.toFixed(1)} s`)],
-  ["cached", "Prompt from cache", (share) => `${Math.round(100 * share)}%`],
+  ["cached", "Prompt from cache", percent],
+  ["accepted", "Guesses accepted", percent],
 ];
 
 /**
@@ -95,6 +99,7 @@ export default definePanel("Dashboard", () => {
       setText(engine, state.engine);
       for (const [index, [name, , format]] of TILES.entries()) {
         setText(values[index], state.tiles[name] === null ? "–" : format(state.tiles[name]));
+        tiles[index].hidden = name === "accepted" && state.tiles[name] === null;
       }
       for (const [name, element] of Object.entries(charts)) element.hidden = !state[name];
       if (state.speeds) speeds.draw(state.speeds);

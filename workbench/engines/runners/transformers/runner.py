@@ -25,7 +25,7 @@ class TransformersRunner:
     recompute_beyond: int | None
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        sampling = [chunk for chunk in chunks if chunk.samples]
+        sampling = [draw for chunk in chunks for draw in chunk.draws]
         with torch.inference_mode():
             logits = self.forward(chunks)
             if len(logits) == len(sampling):
@@ -36,7 +36,7 @@ class TransformersRunner:
             ):
                 known = chunk.scored_ids
                 tokens += score(rows[: len(known)], known, chunk) if known else []
-                tokens += sample(rows[-1:], [chunk]) if chunk.samples else []
+                tokens += sample(rows[len(known) :], chunk.draws) if chunk.samples else []
         return outcomes(chunks, tokens)
 
     def close(self) -> None:

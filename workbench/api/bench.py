@@ -1,0 +1,117 @@
+"""A concurrency sweep of any model, through the path that every request takes."""
+
+import random
+import time
+from collections.abc import Sequence
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from workbench.api import running
+from workbench.api.deployment import Deployment
+from workbench.api.reply import Reply
+from workbench.api.stream import EventStream, raise_if_failed
+from workbench.render.bench import curve
+from workbench.render.page import in_notebook
+from workbench.render.progress import ProgressBar
+from workbench.types.events import Delta, Event, Failed, Finished, tokens_per_second
+from workbench.types.options import BenchOptions, check_options
+from workbench.types.records import Progress
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_WORDS = "time year way day thing world life hand part child eye place work week case point home water room"
+_REQUESTS_PER_CLIENT = 2
+
+
+class Benchmark:
+    """`frame` has a row for each concurrency, and `figure` is its plotly curve."""
+
+    def __init__(self, name: str, frame: "pd.DataFrame") -> None:
+        self.frame, self._name = frame, name
+
+    @property
+    def figure(self) -> Any:
+        return curve(self._name, self.frame)
+
+    def __repr__(self) -> str:
+        return repr(self.frame)
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        display(self.frame.round(2))
+        if in_notebook():  # in a terminal, plotly would open a browser
+            display(self.figure)
+
+
+def bench(
+    model: str | None = None,
+    *,
+    concurrency: int | Sequence[int] = (1, 2, 4, 8, 16),
+    prompt_words: int = 64,
+    max_tokens: int = 64,
+    **unknown: object,
+) -> Benchmark:
+    """Throughput and latency at each number of clients. Each client sends two requests, one after the other.
+
+    The prompts are random words, so no prefix is reused but the template's.
+    """
+    import pandas as pd
+
+    given = {"concurrency": list(concurrency) if isinstance(concurrency, range) else concurrency}
+    options = check_options(
+        BenchOptions, given | {"prompt_words": prompt_words, "max_tokens": max_tokens} | unknown
+    )
+    levels = [options.concurrency] if isinstance(options.concurrency, int) else options.concurrency
+    deployment, rows = running.find(model), []
+    bar = ProgressBar(deployment.name)
+    try:
+        _run(deployment, 1, 1, options)  # wakes an idle model, and warms a server up
+        for index, level in enumerate(levels):
+            bar.show(Progress(f"{level} at once", sum(levels[:index]), sum(levels)))
+            started = time.perf_counter()
+            answers = _run(deployment, level, level * _REQUESTS_PER_CLIENT, options)
+            rows.append({"concurrency": level, **_figures(answers, time.perf_counter() - started)})
+    finally:
+        bar.close()
+    return Benchmark(deployment.name, pd.DataFrame(rows).set_index("concurrency"))
+
+
+def _run(
+    deployment: Deployment, num_clients: int, num_requests: int, options: BenchOptions
+) -> list[list[Event]]:
+    info, endings, streams = deployment.info, SimpleQueue[Event](), list[EventStream]()
+    settings = {"max_tokens": options.max_tokens, "temperature": 0}
+    settings |= {"ignore_eos": True} if info and "ignore_eos" not in info.unsupported else {}
+    submit, rng = deployment.chat if deployment.can_chat else deployment.complete, random.Random()
+    try:
+        for index in range(num_requests + num_clients):
+            if index >= num_clients:
+                raise_if_failed(endings.get())
+            if index < num_requests:
+                words = " ".join(rng.choices(_WORDS.split(), k=options.prompt_words))
+                streams.append(submit(f"{words}. Make a long story of that.", settings, origin="bench"))
+                streams[-1].listen(lambda e: endings.put(e) if isinstance(e, Finished | Failed) else None)
+        return [stream.wait() for stream in streams]
+    finally:
+        for stream in streams:
+            stream.cancel()
+
+
+def _figures(answers: list[list[Event]], seconds: float) -> dict[str, float]:
+    """A figure that a server's counts do not give is NaN."""
+    import pandas as pd
+
+    usages = [Reply(events).usage for events in answers]
+    deltas = [[event for event in events if isinstance(event, Delta)] for events in answers]
+    counts = pd.Series([usage.completion_tokens for usage in usages], dtype=float)
+    first = pd.Series([each[0].elapsed_s for each in deltas if each], dtype=float)
+    return {
+        "tokens_per_s": counts.sum(skipna=False) / seconds,
+        "request_tokens_per_s": pd.Series(map(tokens_per_second, deltas, usages), dtype=float).median(),
+        "first_token_s": first.median(),
+        "first_token_p95_s": first.quantile(0.95),
+        "latency_s": pd.Series([each[-1].elapsed_s for each in deltas if each], dtype=float).median(),
+        "requests_per_s": len(answers) / seconds,
+    }
