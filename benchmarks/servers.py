@@ -16,7 +16,7 @@ _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @contextmanager
-def serving(command: list[str]) -> Iterator[str]:
+def serving(command: list[str], environment: dict[str, str] | None = None) -> Iterator[str]:
     """Runs `command` with --host and --port added, and yields its URL once /v1/models answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -26,7 +26,7 @@ def serving(command: list[str]) -> Iterator[str]:
             [*command, "--host", "127.0.0.1", "--port", str(port)],
             stdout=log,
             stderr=log,
-            env=os.environ | _QUIET,
+            env=os.environ | _QUIET | (environment or {}),
             start_new_session=True,
         )
         try:

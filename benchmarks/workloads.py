@@ -1,4 +1,4 @@
-"""Two notebook workloads for any OpenAI-compatible server on this machine."""
+"""Four notebook workloads for any OpenAI-compatible server on this machine."""
 
 import asyncio
 import random
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import openai
 
-CLIENTS = 16
 _TEXT = (
     "the parcel came late but the lamp inside was fine and my sister said it gives a warm light "
     "although its switch feels loose so we wrote to the shop which sent a new part within one week"
@@ -18,10 +17,29 @@ _TEXT = (
 class Ask:
     messages: list[dict[str, str]]
     max_tokens: int
+    continues: bool = False  # its client's conversation
 
 
 def _words(rng: random.Random, count: int) -> str:
     return " ".join(rng.choices(_TEXT.split(), k=count))
+
+
+def solo(rng: random.Random) -> list[Ask]:
+    """One client: three short prompts, with replies of 128 tokens."""
+    return [
+        Ask([{"role": "user", "content": f"{_words(rng, 20)}\nMake a long tale of that."}], 128)
+        for _ in range(3)
+    ]
+
+
+def turns(rng: random.Random) -> list[Ask]:
+    """One client: six turns about a text of 1,000 words, with replies of 24 tokens."""
+    text = {"role": "system", "content": f"Use this text: {_words(rng, 1000)}"}
+    questions = [{"role": "user", "content": f"Say more about: {_words(rng, 12)}"} for _ in range(6)]
+    return [
+        Ask([text, questions[0]], 24),
+        *(Ask([question], 24, continues=True) for question in questions[1:]),
+    ]
 
 
 def burst(rng: random.Random) -> list[Ask]:
@@ -36,7 +54,10 @@ def table(rng: random.Random) -> list[Ask]:
     return [Ask([instruction, {"role": "user", "content": _words(rng, 20)}], 8) for _ in range(48)]
 
 
-def measure(url: str, model: str, asks: list[Ask]) -> tuple[float, int]:
+CLIENTS = {solo: 1, burst: 16, table: 16, turns: 1}
+
+
+def measure(url: str, model: str, asks: list[Ask], num_clients: int) -> tuple[float, int]:
     """Seconds until all are answered, and the tokens generated."""
 
     async def run() -> tuple[float, int]:
@@ -44,22 +65,26 @@ def measure(url: str, model: str, asks: list[Ask]) -> tuple[float, int]:
 
         async def work(client: openai.AsyncOpenAI) -> None:
             nonlocal num_tokens
+            messages: list[dict[str, str]] = []
             while pending:
                 ask = pending.pop()
+                messages = [*(messages if ask.continues else ()), *ask.messages]
                 stream = await client.chat.completions.create(
                     model=model,
-                    messages=ask.messages,
+                    messages=messages,
                     max_tokens=ask.max_tokens,
                     temperature=0,
                     stream=True,
                     stream_options={"include_usage": True},
                 )
-                usages = [chunk.usage async for chunk in stream if chunk.usage]
-                num_tokens += usages[-1].completion_tokens
+                chunks = [chunk async for chunk in stream]
+                num_tokens += [chunk.usage for chunk in chunks if chunk.usage][-1].completion_tokens
+                reply = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+                messages.append({"role": "assistant", "content": reply})
 
         async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
             start = time.perf_counter()
-            await asyncio.gather(*(work(client) for _ in range(CLIENTS)))
+            await asyncio.gather(*(work(client) for _ in range(num_clients)))
             return time.perf_counter() - start, num_tokens
 
     return asyncio.run(run())

@@ -39,6 +39,12 @@ TOOL_CELLS = [
     "%llm chat --tools weather --run-tools",
     "%llm serve --port 0",
 ]
+SPEED_CELLS = [
+    "%load_ext workbench",
+    f"%llm launch {SMOL} --speculate",
+    "%llm bench --max-tokens 32",
+    "%llm dashboard",
+]
 # No model that is small enough here both reasons and calls tools, so these replies are scripted.
 SCRIPT = """
 from pathlib import Path
@@ -77,6 +83,7 @@ def main(out):
             take(new_notebook("quickstart", CELLS), out)
             take_launching(new_notebook("launching", LAUNCH_CELLS), out)
             take_tools(new_notebook("tools", TOOL_CELLS), out)
+            take_speed(new_notebook("speed", SPEED_CELLS), out)
             if VLLM_PYTHON:
                 take_vllm(new_notebook("vllm", VLLM_CELLS), out)
 
@@ -149,6 +156,16 @@ def take_tools(notebook, out):
         for fold in chat.locator("summary").all()[:2]:
             fold.click()
         notebook.page.get_by_role("button", name="curl").click()
+
+
+def take_speed(notebook, out):
+    for index in range(len(SPEED_CELLS)):
+        notebook.run(index)
+    notebook.python("import workbench\nworkbench.get().complete('One, two, three. ' * 3, max_tokens=60).text")
+    for theme in ("Light", "Dark"):
+        notebook.set_theme(theme)
+        notebook.cell(2).screenshot(path=out / f"bench-{theme.lower()}.png")
+        notebook.cell(3).screenshot(path=out / f"guesses-{theme.lower()}.png")
 
 
 def take_vllm(notebook, out):
