@@ -100,7 +100,8 @@ def test_an_interrupt_while_it_starts_ends_it(start, tiny_folder, monkeypatch):
     pids = []
 
     def interrupt(_, progress):
-        if progress.stage == "Starting script" and len(found := tree(workbench.get().pid)) > 1:
+        pid = progress.stage == "Starting script" and workbench.get().pid  # told a moment after the stage
+        if pid and len(found := tree(pid)) > 1:
             pids.extend(found)
             raise KeyboardInterrupt
 
