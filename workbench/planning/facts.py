@@ -95,7 +95,6 @@ def _read_facts(files: Files) -> Facts:
         quantization=_quantization(config),
         is_greedy=not _generation_config(files, whole).get("do_sample"),
         model_type=whole.get("model_type"),
-        architectures=tuple(whole.get("architectures") or ()),
         has_own_code=_has_own_code(whole),
     )
 

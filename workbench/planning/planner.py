@@ -101,7 +101,6 @@ def make_plan(
         context=_within_cache(context, kv_tokens, options, notes),
         kv_tokens=kv_tokens,
         weights_bytes=weights_bytes,
-        loading_bytes=loading_bytes,
         runtime_bytes=runtime_bytes * len(devices),
         kv_bytes=kv_tokens * token_bytes,
         max_batch=max_batch,

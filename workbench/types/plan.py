@@ -71,7 +71,6 @@ class Facts(Struct, frozen=True, kw_only=True):
     head_parameters: int = 0  # none, if the output layer is tied to the embedding
     expert_parameters: int = 0
     model_type: str | None = None
-    architectures: tuple[str, ...] = ()
     has_own_code: bool = False
 
 
@@ -88,7 +87,6 @@ class Plan(Struct, frozen=True, kw_only=True):
     kv_tokens: int = 0
     weights_bytes: int = 0
     kv_bytes: int = 0
-    loading_bytes: int = 0  # what the weights take until they are packed
     runtime_bytes: int = 0  # the libraries, and a step's activations
     max_batch: int = 0
     max_step_tokens: int = 0
@@ -111,6 +109,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def source(self) -> str:
         return "+".join(part.source for part in (self.checkpoint, self.adapter) if part)
+
+    @property
+    def tokenizer_folder(self) -> str:
+        """Fine-tuning often adds a chat template or tokens, and saves them with the adapter."""
+        return (self.adapter if self.adapter and self.adapter.has_tokenizer else self.checkpoint).path
 
     @property
     def memory_bytes(self) -> int:

@@ -11,7 +11,7 @@ from workbench.types.plan import Plan
 
 
 def read_template(plan: Plan) -> str:
-    folder = Path((plan.adapter if plan.adapter and plan.adapter.has_tokenizer else plan.checkpoint).path)
+    folder = Path(plan.tokenizer_folder)
     with suppress(OSError):
         return (folder / "chat_template.jinja").read_text("utf-8")
     for name in ("chat_template.json", "tokenizer_config.json"):

@@ -7,11 +7,6 @@ from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
 
 
-def tokenizer_folder(plan: Plan) -> str:
-    """Fine-tuning often adds a chat template or tokens, and saves them with the adapter."""
-    return plan.adapter.path if plan.adapter and plan.adapter.has_tokenizer else plan.checkpoint.path
-
-
 def with_adapter(model: Any, plan: Plan) -> Any:
     import peft  # takes a second
 

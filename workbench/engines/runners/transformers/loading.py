@@ -13,7 +13,6 @@ from workbench.engines.runners.info import describe
 from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
-from workbench.engines.runners.transformers.adapter import tokenizer_folder
 from workbench.engines.runners.transformers.attention import Pages
 from workbench.engines.runners.transformers.checks import Reference
 from workbench.engines.runners.transformers.forward import (
@@ -37,7 +36,7 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
     model = load_model(plan, telemetry)
     tokenizer = LibraryTokenizer.load(
-        tokenizer_folder(plan),
+        plan.tokenizer_folder,
         vocab_size=model.config.get_text_config().vocab_size,
         end_ids=read_end_ids(model.generation_config),
         with_code=plan.options.trust_remote_code,
