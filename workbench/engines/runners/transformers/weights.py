@@ -92,6 +92,8 @@ def _load_config(folder: str, with_code: bool) -> Any:
 @contextmanager
 def _progress_to(telemetry: Telemetry) -> Iterator[None]:
     class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # or each such class starts a thread that never ends
+
         def __iter__(self) -> Iterator[Any]:
             for done, item in enumerate(self.iterable):
                 telemetry.advance(Progress("Loading weights", done, int(self.total or 0)))
