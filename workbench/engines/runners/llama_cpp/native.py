@@ -12,6 +12,7 @@ import numpy as np
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.slot_cache import Slots
 from workbench.engines.diagnosis import diagnose
+from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.numpy_sampler import Row
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import LaunchError
@@ -44,6 +45,7 @@ class Native:
             resources.callback(lib.llama_batch_ext_free, self._batch)
             self.close = resources.pop_all().close
         self._memory = lib.llama_get_memory(self._context)
+        self._threads = Threads(plan.num_threads, lambda n: lib.llama_set_n_threads(self._context, n, n))
         self.has_memory = bool(self._memory)
         self._vocab_size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self.model))
         if lib.llama_model_is_recurrent(self.model) or lib.llama_model_is_hybrid(self.model):
@@ -64,6 +66,7 @@ class Native:
     def forward(self, chunks: list[Chunk]) -> list[Row]:
         """A row of logits for each of the chunks' logit positions. Valid until the next call."""
         batch, rows = self._batch, {chunk: list[int]() for chunk in chunks}
+        self._threads.adjust()
         lib.llama_batch_ext_clear(batch)
         for chunk in sorted(chunks, key=lambda chunk: chunk.location):  # recurrent models split it least so
             for position, token_id in enumerate(chunk.token_ids, chunk.start):

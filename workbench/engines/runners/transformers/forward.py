@@ -8,14 +8,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from workbench.engines.batching.runner import Chunk
-from workbench.engines.runners.transformers.attention import (
-    PackedStep,
-    Pages,
-    current_step,
-    paged_attention,
-    row_order,
-)
+from workbench.engines.runners.transformers.attention import PackedStep, current_step, paged_attention
 from workbench.engines.runners.transformers.long_rope import LongRope
+from workbench.engines.runners.transformers.pages import Pages
 
 PAGED_ATTENTION = "workbench"
 AttentionInterface.register(PAGED_ATTENTION, paged_attention)
@@ -40,36 +35,30 @@ def attention_windows(config: Any) -> list[int | None]:
 class PagedForward:
     """All chunks in one packed row."""
 
-    def __init__(self, model: Any, pages: Pages, long_rope: LongRope) -> None:
+    def __init__(self, model: Any, pages: Pages, long_rope: LongRope, *, in_place: bool) -> None:
+        self._in_place = in_place
         self._model, self._pages, self._long_rope = model, pages, long_rope
         self._device = model.device
         self._windows = attention_windows(model.config.get_text_config())
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
-        row = sorted(chunks, key=row_order)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        shifts = {}  # from a position in a sequence to its place in the row
-        for chunk in row:
-            shifts[chunk] = len(token_ids) - chunk.start
-            token_ids += chunk.token_ids
-            positions += range(chunk.start, chunk.end)
-        wanted = [position + shifts[chunk] for chunk in chunks for position in chunk.logit_positions]
-        step = PackedStep(self._pages, row, self._windows, self._device)
-        self._long_rope.prepare(row)
+        step = PackedStep(self._pages, chunks, self._windows, self._device, in_place=self._in_place)
+        token_ids = [token_id for chunk in step.row for token_id in chunk.token_ids]
+        positions = [position for chunk in step.row for position in range(chunk.start, chunk.end)]
+        self._long_rope.prepare(step.row)
         token = current_step.set(step)
         try:
             logits: Tensor = self._model(
                 input_ids=torch.tensor([token_ids], device=self._device),
                 position_ids=torch.tensor([positions], device=self._device),
-                logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+                logits_to_keep=torch.tensor(step.wanted or [0], device=self._device),
                 use_cache=False,
             ).logits
         finally:
             current_step.reset(token)
         if step.num_layers_seen < len(self._windows):
             raise ValueError("some of its layers have attention code of their own")
-        return logits[0, : len(wanted)]
+        return logits[0, : len(step.wanted)]
 
 
 class NativeForward:

@@ -9,11 +9,12 @@ from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.paged_cache import PagedCache
 from workbench.engines.batching.slot_cache import SlotCache, Slots
 from workbench.engines.runners import rehearsal
+from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.info import describe
 from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
-from workbench.engines.runners.transformers.attention import Pages
+from workbench.engines.runners.transformers import in_place
 from workbench.engines.runners.transformers.checks import Reference
 from workbench.engines.runners.transformers.forward import (
     PAGED_ATTENTION,
@@ -21,9 +22,10 @@ from workbench.engines.runners.transformers.forward import (
     NativeForward,
     PagedForward,
 )
-from workbench.engines.runners.transformers.lean_layer import make_lean
+from workbench.engines.runners.transformers.lean_layers import make_lean
 from workbench.engines.runners.transformers.long_rope import LongRope
 from workbench.engines.runners.transformers.packed_linear import PackedLinear, pack_linears
+from workbench.engines.runners.transformers.pages import Pages
 from workbench.engines.runners.transformers.runner import TransformersRunner, return_freed_memory
 from workbench.engines.runners.transformers.weights import load_model
 from workbench.engines.telemetry import Telemetry
@@ -74,7 +76,10 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
         linear=linear,
         layers=layers,
     )
-    return TransformersRunner(info, tokenizer, cache, forward, long_rope.threshold)
+    # In the kernel, the number of threads is the notebook's own setting.
+    is_ours = plan.device == "cpu" and not plan.in_kernel
+    threads = Threads(torch.get_num_threads() if is_ours else 1, torch.set_num_threads)
+    return TransformersRunner(info, tokenizer, cache, forward, long_rope.threshold, threads)
 
 
 def _tune(model: Any, reference: Reference, telemetry: Telemetry) -> tuple[str, str]:
@@ -85,7 +90,9 @@ def _tune(model: Any, reference: Reference, telemetry: Telemetry) -> tuple[str, 
     with torch.inference_mode():
         if is_lean:
             model.set_attn_implementation(PAGED_ATTENTION)
-            reference.check_forward(PagedForward(model, Pages(2, BLOCK_TOKENS), LongRope(model)))
+            reference.check_forward(
+                PagedForward(model, Pages(2, BLOCK_TOKENS), LongRope(model), in_place=False)
+            )
         else:
             reference.check_model(model)
     return linear, "lean" if is_lean else "library"
@@ -98,7 +105,9 @@ def _choose_cache(
     own_attention = model.config._attn_implementation
     try:
         pages = Pages(max(2, num_blocks), BLOCK_TOKENS)  # the check needs two
-        paged = PagedForward(model, pages, long_rope)
+        paged = PagedForward(
+            model, pages, long_rope, in_place=plan.tune and plan.device == "cpu" and in_place.works()
+        )
         if not model._can_set_attn_implementation():
             raise ValueError("it has attention code of its own")
         model.set_attn_implementation(PAGED_ATTENTION)

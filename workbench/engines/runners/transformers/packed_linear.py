@@ -65,6 +65,14 @@ class PackedLinear(nn.Module):
             return self.kernel.apply(rows, self._packed)
 
 
+def as_function(layer: Any) -> Callable[[Tensor], Tensor]:
+    """For a caller that has disabled torch functions itself."""
+    if not isinstance(layer, PackedLinear):
+        return layer.forward  # type: ignore[no-any-return]
+    apply, packed = layer.kernel.apply, layer._packed
+    return lambda rows: apply(rows, packed)
+
+
 def pack_linears(model: nn.Module, on_progress: Callable[[int, int], None]) -> str:
     """Replace the model's linear layers one by one. Returns the name of the path that most weights take."""
     kernels = [kernel for kernel in (FLOAT16, FLOAT32) if _works(kernel)]

@@ -9,6 +9,7 @@ import torch
 
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.runner import Chunk, Outcome, Sampled
+from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.sampling import outcomes
 from workbench.engines.runners.transformers.forward import Forward
 from workbench.engines.runners.transformers.sampler import sample, score
@@ -23,8 +24,10 @@ class TransformersRunner:
     cache: KVCache
     forward: Forward
     recompute_beyond: int | None
+    threads: Threads
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
+        self.threads.adjust()
         sampling = [draw for chunk in chunks for draw in chunk.draws]
         with torch.inference_mode():
             logits = self.forward(chunks)
