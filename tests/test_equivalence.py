@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support import SMOL, VLLM_PYTHON, servers, tiny
 from tests.support.checkpoints import facts_of
@@ -73,6 +74,23 @@ def test_float32_weights_are_not_rounded_for_speed(name, launch, tmp_path):
     model = launch(folder, kv_tokens=272, max_step_tokens=64)
     assert model._deployment.info.linear == "packed-float32"
     check_every_schedule(model, Library(folder), num_tokens=24)
+
+
+@pytest.mark.parametrize("stored", ["float16", "beyond float16", "mixed"])
+def test_weights_that_are_read_in_16_bits_lose_nothing(stored, launch, tmp_path):
+    folder = tiny.save("qwen2", tmp_path, dtype=torch.float16 if stored == "float16" else torch.bfloat16)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    if stored == "mixed":
+        tensors["model.norm.weight"] = tensors["model.norm.weight"].float() * 1.003  # between two bfloat16s
+    if stored == "beyond float16":
+        tensors["model.layers.0.mlp.up_proj.weight"][0] *= 2.0**24
+        tensors["model.layers.0.mlp.down_proj.weight"][:, 0] = 0
+        tensors["model.layers.1.mlp.down_proj.weight"][0, 0] = 2.0**17
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    model = launch(folder)
+    assert (model._deployment.plan.read_as is None) == (stored == "mixed")
+    assert (model._deployment.info.layers, model._deployment.info.notes) == ("lean", ())
+    run(model, Library(folder), [prompt_of(20, 0)], 8)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral-window", "phi3-longrope", "qwen3-next-hybrid"])

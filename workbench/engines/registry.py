@@ -1,7 +1,9 @@
 """The engines by name, and how each is built from a Plan. Nothing heavy is imported until then."""
 
+import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
@@ -46,9 +48,25 @@ class Kind:
     server: ServerEngine | None = None
 
 
+@contextmanager
+def _importing(plan: Plan) -> Iterator[None]:
+    """In a process of our own, the collector leaves a large library alone. Walking it slows the import by a
+    fifth, and later stalls the streams."""
+    if plan.in_kernel:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _load_transformers(plan: Plan, telemetry: Telemetry) -> Runner:
     telemetry.advance(Progress("Importing torch and transformers"))
-    from workbench.engines.runners.transformers.loading import load_runner
+    with _importing(plan):
+        from workbench.engines.runners.transformers.loading import load_runner
 
     return load_runner(plan, telemetry)
 
@@ -62,7 +80,8 @@ def _load_llama_cpp(plan: Plan, telemetry: Telemetry) -> Runner:
 
 def _load_mlx(plan: Plan, telemetry: Telemetry) -> Runner:
     telemetry.advance(Progress("Importing MLX"))
-    from workbench.engines.runners.mlx.runner import MlxRunner
+    with _importing(plan):
+        from workbench.engines.runners.mlx.runner import MlxRunner
 
     return MlxRunner(plan, telemetry)
 

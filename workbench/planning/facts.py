@@ -17,6 +17,7 @@ from workbench.types.plan import Facts
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMultimodalLM")
 _MAX_HEADER_BYTES = 100_000_000
+_PACKED_COLUMNS = 512  # the packed kernel pads a matrix to a multiple of this
 _PARTS = {
     "embedding": re.compile(r"\b(embed_tokens\w*|wte|wpe|embeddings|word_embeddings|embed_in)\.weight"),
     "head": re.compile(r"\b(lm_head|embed_out)\.weight"),
@@ -96,6 +97,8 @@ def _read_facts(files: Files) -> Facts:
         is_greedy=not _generation_config(files, whole).get("do_sample"),
         model_type=whole.get("model_type"),
         has_own_code=_has_own_code(whole),
+        is_one_dtype=counts["listed"] == counts["all"] == max(counts[dtype] for dtype in _DTYPES.values()),
+        packing_slack=counts["slack"] + counts["embedding slack" if is_tied else "head slack"],
     )
 
 
@@ -162,9 +165,11 @@ def _count_parameters(files: Files, config: dict[str, Any], name: str) -> Counte
             for key, tensor in tensors.items():
                 if 8 + header_bytes + tensor["data_offsets"][1] > files.size(name):
                     raise ValueError
-                parts = (part for part, pattern in _PARTS.items() if pattern.search(key))
-                for group in ("all", _DTYPES.get(tensor["dtype"], "other"), *parts):
-                    counts[group] += math.prod(tensor["shape"])
+                parts = [part for part, pattern in _PARTS.items() if pattern.search(key)]
+                if len(shape := tensor["shape"]) == 2:
+                    counts[" ".join([*parts, "slack"])] += shape[0] * (-shape[1] % _PACKED_COLUMNS)
+                for group in ("all", "listed", _DTYPES.get(tensor["dtype"], "other"), *parts):
+                    counts[group] += math.prod(shape)
         except (ValueError, LookupError, AttributeError, TypeError):
             raise damaged(files.where(name)) from None
     return counts

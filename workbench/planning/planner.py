@@ -44,21 +44,24 @@ def make_plan(
     notes: list[str] = []
     devices = choose_devices(hardware, options, engine)
     device, gpu_layers = devices[0], None
-    runtime_bytes = memory.runtime_bytes(engine, device)
+    quantization = options.quantize or facts.quantization
+    can_pack = tune and hardware.packs_weights and not quantization
+    can_pack &= (engine, device.id) == ("transformers", "cpu") and options.dtype in (None, "float32")
+    runtime_bytes = memory.runtime_bytes(engine, device) + can_pack * memory.slack_bytes(facts, options)
     free = len(devices) * max(0, devices[-1].free_bytes - runtime_bytes)
     if engine == "llama.cpp":
         gpu_layers, free = split_layers(facts, hardware, device, free, options, notes)
     check_quantize(engine, facts, device, options, notes)
     check_engine_limits(engine, device, options, notes, is_gguf=checkpoint.is_gguf)
     room = _Room(free, parse_bytes(options.memory) if options.memory else None)
+    wide_bytes = memory.loading_bytes(engine, facts, options, "float32")
+    wide_bytes = memory.packing_bytes(facts, options) if can_pack else wide_bytes
     dtype = options.dtype or (
-        "float16" if checkpoint.is_gguf else _choose_dtype(engine, device, facts, options, room, notes)
+        "float16" if checkpoint.is_gguf else _choose_dtype(device, facts, wide_bytes, room, notes)
     )
-    quantization = options.quantize or facts.quantization
     weights_bytes = loading_bytes = memory.loading_bytes(engine, facts, options, dtype)
-    can_pack = tune and hardware.packs_weights and not quantization
-    if can_pack and (engine, device.id, dtype) == ("transformers", "cpu", "float32"):
-        weights_bytes = memory.packed_bytes(facts, options)
+    if packs := can_pack and dtype == "float32":
+        weights_bytes, loading_bytes = memory.packed_bytes(facts, options), wide_bytes
     token_bytes = facts.kv_values_per_token * memory.width(dtype)
     token_bytes *= max(1, len(devices) // (facts.num_kv_heads or len(devices)))  # each GPU needs a whole head
 
@@ -97,6 +100,7 @@ def make_plan(
         in_kernel=bool(options.in_kernel),
         device=device.id,
         dtype=dtype,
+        read_as=memory.narrow_dtype(facts, options) if packs else None,
         num_threads=hardware.num_cores,
         context=_within_cache(context, kv_tokens, options, notes),
         kv_tokens=kv_tokens,
@@ -141,11 +145,9 @@ def _within_cache(context: int, kv_tokens: int, options: LaunchOptions, notes: l
     return min(context, kv_tokens)
 
 
-def _choose_dtype(
-    engine: str, device: Device, facts: Facts, options: LaunchOptions, room: _Room, notes: list[str]
-) -> DType:
+def _choose_dtype(device: Device, facts: Facts, float32_bytes: int, room: _Room, notes: list[str]) -> DType:
     if device.id == "cpu":
-        if memory.loading_bytes(engine, facts, options, "float32") < 0.9 * room.budget:
+        if float32_bytes < 0.9 * room.budget:
             return "float32"  # most CPUs emulate 16-bit arithmetic, several times slower
         notes.append("It runs in bfloat16, which is slow on most CPUs, because float32 would not fit.")
         return "bfloat16"

@@ -11,6 +11,7 @@ from workbench.types.options import DType, LaunchOptions
 
 BLOCK_TOKENS = 16
 MAX_QUEUE = 1024
+LEAN_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index")  # and not a trainer's results
 
 
@@ -72,6 +73,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     expert_parameters: int = 0
     model_type: str | None = None
     has_own_code: bool = False
+    is_one_dtype: bool = False
+    packing_slack: int = 0  # unused weights that the packed kernel adds to the linear layers
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -82,6 +85,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     in_kernel: bool = False
     device: str = "cpu"
     dtype: DType = "float32"
+    read_as: DType | None = None  # a narrower one, in which the weights stay until they are packed
     num_threads: int = 0
     context: int = 0
     kv_tokens: int = 0

@@ -17,7 +17,7 @@ _NUM_TOKENS = 8
 _MIN_REPEATS = 6
 _WORDS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _LONG_WORDS = (64, 320)
-_LONG_CPU_FLOPS = 10**11  # about a second
+_LONG_CPU_FLOPS = 4 * 10**10  # a few tenths of a second
 _SLOW_TOKENS_PER_S = 8
 _IMPOSSIBLE = -1000  # for the likeliest token; servers write NaN as -9999, or as the lowest float
 

@@ -23,8 +23,9 @@ def _environment(plan: Plan) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": str(plan.num_threads),
         # OpenMP threads that spin for long make a step many times slower when a cell takes one core.
-        "GOMP_SPINCOUNT": "2000",
+        "GOMP_SPINCOUNT": "5000",
         "KMP_BLOCKTIME": "0",
+        "MALLOC_ARENA_MAX": "1",  # glibc never returns the top of its other arenas
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "PYTORCH_ENABLE_MPS_FALLBACK": "1",

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.runners.transformers.pages import Pages
+from workbench.engines.runners.transformers.transfer import send
 
 # Decoding sequences are padded to one length and attended together. The caps bound the gathered copy:
 # on a CPU it should stay in the processor's cache, on a GPU the number of calls matters more.
@@ -47,13 +48,13 @@ class Gathered:
         offsets = np.arange(lengths.max())
         # Padding repeats a sequence's own last slot. A foreign slot could hold NaN, which no mask hides.
         padded = np.concatenate([own[np.minimum(offsets, len(own) - 1)] for own in slots])
-        self._rows = torch.from_numpy(pages.rows(padded, num_heads).ravel()).to(device)
+        self._rows = send(pages.rows(padded, num_heads).ravel(), device)
         self._copies = pages.scratch(keys, values, len(self._rows))
         past = [copy.unflatten(0, (num_heads, len(chunks), -1)) for copy in self._copies]
         # Neither layout repeats K and V for each query head.
         self._past = [p.transpose(0, 1) if self._is_decode else p.expand(-1, fan, -1, -1) for p in past]
         if self._is_decode:
-            hidden = torch.from_numpy(offsets >= lengths).to(device)[:, None, None]
+            hidden = send(offsets >= lengths, device)[:, None, None]
         else:
             (chunk,) = chunks
             query_at = torch.arange(chunk.start, chunk.end, device=device)[:, None]

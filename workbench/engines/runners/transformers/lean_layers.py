@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from workbench.engines.runners.transformers.attention import current_step
 from workbench.engines.runners.transformers.gathered import Scores
 from workbench.engines.runners.transformers.packed_linear import as_function
+from workbench.types.plan import LEAN_FAMILIES
 
-_LAYERS = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_LAYERS = {f"{family}DecoderLayer" for family in LEAN_FAMILIES}
 
 
 def make_lean(model: Any) -> bool:

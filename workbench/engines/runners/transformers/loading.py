@@ -36,7 +36,7 @@ from workbench.types.records import Progress
 
 def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
-    model = load_model(plan, telemetry)
+    model = load_model(plan, telemetry, plan.read_as)
     tokenizer = LibraryTokenizer.load(
         plan.tokenizer_folder,
         vocab_size=model.config.get_text_config().vocab_size,

@@ -4,7 +4,9 @@ The operators are private to torch and differ by processor, so each is tried bef
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 # A bfloat16 weight is a float16 exactly, unless it is so tiny that it rounds by at most this much.
 _FLOAT16_ROUNDING = 2**-25
+_FLOAT16_MAX = 65504
+_MAX_THREADS = 4  # torch packs on one, and each holds a layer in float32
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class PackedLinear(nn.Module):
         self.kernel = kernel
         self.num_bytes = weight.numel() * kernel.bytes_per_weight
         self._transposed = isinstance(layer, Conv1D)
-        self._packed = kernel.pack(weight.contiguous(), layer.bias)
+        self._packed = kernel.pack(weight.float().contiguous(), layer.bias)
 
     @cached_property
     def weight(self) -> Tensor:
@@ -74,19 +78,24 @@ def as_function(layer: Any) -> Callable[[Tensor], Tensor]:
 
 
 def pack_linears(model: nn.Module, on_progress: Callable[[int, int], None]) -> str:
-    """Replace the model's linear layers one by one. Returns the name of the path that most weights take."""
+    """Replace the model's linear layers, a few at a time. Returns the path that most weights take."""
     kernels = [kernel for kernel in (FLOAT16, FLOAT32) if _works(kernel)]
-    names = [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]
-    num_weights = {"plain": 0}
-    for index, name in enumerate(names):
-        layer, path = model.get_submodule(name), "plain"
-        weight = _matrix(layer)
-        if kernel := next((kernel for kernel in kernels if _keeps(kernel, weight)), None):
+    sizes = {n: _matrix(m).numel() for n, m in model.named_modules() if type(m) in (nn.Linear, Conv1D)}
+
+    def pack(name: str) -> str:
+        layer = model.get_submodule(name)
+        if kernel := next((kernel for kernel in kernels if _keeps(kernel, _matrix(layer))), None):
             model.set_submodule(name, PackedLinear(layer, kernel))
-            path = kernel.name
-        num_weights[path] = num_weights.get(path, 0) + weight.numel()
-        on_progress(index + 1, len(names))
-    return max(num_weights, key=lambda path: num_weights[path])
+            return kernel.name
+        layer.float()
+        return "plain"
+
+    names, num_weights = sorted(sizes, key=lambda name: -sizes[name]), Counter(plain=0)
+    with ThreadPoolExecutor(min(_MAX_THREADS, torch.get_num_threads())) as pool:
+        for index, path in enumerate(pool.map(pack, names)):
+            num_weights[path] += sizes[names[index]]
+            on_progress(index + 1, len(names))
+    return num_weights.most_common(1)[0][0]
 
 
 def _matrix(layer: Any) -> Tensor:
@@ -95,9 +104,11 @@ def _matrix(layer: Any) -> Tensor:
 
 
 def _keeps(kernel: Kernel, weight: Tensor) -> bool:
-    if weight.dtype != torch.float32:
-        return False
-    return kernel is FLOAT32 or all(
+    if kernel is FLOAT32:
+        return True
+    if weight.element_size() == 2:
+        return all(abs(float(end)) <= _FLOAT16_MAX for end in torch.aminmax(weight))
+    return all(
         bool((part.half().float() - part).abs_().max() <= _FLOAT16_ROUNDING) for part in weight.split(256)
     )
 

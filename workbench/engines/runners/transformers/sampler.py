@@ -6,6 +6,7 @@ from torch import Tensor
 
 from workbench.engines.batching.runner import Chunk, Sampled
 from workbench.engines.runners.sampling import LIKELY_TOKENS, MIN_LOGPROB, is_greedy, noise_seed, shifts
+from workbench.engines.runners.transformers.transfer import send
 from workbench.types.options import Sampling
 
 
@@ -54,13 +55,13 @@ def _adjust(row: Tensor, chunk: Chunk) -> None:
     """Apply penalties, bias and mask in place."""
     sequence, sampling = chunk.sequence, chunk.sequence.sampling
     if (penalty := sampling.repetition_penalty) and penalty != 1:
-        seen = torch.tensor(list(set(sequence.token_ids)), device=row.device)
+        seen = send(list(set(sequence.token_ids)), row.device)
         row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
     if added := shifts(sequence):
-        row[torch.tensor(list(added), device=row.device)] += row.new_tensor(list(added.values()))
+        row[send(list(added), row.device)] += send(list(added.values()), row.device, row.dtype)
     if chunk.allowed_tokens is not None:
         bits = np.unpackbits(np.frombuffer(chunk.allowed_tokens, np.uint8), count=len(row), bitorder="little")
-        row.masked_fill_(torch.from_numpy(bits == 0).to(row.device), -torch.inf)
+        row.masked_fill_(send(bits == 0, row.device), -torch.inf)
 
 
 def _perturb(scores: Tensor, chunks: list[Chunk]) -> Tensor:

@@ -10,15 +10,17 @@ import transformers
 from tqdm import tqdm
 
 from workbench.engines.runners.transformers.adapter import with_adapter
+from workbench.engines.runners.transformers.narrow import widen_arithmetic
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import LaunchError
+from workbench.types.options import DType
 from workbench.types.plan import Plan
 from workbench.types.records import Progress
 
 _loading = threading.Lock()  # the library swaps process-wide settings while it loads
 
 
-def load_model(plan: Plan, telemetry: Telemetry) -> Any:
+def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -> Any:
     config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code)
     # The library's default attention leaves soft caps out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -26,7 +28,7 @@ def load_model(plan: Plan, telemetry: Telemetry) -> Any:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             plan.checkpoint.path,
             config=config,
-            dtype=getattr(torch, plan.dtype),
+            dtype=getattr(torch, read_as or plan.dtype),
             attn_implementation="eager" if capped else None,
             trust_remote_code=plan.options.trust_remote_code,
             output_loading_info=True,
@@ -51,6 +53,8 @@ def load_model(plan: Plan, telemetry: Telemetry) -> Any:
             f"{len(empty)} of the model's tensors were left on the meta device, among them {empty[0]}.",
             "Its code does not suit this transformers: try %llm install transformers --upgrade",
         )
+    if read_as:
+        widen_arithmetic(model)
     if plan.adapter:
         telemetry.advance(Progress("Loading the adapter"))
         model = with_adapter(model, plan)

@@ -1,0 +1,11 @@
+"""Small tensors on their way to the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A plain copy to a CUDA device would wait for all the work that is queued there."""
+    return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
