@@ -3,16 +3,17 @@
 python -m benchmarks.llama_cpp_decode MODEL.gguf
 """
 
-import argparse
 import random
+import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
 from typing import Any
 
 import llama_cpp as lib
 
 import workbench
+from benchmarks.results import Result, ratio_of, show
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 96
 
@@ -50,28 +51,26 @@ def our_speed(model: workbench.Model, prompts: list[list[int]]) -> float:
     return float(full.generated_tokens.sum() / seconds)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("gguf")
-    parser.add_argument("--runs", type=int, default=5)
-    args = parser.parse_args()
-    model = workbench.launch(args.gguf, device="cpu")
+def measure(gguf: str, runs: int = 5) -> Iterator[Result]:
+    model = workbench.launch(gguf, device="cpu")
     lib.llama.set_verbose(False)
     weights_settings, settings = lib.llama_model_default_params(), lib.llama_context_default_params()
     weights_settings.n_gpu_layers = 0
     settings.n_ctx, settings.n_seq_max, settings.kv_unified = 4096, 16, True
     settings.n_threads = settings.n_threads_batch = model._deployment.plan.num_threads
-    weights = lib.llama_model_load_from_file(args.gguf.encode(), weights_settings)
+    weights = lib.llama_model_load_from_file(gguf.encode(), weights_settings)
     context, rng = lib.llama_init_from_model(weights, settings), random.Random(0)
     for count in (1, 16):
         pairs = []
-        for _ in range(args.runs):
+        for _ in range(runs):
             prompts = [rng.sample(range(100, 200), PROMPT_TOKENS) for _ in range(count)]
             pairs.append((our_speed(model, prompts), bare_speed(context, prompts)))
-        ours, bare = map(median, zip(*pairs, strict=True))
-        ratio = median(our / theirs for our, theirs in pairs)
-        print(f"{count} at once: Workbench {ours:.0f} tokens/s, bare loop {bare:.0f}, ratio {ratio:.2f}")
+        detail = "{:.0f} tokens/s against {:.0f}"
+        yield ratio_of(f"llama.cpp against a bare loop, {count} at once", pairs, detail, at_least=0.9)
+    model.stop()
+    lib.llama_free(context)
+    lib.llama_model_free(weights)
 
 
 if __name__ == "__main__":
-    main()
+    show(measure(sys.argv[1]))

@@ -5,8 +5,7 @@ python -m benchmarks.load_ext
 
 from statistics import median
 
-import nbformat
-from nbclient import NotebookClient
+from benchmarks.kernels import printed_by
 
 _CELL = """
 import sys, time
@@ -17,11 +16,7 @@ print(time.perf_counter() - started, "torch" in sys.modules)
 
 
 def main() -> None:
-    results = []
-    for _ in range(5):
-        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(_CELL)])
-        results.append(NotebookClient(notebook).execute().cells[0].outputs[0].text.split())
-    seconds, has_torch = zip(*results, strict=True)
+    seconds, has_torch = zip(*(printed_by(_CELL)[0].split() for _ in range(5)), strict=True)
     print(f"%load_ext: {median(map(float, seconds)):.3f} s (median); imports torch: {'True' in has_torch}")
 
 

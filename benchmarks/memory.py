@@ -1,15 +1,20 @@
-"""The plan's memory estimate against the memory that the model's processes hold with a full KV cache.
+"""The memory that a model's processes hold with a full KV cache, against the plan and against the least
+that it could be: weights once, a tied embedding twice, the cache, and 1.25 idle interpreters.
 
 python -m benchmarks.memory [SOURCE ...] [--engine ENGINE]
 """
 
 import argparse
 import random
+import subprocess
+import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
 import workbench
+from benchmarks.results import Result, ratio_of, show
 
 _SOURCES = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 _KV_TOKENS = 2048
@@ -22,19 +27,27 @@ def _resident_bytes(pid: int) -> int:
     return sum(part.memory_info().rss for part in (process, *process.children(recursive=True)))
 
 
-def _measure(source: str, engine: str) -> str:
+def _idle_bytes() -> int:
+    script = "import psutil, torch, transformers; print(psutil.Process().memory_info().rss)"
+    return int(subprocess.check_output([sys.executable, "-c", script]))
+
+
+def measure(source: str, engine: str = "auto") -> Iterator[Result]:
     options = {"engine": engine, "device": "cpu", "kv_tokens": _KV_TOKENS}
     plan = workbench.plan(source, **options)
-    estimate = plan.engines.memory_bytes[plan.engine]
+    sizes = plan.engines.loc[plan.engine]
     model, rng = workbench.launch(source, **options), random.Random(0)
     length = _KV_TOKENS // _NUM_REQUESTS - _REPLY_TOKENS
     prompts = [rng.choices(range(100, 10_000), k=length) for _ in range(_NUM_REQUESTS)]
     with ThreadPoolExecutor(_NUM_REQUESTS) as pool:
         list(pool.map(lambda ids: model.complete(ids, max_tokens=_REPLY_TOKENS, ignore_eos=True), prompts))
-    measured = _resident_bytes(model.pid)
+    measured = _resident_bytes(model.pid) / 1e6
     model.stop()
-    sizes = f"estimated {estimate / 1e6:.0f} MB, measured {measured / 1e6:.0f} MB"
-    return f"{model.name} on {plan.engine}: {sizes}, ratio {estimate / measured:.2f}"
+    name, detail = f"{model.name} on {plan.engine}", "{:,.0f} MB against {:,.0f}"
+    yield ratio_of(f"Estimated memory against measured, {name}", [(sizes.memory_bytes / 1e6, measured)], detail)
+    if plan.engine == "transformers":
+        allowed = sizes.weights_bytes + sizes.kv_bytes_per_token * _KV_TOKENS + 1.25 * _idle_bytes()
+        yield ratio_of(f"Memory against its allowance, {name}", [(measured, allowed / 1e6)], detail, at_most=1)
 
 
 def main() -> None:
@@ -42,8 +55,7 @@ def main() -> None:
     parser.add_argument("sources", nargs="*", default=_SOURCES)
     parser.add_argument("--engine", default="auto")
     arguments = parser.parse_args()
-    for source in arguments.sources:
-        print(_measure(source, arguments.engine), flush=True)
+    show(result for source in arguments.sources for result in measure(source, arguments.engine))
 
 
 if __name__ == "__main__":

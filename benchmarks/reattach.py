@@ -5,8 +5,7 @@ python -m benchmarks.reattach
 
 from statistics import median
 
-import nbformat
-from nbclient import NotebookClient
+from benchmarks.kernels import printed_by
 
 _CELL = """
 import time
@@ -17,14 +16,9 @@ print(time.perf_counter() - started, model.pid)
 """
 
 
-def _run(cell: str) -> list[str]:
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
-    return NotebookClient(notebook).execute().cells[0].outputs[-1].text.split()
-
-
 def main() -> None:
     cells = [*[_CELL] * 5, f"{_CELL}model.stop()"]
-    seconds, pids = zip(*map(_run, cells), strict=True)
+    seconds, pids = zip(*(printed_by(cell)[-1].split() for cell in cells), strict=True)
     first, *later = map(float, seconds)
     print(f"First launch {first:.1f} s; again {median(later):.2f} s (median), {max(later):.2f} s (worst)")
     print(f"Ratio {median(later) / first:.2f}; the same worker throughout: {len(set(pids)) == 1}")

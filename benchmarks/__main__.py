@@ -1,0 +1,36 @@
+"""Every target in one table. A peer that is not named is left out, and the table says so.
+
+python -m benchmarks --vllm PATH/TO/bin/vllm --llama-server PATH/TO/bin/llama-server
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks import busy_cell, dashboard, first_token, llama_cpp_decode, memory, scaling, serving
+from benchmarks.results import SMOL, Result, show
+from tests.support import checkpoints, gguf_files
+
+
+def _measure(gguf: str, vllm: Path | None, llama_server: Path | None) -> Iterator[Result]:
+    for flag, program, model in (("--vllm", vllm, SMOL), ("--llama-server", llama_server, gguf)):
+        if program:
+            yield from serving.measure(program, model)
+        else:
+            print(f"| Not measured, for lack of {flag} | | | |")
+    yield from llama_cpp_decode.measure(gguf)
+    yield from busy_cell.measure(SMOL, gguf)
+    yield from dashboard.measure()
+    yield from first_token.measure()
+    yield from memory.measure(SMOL)
+    yield from scaling.measure()
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--vllm", type=Path)
+parser.add_argument("--llama-server", type=Path)
+peers = vars(parser.parse_args())
+with TemporaryDirectory() as folder:
+    path = Path(folder) / "SmolLM2-135M-F16.gguf"
+    show(_measure(str(gguf_files.convert(checkpoints.fetch(SMOL).path, path, "F16", "smollm")), **peers))
