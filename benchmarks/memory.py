@@ -44,10 +44,14 @@ def measure(source: str, engine: str = "auto") -> Iterator[Result]:
     measured = _resident_bytes(model.pid) / 1e6
     model.stop()
     name, detail = f"{model.name} on {plan.engine}", "{:,.0f} MB against {:,.0f}"
-    yield ratio_of(f"Estimated memory against measured, {name}", [(sizes.memory_bytes / 1e6, measured)], detail)
+    yield ratio_of(
+        f"Estimated memory against measured, {name}", [(sizes.memory_bytes / 1e6, measured)], detail
+    )
     if plan.engine == "transformers":
         allowed = sizes.weights_bytes + sizes.kv_bytes_per_token * _KV_TOKENS + 1.25 * _idle_bytes()
-        yield ratio_of(f"Memory against its allowance, {name}", [(measured, allowed / 1e6)], detail, at_most=1)
+        yield ratio_of(
+            f"Memory against its allowance, {name}", [(measured, allowed / 1e6)], detail, at_most=1
+        )
 
 
 def main() -> None:

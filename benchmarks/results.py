@@ -19,7 +19,8 @@ class Result:
         target = f"at least {self.at_least}" if self.at_least else f"at most {self.at_most}"
         is_met = (self.at_least or self.ratio) <= self.ratio <= (self.at_most or self.ratio)
         verdict = f"{target}: {'met' if is_met else 'missed'}" if self.at_least or self.at_most else ""
-        return f"| {self.measure} | {self.detail} | **{self.ratio:.{2 if self.ratio > 0.1 else 3}f}** | {verdict} |"
+        ratio = f"{self.ratio:.{2 if self.ratio > 0.1 else 3}f}"
+        return f"| {self.measure} | {self.detail} | **{ratio}** | {verdict} |"
 
 
 def ratio_of(measure: str, pairs: Sequence[tuple[float, float]], detail: str, **target: float) -> Result:

@@ -82,7 +82,10 @@ def measure(url: str, model: str, asks: list[Ask], num_clients: int) -> tuple[fl
                 reply = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
                 messages.append({"role": "assistant", "content": reply})
 
-        async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        once = {"Connection": "close"}  # llama-server drops a connection after a stream, unannounced
+        async with openai.AsyncOpenAI(
+            base_url=url, api_key="none", max_retries=0, default_headers=once
+        ) as client:
             start = time.perf_counter()
             await asyncio.gather(*(work(client) for _ in range(num_clients)))
             return time.perf_counter() - start, num_tokens

@@ -10,6 +10,8 @@ import workbench
 from tests.support import SMOL, checkpoints, gguf_files, servers, tiny
 from workbench.server import keys
 
+pytest_plugins = ["tests.support.browser"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

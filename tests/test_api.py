@@ -214,7 +214,7 @@ def test_history_is_bounded(launch, tiny_folder, monkeypatch):
     for _ in range(6):
         model.ask("Hi", max_tokens=2, ignore_eos=True)
     assert model.requests().number.tolist() == [7, 8, 9]  # the self-test made three
-    assert (len(model.steps()), len(model._deployment.telemetry._texts)) == (5, 3)
+    assert (len(model.steps()), len(model._deployment.telemetry.traces())) == (5, 3)
 
 
 def test_a_plain_script_needs_no_torch_and_no_cleanup(tiny_folder, tmp_path):

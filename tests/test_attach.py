@@ -63,8 +63,9 @@ def test_llama_server_answers_like_our_own_engine_and_outlives_stop(llama_server
     assert eventually(
         lambda: [g for g in model._deployment.telemetry.snapshot().gauges if g.generated_tokens]
     )
-    with pytest.raises(workbench.WorkbenchError, match="shows no steps"):
-        model.steps()
+    with pytest.warns(UserWarning, match="shows no steps"):
+        assert model.steps().dtypes.equals(smol.steps().dtypes)
+    assert model.requests().dtypes.equals(smol.requests().dtypes)
     model.stop()
     assert workbench.attach(llama_server, api_key=KEY).ask("Hi", max_tokens=1).text
 

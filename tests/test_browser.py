@@ -6,62 +6,14 @@ import re
 import subprocess
 import sys
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.support import HOSTILE, SMOL, eventually, servers
-from tests.support.lab import find_browser, open_lab
+from tests.support.browser import Chat, needs_chromium
+from tests.support.lab import KERNEL
 
-pytestmark = pytest.mark.skipif(not find_browser(), reason="needs Chromium, on PATH or named in $CHROMIUM")
+pytestmark = needs_chromium
 AS_TEXT = HOSTILE.replace("**", "")
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    with open_lab(tmp_path_factory.mktemp("lab")) as new_notebook:
-        yield new_notebook
-
-
-@pytest.fixture
-def notebook(lab, request):
-    opened = []
-
-    def new(*cells):
-        opened.append(lab(re.sub(r"\W", "_", request.node.name), ["%load_ext workbench", *cells]))
-        opened[0].run(0)
-        return opened[0]
-
-    yield new
-    opened[0].close()
-    assert opened[0].problems == []
-
-
-@pytest.fixture
-def tiny_cell(tiny_folder):
-    """Launches the tiny model where `faults` can script it."""
-    return (
-        f"import workbench\nfrom tests.support import faults\nmodel = %llm launch '{tiny_folder}' --in-kernel"
-    )
-
-
-class Chat:
-    def __init__(self, notebook, index=0):
-        self.root = notebook.page.locator(".wb-chat").nth(index)
-        self.box = self.root.get_by_label("Message", exact=True)
-        self.questions, self.replies = self.root.locator(".wb-question"), self.root.locator(".wb-reply")
-
-    def button(self, name):
-        return self.root.get_by_role("button", name=name, exact=True)
-
-    def send(self, text):
-        before = self.questions.count()
-        self.box.fill(text)
-        self.box.press("Enter")
-        expect(self.questions).to_have_count(before + 1)
-
-    def ask(self, text):
-        self.send(text)
-        expect(self.button("Regenerate")).to_be_visible()
 
 
 def test_a_conversation_with_a_real_model(notebook):
@@ -214,7 +166,7 @@ def test_the_dashboard_moves_while_a_cell_is_busy(notebook):
 
     expect(tile("running")).to_have_text("4")
     expect(dashboard.locator(".wb-origin")).to_have_text(["chat", "python", "python", "http"])
-    expect(dashboard.locator(".wb-phase")).to_have_text(["decode"] * 4)
+    expect(dashboard.locator(".wb-lane .wb-phase")).to_have_text(["decode"] * 4)
     for moving in (
         *dashboard.locator(".wb-tail").all(),
         dashboard.locator(".wb-map + .wb-legend"),
@@ -226,16 +178,23 @@ def test_the_dashboard_moves_while_a_cell_is_busy(notebook):
     for drawn in (
         ".wb-map .wb-shared",
         ".wb-map .wb-owned",
-        ".wb-prefill path[d*=h]",
-        ".wb-decode path[d*=h]",
+        ".wb-prefill .wb-fill[d*=h]",
+        ".wb-decode .wb-fill[d*=h]",
     ):
         expect(dashboard.locator(drawn).first).to_be_attached()
 
     chat.button("Stop").click()
+    expect(chat.root.locator(".wb-footer")).to_contain_text("stopped")
+    chat.send("Go on.")
+    assert book.kernel_status() == "busy"
+
+    book.page.evaluate(f"() => {{ {KERNEL}.sendControlMessage = undefined }}")  # as in another front end
+    chat.button("Stop").click()
     expect(chat.root.get_by_role("status")).to_have_text("Waiting for the running cell…")
     (book.path.parent / "release").touch()
-    expect(chat.root.locator(".wb-footer")).to_contain_text("stopped")
+    expect(chat.root.locator(".wb-footer").last).to_contain_text("stopped")
     expect(chat.root.get_by_role("status", include_hidden=True)).to_be_hidden()
+    expect(chat.questions).to_have_count(2)  # the copies that waited were not obeyed again
 
     book.python("streams += [model.stream('More', ignore_eos=True) for _ in range(3)]\nNone")
     expect(tile("waiting")).to_have_text("2")
@@ -361,7 +320,11 @@ def test_both_panels_work_on_an_attached_server(notebook):
             expect(dashboard.locator(f"[data-tile={name}]")).to_have_text(text)
         expect(dashboard.get_by_text("25.0% in use")).to_be_visible()
         expect(dashboard.get_by_text("Tokens per step")).to_be_hidden()
-        expect(dashboard.locator(".wb-timeline .wb-prefill[d*=H]")).to_be_attached()
+        expect(dashboard.locator(".wb-track .wb-sent")).to_be_attached()
+        expect(dashboard.get_by_role("button", name="Pause")).to_be_hidden()
+        dashboard.locator(".wb-lane").click()
+        expect(dashboard.get_by_label("Prompt")).to_contain_text('"content": "Hello"')
+        expect(dashboard.get_by_label("Parsed output")).to_contain_text("Hi")
         server.pages["/metrics"] = metrics + "vllm:generation_tokens_total 500\n"
         expect(dashboard.locator("[data-tile=speed]")).to_have_text(re.compile(r"^[1-9]"))
     expect(dashboard.get_by_text("25.0% in use")).to_be_hidden()  # stale figures are not shown

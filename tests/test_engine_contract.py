@@ -144,7 +144,7 @@ def test_telemetry_tells_what_happened(engine, telemetry):
     record = report.requests[-1]
     assert (record.request_id, record.origin, record.finish_reason) == (asked.id, "http", "length")
     assert record.submitted <= record.first_token <= record.finished
-    assert report.texts[asked.id] == text
+    assert telemetry.traces()[asked.id].text == text
     if not is_ours(engine):
         assert (record.admitted, report.steps) == (None, [])
         assert eventually(

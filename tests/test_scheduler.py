@@ -102,7 +102,10 @@ class Simulation:
         blocks = pool.snapshot()
         assert all(blocks[index] == block for index, block in self.reported.items())
         assert sum(block.state == "free" for block in blocks) == pool.num_free
-        assert {block.owner for block in blocks} <= {None, *(s.id for s in self.scheduler.running)}
+        assert {b.owner for b in blocks if b.state != "idle"} <= {
+            None,
+            *(s.id for s in self.scheduler.running),
+        }
         if not self.is_paged:  # the runner never holds more than the budget says
             num_cells = len(set(map(id, self.memory.values()))) if self.shares else len(self.memory)
             assert num_cells <= (pool.num_blocks - pool.num_free) * BLOCK

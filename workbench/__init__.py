@@ -9,19 +9,23 @@ if TYPE_CHECKING:
     from workbench.api.attach import attach
     from workbench.api.bench import Benchmark, bench
     from workbench.api.cache import cache
+    from workbench.api.compare import compare
     from workbench.api.doctor import doctor
     from workbench.api.install import install
     from workbench.api.launch import launch
     from workbench.api.model import Model
     from workbench.api.plan import LaunchPlan, plan
     from workbench.api.reply import Reply
+    from workbench.api.report import Report
     from workbench.api.running import get, models
     from workbench.api.stream import Stream
     from workbench.engines.external.recipe import ServerEngine
+    from workbench.kernel_ext.control import control_panel
     from workbench.server.endpoint import Endpoint, serve
     from workbench.types.errors import WorkbenchError
     from workbench.widgets.chat import chat
-    from workbench.widgets.dashboard import dashboard
+    from workbench.widgets.dashboard.panel import dashboard
+    from workbench.widgets.inspector import inspect
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +34,7 @@ __all__ = [
     "LaunchPlan",
     "Model",
     "Reply",
+    "Report",
     "ServerEngine",
     "Stream",
     "WorkbenchError",
@@ -37,9 +42,12 @@ __all__ = [
     "bench",
     "cache",
     "chat",
+    "compare",
+    "control_panel",
     "dashboard",
     "doctor",
     "get",
+    "inspect",
     "install",
     "launch",
     "models",
@@ -54,6 +62,7 @@ _HOMES = {
     "LaunchPlan": "api.plan",
     "Model": "api.model",
     "Reply": "api.reply",
+    "Report": "api.report",
     "ServerEngine": "engines.external.recipe",
     "Stream": "api.stream",
     "WorkbenchError": "types.errors",
@@ -61,9 +70,12 @@ _HOMES = {
     "bench": "api.bench",
     "cache": "api.cache",
     "chat": "widgets.chat",
-    "dashboard": "widgets.dashboard",
+    "compare": "api.compare",
+    "control_panel": "kernel_ext.control",
+    "dashboard": "widgets.dashboard.panel",
     "doctor": "api.doctor",
     "get": "api.running",
+    "inspect": "widgets.inspector",
     "install": "api.install",
     "launch": "api.launch",
     "models": "api.running",

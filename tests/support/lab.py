@@ -16,7 +16,7 @@ from tests.support import ROOT, eventually
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _PANEL = "[...jupyterapp.shell.widgets('main')].find((widget) => widget.content?.activeCell)"
-_KERNEL = f"{_PANEL}?.sessionContext.session?.kernel"
+KERNEL = f"{_PANEL}?.sessionContext.session?.kernel"
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -28,8 +28,8 @@ def find_browser():
 
 
 @contextmanager
-def open_lab(folder, scale=1):
-    """Yields a function that opens a notebook of the given cells."""
+def open_lab(folder, scale=1, app="jupyterlab"):
+    """Yields a function that opens a notebook of the given cells. The other app is "notebook"."""
     for plugin, values in _SETTINGS.items():
         path = folder / ".settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def open_lab(folder, scale=1):
     }
     flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     offline = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
-    command = [sys.executable, "-m", "jupyterlab", *flags, *offline]
+    command = [sys.executable, "-m", app, *flags, *(offline if app == "jupyterlab" else ())]
     with (
         (folder / ".log").open("w") as log,
         subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as server,
@@ -64,7 +64,7 @@ def open_lab(folder, scale=1):
                 browser.new_page(viewport={"width": 1100, "height": 1000}, device_scale_factor=scale),
                 folder / f"{name}.ipynb",
                 cells,
-                f"{url}lab/workspaces/{name}/tree/{name}.ipynb?token={token}",
+                f"{url}{f'lab/workspaces/{name}/tree' if app == 'jupyterlab' else 'notebooks'}/{name}.ipynb?token={token}",
             )
         finally:
             server.terminate()
@@ -78,13 +78,15 @@ class Notebook:
         notebook.metadata.kernelspec = kernel
         nbformat.write(notebook, path)
         page.on("dialog", self._on_dialog)
-        page.on("request", lambda request: "b.png" in request.url and self.problems.append(request.url))
+        own = (url[: url.index("/", 8)], "blob:", "data:")  # a panel needs no network
+        page.on("request", lambda request: request.url.startswith(own) or self.problems.append(request.url))
         page.on(
             "pageerror", lambda error: "blob:" in (error.stack or "") and self.problems.append(error.stack)
         )
         page.goto(url)
         self._wait_for_kernel()
-        self.command("application:toggle-left-area")
+        if "/lab/" in url:
+            self.command("application:toggle-left-area")
 
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
@@ -98,7 +100,7 @@ class Notebook:
         """Run code in the kernel, outside any cell, and return the value of its last line."""
         *statements, expression = code.split("\n")
         reply = self.page.evaluate(
-            f"async (request) => (await {_KERNEL}.requestExecute(request).done).content",
+            f"async (request) => (await {KERNEL}.requestExecute(request).done).content",
             {
                 "code": "\n".join(statements),
                 "silent": True,
@@ -126,15 +128,18 @@ class Notebook:
         self.page.reload()
         self._wait_for_kernel()
 
+    def kernel_status(self):
+        return self.page.evaluate(f"() => {KERNEL}.status")
+
     def restart_kernel(self):
-        self.page.evaluate(f"() => {_KERNEL}.restart()")
+        self.page.evaluate(f"() => {KERNEL}.restart()")
 
     def close(self):
         self.page.evaluate(f"() => {_PANEL}.sessionContext.shutdown()")
         self.page.close()
 
     def _wait_for_kernel(self):
-        self.page.wait_for_function(f"window.jupyterapp && {_KERNEL}?.status === 'idle'", timeout=90_000)
+        self.page.wait_for_function(f"window.jupyterapp && {KERNEL}?.status === 'idle'", timeout=90_000)
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def _on_dialog(self, dialog):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.support import SMOL, VLLM_PYTHON
+from tests.support import SMOL, VLLM_PYTHON, screenshots_inside
 from tests.support.lab import open_lab
 
 CELLS = [
@@ -76,16 +76,22 @@ for index, topic in enumerate(topics):
 None"""
 
 
-def main(out):
+def main(out, only):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["WORKBENCH_API_KEY"] = "only-for-pictures"
         with open_lab(Path(folder), scale=1.5) as new_notebook:
-            take(new_notebook("quickstart", CELLS), out)
-            take_launching(new_notebook("launching", LAUNCH_CELLS), out)
-            take_tools(new_notebook("tools", TOOL_CELLS), out)
-            take_speed(new_notebook("speed", SPEED_CELLS), out)
-            if VLLM_PYTHON:
-                take_vllm(new_notebook("vllm", VLLM_CELLS), out)
+            scenes = {
+                "quickstart": (take, CELLS),
+                "launching": (take_launching, LAUNCH_CELLS),
+                "tools": (take_tools, TOOL_CELLS),
+                "speed": (take_speed, SPEED_CELLS),
+                **screenshots_inside.SCENES,
+                **({"vllm": (take_vllm, VLLM_CELLS)} if VLLM_PYTHON else {}),
+            }
+            for name in only or scenes:
+                shoot, cells = scenes[name]
+                shoot(notebook := new_notebook(name, cells), out)
+                notebook.close()
 
 
 def take(notebook, out):
@@ -182,4 +188,4 @@ def take_vllm(notebook, out):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -21,15 +21,18 @@ def attach(
     name: str | None = None,
     api_key: str | None = None,
     force: bool = False,
+    record: bool = True,
     **unknown: object,
 ) -> Model:
     """Use a model of a running OpenAI-compatible server, once it has passed a self-test.
 
     `model` is the server's name for it, needed if it has several. `stop` only detaches.
     """
-    options = check_options(AttachOptions, {"model": model, "name": name, "force": force} | unknown)
+    options = check_options(
+        AttachOptions, {"model": model, "name": name, "force": force, "record": record} | unknown
+    )
     address = Address(_base_url(url), None if api_key is None else check_key(api_key, "The key"))
-    remote = replace(discover(address, options.model), force=options.force)
+    remote = replace(discover(address, options.model), force=options.force, record=options.record)
     name = options.name or default_name(remote.model)
     with starting(name) as bar:
         previous = running.named(name)

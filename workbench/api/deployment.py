@@ -11,10 +11,10 @@ from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker.kept import KeptModel
 from workbench.render.cards import engine_facts
-from workbench.types.errors import UnavailableError
+from workbench.types.errors import InputError, UnavailableError
 from workbench.types.plan import Plan, Remote
 from workbench.types.records import EngineInfo, Progress, Report, State
-from workbench.types.requests import Request
+from workbench.types.requests import Order, Request
 
 Status = Literal["loading", "ready", "failed", "stopped"]
 
@@ -34,6 +34,10 @@ class Deployment:
     @property
     def state(self) -> State:
         return "stopped" if self._stopped else self.telemetry.condition.state
+
+    @property
+    def shown_state(self) -> str:
+        return "paused" if self.state == "ready" and self.telemetry.condition.is_paused else self.state
 
     @property
     def status(self) -> Status:
@@ -86,6 +90,21 @@ class Deployment:
     @property
     def can_chat(self) -> bool:
         return self.info is not None and "chat" in self.info.capabilities
+
+    @property
+    def has_steps(self) -> bool:
+        return self.info is None or "steps" in self.info.capabilities
+
+    def cancel(self, request_id: str) -> None:
+        if self._service:
+            self._service.cancel(request_id)
+
+    def steer(self, order: Order) -> None:
+        if order is not Order.RESTART and not self.has_steps:
+            raise InputError(f"{self.name} runs in a server, which cannot be paused.")
+        if self._service is None or self.state != "ready":
+            raise UnavailableError(f"{self.name} is {self.state}.", f"Only a ready model can {order.value}.")
+        self._service.steer(order)
 
     def start(self, on_progress: Callable[[Progress], None]) -> None:
         plan = self.plan

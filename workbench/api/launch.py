@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Literal, TypedDict, Unpack
@@ -17,7 +17,7 @@ from workbench.engines.worker import rendezvous
 from workbench.planning.settling import settle
 from workbench.planning.survey import Survey, check_early
 from workbench.render.failure import fold_logs_below_errors
-from workbench.render.progress import ProgressBar
+from workbench.render.progress import ProgressBar, Watcher
 from workbench.types.errors import InputError, LaunchError, innermost
 from workbench.types.options import DType, HubName, LaunchOptions, ToolFormatName, check_options
 from workbench.types.plan import Hardware, Plan, Remote
@@ -52,6 +52,7 @@ class LaunchArguments(TypedDict, total=False):
     force: bool
     keep: bool
     idle: str | float | None
+    record: bool
 
 
 def launch(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -> Model:
@@ -59,13 +60,18 @@ def launch(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -
 
     Options: name, engine, in_kernel, device, dtype, quantize, context, memory, kv_tokens, max_batch,
     max_step_tokens, prefix_cache, speculate, gpu_layers, tensor_parallel, python, engine_arg, revision, hub,
-    adapter, trust_remote_code, tool_format, force, keep, idle. A running model of the same name is reused if
-    its options and files are unchanged, and replaced otherwise.
+    adapter, trust_remote_code, tool_format, force, keep, idle, record. A running model of the same name is
+    reused if its options and files are unchanged, and replaced otherwise.
     """
+    return launch_watched(source, options, ProgressBar)
+
+
+def launch_watched(source: object, options: Mapping[str, object], watch: Callable[[str], Watcher]) -> Model:
+    """`watch` is given the model's name. Its watcher may raise KeyboardInterrupt, to give the launch up."""
     with explaining_files():
         intent = Intent(source, options)
         check_early(intent.source, intent.options)
-        with starting(intent.name) as bar, ExitStack() as claims:
+        with starting(intent.name, watch) as bar, ExitStack() as claims:
             bar.show(Progress("Planning"))
             if intent.options.keep:
                 claims.enter_context(rendezvous.claim(intent.name))
@@ -136,9 +142,9 @@ def engine_names() -> list[str]:
 
 
 @contextmanager
-def starting(name: str) -> Iterator[ProgressBar]:
+def starting(name: str, watch: Callable[[str], Watcher] = ProgressBar) -> Iterator[Watcher]:
     fold_logs_below_errors()
-    bar = ProgressBar(name)
+    bar = watch(name)
     try:
         with _launching:
             yield bar
@@ -146,7 +152,7 @@ def starting(name: str) -> Iterator[ProgressBar]:
         bar.close()
 
 
-def deploy(name: str, plan: Plan | Remote, bar: ProgressBar) -> Model:
+def deploy(name: str, plan: Plan | Remote, bar: Watcher) -> Model:
     running.make_way(name)  # only now: a launch that cannot be planned leaves the old model running
     deployment = Deployment(name, plan)
     model = Model(deployment)

@@ -1,18 +1,19 @@
 """The handle to a launched model."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from workbench.api import frames
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
+from workbench.api.report import Report
 from workbench.api.requests import chat_question, completion_question
 from workbench.api.scoring import score
 from workbench.api.stream import Stream
 from workbench.api.turn import Turn
 from workbench.render import cards
 from workbench.render.page import Bundle
-from workbench.types.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -110,15 +111,23 @@ class Model:
         num_tokens, perplexity and tokens. With nothing before it, a first token cannot be scored."""
         return score(self._deployment, texts, prompt)
 
-    def requests(self) -> "pd.DataFrame":
-        """A row for each recent request, from any cell, panel or client."""
-        return frames.requests_frame(self._deployment.telemetry.snapshot().requests)
+    def requests(self, *, texts: bool = False) -> "pd.DataFrame":
+        """A row for each recent request, from any cell, panel or client.
+
+        `texts` adds the prompt after its template, and the output before any parsing.
+        """
+        telemetry = self._deployment.telemetry
+        return frames.requests_frame(telemetry.snapshot().requests, telemetry.traces() if texts else None)
 
     def steps(self) -> "pd.DataFrame":
         """A row for each recent forward pass."""
-        if (info := self._deployment.info) and "steps" not in info.capabilities:
-            raise InputError(f"{self.name} runs in a server that shows no steps.", "Use model.requests().")
+        if not self._deployment.has_steps:
+            warnings.warn(f"{self.name} runs in a server that shows no steps.", stacklevel=2)
         return frames.steps_frame(self._deployment.telemetry.snapshot().steps)
+
+    def report(self) -> Report:
+        """Plotly figures of the recent requests and steps. It holds no prompt and no reply."""
+        return Report(self._deployment)
 
     def logs(self) -> str:
         """The latest lines of the engine's log. They outlive a crash or a stop."""
@@ -136,7 +145,7 @@ class Model:
 
 
 def model_card(deployment: Deployment) -> Bundle:
-    info, state, problems = deployment.info, deployment.state, list(filter(None, [deployment.problem]))
+    info, state, problems = deployment.info, deployment.shown_state, list(filter(None, [deployment.problem]))
     if deployment.status != "ready" or info is None:
         return cards.card(deployment.name, state, {}, problems)
     facts = cards.engine_facts(info)

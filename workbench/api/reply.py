@@ -115,9 +115,9 @@ def messages_of(rounds: list[Round]) -> list[dict[str, Any]]:
     return messages
 
 
-def summary(reply: Reply) -> str:
+def summary(reply: Reply, *, with_speed: bool = True) -> str:
     usage, is_loop = reply.usage, len(reply._rounds) > 1
-    speed = None if is_loop else tokens_per_second(reply._deltas, usage)
+    speed = None if is_loop or not with_speed else tokens_per_second(reply._deltas, usage)
     written, prompt, cached = usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens
     parts = [
         "" if written is None else f"{written:,} token{'s' * (written != 1)}",

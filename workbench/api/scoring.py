@@ -1,6 +1,7 @@
 """Log-probabilities of given text, and a model's tokenizer."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -38,48 +39,55 @@ def score(deployment: Deployment, given: object, prompt: object) -> "pd.DataFram
     if not isinstance(items, list):
         raise InputError("texts must be a text or a list of texts.", option="texts")
     texts = [to_text(item, f"texts[{index}]") for index, item in enumerate(items)]
-    if prompt is None or isinstance(prompt, str):
-        start = to_text(prompt or "", "prompt")
-        head, *wholes = _tokenise(
-            deployment, [CompletionRequest(prompt=start + text) for text in ("", *texts)]
-        )
-    else:
-        tails = [CompletionRequest(prompt=text, add_special_tokens=False) for text in texts]
-        head, *wholes = _tokenise(deployment, [ChatRequest(messages=to_messages(prompt)), *tails])
-        wholes = [head + tail for tail in wholes]
-    requests = [
-        CompletionRequest(
-            prompt=whole,
-            echo=True,
-            generate=False,
-            sampling=Sampling(logprobs=0),
-            score_from=max(1, _shared(head, whole)),
-        )
-        for whole in wholes
-    ]
+    opening = (
+        CompletionRequest(prompt=to_text(prompt or "", "prompt"))
+        if prompt is None or isinstance(prompt, str)
+        else ChatRequest(messages=to_messages(prompt))
+    )
+    requests = [request for request, _ in scoring_requests(deployment, texts, opening)]
     rows = []
     for text, request, echo in zip(texts, requests, _run(deployment, list(requests)), strict=True):
         scored = [(token.text, token.logprob or 0.0) for token in echo.tokens[request.score_from :]]
-        total = sum(logprob for _, logprob in scored) if scored else math.nan
-        rows.append(
-            (
-                text,
-                total,
-                len(scored),
-                math.exp(min(700, -total / len(scored))) if scored else math.nan,
-                scored,
-            )
-        )
+        logprobs = [logprob for _, logprob in scored]
+        rows.append((text, sum(logprobs) if scored else math.nan, len(scored), perplexity(logprobs), scored))
     index = given.index if isinstance(given, pd.Series) else None
     return pd.DataFrame(rows, columns=["text", "logprob", "num_tokens", "perplexity", "tokens"], index=index)
 
 
-def _shared(head: list[int], whole: list[int]) -> int:
-    """A token that spans the border counts as the text's."""
-    return next((at for at, (a, b) in enumerate(zip(head, whole, strict=False)) if a != b), len(head))
+def scoring_requests(
+    deployment: Deployment, texts: list[str], opening: Request, num_alternatives: int = 0
+) -> list[tuple[CompletionRequest, int]]:
+    """Each with the position at which its text starts. A token that spans the border is the text's."""
+    if isinstance(opening, CompletionRequest) and isinstance(start := opening.prompt, str):
+        head, *wholes = tokenise(
+            deployment, [CompletionRequest(prompt=start + text) for text in ("", *texts)]
+        )
+    else:
+        tails = [CompletionRequest(prompt=text, add_special_tokens=False) for text in texts]
+        head, *wholes = tokenise(deployment, [opening, *tails])
+        wholes = [head + tail for tail in wholes]
+    sampling, starts = Sampling(logprobs=num_alternatives), [common_length(head, whole) for whole in wholes]
+    return [
+        (
+            CompletionRequest(
+                prompt=whole, echo=True, generate=False, sampling=sampling, score_from=max(1, at)
+            ),
+            at,
+        )
+        for whole, at in zip(wholes, starts, strict=True)
+    ]
 
 
-def _tokenise(deployment: Deployment, requests: list[Request]) -> list[list[int]]:
+def perplexity(logprobs: list[float]) -> float:
+    return math.exp(min(700, -sum(logprobs) / len(logprobs))) if logprobs else math.nan
+
+
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def tokenise(deployment: Deployment, requests: list[Request]) -> list[list[int]]:
     return [echo.token_ids or [] for echo in _run(deployment, list(map(only_tokenising, requests)))]
 
 

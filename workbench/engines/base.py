@@ -6,7 +6,7 @@ from typing import Protocol
 from workbench.engines.stream import EventStream
 from workbench.types.errors import ContextLengthError, Failure, InputError, UnavailableError
 from workbench.types.records import EngineInfo
-from workbench.types.requests import Request
+from workbench.types.requests import Order, Request
 
 STOPPED = Failure.of(UnavailableError("The model was stopped.", "Launch it again to use it."))
 NO_TEMPLATE = "It has no chat template, so it only continues text: use model.complete()."
@@ -47,6 +47,9 @@ class Engine(Protocol):
     def submit(self, request: Request) -> EventStream:
         """Call it once loaded. It never blocks or raises: a refusal is the first event of the stream."""
 
+    def steer(self, order: Order) -> None:
+        """Pause, take a step or resume, if it has the capability "steps"."""
+
     def log_stacks(self) -> None:
         """It hangs: log where, if that can be told."""
 
@@ -58,5 +61,11 @@ class Service(Protocol):
     """An Engine that is looked after, here or in another process. Its Condition is in the telemetry."""
 
     def submit(self, request: Request) -> EventStream: ...
+
+    def cancel(self, request_id: str) -> None:
+        """Whoever has made the request."""
+
+    def steer(self, order: Order) -> None:
+        """It has no effect unless the state is "ready"."""
 
     def close(self) -> None: ...

@@ -147,10 +147,16 @@ def start(plan: Plan | Remote, telemetry: Telemetry) -> Engine:
     from workbench.engines.external.managed import Managed
 
     if isinstance(plan, Remote):
-        return ExternalEngine(Attached(plan), telemetry)
+        return ExternalEngine(Attached(plan), telemetry, is_recorded=plan.record)
     recipe = find(plan.engine).server
     assert recipe
-    return ExternalEngine(Managed(recipe, plan, telemetry), telemetry, plan.max_batch, plan.max_queue)
+    return ExternalEngine(
+        Managed(recipe, plan, telemetry),
+        telemetry,
+        plan.max_batch,
+        plan.max_queue,
+        is_recorded=plan.options.record,
+    )
 
 
 def serve_here(plan: Plan | Remote, telemetry: Telemetry) -> Service:

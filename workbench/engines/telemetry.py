@@ -9,18 +9,29 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from workbench.engines.history import MAX_BLOCK_CHANGES, Blocks, Traces
 from workbench.engines.totals import Totals
-from workbench.types.records import Block, Condition, Gauges, Progress, Report, RequestRecord, StepRecord
+from workbench.types.records import (
+    Block,
+    Condition,
+    Gauges,
+    Progress,
+    Report,
+    RequestRecord,
+    StepRecord,
+    Trace,
+)
 
 MAX_STEPS = 10_000
 MAX_FINISHED_REQUESTS = 2_000
 MAX_GAUGES = 600
 MAX_LOG_LINES = 2_000
-TEXT_TAIL_CHARS = 400
 
 
 class Telemetry:
-    def __init__(self) -> None:
+    def __init__(self, *, is_relay: bool = False) -> None:
+        """A relay, as in a worker, passes the bulky parts on and holds none of them."""
+        self._is_relay = is_relay
         self.condition = Condition()
         self.progress: Progress | None = None
         self.version = 0  # rises with each report, so that a view can tell when nothing changed
@@ -30,8 +41,8 @@ class Telemetry:
         self._gauges: deque[Gauges] = deque(maxlen=MAX_GAUGES)
         self._open: dict[str, RequestRecord] = {}
         self._finished: deque[RequestRecord] = deque()
-        self._texts: dict[str, str] = {}
-        self._blocks: dict[int, Block] = {}  # free blocks are left out
+        self._traces = Traces()
+        self._blocks = Blocks(0 if is_relay else MAX_BLOCK_CHANGES)
         self._log: deque[str] = deque(maxlen=MAX_LOG_LINES)
         self._listeners: list[Callable[[Report], None]] = []
 
@@ -42,15 +53,13 @@ class Telemetry:
             self._log.extend(report.log)
             self.progress = report.progress or self.progress
             self.condition = report.condition or self.condition
-            for request_id, text in report.texts.items():
-                self._texts[request_id] = (self._texts.get(request_id, "") + text)[-TEXT_TAIL_CHARS:]
+            for request_id, added in () if self._is_relay else report.traces.items():
+                self._traces.extend(request_id, added)
             for record in report.requests:
                 self._record(record)
-            for index, block in report.blocks.items():
-                if block.state == "free":
-                    self._blocks.pop(index, None)
-                else:
-                    self._blocks[index] = block
+            if report.blocks:
+                at = report.blocks_at
+                self._blocks.change(report.blocks, at or time.time(), is_snapshot=at is None)
             self.version += 1
             for listener in self._listeners:
                 listener(report)
@@ -71,19 +80,29 @@ class Telemetry:
 
     def abandon(self) -> None:
         """The engine is gone: so are its cache and its open requests."""
-        left = self.snapshot(last=0)
-        ended = [replace(r, phase="done", finished=time.time(), finish_reason="error") for r in left.requests]
-        self.apply(Report(requests=ended, blocks=dict.fromkeys(left.blocks, Block("free"))))
+        left, now = self.snapshot(last=0), time.time()
+        freed = dict.fromkeys(left.blocks, Block("free"))
+        ended = [replace(r, phase="done", finished=now, finish_reason="error") for r in left.requests]
+        self.apply(Report(requests=ended, blocks=freed, blocks_at=now))
 
     def snapshot(self, last: int | None = None) -> Report:
-        """One report that stands for all so far, or with only the `last` steps and finished requests."""
+        """All so far but the traces, or with only the `last` steps and finished requests."""
         with self._lock:
             return self._snapshot(last)
+
+    def traces(self) -> dict[str, Trace]:
+        with self._lock:
+            return dict(self._traces.by_request)
+
+    def freeze(self) -> tuple[Report, Blocks]:
+        """A snapshot with its traces, and the past of its blocks."""
+        with self._lock:
+            return replace(self._snapshot(None), traces=dict(self._traces.by_request)), self._blocks.frozen()
 
     def follow(self, listener: Callable[[Report], None]) -> None:
         """Give `listener` a snapshot, then every report. It must not block."""
         with self._lock:
-            listener(self._snapshot(None))
+            listener(replace(self._snapshot(None), traces=self._traces.copies()))
             self._listeners.append(listener)
 
     def unfollow(self, listener: Callable[[Report], None]) -> None:
@@ -96,8 +115,7 @@ class Telemetry:
             steps=list(islice(reversed(self._steps), last))[::-1],
             requests=requests,
             gauges=list(self._gauges),
-            texts={r.request_id: self._texts[r.request_id] for r in requests if r.request_id in self._texts},
-            blocks=dict(self._blocks),
+            blocks=dict(self._blocks.now),
             log=list(self._log),
             progress=self.progress,
             condition=self.condition,
@@ -110,5 +128,6 @@ class Telemetry:
         self._open.pop(record.request_id, None)
         self._finished.append(record)
         self._totals.add(record)
+        self._traces.finish(record.request_id)
         if len(self._finished) > MAX_FINISHED_REQUESTS:
-            self._texts.pop(self._finished.popleft().request_id, None)
+            self._traces.forget(self._finished.popleft().request_id)

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import workbench
 from workbench.kernel_ext.flags import Flag, describe_flags, flags_of
-from workbench.kernel_ext.output import show, show_bundle
+from workbench.kernel_ext.output import Interrupted, show, show_bundle
 from workbench.render import cards
-from workbench.render.page import printable
+from workbench.render.page import in_notebook, printable
 from workbench.types.errors import InputError, suggest
 from workbench.types.options import (
     AttachOptions,
@@ -27,9 +27,9 @@ from workbench.types.units import format_bytes
 
 MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
 INTO = Flag("into", "Store the result in this variable")
+SYSTEM = Flag("system", "The system prompt")
 PROMPT_FLAGS = [
-    MODEL,
-    Flag("system", "The system prompt"),
+    SYSTEM,
     *flags_of(Sampling),
     Flag("schema", "A variable that holds a class or a JSON Schema, or the schema itself", "object"),
     Flag("choices", "The only answers, with commas between, or {variable}", "list"),
@@ -40,6 +40,15 @@ PROMPT_FLAGS = [
     Flag("chat_template_kwargs", "Variables for the template, as JSON", "object"),
     INTO,
 ]
+COMPARE_FLAGS = [
+    Flag(
+        "vary",
+        "An option and its values, as temperature=0,1 or system={variable}; may be repeated",
+        "settings",
+    ),
+    Flag("in_turn", "Compare one answer after the other, so that each has the machine to itself", "on"),
+]
+_MODELS = "Models to compare, with commas between, or {variable}"
 LAUNCH_FLAGS = flags_of(LaunchOptions)
 SERVE_FLAGS = [
     *flags_of(ServeOptions),
@@ -54,10 +63,11 @@ class Command:
     run: Callable[..., object]
     argument: Literal["source", "url", "engine", "prompt", "model", "command"] | None = None
     flags: list[Flag] = field(default_factory=list)
+    is_argument_optional: bool = False
 
     @property
     def needs_argument(self) -> bool:
-        return self.argument in ("source", "url", "engine", "prompt")
+        return self.argument in ("source", "url", "engine", "prompt") and not self.is_argument_optional
 
     def usage(self, name: str) -> str:
         argument = (self.argument or "").upper()
@@ -65,6 +75,10 @@ class Command:
 
 
 def _ask(prompt: str, model: str | None = None, system: str | None = None, **options: Any) -> object:
+    if options.keys() & {"compare", "vary", "in_turn"}:
+        if model and "compare" in options:
+            raise InputError("--model and --compare contradict each other.", "Keep one of the two.")
+        return _compare(prompt, options.pop("compare", model), system=system, **options)
     from workbench.api import running
     from workbench.api.requests import chat_question
     from workbench.api.turn import Turn
@@ -72,7 +86,22 @@ def _ask(prompt: str, model: str | None = None, system: str | None = None, **opt
 
     deployment = running.find(model, for_chat=True)
     turn = Turn(deployment, chat_question(prompt, options, system=system, origin="cell"))
-    return stream_into_cell(turn, is_loading=deployment.state != "ready")
+    return stream_into_cell(turn, deployment)
+
+
+def _compare(
+    prompt: str, models: object = None, vary: object = None, in_turn: bool = False, **options: Any
+) -> object:
+    from workbench.api.compare import Comparison
+
+    comparison = Comparison(prompt, models, vary, options)
+    try:
+        comparison.run(in_turn=in_turn)
+    except KeyboardInterrupt:
+        raise Interrupted(comparison.frame) from None
+    if not in_notebook():
+        print(printable(comparison.bundle()["text/plain"]))
+    return comparison.frame
 
 
 def _list() -> None:
@@ -86,7 +115,7 @@ def _list() -> None:
             (info.engine, info.device, info.dtype, info.context and f"{info.context:,}") if info else [""] * 4
         )
         rows.append(
-            [deployment.name, deployment.state, *(str(fact or "") for fact in facts), deployment.place]
+            [deployment.name, deployment.shown_state, *(str(fact or "") for fact in facts), deployment.place]
         )
     if rows:
         show_bundle(cards.table(["Name", "Status", "Engine", "Device", "Type", "Context", "Runs"], rows))
@@ -155,6 +184,9 @@ def _help(command: str | None = None) -> None:
 
 
 COMMANDS = {
+    "panel": Command(
+        "Open the control panel, as a bare %llm does", lambda: show(workbench.control_panel()), flags=[INTO]
+    ),
     "launch": Command(
         "Run a model from a Hub id, a folder or a GGUF file",
         lambda **options: show(workbench.launch(**options)),
@@ -184,16 +216,35 @@ COMMANDS = {
         [Flag("upgrade", "Take the newest version that fits, even if one is installed", "on")],
     ),
     "ask": Command(
-        "Stream an answer into the cell; flags go before the prompt", _ask, "prompt", PROMPT_FLAGS
+        "Stream an answer into the cell; flags go before the prompt",
+        _ask,
+        "prompt",
+        [MODEL, *PROMPT_FLAGS, Flag("compare", _MODELS, "list"), *COMPARE_FLAGS],
     ),
     "chat": Command(
-        "Open a chat panel", lambda **options: show(workbench.chat(**options)), "model", PROMPT_FLAGS
+        "Open a chat panel",
+        lambda **options: show(workbench.chat(**options)),
+        "model",
+        [MODEL, *PROMPT_FLAGS, Flag("load", "A saved conversation's file, to go on with")],
+    ),
+    "compare": Command(
+        "Stream one prompt's answers from several models or settings",
+        _compare,
+        "prompt",
+        [Flag("models", f"{_MODELS}; by default all", "list"), *COMPARE_FLAGS, *PROMPT_FLAGS],
+    ),
+    "inspect": Command(
+        "See a reply's tokens and their alternatives, and branch off",
+        lambda **options: show(workbench.inspect(**options)),
+        "prompt",
+        [MODEL, Flag("score", "A text to score, in place of the reply"), SYSTEM, *flags_of(Sampling), INTO],
+        is_argument_optional=True,
     ),
     "dashboard": Command(
         "Watch requests, batches and the KV cache",
         lambda **options: show(workbench.dashboard(**options)),
         "model",
-        [MODEL, INTO],
+        [MODEL, Flag("request", "Select the request with this number", "value"), INTO],
     ),
     "bench": Command(
         "Measure throughput and latency as clients are added",

@@ -9,7 +9,6 @@ from IPython.core.completer import SimpleCompletion, context_matcher
 import workbench
 from workbench.kernel_ext.commands import COMMANDS, Command
 
-_SUGGESTED = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 _LINE = re.compile(r"\s*(?:[\w.]+\s*=\s*)?(%%?)llm\s(.*)")
 
 
@@ -42,7 +41,12 @@ def _candidates(before: list[str], word: str) -> list[str]:
 
         return downloaded_models()
     if flag:
-        return {"model": _running(), "device": ["cpu", "cuda", "mps"]}.get(flag.name, list(flag.choices))
+        return {
+            "model": _running(),
+            "models": _running(),
+            "compare": _running(),
+            "device": ["cpu", "cuda", "mps"],
+        }.get(flag.name, list(flag.choices))
     if word.startswith("-") or command.argument is None:
         return [flag.spelling for flag in command.flags]
     return _arguments(command, word)
@@ -50,9 +54,9 @@ def _candidates(before: list[str], word: str) -> list[str]:
 
 def _arguments(command: Command, word: str) -> list[str]:
     if command.argument == "source":
-        from workbench.api.cache import downloaded_models
+        from workbench.api.cache import SUGGESTED, downloaded_models
 
-        return [*downloaded_models(), *_SUGGESTED, *_paths(word)]
+        return [*downloaded_models(), *SUGGESTED, *_paths(word)]
     if command.argument == "engine":
         from workbench.api.install import installable
 

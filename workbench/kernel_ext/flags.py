@@ -20,7 +20,9 @@ _ESCAPED = "stop"  # a line has no other way to hold a line break
 class Flag:
     name: str  # of the Python argument
     purpose: str
-    kind: Literal["text", "value", "texts", "on", "off", "verbatim", "object", "objects", "list"] = "text"
+    kind: Literal[
+        "text", "value", "texts", "on", "off", "verbatim", "object", "objects", "list", "settings"
+    ] = "text"
     choices: tuple[str, ...] = ()
 
     @property
@@ -117,7 +119,7 @@ def _read_flag(
         raise InputError(
             f"There is no flag {spelling}.", suggest(spelling, known) or "This command has none."
         )
-    if flag.name in into and flag.kind != "texts":
+    if flag.name in into and flag.kind not in ("texts", "settings"):
         raise InputError(f"{spelling} sets {flag.name} a second time.", "Keep one of the two.")
     if not flag.takes_value:
         if has_value:
@@ -130,15 +132,15 @@ def _read_flag(
         value = words.take() or ""
     if flag.name == _ESCAPED:
         value = value.replace("\\n", "\n").replace("\\t", "\t")
-    if flag.kind == "texts":
-        into.setdefault(flag.name, []).append(fill(value))
+    if flag.kind in ("texts", "settings"):
+        into.setdefault(flag.name, []).append(fill(value) if flag.kind == "texts" else value)
     elif flag.kind not in ("text", "value"):  # braces are their own here
         into[flag.name] = value
     else:
-        into[flag.name] = fill(value) if flag.kind == "text" else _value(fill(value))
+        into[flag.name] = fill(value) if flag.kind == "text" else read_value(fill(value))
 
 
-def _value(text: str) -> object:
+def read_value(text: str) -> object:
     """Numbers, true, false or a JSON mapping of token ids. Other text is left to the option's check."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"

@@ -4,14 +4,20 @@ import keyword
 import os
 import re
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from workbench.kernel_ext import variables
 from workbench.kernel_ext.commands import COMMANDS, Command, find_command
-from workbench.kernel_ext.flags import Words, in_flag_terms, parse
+from workbench.kernel_ext.flags import Flag, Words, in_flag_terms, parse
 from workbench.kernel_ext.output import Echo, Interrupted, warn
+from workbench.render.page import in_notebook
 from workbench.types.errors import InputError
+
+_LOOK_UPS: dict[str, Callable[[Flag, Any, Mapping[str, object]], object]] = {
+    **dict.fromkeys(("object", "objects", "list"), variables.look_up),
+    "settings": variables.look_up_settings,
+}
 
 
 class LlmMagic:
@@ -45,7 +51,7 @@ class LlmMagic:
 
     def _read(self, line: str, cell: str | None, local_ns: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         words = Words(line)
-        name = "ask" if cell is not None else words.take() or "help"
+        name = "ask" if cell is not None else words.take() or ("panel" if in_notebook() else "help")
         if name == "--help" or words.rest == "--help":
             return "help", {"command": None if name == "--help" else name}
         command = find_command(name)
@@ -58,8 +64,8 @@ class LlmMagic:
         is_prompt_line = command.argument == "prompt" and cell is None
         arguments, options = parse(words, command.flags, fill, ends_in_text=is_prompt_line)
         for flag in command.flags:
-            if flag.name in options and flag.kind in ("object", "objects", "list"):
-                options[flag.name] = variables.look_up(flag, options[flag.name], scope)
+            if flag.name in options and flag.kind in _LOOK_UPS:
+                options[flag.name] = _LOOK_UPS[flag.kind](flag, options[flag.name], scope)
         if "api_key_from" in options:
             options["api_key"] = _find_key(options.pop("api_key_from"), scope)
         if is_prompt_line:

@@ -2,6 +2,7 @@
 
 import time
 
+from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
 from workbench.api.turn import Turn
 from workbench.kernel_ext.output import Interrupted
@@ -13,15 +14,16 @@ from workbench.types.events import Finished, rounds_of
 _INTERVAL_S = 0.08
 
 
-def stream_into_cell(turn: Turn, *, is_loading: bool) -> Reply:
+def stream_into_cell(turn: Turn, deployment: Deployment) -> Reply:
     events, view = turn.events, _Cell(turn) if in_notebook() else _Terminal(turn)
     try:
-        if is_loading:
+        if deployment.state != "ready":
             view.paint("loading the model…")
         stream = turn.stream()
         while not events.ended:
             started, is_due = time.perf_counter(), turn.is_due
-            view.paint("running…" if is_due else "writing…" if events.read(1, 0) else "reading the prompt…")
+            doing = "running…" if is_due else "writing…" if events.read(1, 0) else "reading the prompt…"
+            view.paint("paused from a dashboard…" if deployment.shown_state == "paused" else doing)
             if is_due:
                 turn.advance()
             else:  # a long reply takes a while to render, which must not take a core from the model

@@ -4,9 +4,10 @@ import json
 import re
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 
-from workbench.kernel_ext.flags import Flag
+from workbench.kernel_ext.flags import Flag, read_value
 from workbench.types.errors import InputError, suggest
 
 _NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
@@ -34,6 +35,26 @@ def fill(text: str, variables: Mapping[str, object], warn: Callable[[str], None]
         first = next(iter(unknown))
         warn(f"Unknown, so left as typed: {', '.join(unknown)}. Write {{{first}}} if that is meant.")
     return filled
+
+
+def escape(text: str) -> str:
+    """What `fill` turns into `text`."""
+    return re.sub(rf"\{{{_NAME}\}}", r"{\g<0>}", text)
+
+
+def look_up_settings(flag: Flag, texts: list[str], variables: Mapping[str, object]) -> dict[str, object]:
+    """Each text is NAME=A,B or NAME={variable}."""
+    settings: dict[str, object] = {}
+    for text in texts:
+        name, has_values, values = text.partition("=")
+        if not has_values or (name := name.replace("-", "_")) in settings:
+            raise InputError(f"{flag.spelling} takes each option once, with its values.", f"{flag.purpose}.")
+        if re.fullmatch(rf"\{{{_NAME}\}}", values):
+            settings[name] = look_up(replace(flag, kind="list"), values, variables)
+        else:
+            words = [word.strip() for word in values.split(",")]
+            settings[name] = words if name in ("system", "stop", "regex") else list(map(read_value, words))
+    return settings
 
 
 def look_up(flag: Flag, text: str, variables: Mapping[str, object]) -> object:

@@ -10,16 +10,27 @@ from workbench.types.units import format_bytes
 
 
 def card(
-    title: str, status: str, facts: dict[str, str], notes: list[str], code: str = "", classes: str = ""
+    title: str,
+    status: str,
+    facts: dict[str, str],
+    notes: list[str],
+    code: str = "",
+    classes: str = "",
+    *,
+    more_html: str = "",
 ) -> Bundle:
     text = "\n".join(
-        [f"{title}: {status}", *(f"  {label}: {value}" for label, value in facts.items())]
+        [
+            f"{title}: {status}" if status else title,
+            *(f"  {label}: {value}" for label, value in facts.items()),
+        ]
         + [f"  {line}" for line in (*notes, *code.splitlines())]
     )
     html = (
         f'<div class="wb-card"><div class="wb-head"><b>{escape(title)}</b>{badge(status)}</div>'
         + (f'<div class="wb-facts">{"".join(map(_fact, facts, facts.values()))}</div>' if facts else "")
         + notes_html(notes)
+        + more_html
         + (f'<div class="wb-snippet">{escape(code)}</div>' if code else "")
         + "</div>"
     )
@@ -46,7 +57,7 @@ def prose(text: str) -> str:
 
 
 def badge(status: str) -> str:
-    return f'<span class="wb-badge wb-is-{status}">{status}</span>'
+    return f'<span class="wb-badge wb-is-{status}">{status}</span>' if status else ""
 
 
 def engine_facts(info: EngineInfo) -> dict[str, str]:

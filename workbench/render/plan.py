@@ -100,11 +100,14 @@ def _row(cells: list[str], *, is_chosen: bool) -> str:
 
 
 def _memory_bar(plan: Plan) -> str:
+    one_context = plan.kv_bytes * plan.context // plan.kv_tokens
     parts = {
         "weights": ("Weights", plan.weights_bytes),
-        "cache": (f"KV cache of {plan.kv_tokens:,} tokens", plan.kv_bytes),
         "runtime": ("Libraries and activations", plan.runtime_bytes),
+        "cache": ("KV cache for one context", one_context),
     }
+    if more_tokens := plan.kv_tokens - plan.context:
+        parts["more"] = (f"For {more_tokens:,} more tokens", plan.kv_bytes - one_context)
     if not plan.gpu_layers:  # or it lies on two devices
         free = sum(device.free_bytes for device in plan.devices)
         parts["free"] = (f"Left on {_devices(plan)}", max(0, free - plan.memory_bytes))

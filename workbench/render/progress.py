@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from workbench.render.cards import notes_html
 from workbench.render.live import LiveOutput
@@ -16,6 +16,20 @@ if TYPE_CHECKING:
     from tqdm import tqdm
 
 _INTERVAL_S = 0.1
+
+
+class Watcher(Protocol):
+    def tell(self, notes: Sequence[str]) -> None: ...
+
+    def show(self, progress: Progress) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def amount_done(progress: Progress) -> str:
+    if progress.total and progress.in_bytes:
+        return f"{format_bytes(progress.done)} of {format_bytes(progress.total)}"
+    return f"{progress.done / progress.total:.0%}" if progress.total else ""
 
 
 class ProgressBar:
@@ -68,12 +82,8 @@ class ProgressBar:
         self._terminal_bar.update(progress.done - self._terminal_bar.n)
 
     def _bundle(self, progress: Progress) -> Bundle:
-        amount, value = "", ""
-        if progress.total:
-            value = f'value="{progress.done}" max="{progress.total}"'
-            amount = f"{progress.done / progress.total:.0%}"
-            if progress.in_bytes:
-                amount = f"{format_bytes(progress.done)} of {format_bytes(progress.total)}"
+        amount = amount_done(progress)
+        value = f'value="{progress.done}" max="{progress.total}"' if progress.total else ""
         stage = escape(progress.stage)
         detail = f'<div class="wb-label wb-detail">{escape(progress.detail)}</div>' if progress.detail else ""
         html = (

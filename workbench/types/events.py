@@ -18,6 +18,7 @@ class Token(Struct, frozen=True):
     logprob: float | None = None
     alternatives: tuple["Token", ...] = ()
     is_control: bool = False  # such as the end token: no part of the text
+    is_end: bool = False
 
     @property
     def text(self) -> str:

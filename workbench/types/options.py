@@ -32,12 +32,17 @@ ToolFormatName = Literal[
     "gpt-oss",
     "smollm",
 ]
-_FOR_ANY_ENGINE = ("name", "engine", "revision", "hub", "force", "keep", "idle")
+_FOR_ANY_ENGINE = ("name", "engine", "revision", "hub", "force", "keep", "idle", "record")
 _COUNT = "a whole number of at least 1"
 
 
 def about(purpose: str, expects: str) -> Meta:
     return Meta(description=purpose, title=expects)
+
+
+Recording = Annotated[
+    bool, about("Hold recent prompts and replies in memory for the dashboard", "True or False")
+]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -185,6 +190,7 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
         Word | Annotated[float, Meta(gt=0, le=1e9)] | None,
         about("Unload the model when unused for this long, such as 10m", "a duration such as '10m'"),
     ] = None
+    record: Recording = True
 
     @property
     def given(self) -> dict[str, Any]:
@@ -213,6 +219,7 @@ class AttachOptions(Struct, frozen=True, kw_only=True):
         Word | None, about("What to call it here; by default that name's last part", "a text")
     ] = None
     force: Annotated[bool, about("Attach even if it repeats one token", "True or False")] = False
+    record: Recording = True
 
 
 _Level = Annotated[int, Meta(ge=1, le=512)]

@@ -145,3 +145,8 @@ class Remote(Struct, frozen=True):
     context: int | None
     version: str | None = None
     force: bool = False  # one token repeated passes the self-test
+    record: bool = True
+
+
+def is_recorded(plan: Plan | Remote) -> bool:
+    return plan.options.record if isinstance(plan, Plan) else plan.record

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from workbench.types.errors import Failure
 from workbench.types.options import Sampling, ToolFormatName
+from workbench.types.requests import ToolCall
 
 Capability = Literal["chat", "steps", "kv_map"]
 Phase = Literal["queued", "prefill", "decode", "preempted", "sent", "done"]  # sent: to a server, no token yet
@@ -43,6 +44,7 @@ class Condition(Struct, frozen=True):
     pid: int | None = None
     info: EngineInfo | None = None
     problem: Failure | None = None
+    is_paused: bool = False
 
 
 class Progress(Struct, frozen=True):
@@ -84,10 +86,38 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     completion_tokens: int | None
     num_preemptions: int | None
     finish_reason: str | None
+    phases: tuple[tuple[Phase, float], ...] = ()  # each with its start
 
     @property
     def first_token_s(self) -> float | None:
         return None if self.first_token is None else self.first_token - self.submitted
+
+    def spans(self, now: float) -> list[tuple[Phase, float, float]]:
+        """Each phase with its start and its end. The current one lasts until `now`."""
+        ends = [*(start for _, start in self.phases[1:]), self.finished or now]
+        return [
+            (phase, start, max(start, end)) for (phase, start), end in zip(self.phases, ends, strict=False)
+        ]
+
+    def seconds_by_phase(self, now: float) -> dict[Phase, float]:
+        seconds: dict[Phase, float] = {}
+        for phase, start, end in self.spans(now):
+            seconds[phase] = seconds.get(phase, 0) + end - start
+        return seconds
+
+
+class Trace(Struct, kw_only=True, omit_defaults=True):
+    """What a request was given, and what it wrote. A report holds only what has been added."""
+
+    prompt: list[bytes] = []  # token by token, after the template
+    sent: str = ""  # in its place, to a server that has the template
+    output: list[bytes] = []  # token by token, before any parsing
+    times: list[float] = []  # of those
+    reasoning: str = ""
+    text: str = ""
+    calls: list[ToolCall] = []
+    error: str = ""
+    reused_blocks: list[int] | None = None  # at its latest admission
 
 
 class Gauges(Struct, frozen=True, kw_only=True):
@@ -102,10 +132,17 @@ class Gauges(Struct, frozen=True, kw_only=True):
     cached_tokens: float | None = None
     preemptions: float | None = None
 
+    def rate_since(self, earlier: "Gauges") -> float | None:
+        """Generated tokens a second."""
+        if earlier.generated_tokens is None or self.generated_tokens is None or self.time <= earlier.time:
+            return None
+        return max(0, self.generated_tokens - earlier.generated_tokens) / (self.time - earlier.time)
+
 
 class Block(Struct, frozen=True, array_like=True):
     state: BlockState
-    owner: str | None = None  # the request that has held it longest
+    owner: str | None = None  # the request that has held it longest; if idle, that held it last
+    position: int = 0  # among its owner's blocks
 
 
 class Report(Struct, kw_only=True, omit_defaults=True):
@@ -114,8 +151,9 @@ class Report(Struct, kw_only=True, omit_defaults=True):
     steps: list[StepRecord] = []
     requests: list[RequestRecord] = []
     gauges: list[Gauges] = []
-    texts: dict[str, str] = {}  # request id -> text to append
+    traces: dict[str, Trace] = {}  # by request id
     blocks: dict[int, Block] = {}
+    blocks_at: float | None = None  # when they changed; a snapshot does not tell
     log: list[str] = []
     progress: Progress | None = None
     condition: Condition | None = None

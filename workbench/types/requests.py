@@ -1,5 +1,6 @@
 """What a face asks of an engine. Schemas and arguments travel as JSON text, which keeps any number whole."""
 
+from enum import Enum
 from typing import Any, Literal
 from uuid import uuid4
 
@@ -48,7 +49,7 @@ class Constraint(Struct, frozen=True):
 class _Request(Struct, frozen=True, kw_only=True):
     id: str = field(default_factory=lambda: uuid4().hex[:16])
     sampling: Sampling = Sampling()
-    origin: str = "python"  # python, cell, chat, http, bench or trial
+    origin: str = "python"  # python, cell, chat, inspect, compare, http, bench or trial
     priority: int = 0  # a higher one is admitted sooner, and may preempt a lower one
     reuse_prefix: bool = True
     constraint: Constraint | None = None
@@ -79,3 +80,12 @@ class CompletionRequest(_Request, frozen=True, kw_only=True, tag="completion"):
 
 
 Request = ChatRequest | CompletionRequest
+
+
+class Order(Enum):
+    """For a whole engine. After a step it stands paused."""
+
+    PAUSE = "pause"
+    STEP = "step"
+    RESUME = "resume"
+    RESTART = "restart"

@@ -23,8 +23,8 @@ def script(entry: str) -> str:
     return "\n".join(modules.values())
 
 
-def styles(name: str) -> str:
-    return "\n".join((stylesheet("card", "prose"), _read("panel.css"), _read(name)))
+def styles(*names: str) -> str:
+    return "\n".join((stylesheet("card", "prose"), *map(_read, ("panel.css", *names))))
 
 
 def _read(name: str) -> str:

@@ -1,107 +1,81 @@
 """The chat panel."""
 
-from dataclasses import dataclass, field
+import os
+from collections.abc import Sequence
 from html import escape
 from typing import Any, Unpack
-from uuid import uuid4
 
 from msgspec.structs import asdict
 
-from workbench.api import running
+from workbench.api import conversation, running
+from workbench.api.conversation import SETTINGS, Conversation
 from workbench.api.deployment import Deployment
 from workbench.api.model import ChatOptions
-from workbench.api.reply import Reply, messages_of, summary
 from workbench.api.requests import chat_question
-from workbench.api.stream import EventStream
 from workbench.api.turn import Turn
 from workbench.render.cards import badge
 from workbench.render.page import Bundle, bundle
 from workbench.render.reply import reply_html, reply_text
 from workbench.types.errors import InputError, WorkbenchError
-from workbench.types.events import Accepted, Delta, Event, Failed, Finished, Round, rounds_of
+from workbench.types.events import Round
 from workbench.types.options import Sampling, check_options, plain
 from workbench.widgets import assets
+from workbench.widgets.exchange import Exchange, exchanges_of
 from workbench.widgets.model_panel import ModelPanel
 from workbench.widgets.panel import State
-
-_CONTROLS = ("temperature", "top_p", "top_k", "max_tokens", "seed")
-
-
-@dataclass
-class _Exchange:
-    """A question and its reply. The reply is read from its stream, so it is current with no page open."""
-
-    question: str
-    model: str
-    stream: EventStream | None = None
-    refusal: str = ""
-    is_data: bool = False
-    id: str = field(default_factory=lambda: uuid4().hex[:8])
-    _view: tuple[int, State] = field(default_factory=lambda: (-1, {}))
-
-    @property
-    def rounds(self) -> list[Round]:
-        return rounds_of(self.stream.read(0, timeout=0) if self.stream else [])
-
-    def view(self) -> State:
-        events = self.stream.read(0, timeout=0) if self.stream else []
-        if len(events) != self._view[0]:
-            last = events[-1] if events else None
-            error = last.failure.message if isinstance(last, Failed) else self.refusal
-            rounds, is_busy = rounds_of(events), not error and not isinstance(last, Finished)
-            view = {
-                "question": self.question,
-                "answer": rounds[-1].text,
-                "html": reply_html(rounds, is_data=self.is_data, is_live=is_busy),
-                "footer": f"{self.model} · {summary(Reply(events))}" if isinstance(last, Finished) else "",
-                "error": error,
-                "busy": is_busy,
-                "tokens": _tokens_used(events),
-            }
-            self._view = len(events), view
-        return self._view[1]
-
-
-def _tokens_used(events: list[Event]) -> int | None:
-    """A server tells the prompt's length only at the end."""
-    if events and isinstance(events[-1], Finished) and events[-1].usage.total_tokens:
-        return events[-1].usage.total_tokens
-    if events and isinstance(events[0], Accepted) and events[0].prompt_tokens:
-        return events[0].prompt_tokens + sum(len(e.tokens) for e in events if isinstance(e, Delta))
-    return None
 
 
 class ChatPanel(ModelPanel):
     _esm = assets.script("chat.js")
     _css = assets.styles("chat.css")
 
-    def __init__(self, deployment: Deployment, system: str, options: dict[str, Any]) -> None:
-        self._system = system
-        self._options = options
-        self._exchanges: list[_Exchange] = []
+    def __init__(
+        self, deployment: Deployment, start: Conversation, system: str | None, options: dict[str, Any]
+    ) -> None:
+        self._exchanges: list[Exchange] = []
+        self._options: dict[str, Any] = {}
+        self._download = ""
+        self._load(start)
+        self._system: str = self._system if system is None else system
+        self._options |= options
         super().__init__(deployment)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The transcript, in the form that `model.ask` and OpenAI clients take."""
-        return [
-            m
-            for m in self._transcript(self._exchanges)
-            if m["role"] != "assistant" or m["content"] or "tool_calls" in m
-        ]
+        return self._transcript(self._exchanges, with_empty_replies=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the conversation as JSON, for `workbench.chat(load=path)`."""
+        self._conversation().save(path)
 
     def close(self) -> None:
         self._stop()
         super().close()
 
-    def _transcript(self, exchanges: list[_Exchange]) -> list[dict[str, Any]]:
+    def _conversation(self) -> Conversation:
+        settings = {name: value for name in SETTINGS if (value := self._options.get(name)) is not None}
+        return Conversation(self.messages, settings, self._picked.name)
+
+    def _load(self, loaded: Conversation) -> None:
+        self._stop()
+        first = loaded.messages[0] if loaded.messages else {}
+        system = first.get("content")
+        is_plain = isinstance(system, str) and system != "" and first == {"role": "system", "content": system}
+        self._system = str(system) if is_plain else ""
+        self._exchanges = exchanges_of(loaded.messages[is_plain:])
+        self._options |= loaded.settings
+
+    def _transcript(
+        self, exchanges: list[Exchange], *, with_empty_replies: bool = True
+    ) -> list[dict[str, Any]]:
         messages = [{"role": "system", "content": self._system}] if self._system else []
         for exchange in exchanges:
-            messages.append({"role": "user", "content": exchange.question})
-            messages += messages_of(exchange.rounds)
+            messages += exchange.messages(with_empty_reply=with_empty_replies)
         return messages
 
     def _obey(self, command: dict[str, Any]) -> None:
+        self._download = ""
         match command:
             case {"do": "send", "text": str(text)}:
                 self._ask(text, self._exchanges)
@@ -112,6 +86,10 @@ class ChatPanel(ModelPanel):
                 self._ask(text, self._exchanges[: ids.index(exchange_id)])
             case {"do": "stop"}:
                 self._stop()
+            case {"do": "download"}:
+                self._download = self._conversation().to_json()
+            case {"do": "load", "name": str(name), "text": str(text)}:
+                self._load(conversation.parse(text, name))
             case {"do": "clear"}:
                 self._stop()
                 self._exchanges = []
@@ -123,10 +101,10 @@ class ChatPanel(ModelPanel):
             case _:
                 super()._obey(command)
 
-    def _ask(self, question: str, earlier: list[_Exchange]) -> None:
+    def _ask(self, question: str, earlier: list[Exchange]) -> None:
         self._stop()
         deployment = self._deployment
-        exchange = _Exchange(question, deployment.name)
+        exchange = Exchange(question, deployment.name)
         try:
             messages = [*self._transcript(earlier), {"role": "user", "content": question}]
             turn = Turn(deployment, chat_question(messages, self._options, origin="chat"))
@@ -149,17 +127,18 @@ class ChatPanel(ModelPanel):
         defaults = asdict(info.defaults) if info else {}
         return views | {
             "exchanges": [exchange.id for exchange in self._exchanges],
+            "download": self._download,
             "busy": any(view["busy"] for view in views.values()),
             "context": {"used": used, "size": info and info.context},
-            "settings": {"system": self._system} | {name: self._options.get(name) for name in _CONTROLS},
-            "defaults": {name: defaults.get(name) for name in _CONTROLS},
+            "settings": {"system": self._system} | {name: self._options.get(name) for name in SETTINGS},
+            "defaults": {name: defaults.get(name) for name in SETTINGS},
             "knowsDefaults": defaults.get("temperature") is not None,
         }
 
     def _static(self) -> Bundle:
         title, parts = f"Chat with {self._picked.name}", [("system", self._system, "")] * bool(self._system)
         for exchange in self._exchanges:
-            parts.append(("user", exchange.question, ""))
+            parts += [(exchange.role, exchange.question, "")] * bool(exchange.role)
             if (rounds := exchange.rounds) != [Round()]:
                 parts.append(("assistant", reply_text(rounds), reply_html(rounds, is_data=exchange.is_data)))
         html = "".join(
@@ -174,10 +153,20 @@ class ChatPanel(ModelPanel):
         )
 
 
-def chat(model: str | None = None, *, system: str | None = None, **options: Unpack[ChatOptions]) -> ChatPanel:
-    """A chat panel for a notebook. Its `messages` are the transcript. Takes the options of `Model.ask`."""
+def chat(
+    model: str | None = None,
+    *,
+    system: str | None = None,
+    load: str | os.PathLike[str] | Sequence[Any] | None = None,
+    **options: Unpack[ChatOptions],
+) -> ChatPanel:
+    """A chat panel for a notebook. Its `messages` are the transcript. Takes the options of `Model.ask`.
+
+    `load` is a conversation to go on with: a file that `save` has written, or a list of messages.
+    """
     chat_question(
         "", options, system=system, origin="chat"
     )  # a mistake is refused now, not at the first message
-    checked = dict(options) | {name: plain(value) for name, value in options.items() if name in _CONTROLS}
-    return ChatPanel(running.find(model, for_chat=True), str(system or ""), checked)
+    checked = dict(options) | {name: plain(value) for name, value in options.items() if name in SETTINGS}
+    start = Conversation([]) if load is None else conversation.load(load)
+    return ChatPanel(running.find(model, for_chat=True), start, system and str(system), checked)

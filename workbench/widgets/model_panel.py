@@ -30,7 +30,7 @@ class ModelPanel(Panel):
         deployment = self._deployment
         return self._build() | {
             "model": deployment.name,
-            "status": deployment.state,
+            "status": deployment.shown_state,
             "models": sorted({deployment.name, *(other.name for other in running.deployments())}),
             "problem": self._problem or deployment.problem or "",
         }

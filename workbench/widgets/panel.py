@@ -3,7 +3,6 @@
 import threading
 import time
 from abc import abstractmethod
-from collections import deque
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -15,17 +14,24 @@ from IPython.display import display
 from workbench.render.live import LiveOutput
 from workbench.render.page import Bundle, in_notebook
 from workbench.types.errors import InputError, WorkbenchError, innermost
+from workbench.widgets import side_channel
 
 State = dict[str, Any]
 
 _ACTIVE_TICK_S = 0.08
 _IDLE_TICK_S = 0.2
 _STATIC_INTERVAL_S = 3
+_MAX_PAGES = 32
 # A page that loads while a cell is busy cannot ask for the state, so the whole of it is sent unasked:
 # at first until the page has spoken, and later now and then among the changes.
 _GREETING_S = 15
 _GREETING_INTERVAL_S = 0.5
 _WHOLE_INTERVAL_S = 3
+
+
+def require_notebook() -> None:
+    if not in_notebook():
+        raise InputError("Panels need a notebook.", "Here, use %llm ask, model.requests() and model.steps().")
 
 
 class Panel(anywidget.AnyWidget):
@@ -36,18 +42,17 @@ class Panel(anywidget.AnyWidget):
     """
 
     _static_class = traitlets.Unicode().tag(sync=True)
+    _side_channel = traitlets.Unicode().tag(sync=True)  # the comm's id, if the kernel listens there
+    _pace_s = 0.0  # a further wait between updates that no command has asked for
 
     def __init__(self) -> None:
-        if not in_notebook():
-            raise InputError(
-                "Panels need a notebook.", "Here, use %llm ask, model.requests() and model.steps()."
-            )
+        require_notebook()
         super().__init__()
         self._closed = False
         self._commands: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._static_class = f"wb-static-{self.model_id}"
         self._pages: set[str] | None = None  # those with a view; None until one has spoken
-        self._acknowledged: deque[str] = deque(maxlen=32)
+        self._obeyed: dict[str, int] = {}  # the serial number of each page's last command
         self._problem = ""
         self._copies: list[LiveOutput] = []
         self._sent: State = {}
@@ -55,6 +60,10 @@ class Panel(anywidget.AnyWidget):
         self._shown_at = self._whole_at = self._static_at = time.monotonic()
         self._static_is_stale = False
         self.on_msg(lambda _widget, command, _buffers: self._commands.put(command))
+        self._stop_listening = side_channel.listen(self.model_id, self._commands.put)
+        self._side_channel = self.model_id if self._stop_listening else ""
+        if self.comm:
+            self.comm.on_close(lambda _message: self.close())  # by the page
         threading.Thread(target=self._run, name="workbench-panel", daemon=True).start()
 
     def close(self) -> None:
@@ -71,11 +80,16 @@ class Panel(anywidget.AnyWidget):
     def _static(self) -> Bundle:
         """What a saved notebook shows. Any thread may call it."""
 
+    def _leave(self) -> None:
+        """The panel has closed, or a page has lost its last view of it."""
+
     def _obey(self, command: dict[str, Any]) -> None:
         match command:
             case {"do": "watch", "page": page, "watching": watching}:
                 self._pages = (self._pages or set()) - {page} | ({page} if watching else set())
                 self._sent = {}
+                if not watching:
+                    self._leave()
 
     def _state(self) -> State:
         return self._build() | {"problem": self._problem}
@@ -97,26 +111,38 @@ class Panel(anywidget.AnyWidget):
                 is_moving, self._problem = False, f"The panel failed ({innermost(error)})."
             # Drawing a long reply must not take a core from the model.
             time.sleep(max(_ACTIVE_TICK_S, 5 * (time.monotonic() - started)))
-            if not is_moving:
-                with suppress(Empty):
-                    is_watched = self._pages is None or self._pages
-                    self._take(self._commands.get(timeout=_IDLE_TICK_S if is_watched else None))
+            is_watched = self._pages is None or self._pages
+            wait_s = self._pace_s if is_moving else _IDLE_TICK_S if is_watched else None
+            with suppress(Empty):
+                self._take(self._commands.get(timeout=0 if self._closed else wait_s))
+        if self._stop_listening:
+            self._stop_listening()
+        self._leave()
         self._refresh_copies()
 
     def _take(self, command: dict[str, Any]) -> None:
         try:
-            if command.get("do") != "watch":
+            if "serial" in command and not self._is_new(command["page"], command["serial"]):
+                return
+            if command.get("do") not in ("watch", "peek"):
                 self._problem = ""
             self._obey(command)
         except WorkbenchError as error:
             self._problem = str(error)
-        if "id" in command:
-            self._acknowledged.append(command["id"])
+        except Exception as error:
+            self._problem = f"The panel failed ({innermost(error)})."
+
+    def _is_new(self, page: str, serial: int) -> bool:
+        last = self._obeyed.pop(page, -1)
+        self._obeyed[page] = max(last, serial)
+        if len(self._obeyed) > _MAX_PAGES:
+            del self._obeyed[next(iter(self._obeyed))]
+        return serial > last
 
     def _tick(self) -> bool:
         while not self._commands.empty():
             self._take(self._commands.get())
-        state = self._state() | {"acknowledged": list(self._acknowledged)}
+        state = self._state() | {"obeyed": dict(self._obeyed)}
         changed = {key: value for key, value in state.items() if self._sent.get(key, ...) != value}
         removed = [key for key in self._sent if key not in state]
         is_moving, now = bool(changed or removed), time.monotonic()

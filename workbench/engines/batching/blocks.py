@@ -3,10 +3,9 @@
 import heapq
 from collections import Counter
 
-from workbench.types.records import Block
+from workbench.types.records import Block, BlockState
 
 FREE = Block("free")
-IDLE = Block("idle")
 
 
 class BlockPool:
@@ -34,16 +33,22 @@ class BlockPool:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_tokens)
 
-    def take(self, owner: str) -> int:
+    def take(self, owner: str, position: int) -> int:
         index = heapq.heappop(self._free)
-        self.mark(index, Block("owned", owner))
+        self._set(index, Block("owned", owner, position))
         return index
 
     def give_back(self, index: int) -> None:
         heapq.heappush(self._free, index)
-        self.mark(index, FREE)
+        self._set(index, FREE)
 
-    def mark(self, index: int, block: Block) -> None:
+    def mark(self, index: int, holders: list[str]) -> None:
+        """With none, it is kept for reuse."""
+        old = self._blocks[index]
+        state: BlockState = "shared" if len(holders) > 1 else "owned" if holders else "idle"
+        self._set(index, Block(state, holders[0] if holders else old.owner, old.position))
+
+    def _set(self, index: int, block: Block) -> None:
         self._counts[self._blocks[index].state] -= 1
         self._counts[block.state] += 1
         self._blocks[index] = self._changes[index] = block

@@ -33,3 +33,6 @@ class KVCache(Protocol):
 
     def locate(self, sequence: Sequence) -> tuple[int, ...]:
         """Where the runner keeps the sequence: its blocks, or its slot."""
+
+    def blocks_of(self, sequence: Sequence) -> list[int]:
+        """Its share of the pool, in order."""

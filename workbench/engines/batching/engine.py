@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from math import inf
 from queue import SimpleQueue
 
 from workbench.engines.base import STOPPED
@@ -25,7 +26,7 @@ from workbench.types.errors import (
 )
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
-from workbench.types.requests import Request
+from workbench.types.requests import Order, Request
 
 _CLOSE_WAIT_S = 30
 
@@ -38,7 +39,8 @@ class BatchingEngine:
         self._telemetry = telemetry
         self._streams = OpenStreams(limit=plan.max_batch + plan.max_queue)
         self._intake: Intake | None = None
-        self._commands: SimpleQueue[Job | str | None] = SimpleQueue()  # a job, an id to cancel, or the end
+        self._commands: SimpleQueue[Job | Order | str | None] = SimpleQueue()  # an id cancels; None ends
+        self._steps_allowed = inf
         self._thread = threading.Thread(
             target=self._own_model, args=(load,), name="workbench-engine", daemon=True
         )
@@ -53,6 +55,9 @@ class BatchingEngine:
         if not stream.ended and (intake := self._intake):
             intake.add(request, stream)
         return stream
+
+    def steer(self, order: Order) -> None:
+        self._commands.put(order)
 
     def log_stacks(self) -> None:
         if frame := sys._current_frames().get(self._thread.ident or 0):
@@ -99,23 +104,30 @@ class BatchingEngine:
         self.loaded.set_result(runner.info)
         try:
             while self._obey(stepper):
-                stepper.step()
+                if self._steps_allowed:
+                    self._steps_allowed -= 1
+                    stepper.step()
+                else:
+                    stepper.publish()
         finally:
             self._intake = None
             intake.close()  # a native tokenizer is freed with its model
             runner.close()
 
     def _obey(self, stepper: Stepper) -> bool:
-        """Carry out the pending commands; when idle, wait for one. False means stop."""
-        wait = not stepper.has_work
+        """Carry out the pending commands; when idle or paused, wait for one. False means stop."""
+        wait = not (stepper.has_work and self._steps_allowed)
         while wait or not self._commands.empty():
             command, wait = self._commands.get(), False
             if command is None:
                 return False
-            if isinstance(command, str):
+            if isinstance(command, Order):
+                owed = 0 if self._steps_allowed == inf else self._steps_allowed
+                self._steps_allowed = {Order.PAUSE: 0, Order.STEP: owed + 1}.get(command, inf)
+            elif isinstance(command, str):
                 stepper.cancel(command)
-                continue
-            stepper.add(command)
-            if command.stream.cancelled:  # while it was being tokenised
-                stepper.cancel(command.sequence.id)
+            else:
+                stepper.add(command)
+                if command.stream.cancelled:  # while it was being tokenised
+                    stepper.cancel(command.sequence.id)
         return True

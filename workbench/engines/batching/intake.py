@@ -116,7 +116,16 @@ class Intake:
             allowed_tokens=guide.mask if guide else None,
             score_from=first_scored if is_scored and first_scored < len(token_ids) else None,
         )
-        job = Job(request, sequence, tokenizer, prepared, guide, stream, submitted)
+        job = Job(
+            request,
+            sequence,
+            tokenizer,
+            prepared,
+            guide,
+            stream,
+            submitted,
+            is_recorded=self._plan.options.record,
+        )
         stream.put(Accepted(len(token_ids)))
         self._hand_on(job)
 

@@ -12,7 +12,7 @@ from workbench.engines.text.style import Prepared
 from workbench.engines.text.tokenizer import Tokenizer, spell
 from workbench.types.errors import Failure
 from workbench.types.events import Delta, Echo, Event, Failed, Finished, FinishReason, Token, Usage
-from workbench.types.records import Phase, RequestRecord
+from workbench.types.records import Phase, RequestRecord, Trace
 from workbench.types.requests import Request
 
 
@@ -26,10 +26,16 @@ class Job:
         guide: Guide | None,
         stream: EventStream,
         submitted: float,
+        *,
+        is_recorded: bool,
     ) -> None:
         self.sequence = sequence
         self.stream = stream
-        self.phase: Phase = "queued"
+        self._phases: tuple[tuple[Phase, float], ...] = (("queued", submitted),)
+        self._is_recorded = is_recorded
+        self._trace = Trace(
+            prompt=list(map(tokenizer.token_bytes, sequence.token_ids)) if is_recorded else []
+        )
         self._origin, self._generates = request.origin, request.generate
         self._tokenizer, self._parser, self._guide = tokenizer, prepared.parser, guide
         self._end_ids = prepared.end_ids
@@ -50,9 +56,18 @@ class Job:
             ]
             self._echo = Echo(token_ids, spell(tokenizer, token_ids), unscored)
 
-    def start_prefill(self) -> None:
-        self.phase = "prefill"
-        self._admitted = self._admitted or time.time()
+    @property
+    def phase(self) -> Phase:
+        return "done" if self._finished else self._phases[-1][0]
+
+    def enter(self, phase: Phase, at: float) -> None:
+        if phase != self.phase:
+            self._phases += ((phase, max(at, self._phases[-1][1])),)
+
+    def start_prefill(self, at: float, reused_blocks: list[int]) -> None:
+        self.enter("prefill", at)
+        self._admitted = self._admitted or at
+        self._trace.reused_blocks = reused_blocks
 
     def take(self, chunk: Chunk, outcome: list[Sampled]) -> tuple[list[int], FinishReason | None]:
         """The leading new tokens that belong to the reply, and why it ends with them, if it does."""
@@ -77,7 +92,7 @@ class Job:
         return token_ids, None
 
     def end(self, ending: FinishReason | Failure) -> None:
-        self.phase, self._finished = "done", time.time()
+        self._finished = time.time()
         held = self._decoder.flush()
         parts = self._parser.finish(held, is_cut=ending != "stop") if self._parser else Parts(text=held)
         parts = Parts() if self._stops.stopped_by else self._until_stop(parts, is_last=True)
@@ -96,10 +111,11 @@ class Job:
 
     def _take_token(self, sampled: Sampled, count: int) -> FinishReason | None:
         token, parser, sampling = self._token(sampled), self._parser, self.sequence.sampling
-        is_end = token.id in self._end_ids
+        is_end = token.is_end
         is_text = not token.is_control or (not is_end and parser is not None and parser.keeps(token.text))
         text = self._decoder.push(token.utf8) if is_text else ""
-        self.phase, self._first_token = "decode", self._first_token or time.time()
+        self.enter("decode", now := time.time())
+        self._first_token = self._first_token or now
         self._add_delta(self._until_stop(parser.push(text) if parser else Parts(text=text)), [token])
         self._num_reasoning_tokens += bool(parser and parser.is_thinking)
         if self._stops.stopped_by or (parser and parser.has_all_calls):
@@ -124,9 +140,19 @@ class Job:
         elapsed_s = time.time() - self._submitted
         self._events.append(Delta(parts.text, tokens, elapsed_s, parts.reasoning, tuple(parts.calls)))
 
-    def drain_events(self) -> list[Event]:
-        events, self._events = self._events, []
-        return events
+    def drain(self) -> tuple[list[Event], Trace]:
+        """What is new, for its stream and for the telemetry."""
+        events, trace, self._events, self._trace = self._events, self._trace, [], Trace()
+        for event in events if self._is_recorded else ():
+            if isinstance(event, Delta):
+                trace.output += (token.utf8 for token in event.tokens)
+                trace.times += [self._submitted + event.elapsed_s] * len(event.tokens)
+                trace.reasoning += event.reasoning
+                trace.text += event.text
+                trace.calls += event.calls
+            elif isinstance(event, Failed):
+                trace.error = event.failure.message
+        return events, trace
 
     def record(self, engine_id: str) -> RequestRecord:
         return RequestRecord(
@@ -144,6 +170,7 @@ class Job:
             completion_tokens=self.sequence.num_output_tokens,
             num_preemptions=self.sequence.num_preemptions,
             finish_reason=self._finish_reason,
+            phases=self._phases,
         )
 
     def _token(self, sampled: Sampled) -> Token:
@@ -151,7 +178,6 @@ class Job:
             sampled.token_id,
             tuple(self._token(Sampled(*other)) for other in sampled.alternatives),
         )
-        is_control = token_id in self._tokenizer.control_ids or token_id in self._end_ids
-        return Token(
-            token_id, self._tokenizer.token_bytes(token_id), sampled.logprob, alternatives, is_control
-        )
+        is_end, utf8 = token_id in self._end_ids, self._tokenizer.token_bytes(token_id)
+        is_control = is_end or token_id in self._tokenizer.control_ids
+        return Token(token_id, utf8, sampled.logprob, alternatives, is_control, is_end)

@@ -5,9 +5,8 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from workbench.engines.batching.blocks import IDLE, BlockPool
+from workbench.engines.batching.blocks import BlockPool
 from workbench.engines.batching.sequence import Sequence
-from workbench.types.records import Block
 
 
 @dataclass
@@ -41,7 +40,7 @@ class PagedCache:
         for block in table.blocks:
             self._idle.pop(block, None)
             self._holders.setdefault(block, []).append(sequence.id)
-            self._mark_held(block)
+            self.pool.mark(block, self._holders[block])
         self._tables[sequence.id] = table
         self.reserve(sequence)
         return len(table.hashes) * self.pool.block_tokens
@@ -56,7 +55,7 @@ class PagedCache:
                 evicted, _ = self._idle.popitem(last=False)
                 self._forget(evicted)
                 self.pool.give_back(evicted)
-            blocks.append(self.pool.take(sequence.id))
+            blocks.append(self.pool.take(sequence.id, len(blocks)))
             self._holders[blocks[-1]] = [sequence.id]
         return True
 
@@ -94,6 +93,9 @@ class PagedCache:
     def locate(self, sequence: Sequence) -> tuple[int, ...]:
         return tuple(self._tables[sequence.id].blocks)
 
+    def blocks_of(self, sequence: Sequence) -> list[int]:
+        return self._tables[sequence.id].blocks
+
     def _find_prefix(self, sequence: Sequence) -> _Table:
         table = _Table()
         for _ in range(
@@ -121,18 +123,14 @@ class PagedCache:
             block = blocks.pop()
             self._holders[block].remove(sequence.id)
             if self._holders[block]:
-                self._mark_held(block)
+                self.pool.mark(block, self._holders[block])
                 continue
             del self._holders[block]
             if block in self._hash_by_block:
                 self._idle[block] = None
-                self.pool.mark(block, IDLE)
+                self.pool.mark(block, [])
             else:
                 self.pool.give_back(block)
-
-    def _mark_held(self, block: int) -> None:
-        holders = self._holders[block]
-        self.pool.mark(block, Block("shared" if len(holders) > 1 else "owned", holders[0]))
 
     def _forget(self, block: int) -> None:
         if (digest := self._hash_by_block.pop(block, None)) is not None:

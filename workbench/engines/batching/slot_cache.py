@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from workbench.engines.batching.blocks import IDLE, BlockPool
+from workbench.engines.batching.blocks import BlockPool
 from workbench.engines.batching.sequence import Sequence
-from workbench.types.records import Block
 
 _FEW_BLOCKS = 2  # less than this is worth neither a slot of its own nor a step of waiting
 
@@ -105,6 +104,9 @@ class SlotCache:
     def locate(self, sequence: Sequence) -> tuple[int, ...]:
         return (self._held[sequence.id].index,)
 
+    def blocks_of(self, sequence: Sequence) -> list[int]:
+        return self._held[sequence.id].blocks
+
     def _reusable(self, sequence: Sequence, slot: _Slot) -> int:
         if slot.holder and not (self._slots.copy and slot.holder.reuse_prefix):
             return 0
@@ -166,7 +168,7 @@ class SlotCache:
         while num_blocks > self.pool.num_free:
             self._evict()
         for _ in range(num_blocks):
-            slot.blocks.append(self.pool.take(sequence.id))
+            slot.blocks.append(self.pool.take(sequence.id, len(slot.blocks)))
             self._users[slot.blocks[-1]] = [slot]
 
     def _evict(self) -> None:
@@ -191,11 +193,8 @@ class SlotCache:
             self._mark(block)
 
     def _mark(self, block: int) -> None:
-        holders = [slot.holder.id for slot in self._users[block] if slot.holder]
-        if holders:
-            self.pool.mark(block, Block("shared" if len(holders) > 1 else "owned", holders[0]))
-        elif self._users[block]:
-            self.pool.mark(block, IDLE)
+        if users := self._users[block]:
+            self.pool.mark(block, [slot.holder.id for slot in users if slot.holder])
         else:
             del self._users[block]
             self.pool.give_back(block)

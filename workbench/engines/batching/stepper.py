@@ -11,7 +11,7 @@ from workbench.engines.batching.scheduler import Scheduler
 from workbench.engines.diagnosis import diagnose, is_fatal
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import EngineError, Failure, LaunchError, WorkbenchError
-from workbench.types.events import Delta, FinishReason
+from workbench.types.events import FinishReason
 from workbench.types.plan import Plan
 from workbench.types.records import Report, StepRecord
 
@@ -52,26 +52,27 @@ class Stepper:
 
     def step(self) -> None:
         if not self._jobs:
-            self._publish()
+            self.publish()
             return
         started, clock = time.time(), time.perf_counter()
-        step = self._scheduler.plan()
+        step, cache = self._scheduler.plan(), self._runner.cache
         for sequence in step.preempted:
-            self._touch(sequence.id).phase = "preempted"
+            self._touch(sequence.id).enter("preempted", started)
         for chunk in step.chunks:
             if self._jobs[chunk.sequence.id].phase in ("queued", "preempted"):
-                self._touch(chunk.sequence.id).start_prefill()
-        self._publish()  # a long prefill shows as one while it lasts
+                reused = cache.blocks_of(chunk.sequence)[: cache.pool.blocks_for(chunk.start)]
+                self._touch(chunk.sequence.id).start_prefill(started, reused)
+        self.publish(at=started)  # a long prefill shows as one while it lasts
         decode_tokens = sum(chunk.is_decode for chunk in step.chunks)
         drafts = [len(chunk.sequence.draft) for chunk in step.chunks]
-        used_blocks = self._runner.cache.pool.num_used
+        used_blocks = cache.pool.num_used
         outcomes = self._run(step.chunks)
         generated = [self._record(*pair) for pair in zip(step.chunks, outcomes, strict=False)]
         for chunk in step.chunks[len(outcomes) :]:
             self._scheduler.preempt(chunk.sequence, reusable=False)
-            self._touch(chunk.sequence.id).phase = "preempted"
+            self._touch(chunk.sequence.id).enter("preempted", time.time())
         self._num_steps += 1
-        self._publish(
+        self.publish(
             StepRecord(
                 engine_id=self._engine_id,
                 step=self._num_steps,
@@ -142,23 +143,22 @@ class Stepper:
         job = self._changed[request_id] = self._jobs[request_id]
         return job
 
-    def _publish(self, *steps: StepRecord) -> None:
+    def publish(self, *steps: StepRecord, at: float | None = None) -> None:
         jobs, self._changed = self._changed, {}
         blocks = self._runner.cache.pool.drain_changes()
         if not (jobs or blocks or steps):
             return
-        events = [(job, event) for job in jobs.values() for event in job.drain_events()]
-        texts: dict[str, str] = {}
-        for job, event in events:
-            if isinstance(event, Delta):
-                texts[job.sequence.id] = (
-                    texts.get(job.sequence.id, "")
-                    + event.reasoning
-                    + event.text
-                    + "".join(f" {call.name}({call.arguments})" for call in event.calls)
-                )
-        records = [job.record(self._engine_id) for job in jobs.values()]
+        news = {request_id: job.drain() for request_id, job in jobs.items()}
         # Records go first: whoever has seen a reply end finds it in the telemetry.
-        self._telemetry.apply(Report(steps=list(steps), requests=records, texts=texts, blocks=blocks))
-        for job, event in events:
-            job.stream.put(event)
+        self._telemetry.apply(
+            Report(
+                steps=list(steps),
+                requests=[job.record(self._engine_id) for job in jobs.values()],
+                traces={request_id: trace for request_id, (_, trace) in news.items()},
+                blocks=blocks,
+                blocks_at=at or time.time(),
+            )
+        )
+        for request_id, (events, _) in news.items():
+            for event in events:
+                jobs[request_id].stream.put(event)

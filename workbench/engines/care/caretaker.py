@@ -20,13 +20,14 @@ from workbench.types.errors import Failure, LaunchError, NumericsError, Unavaila
 from workbench.types.events import Event
 from workbench.types.plan import MAX_QUEUE, Plan, Remote, fingerprint
 from workbench.types.records import Condition, EngineInfo, Progress, Report, State
-from workbench.types.requests import Request
+from workbench.types.requests import Order, Request
 from workbench.types.units import format_seconds, parse_seconds
 
 MAX_RESTARTS = 3
 HEALTHY_S = 600  # after this long without a fault, the count starts anew
 _TICK_S = 0.25
 _FOLDED_LINES = 80
+_RESTARTED = Failure.of(UnavailableError("The model was restarted.", "Send the request again."))
 _HAS_A_LOG = ("LaunchError", "EngineError", "NumericsError")
 
 
@@ -40,7 +41,7 @@ class Caretaker:
         self._info: EngineInfo | None = None
         self._notes: tuple[str, ...] = ()
         self._num_restarts, self._restarted_at = 0, 0.0
-        self._is_closed = False
+        self._is_closed = self._is_paused = self._is_to_restart = False
         self._woken = threading.Event()
         self._changing = threading.RLock()  # of the engine and the state, against `close`
         limit = plan.max_batch + plan.max_queue if isinstance(plan, Plan) else MAX_QUEUE
@@ -51,6 +52,21 @@ class Caretaker:
 
     def submit(self, request: Request) -> EventStream:
         return self._desk.submit(request)
+
+    def cancel(self, request_id: str) -> None:
+        self._desk.cancel(request_id)
+
+    def steer(self, order: Order) -> None:
+        with self._changing:
+            if self._engine is None or self._telemetry.condition.state != "ready":
+                return
+            if order is Order.RESTART:
+                self._is_to_restart = True
+                self._woken.set()
+            else:
+                self._engine.steer(order)
+                self._is_paused = order is not Order.RESUME
+                self._publish("ready")
 
     def close(self) -> None:
         with self._changing:
@@ -144,18 +160,32 @@ class Caretaker:
         plan, engine = self._plan, self._engine
         idle_s = parse_seconds(plan.options.idle) if isinstance(plan, Plan) and plan.options.idle else None
         try:
-            while engine and not (idle_s and self._desk.pause(if_unused_for=idle_s)):
+            while engine and not (idle_s and not self._is_paused and self._desk.pause(if_unused_for=idle_s)):
                 if not self._sleep(_TICK_S):
-                    self._watch(
-                        "step" if self._desk.has_accepted else "other" if self._desk.is_awaited else None
-                    )
+                    self._watch(self._awaited_work)
                 if failure := engine.failure:
                     raise failure.error()
+                if self._is_to_restart:
+                    return self._reload()
         except WorkbenchError as error:
             self._restart(error)
         else:
             if idle_s and not self._is_closed:
                 self._rest(idle_s)
+
+    @property
+    def _awaited_work(self) -> Work | None:
+        if self._is_paused or not self._desk.is_awaited:
+            return None
+        return "step" if self._desk.has_accepted else "other"
+
+    def _reload(self) -> None:
+        self._telemetry.log("Restarting, as asked")
+        self._desk.pause()
+        self._publish("restarting")
+        self._desk.fail(_RESTARTED)
+        self._unload()
+        self._load("restarting")
 
     def _restart(self, error: WorkbenchError) -> None:
         self._desk.pause()
@@ -222,8 +252,11 @@ class Caretaker:
         with self._changing:
             engine = self._engine if state not in ("failed", "stopped") else None
             pid = engine.pid if engine and not engine.failure else None
+            if state != "ready":  # an order is for one engine
+                self._is_paused = self._is_to_restart = False
             if not self._is_closed:
-                self._telemetry.apply(Report(condition=Condition(state, pid, self._info, problem)))
+                condition = Condition(state, pid, self._info, problem, self._is_paused)
+                self._telemetry.apply(Report(condition=condition))
 
     def _explain(self, failure: Failure) -> Failure:
         if failure.kind == "NumericsError":

@@ -52,7 +52,7 @@ class Desk:
                 self._used_at = time.monotonic()
                 self._tickets.pop(request.id, None)
 
-        stream = self._streams.open(request.id, partial(self._cancel, request.id))
+        stream = self._streams.open(request.id, partial(self.cancel, request.id))
         with self._lock:
             ticket = self._tickets[request.id] = _Ticket(request, stream)
             stream.listen(forget_when_ended)
@@ -100,7 +100,7 @@ class Desk:
             ticket.inner = engine.submit(ticket.request)
             ticket.inner.listen(relay)
 
-    def _cancel(self, request_id: str) -> None:
+    def cancel(self, request_id: str) -> None:
         with self._lock:
             if ticket := self._tickets.get(request_id):
                 if ticket.inner:

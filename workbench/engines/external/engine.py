@@ -22,7 +22,7 @@ from workbench.types.errors import Failure, InputError, LaunchError, WorkbenchEr
 from workbench.types.events import Failed
 from workbench.types.plan import MAX_QUEUE, Remote
 from workbench.types.records import EngineInfo, Report
-from workbench.types.requests import ChatRequest, Request
+from workbench.types.requests import ChatRequest, Order, Request
 
 _POLL_S = 0.2
 _METRICS_INTERVAL_S = 1
@@ -70,14 +70,20 @@ class Attached:
 
 class ExternalEngine:
     def __init__(
-        self, server: Server, telemetry: Telemetry, max_batch: int = 0, max_queue: int = MAX_QUEUE
+        self,
+        server: Server,
+        telemetry: Telemetry,
+        max_batch: int = 0,
+        max_queue: int = MAX_QUEUE,
+        *,
+        is_recorded: bool = True,
     ) -> None:
         self.loaded: Future[EngineInfo] = Future()
         self.pid = server.pid
         self._server, self._telemetry = server, telemetry
         self._id, self._numbers = uuid4().hex[:8], count(1)
         self._streams = OpenStreams(limit=max_batch + max_queue)
-        self._max_batch = max_batch
+        self._max_batch, self._is_recorded = max_batch, is_recorded
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._thread = threading.Thread(target=self._own_server, name="workbench-external", daemon=True)
         self._thread.start()
@@ -99,10 +105,15 @@ class ExternalEngine:
             stream.put(Failed(_NO_TOOLS))
         if not stream.ended:
             request = replace(request, sampling=request.sampling.with_defaults(info.defaults))
-            relay = Relay(request, stream, self._telemetry, self._id, next(self._numbers))
+            relay = Relay(
+                request, stream, self._telemetry, self._id, next(self._numbers), is_recorded=self._is_recorded
+            )
             with suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._start, request.id, relay)
         return stream
+
+    def steer(self, order: Order) -> None:
+        pass  # it lacks the capability
 
     def log_stacks(self) -> None:
         pass  # another's program has no common way to tell

@@ -18,16 +18,23 @@ from workbench.engines.text.reply_parser import Parts
 from workbench.types.errors import ContextLengthError, EngineError, Failure, WorkbenchError, innermost
 from workbench.types.events import Accepted, Delta, Echo, Failed, Finished, FinishReason, Token, Usage
 from workbench.types.plan import Remote
-from workbench.types.records import Report, RequestRecord
+from workbench.types.records import Phase, Report, RequestRecord, Trace
 from workbench.types.requests import Request
 
 
 class Relay:
     def __init__(
-        self, request: Request, stream: EventStream, telemetry: Telemetry, engine_id: str, number: int
+        self,
+        request: Request,
+        stream: EventStream,
+        telemetry: Telemetry,
+        engine_id: str,
+        number: int,
+        *,
+        is_recorded: bool,
     ) -> None:
         self._request, self._stream, self._telemetry = request, stream, telemetry
-        self._engine_id, self._number = engine_id, number
+        self._engine_id, self._number, self._is_recorded = engine_id, number, is_recorded
         self._reader = ChunkReader(request)
         self._echo: Echo | None = None
         self._submitted = time.time()
@@ -47,7 +54,10 @@ class Relay:
         if self._stream.ended:
             return
         # Records go first: whoever has seen a reply end finds it in the telemetry.
-        self._report(finish_reason="error" if isinstance(ending, Failure) else ending)
+        if isinstance(ending, Failure):
+            self._report(Trace(error=ending.message), "error")
+        else:
+            self._report(Trace(), ending)
         self._stream.put(
             Failed(ending)
             if isinstance(ending, Failure)
@@ -57,7 +67,7 @@ class Relay:
     async def _converse(self, http: Clients, remote: Remote) -> FinishReason:
         dialect = DIALECTS[remote.kind]
         body = request_body(self._request, remote.model, dialect)
-        self._report()
+        self._report(Trace(sent=json.dumps(body, ensure_ascii=False)))
         if self._request.echo:
             self._echo = await fetch_echo(http.streams, remote, self._request)
         if self._echo and not self._request.generate:
@@ -104,11 +114,12 @@ class Relay:
     def _take(self, parts: Parts, tokens: list[Token]) -> None:
         if tokens or parts != Parts():
             self._first_token = self._first_token or time.time()
-            self._report(parts.reasoning + parts.text)
+            self._report(Trace(reasoning=parts.reasoning, text=parts.text, calls=parts.calls))
             elapsed_s = time.time() - self._submitted
             self._stream.put(Delta(parts.text, tokens, elapsed_s, parts.reasoning, tuple(parts.calls)))
 
-    def _report(self, text: str = "", finish_reason: str | None = None) -> None:
+    def _report(self, added: Trace, finish_reason: str | None = None) -> None:
+        starts: dict[Phase, float | None] = {"sent": self._submitted, "decode": self._first_token}
         usage = self._reader.usage
         record = RequestRecord(
             engine_id=self._engine_id,
@@ -125,8 +136,10 @@ class Relay:
             completion_tokens=usage.completion_tokens,
             num_preemptions=None,
             finish_reason=finish_reason,
+            phases=tuple((phase, start) for phase, start in starts.items() if start),
         )
-        self._telemetry.apply(Report(requests=[record], texts={self._request.id: text}))
+        traces = {self._request.id: added} if self._is_recorded else {}
+        self._telemetry.apply(Report(requests=[record], traces=traces))
 
 
 async def _count_room(http: httpx.AsyncClient, remote: Remote, prompt: str | list[int]) -> int:

@@ -16,7 +16,7 @@ from workbench.engines.worker.channel import Channel
 from workbench.types.errors import Failure, LaunchError, UnavailableError, innermost
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
-from workbench.types.requests import Request
+from workbench.types.requests import Order, Request
 
 
 def _environment(plan: Plan) -> dict[str, str]:
@@ -59,6 +59,9 @@ class WorkerEngine:
         if not stream.ended:
             self._channel.send(messages.Submit(request))
         return stream
+
+    def steer(self, order: Order) -> None:
+        self._channel.send(messages.Steer(order))
 
     def log_stacks(self) -> None:
         self._child.send(signal.SIGUSR1)

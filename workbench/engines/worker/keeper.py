@@ -21,6 +21,7 @@ from workbench.engines.worker.answers import Answers
 from workbench.engines.worker.channel import Channel
 from workbench.types.plan import Plan
 from workbench.types.records import Report
+from workbench.types.requests import Order
 
 _POLL_S = 0.25
 
@@ -31,6 +32,7 @@ class _Visitor:
         self.inbox = iter(self.channel)
         self.answers = Answers(self.channel.send)
         self.holder_pid: int | None = None
+        self.has_paused = False
         self.process: psutil.Process | None = None
 
     def report(self, report: Report) -> None:
@@ -92,6 +94,8 @@ class _Keeper:
         finally:
             self._telemetry.unfollow(visitor.report)
             visitor.answers.cancel_all()
+            if visitor.has_paused:
+                self._caretaker.steer(Order.RESUME)
             visitor.channel.close()
             with self._roll:
                 self._followers = [other for other in self._followers if other is not visitor]
@@ -112,7 +116,10 @@ class _Keeper:
             case messages.Submit(request):
                 visitor.answers.relay(request.id, self._caretaker.submit(request))
             case messages.Cancel(request_id):
-                visitor.answers.cancel(request_id)
+                self._caretaker.cancel(request_id)
+            case messages.Steer(order):
+                visitor.has_paused = order in (Order.PAUSE, Order.STEP)
+                self._caretaker.steer(order)
             case messages.Stop():
                 self.is_stopping = True
 

@@ -24,7 +24,7 @@ from workbench.types.errors import Failure, UnavailableError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Plan
 from workbench.types.records import Report, State
-from workbench.types.requests import Request
+from workbench.types.requests import Order, Request
 
 LINGER_S = 30 * 60
 _GREETING_S = 3
@@ -91,11 +91,17 @@ class KeptModel:
             self._channel.send(messages.Hold(os.getpid()))
 
     def submit(self, request: Request) -> EventStream:
-        stream = self._streams.open(request.id, lambda: self._channel.send(messages.Cancel(request.id)))
+        stream = self._streams.open(request.id, lambda: self.cancel(request.id))
         if not stream.ended:
             self.hold()
             self._channel.send(messages.Submit(request))
         return stream
+
+    def cancel(self, request_id: str) -> None:
+        self._channel.send(messages.Cancel(request_id))
+
+    def steer(self, order: Order) -> None:
+        self._channel.send(messages.Steer(order))
 
     def leave(self) -> None:
         """It runs on."""
@@ -160,6 +166,6 @@ class KeptModel:
     def _end(self, state: State, failure: Failure) -> None:
         if not self._streams.failure:
             problem = failure if state == "failed" else None
-            ended = replace(self.telemetry.condition, state=state, pid=None, problem=problem)
+            ended = replace(self.telemetry.condition, state=state, pid=None, problem=problem, is_paused=False)
             self.telemetry.apply(Report(condition=ended))
         self._streams.close(failure)

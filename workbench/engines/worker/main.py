@@ -33,7 +33,7 @@ class _Host:
         for message in self._channel:
             match message:
                 case messages.Load(plan):
-                    telemetry = Telemetry()
+                    telemetry = Telemetry(is_relay=True)
                     telemetry.follow(lambda report: self._channel.send(messages.Reported(report)))
                     self._engine = registry.start_here(plan, telemetry)
                     self._engine.loaded.add_done_callback(self._announce)
@@ -41,6 +41,8 @@ class _Host:
                     self._answers.relay(request.id, self._engine.submit(request))
                 case messages.Cancel(request_id):
                     self._answers.cancel(request_id)
+                case messages.Steer(order) if self._engine:
+                    self._engine.steer(order)
 
     def watch(self, parent_pid: int) -> None:
         """The socket alone cannot tell that the kernel died: a process that it forked keeps it open."""

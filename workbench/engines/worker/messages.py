@@ -9,7 +9,7 @@ from workbench.types.errors import Failure
 from workbench.types.events import Event
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo, Report
-from workbench.types.requests import Request
+from workbench.types.requests import Order, Request
 
 # A kept model can outlive an upgrade, and a number that is raised by hand would be forgotten.
 _PACKAGE = Path(__file__).parents[2]
@@ -33,6 +33,10 @@ class Submit(Struct, tag=True):
 
 class Cancel(Struct, tag=True):
     request_id: str
+
+
+class Steer(Struct, tag=True):
+    order: Order
 
 
 class Loaded(Struct, tag=True):
@@ -80,7 +84,7 @@ class Kept(Struct, tag=True):
     holders: list[int]
 
 
-ToKeeper = Load | Follow | Hold | Submit | Cancel | Stop
+ToKeeper = Load | Follow | Hold | Submit | Cancel | Steer | Stop
 FromKeeper = Greeting | Kept | Answered | Reported
-ToWorker = Load | Submit | Cancel
+ToWorker = Load | Submit | Cancel | Steer
 FromWorker = Hello | Loaded | Ended | Answered | Reported

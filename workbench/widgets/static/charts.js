@@ -16,7 +16,7 @@ function ceiling(values) {
  * A picture that stretches to its box, with a path for each class.
  * @param {string[]} classes
  */
-export function drawing(...classes) {
+function drawing(...classes) {
   const svg = document.createElementNS(SVG, "svg");
   svg.setAttribute("preserveAspectRatio", "none");
   svg.setAttribute("role", "img");
@@ -35,8 +35,8 @@ export function drawing(...classes) {
  * @param {number} length how many values fill its width
  */
 export function chart(label, shape, length) {
-  const { svg, paths } = drawing("wb-fill", "wb-stroke");
-  const [fill, line] = paths;
+  const { svg, paths } = drawing("wb-band", "wb-fill", "wb-stroke");
+  const [band, fill, line] = paths;
   svg.setAttribute("viewBox", `0 0 ${shape === "area" ? length - 1 : length} 100`);
   const top = h("span");
   const axis = h("div", { class: "wb-axis wb-label" }, top, h("span", {}, "0"));
@@ -47,8 +47,13 @@ export function chart(label, shape, length) {
     svg,
   );
 
-  /** @param {number[]} values */
-  function draw(values) {
+  /**
+   * @param {number[]} values
+   * @param {number[]} lit the indexes at which the selected request ran
+   */
+  function draw(values, lit) {
+    const left = length - values.length - (shape === "area" ? 0.5 : 0.1);
+    band.setAttribute("d", lit.map((index) => `M${left + index} 0h1V100h-1z`).join(""));
     const scale = ceiling(values);
     const points = values.map((value, index) => [
       length - values.length + index,

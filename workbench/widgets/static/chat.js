@@ -1,6 +1,7 @@
 import { fitBox, textBox } from "./composer.js";
-import { button, count, h, setText } from "./dom.js";
+import { button, carefulButton, count, h, setText } from "./dom.js";
 import { exchangeView } from "./exchange.js";
+import { fileButtons } from "./files.js";
 import { definePanel } from "./frame.js";
 import { settingsView } from "./settings.js";
 
@@ -12,13 +13,8 @@ export default definePanel("Chat", (link) => {
   });
   toggle.setAttribute("aria-expanded", "false");
 
-  // Two clicks, since a cleared conversation is gone.
-  const clear = button("Clear", () => {
-    const isSure = clear.textContent !== "Clear";
-    if (isSure) link.send({ do: "clear" });
-    setText(clear, isSure ? "Clear" : "Clear it all?");
-  });
-  clear.addEventListener("blur", () => setText(clear, "Clear"));
+  const clear = carefulButton("Clear", "Clear it all?", () => link.send({ do: "clear" }));
+  const files = fileButtons(link);
 
   const log = h("div", { class: "wb-log", role: "log", tabindex: "0", "aria-label": "Conversation" });
   const box = textBox("Message", { onSubmit: submit, onEscape: halt });
@@ -63,8 +59,9 @@ export default definePanel("Chat", (link) => {
   }
 
   return {
-    tools: [clear, toggle],
+    tools: [...files.elements, clear, toggle],
     body: [
+      files.problem,
       settings.element,
       log,
       h("div", { class: "wb-composer" }, box, send, stop),
@@ -72,6 +69,7 @@ export default definePanel("Chat", (link) => {
     ],
     draw(state) {
       settings.draw(state);
+      files.draw(state);
       drawLog(state);
       if (document.activeElement === (state.busy ? send : stop)) box.focus();
       [send.hidden, stop.hidden] = [state.busy, !state.busy];

@@ -1,117 +1,71 @@
 import { chart } from "./charts.js";
-import { count, h, setText } from "./dom.js";
+import { button, h, heading, setText, swatch } from "./dom.js";
 import { definePanel } from "./frame.js";
 import { kvMapView } from "./kvmap.js";
-import { kvUsageView, timelineView } from "./server.js";
+import { lanesView } from "./lanes.js";
+import { requestView } from "./request.js";
+import { tilesView } from "./tiles.js";
+import { transportView } from "./transport.js";
 
 /**
- * @typedef {{
- *   number: number, colour: number, origin: string, phase: string, open: boolean,
- *   prompt: number | null, cached: number | null, output: number | null, text: string,
- * }} Row
+ * What every model is doing, when there are several.
+ * @param {import("./link.js").Link} link
  */
-
-/** @param {number} share */
-const percent = (share) => `${Math.round(100 * share)}%`;
-
-/** @type {[string, string, (value: number) => string][]} */
-const TILES = [
-  ["speed", "Tokens/s", (value) => (value < 10 && value > 0 ? value.toFixed(1) : count(Math.round(value)))],
-  ["running", "Running", count],
-  ["waiting", "Waiting", count],
-  ["firstToken", "Time to first token", (s) => (s < 1 ? `${Math.round(1000 * s)} ms` : `${s.toFixed(1)} s`)],
-  ["cached", "Prompt from cache", percent],
-  ["accepted", "Guesses accepted", percent],
-];
-
-/**
- * @param {string} title
- * @param {(Node | string)[]} note
- */
-function heading(title, ...note) {
-  return h("div", { class: "wb-title" }, title, h("span", { class: "wb-label wb-legend" }, ...note));
+function fleetView(link) {
+  const element = h("div", { class: "wb-fleet", role: "group", "aria-label": "All models" });
+  /** @param {import("./link.js").State} state */
+  function draw({ fleet, model }) {
+    element.hidden = !fleet.length;
+    while (element.children.length > fleet.length) element.lastChild?.remove();
+    for (const [index, { name, doing }] of fleet.entries()) {
+      if (!element.children[index]) {
+        const added = button("", () => link.send({ do: "pick", model: link.state?.fleet[index].name }));
+        element.appendChild(added).append(h("span"), " ", h("span", { class: "wb-label" }));
+      }
+      const chip = element.children[index];
+      setText(chip.children[0], name);
+      setText(chip.children[1], doing);
+      chip.setAttribute("aria-pressed", String(name === model));
+    }
+  }
+  return { element, draw };
 }
 
-/**
- * @param {string} colour
- * @param {string} label
- */
-function key(colour, label = colour) {
-  return h("span", {}, h("i", { class: `wb-${colour}` }), label);
-}
-
-/** @param {Row} row */
-function requestRow(row) {
-  const [prompt, cached, output] = [row.prompt, row.cached, row.output].map((n) =>
-    n === null ? "–" : count(n),
-  );
-  const detail = `${prompt} prompt tokens, ${cached} of them cached`;
-  return h(
-    "div",
-    { class: `wb-request ${row.open ? `wb-colour-${row.colour}` : "wb-over"}`, role: "listitem" },
-    h("i"),
-    h("span", { class: "wb-muted" }, `#${row.number}`),
-    h("span", { class: "wb-origin" }, row.origin),
-    h("span", { class: `wb-phase wb-in-${row.phase}` }, row.phase),
-    h("span", { class: "wb-muted wb-sizes", title: detail }, `${prompt} → ${output}`),
-    h("span", { class: "wb-tail" }, h("bdi", {}, row.text)),
-  );
-}
-
-export default definePanel("Dashboard", () => {
+export default definePanel("Dashboard", (link) => {
   const engine = h("span", { class: "wb-label" });
-  const values = TILES.map(([name]) => h("div", { class: "wb-value", "data-tile": name }));
-  const tiles = TILES.map(([, label], index) =>
-    h("div", {}, values[index], h("div", { class: "wb-label" }, label)),
-  );
+  const tiles = tilesView();
   const speeds = chart("Generated tokens per second", "area", 60);
   const prefill = chart("Prefill tokens per step", "bars", 120);
   const decode = chart("Decode tokens per step", "bars", 120);
-  const timeline = timelineView();
-  const phases = [key("prefill", "until the first token"), key("decode", "writing")];
   const charts = {
     speeds: h("div", {}, heading("Tokens per second", "last minute of work"), speeds.element),
     steps: h(
       "div",
       {},
-      heading("Tokens per step", key("prefill"), key("decode")),
+      heading("Tokens per step", swatch("prefill"), swatch("decode")),
       prefill.element,
       decode.element,
     ),
-    timeline: h("div", {}, heading("Timeline", ...phases), timeline.element),
   };
-  const map = kvMapView();
-  const usage = kvUsageView();
-  const requests = h("div", { class: "wb-requests", role: "list" });
-  const unlisted = h("div", { class: "wb-label" });
-
-  let listed = "";
+  const above = [fleetView(link), transportView(link)];
+  // The map comes first, since the lanes grow and would move it under the pointer.
+  const below = [kvMapView(link), lanesView(link), requestView(link)];
   return {
     tools: [engine],
     body: [
-      h("div", { class: "wb-tiles" }, ...tiles),
+      ...above.map(({ element }) => element),
+      tiles.element,
       h("div", { class: "wb-charts" }, ...Object.values(charts)),
-      usage.element,
-      map.element,
-      h("div", {}, heading("Requests", "prompt → reply tokens"), requests, unlisted),
+      ...below.map(({ element }) => element),
     ],
     draw(state) {
       setText(engine, state.engine);
-      for (const [index, [name, , format]] of TILES.entries()) {
-        setText(values[index], state.tiles[name] === null ? "–" : format(state.tiles[name]));
-        tiles[index].hidden = name === "accepted" && state.tiles[name] === null;
-      }
+      tiles.draw(state.tiles);
       for (const [name, element] of Object.entries(charts)) element.hidden = !state[name];
-      if (state.speeds) speeds.draw(state.speeds);
-      if (state.steps) prefill.draw(state.steps.prefill);
-      if (state.steps) decode.draw(state.steps.decode);
-      if (state.timeline) timeline.draw(state.timeline);
-      usage.draw(state.usage);
-      map.draw(state.map);
-      const listing = JSON.stringify(state.requests);
-      if (listing !== listed) requests.replaceChildren(...state.requests.map(requestRow));
-      listed = listing;
-      setText(unlisted, state.unlisted ? `and ${count(state.unlisted)} more` : "");
+      if (state.speeds) speeds.draw(state.speeds.values, state.speeds.lit);
+      if (state.steps) prefill.draw(state.steps.prefill, state.steps.lit);
+      if (state.steps) decode.draw(state.steps.decode, state.steps.lit);
+      for (const view of [...above, ...below]) view.draw(state);
     },
   };
 });

@@ -35,3 +35,83 @@ export function setText(node, text) {
 export function count(value) {
   return value.toLocaleString("en-US");
 }
+
+/** @param {number} share */
+export function percent(share) {
+  return `${Math.round(100 * share)}%`;
+}
+
+/** @param {number} seconds */
+export function duration(seconds) {
+  return seconds < 0.9995
+    ? `${Math.round(1000 * seconds)} ms`
+    : `${seconds.toFixed(seconds < 100 ? 1 : 0)} s`;
+}
+
+/**
+ * @param {string} title
+ * @param {(Node | string)[]} note
+ */
+export function heading(title, ...note) {
+  return h("div", { class: "wb-title" }, title, h("span", { class: "wb-label wb-legend" }, ...note));
+}
+
+/**
+ * An entry of a legend.
+ * @param {string} tone
+ * @param {string} label
+ */
+export function swatch(tone, label = tone) {
+  return h("span", {}, h("i", { class: `wb-${tone}` }), label);
+}
+
+/**
+ * Calls `draw` only with a value that differs from the last one.
+ * @template Value
+ * @param {(value: Value) => void} draw
+ * @returns {(value: Value) => void}
+ */
+export function onChange(draw) {
+  let drawn = "";
+  return (value) => {
+    const spelling = JSON.stringify([value]);
+    if (spelling !== drawn) draw(value);
+    drawn = spelling;
+  };
+}
+
+/**
+ * It takes two clicks.
+ * @param {string} label
+ * @param {string} question
+ * @param {() => void} onClick
+ */
+export function carefulButton(label, question, onClick) {
+  const element = button(label, () => {
+    const isSure = element.textContent === question;
+    setText(element, isSure ? label : question);
+    if (isSure) onClick();
+  });
+  element.addEventListener("blur", () => setText(element, label));
+  return element;
+}
+
+/**
+ * @param {string} label
+ * @param {() => string} read
+ */
+export function copyButton(label, read) {
+  const element = button(label, async () => {
+    if (navigator.clipboard) await navigator.clipboard.writeText(read());
+    else {
+      // A page on plain HTTP has only the old way.
+      const box = element.parentElement?.appendChild(h("textarea", {}, read()));
+      box?.select();
+      document.execCommand("copy");
+      box?.remove();
+    }
+    setText(element, "Copied");
+    setTimeout(() => setText(element, label), 1500);
+  });
+  return element;
+}

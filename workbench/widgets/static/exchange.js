@@ -3,7 +3,7 @@ import { button, h, setText } from "./dom.js";
 
 /**
  * @typedef {{
- *   question: string, answer: string, html: string, footer: string, error: string, busy: boolean,
+ *   question: string, role: string, answer: string, html: string, footer: string, error: string, busy: boolean,
  * }} Exchange
  */
 
@@ -13,7 +13,9 @@ import { button, h, setText } from "./dom.js";
  */
 export function exchangeView(resend) {
   const question = h("div", { class: "wb-question" });
-  const asked = h("div", { class: "wb-asked" }, button("Edit", edit, "wb-quiet"), question);
+  const editButton = button("Edit", edit, "wb-quiet");
+  const role = h("span", { class: "wb-label" });
+  const asked = h("div", { class: "wb-asked" }, role, editButton, question);
   const box = textBox("Edit your message", { onSubmit: submit, onEscape: cancel });
   const editor = h("div", { class: "wb-composer", hidden: "" }, box);
   editor.append(button("Cancel", cancel), button("Resend", submit, "wb-primary"));
@@ -53,6 +55,9 @@ export function exchangeView(resend) {
    */
   function draw(exchange, isLast) {
     setText(question, exchange.question);
+    editButton.hidden = exchange.role !== "user";
+    question.hidden = !exchange.role;
+    setText(role, editButton.hidden ? exchange.role : "");
     // Python has escaped it, with raw HTML and images turned off.
     if (exchange.html !== html) {
       const wasOpen = [...reply.querySelectorAll("details")].map((fold) => fold.open);
@@ -64,7 +69,7 @@ export function exchangeView(resend) {
     setText(footer, exchange.footer);
     answer = exchange.answer;
     copy.hidden = exchange.busy || !answer || !navigator.clipboard; // plain HTTP has no clipboard
-    regenerate.hidden = exchange.busy || !isLast;
+    regenerate.hidden = exchange.busy || !isLast || editButton.hidden;
   }
   return { element, draw };
 }

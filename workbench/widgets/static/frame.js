@@ -75,6 +75,7 @@ function mount(el, title, link, content, staticClass) {
       picker.value = state.model;
     }
     setText(status, state.status);
+    status.hidden = !state.status;
     status.className = `wb-badge wb-is-${state.status}`;
     setText(notice, link.isWaiting ? "Waiting for the running cell…" : state.problem);
     content.draw(state);

@@ -1,3 +1,5 @@
+import { sendAside } from "./aside.js";
+
 /**
  * @typedef {Record<string, any>} State
  * @typedef {{ number: number, whole: boolean, set: State, remove: string[] }} Update
@@ -5,6 +7,7 @@
  *   get(name: string): any,
  *   on(event: string, handler: (update: Update) => void): void,
  *   send(content: object): void,
+ *   widget_manager?: any,
  * }} WidgetModel
  */
 
@@ -21,7 +24,7 @@ export class Link {
   #hasGap = false;
   /** @type {Set<() => void>} */
   #views = new Set();
-  /** @type {Map<string, { since: number, resolve: () => void }>} */
+  /** @type {Map<number, { since: number, resolve: () => void }>} */
   #pending = new Map();
 
   /** @param {WidgetModel} model */
@@ -30,7 +33,7 @@ export class Link {
     model.on("msg:custom", (update) => this.#receive(update));
   }
 
-  /** A kernel takes no commands while a cell runs, though it still sends updates. */
+  /** Without the side channel, a kernel takes no commands while a cell runs, though it still sends updates. */
   get isWaiting() {
     return [...this.#pending.values()].some(({ since }) => Date.now() - since >= PATIENCE_MS);
   }
@@ -55,15 +58,25 @@ export class Link {
    * @returns {Promise<void>}
    */
   send(command) {
-    const id = `${this.#page}-${this.#numSent++}`;
-    this.#model.send({ ...command, id });
-    setTimeout(() => this.#draw(), PATIENCE_MS + 20);
-    return new Promise((resolve) => this.#pending.set(id, { since: Date.now(), resolve }));
+    const serial = this.tell(command);
+    setTimeout(() => this.#pending.has(serial) && this.#draw(), PATIENCE_MS + 20);
+    return new Promise((resolve) => this.#pending.set(serial, { since: Date.now(), resolve }));
+  }
+
+  /**
+   * For a command that nobody waits on.
+   * @param {object} command
+   */
+  tell(command) {
+    const message = { ...command, page: this.#page, serial: this.#numSent++ };
+    this.#model.send(message);
+    sendAside(this.#model, message);
+    return message.serial;
   }
 
   /** Python answers with the whole state. */
   #announce() {
-    this.#model.send({ do: "watch", page: this.#page, watching: this.#views.size > 0 });
+    this.tell({ do: "watch", watching: this.#views.size > 0 });
   }
 
   /** @param {Update} update */
@@ -78,11 +91,10 @@ export class Link {
     this.state = state;
     this.#number = update.number;
     this.#hasGap = false;
-    // Commands are obeyed in order, so one acknowledgement covers all before it.
-    const ids = [...this.#pending.keys()];
-    for (const id of ids.slice(0, ids.findLastIndex((id) => state.acknowledged.includes(id)) + 1)) {
-      this.#pending.get(id)?.resolve();
-      this.#pending.delete(id);
+    for (const [serial, { resolve }] of this.#pending) {
+      if (serial > (state.obeyed[this.#page] ?? -1)) break;
+      resolve();
+      this.#pending.delete(serial);
     }
     this.#draw();
   }

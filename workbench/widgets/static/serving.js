@@ -1,25 +1,5 @@
-import { button, count, h, setText } from "./dom.js";
+import { button, copyButton, count, h, setText } from "./dom.js";
 import { definePanel } from "./frame.js";
-
-/**
- * @param {string} label
- * @param {() => string} read
- */
-function copyButton(label, read) {
-  const element = button(label, async () => {
-    if (navigator.clipboard) await navigator.clipboard.writeText(read());
-    else {
-      // A page on plain HTTP has only the old way.
-      const box = element.parentElement?.appendChild(h("textarea", {}, read()));
-      box?.select();
-      document.execCommand("copy");
-      box?.remove();
-    }
-    setText(element, "Copied");
-    setTimeout(() => setText(element, label), 1500);
-  });
-  return element;
-}
 
 export default definePanel("Endpoint", (link) => {
   const url = h("code", { class: "wb-url" });

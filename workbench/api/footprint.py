@@ -1,0 +1,38 @@
+"""The memory that a running model takes right now."""
+
+import shutil
+import subprocess
+from contextlib import suppress
+
+import psutil
+
+from workbench.api.deployment import Deployment
+from workbench.types.plan import Plan
+
+_QUERY = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
+
+
+def footprint(deployment: Deployment) -> tuple[int | None, int | None]:
+    """The bytes of its processes in main memory, and on NVIDIA GPUs. None is what cannot be told."""
+    plan, pid = deployment.plan, deployment.pid
+    if isinstance(plan, Plan) and pid:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            family = [process, *(process.children(recursive=True) if plan.python else ())]
+            on_gpus = (
+                _gpu_bytes({member.pid for member in family}) if plan.device.startswith("cuda") else None
+            )
+            return sum(member.memory_info().rss for member in family), on_gpus
+    return None, None
+
+
+def _gpu_bytes(pids: set[int]) -> int | None:
+    """Within a container, the driver may name processes by other ids."""
+    if program := shutil.which("nvidia-smi"):
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            rows = subprocess.run(
+                [program, *_QUERY], capture_output=True, text=True, timeout=2, check=True
+            ).stdout
+            pairs = (row.split(",") for row in rows.splitlines())
+            return sum(int(mebibytes) << 20 for pid, mebibytes in pairs if int(pid) in pids) or None
+    return None

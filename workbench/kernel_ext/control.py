@@ -1,0 +1,141 @@
+"""The control panel, which a bare %llm opens. It is a face of the magics: it writes their lines."""
+
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from workbench.api import running
+from workbench.api.cache import SUGGESTED, downloaded_models
+from workbench.api.launch import engine_names
+from workbench.api.model import Model
+from workbench.kernel_ext import variables
+from workbench.kernel_ext.launcher import Form, Launch, Planner
+from workbench.render.cards import card
+from workbench.render.page import Bundle
+from workbench.server import endpoint
+from workbench.types.errors import InputError
+from workbench.types.options import changed
+from workbench.types.plan import Plan
+from workbench.types.requests import Order
+from workbench.widgets import assets
+from workbench.widgets.panel import Panel, State
+
+_LOOK_INTERVAL_S = 3
+_LOG_LINES = 200
+_LOG_LINE_CHARS = 400
+
+
+class ControlPanel(Panel):
+    _esm = assets.script("control.js")
+    _css = assets.styles("control.css")
+
+    def __init__(self) -> None:
+        self._form, self._planner = Form(), Planner()
+        self._launch: Launch | None = None
+        self._logged: Model | None = None
+        self._script: list[str] = []  # the lines that stand for what was done here
+        self._engines = engine_names()
+        self._sources: list[dict[str, Any]] = []
+        self._models: list[Model] = []
+        self._looked_at = float("-inf")
+        super().__init__()
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        match command:
+            case {"do": "fill", "fields": dict(fields)}:
+                self._form = replace(self._form, **{name: str(value) for name, value in fields.items()})
+                self._launch = None if self._launch and self._launch.is_over else self._launch
+            case {"do": "launch"}:
+                line = self._form.line
+                self._start(*self._form.arguments(), on_ready=lambda _: self._script.append(line))
+            case {"do": "cancel"} if self._launch:
+                self._launch.cancel()
+            case {"do": "stop", "model": str(name)}:
+                running.get(name).stop()
+                self._script.append(f"%llm stop {variables.escape(shlex.quote(name))}")
+            case {"do": "restart", "model": str(name)}:
+                self._restart(running.get(name))
+            case {"do": "logs", "model": name}:
+                self._logged = running.get(name) if name else None
+            case {"do": "serve", "on": True}:
+                endpoint.serve()
+                self._script.append("%llm serve")
+            case {"do": "serve", "on": False} if serving := endpoint.current():
+                serving.stop()
+                self._script.append("%llm stop --endpoint")
+            case _:
+                super()._obey(command)
+
+    def _start(self, source: str, options: dict[str, Any], on_ready: Callable[[Model], object]) -> None:
+        if self._launch and not self._launch.is_over:
+            raise InputError("A launch is under way.", "Wait for it, or cancel it.")
+        self._launch = Launch(source, options, on_ready)
+
+    def _restart(self, model: Model) -> None:
+        """A launch replaces a model that has failed or whose files have changed, and returns any other."""
+        deployment = model._deployment
+
+        def restart_if_same(launched: Model) -> None:
+            if launched is model:
+                deployment.steer(Order.RESTART)
+
+        if isinstance(plan := deployment.plan, Plan):
+            self._start(plan.checkpoint.source, changed(plan.options), restart_if_same)
+
+    def _build(self) -> State:
+        if time.monotonic() - self._looked_at > _LOOK_INTERVAL_S:  # both read the disk
+            downloaded, self._looked_at = downloaded_models(), time.monotonic()
+            self._sources = [
+                {"id": name, "cached": name in downloaded}
+                for name in dict.fromkeys([*downloaded, *SUGGESTED])
+            ]
+            self._models = running.models()
+        own = running.deployments()
+        guests = [m._deployment for m in self._models if m._deployment.is_guest and m.status != "stopped"]
+        deployments = sorted([*own, *guests], key=lambda deployment: deployment.name)
+        launch, serving = self._launch, endpoint.current()
+        is_launching = launch is not None and not launch.is_over
+        is_current = is_launching or self._planner.follow(self._form, [(d, d.status) for d in deployments])
+        return {
+            "status": "",
+            "form": asdict(self._form),
+            "line": self._form.line,
+            "sources": self._sources,
+            "engines": self._engines,
+            "plan": self._planner.result,
+            "planning": not is_current,
+            "launch": launch.view() if launch and is_launching else None,
+            "launchError": launch.error if launch else "",
+            "running": [
+                {
+                    "name": d.name,
+                    "state": d.shown_state,
+                    "about": d.problem
+                    or " · ".join(filter(None, (d.info.engine if d.info else "", d.place))),
+                    "attached": not isinstance(d.plan, Plan),
+                    "canRestart": d.state in ("ready", "failed") and not is_launching,
+                }
+                for d in deployments
+            ],
+            "logs": self._logs(),
+            "url": serving and serving.url,
+            "script": list(self._script),
+        }
+
+    def _logs(self) -> dict[str, str] | None:
+        if self._logged is None:
+            return None
+        lines = self._logged._deployment.telemetry.last_lines(_LOG_LINES)
+        shown = (line[:_LOG_LINE_CHARS] + "…" * (len(line) > _LOG_LINE_CHARS) for line in lines)
+        return {"name": self._logged.name, "text": "\n".join(shown)}
+
+    def _static(self) -> Bundle:
+        notes = ["These lines do what was done in the panel."] if self._script else []
+        return card("Workbench", "saved", {}, notes, "\n".join(self._script), self._static_class)
+
+
+def control_panel() -> ControlPanel:
+    """A panel to plan, launch, restart, stop and serve models, for a notebook."""
+    return ControlPanel()

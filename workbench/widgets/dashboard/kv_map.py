@@ -1,0 +1,69 @@
+"""The map of the KV cache."""
+
+from typing import Any
+
+from workbench.api.moments import Moment
+from workbench.types.records import Block, EngineInfo, RequestRecord
+from workbench.widgets.dashboard.lanes import NUM_COLOURS
+
+MAX_CELLS = 1024
+_MIN_CELLS = 256
+
+
+class KvMap:
+    """Blocks are taken lowest first, so the map shows the start of the cache, and grows with its use."""
+
+    def __init__(self, moment: Moment, blocks: dict[int, Block], info: EngineInfo) -> None:
+        self._moment, self._blocks, self._info = moment, blocks, info
+        self._span = min(info.num_blocks, max(_MIN_CELLS, 1 << max(blocks, default=0).bit_length()))
+        self._per_cell = -(-self._span // MAX_CELLS)
+        self._records = {record.request_id: record for record in moment.requests}
+
+    def picture(self, selected: RequestRecord | None) -> dict[str, Any]:
+        """A character for each cell: "." free, "i" idle, "s" shared, or the digit of its owner's colour."""
+        info, per_cell = self._info, self._per_cell
+        cells = ["."] * -(-self._span // per_cell)
+        counts = {"free": info.num_blocks - len(self._blocks), "idle": 0, "owned": 0, "shared": 0}
+        for index, block in self._blocks.items():
+            counts[block.state] += 1
+            if cells[index // per_cell] in ".i":  # blocks in use show over idle ones
+                owner = self._records.get(block.owner or "") if block.state == "owned" else None
+                cells[index // per_cell] = str(owner.number % NUM_COLOURS) if owner else block.state[0]
+        return {
+            "cells": "".join(cells),
+            "counts": counts,
+            "lit": sorted({index // per_cell for index in self._blocks_of(selected)}) if selected else None,
+            "shown": self._span,
+            "blocks": info.num_blocks,
+            "blockTokens": info.block_tokens,
+            "perCell": per_cell,
+        }
+
+    def peek(self, cell: int) -> dict[str, Any]:
+        """Of a cell's blocks, the first one in use."""
+        indexes = range(cell * self._per_cell, (cell + 1) * self._per_cell)
+        held = [(index, self._blocks[index]) for index in indexes if index in self._blocks]
+        if not held:
+            return {"cell": cell, "title": f"Block {indexes[0]:,}: free", "text": "", "owner": None}
+        index, block = min(held, key=lambda pair: pair[1].state == "idle")
+        owner, trace = self._records.get(block.owner or ""), self._moment.traces.get(block.owner or "")
+        who = f"#{owner.number}" if owner else "an earlier request"
+        use = {"owned": f"of {who}", "shared": f"shared by {who} and others", "idle": f"kept from {who}"}
+        start = block.position * self._info.block_tokens
+        title, text = f"Block {index:,}, {use[block.state]}, from token {start + 1:,}", ""
+        if owner and trace and trace.prompt:
+            tokens = (*trace.prompt, *trace.output[: owner.completion_tokens])
+            text = b"".join(tokens[start : start + self._info.block_tokens]).decode(errors="replace")
+        else:
+            title += ". Its text is not recorded"
+        return {"cell": cell, "title": title, "text": text, "owner": owner and owner.request_id}
+
+    def _blocks_of(self, record: RequestRecord) -> list[int]:
+        """A shared block names only its first holder. The others have it on their list of reused ones."""
+        trace = self._moment.traces.get(record.request_id) if record.phase in ("prefill", "decode") else None
+        reused = [
+            index
+            for position, index in enumerate((trace and trace.reused_blocks) or ())
+            if (block := self._blocks.get(index)) and (block.state, block.position) == ("shared", position)
+        ]
+        return reused + [index for index, block in self._blocks.items() if block.owner == record.request_id]

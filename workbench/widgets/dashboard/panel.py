@@ -1,0 +1,162 @@
+"""The dashboard's own state: what is selected, and which moment is shown."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from workbench.api import running
+from workbench.api.deployment import Deployment
+from workbench.api.footprint import footprint
+from workbench.api.moments import Moment, Recording, totals
+from workbench.render.cards import card
+from workbench.render.page import Bundle
+from workbench.render.timeline import timeline_html
+from workbench.types.errors import InputError, WorkbenchError
+from workbench.types.plan import is_recorded
+from workbench.types.records import RequestRecord
+from workbench.types.requests import Order
+from workbench.types.units import format_bytes
+from workbench.widgets import assets
+from workbench.widgets.dashboard import figures, lanes, request
+from workbench.widgets.dashboard.kv_map import KvMap
+from workbench.widgets.model_panel import ModelPanel
+from workbench.widgets.panel import State
+
+_SLOW_INTERVAL_S = 2
+
+
+class DashboardPanel(ModelPanel):
+    _esm = assets.script("dashboard.js")
+    _css = assets.styles("dashboard.css", "lanes.css", "request.css")
+    _pace_s = 0.12
+
+    def __init__(self, deployment: Deployment, selected: str | None) -> None:
+        self._selected = selected
+        self._cell: int | None = None
+        self._past: tuple[Recording, int] | None = None
+        self._paused: set[Deployment] = set()
+        self._built: tuple[object, State] = (None, {})
+        self._prompt: tuple[object, State] = (None, {})
+        self._slow: tuple[object, State] = (None, {})
+        super().__init__(deployment)
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        deployment = self._deployment
+        match command:
+            case {"do": "select", "request": request_id}:
+                self._selected = request_id
+            case {"do": "select", "cell": int(cell)}:
+                self._cell = cell
+                self._selected = (self._draw(deployment)["peek"] or {}).get("owner")
+            case {"do": "peek", "cell": int() | None as cell}:
+                self._cell = cell
+            case {"do": "cancel", "request": str(request_id)}:
+                deployment.cancel(request_id)
+            case {"do": "pause" | "step" | "resume" as order}:
+                deployment.steer(Order(order))
+                self._past = None
+                (self._paused.discard if order == "resume" else self._paused.add)(deployment)
+            case {"do": "scrub", "index": int(index)}:
+                recording = self._past[0] if self._past else Recording(deployment)
+                self._past = (recording, max(0, min(index, len(recording) - 1))) if len(recording) else None
+            case {"do": "live"}:
+                self._past = None
+            case {"do": "pick"}:
+                self._past = self._selected = self._cell = None
+        super()._obey(command)
+
+    def _leave(self) -> None:
+        """Nobody would be left to resume it."""
+        while self._paused:
+            with suppress(WorkbenchError):
+                self._paused.pop().steer(Order.RESUME)
+
+    def _build(self) -> State:
+        deployment, now = self._deployment, time.time()
+        when = self._past or (deployment.telemetry.version, int(2 * now))
+        if (key := (deployment, deployment.info, when, self._selected, self._cell)) != self._built[0]:
+            self._built = key, self._draw(deployment)
+        if (slow_key := (deployment, deployment.pid, now // _SLOW_INTERVAL_S)) != self._slow[0]:
+            sizes = [size and format_bytes(size) for size in footprint(deployment)]
+            self._slow = slow_key, dict(zip(("memory", "gpuMemory"), sizes, strict=True))
+        state = self._built[1]
+        tiles = state["tiles"] | (dict.fromkeys(self._slow[1]) if self._past else self._slow[1])
+        return state | {"tiles": tiles, "fleet": _fleet(now)}
+
+    def _draw(self, deployment: Deployment) -> State:
+        recording = self._past[0] if self._past else Recording(deployment)
+        moment = recording[self._past[1]] if self._past else recording.latest
+        info, has_steps = deployment.info, deployment.has_steps
+        selected = next((r for r in moment.requests if r.request_id == self._selected), None)
+        has_map = info is not None and "kv_map" in info.capabilities
+        kv_map = (
+            KvMap(moment, moment.blocks, info) if info and has_map and moment.blocks is not None else None
+        )
+        about = (info.engine, info.device, info.quantization or info.dtype) if info else ()
+        return lanes.timeline(moment, selected) | {
+            "engine": " · ".join(filter(None, about)),
+            "hasSteps": has_steps,
+            "scrub": {"count": len(recording), "index": self._past and self._past[1], "label": _when(moment)},
+            "tiles": figures.tiles(moment, has_steps=has_steps),
+            "speeds": (figures.speed_chart if has_steps else figures.server_speed_chart)(moment, selected),
+            "steps": figures.step_chart(moment, selected) if has_steps else None,
+            "usage": figures.current(moment).kv_usage,
+            "map": kv_map.picture(selected) if kv_map else None,
+            "mapIsForgotten": has_map and kv_map is None,
+            "peek": kv_map.peek(self._cell) if kv_map and self._cell is not None else None,
+            "request": request.progress(selected, moment) if selected else None,
+            "prompt": self._prompt_of(selected, moment, deployment) if selected else None,
+        }
+
+    def _prompt_of(self, record: RequestRecord, moment: Moment, deployment: Deployment) -> State:
+        """Finding the nearest prompt reads all of them, so it is done once."""
+        if (key := (record.request_id, record.admitted)) != self._prompt[0]:
+            block_tokens = deployment.info.block_tokens if deployment.info else 0
+            self._prompt = (
+                key,
+                request.prompt(record, moment, block_tokens, is_recorded=is_recorded(deployment.plan)),
+            )
+        return self._prompt[1]
+
+    def _static(self) -> Bundle:
+        """Other clients' text does not belong in this notebook's file."""
+        records = [
+            record for record in self._picked.telemetry.snapshot().requests if record.origin != "trial"
+        ]
+        title, picture = f"Dashboard of {self._picked.name}", timeline_html(records, time.time())
+        return card(title, "saved", totals(records), [], classes=self._static_class, more_html=picture)
+
+
+def _when(moment: Moment) -> str:
+    step = f"step {moment.steps[-1].step:,}" if moment.steps else ""
+    clock = time.strftime("%H:%M:%S", time.localtime(moment.time)) if moment.is_past else ""
+    return " at ".join(filter(None, (step, clock)))
+
+
+def _fleet(now: float) -> list[dict[str, Any]]:
+    if len(deployments := running.deployments()) < 2:
+        return []
+    fleet = []
+    for deployment in sorted(deployments, key=lambda deployment: deployment.name):
+        report = deployment.telemetry.snapshot(last=figures.NUM_STEPS)
+        num_open = sum(not record.finished for record in report.requests)
+        speed = figures.speed(report.steps, now) if num_open else 0
+        doing = [f"{num_open:,} open" if num_open else "", f"{speed:,.0f} tokens/s" if speed else ""]
+        state = deployment.shown_state if deployment.shown_state != "ready" or not num_open else ""
+        fleet.append({"name": deployment.name, "doing": ", ".join(filter(None, (state, *doing)))})
+    return fleet
+
+
+def dashboard(model: str | None = None, *, request: int | None = None) -> DashboardPanel:
+    """A live view of a model's requests, steps and KV cache, for a notebook.
+
+    `request` selects the one with that `number` in `model.requests()`.
+    """
+    deployment = running.find(model)
+    found = [record for record in deployment.telemetry.snapshot().requests if record.number == request]
+    if request is not None and not found:
+        remedy = "model.requests() lists the recent ones."
+        raise InputError(
+            f"{deployment.name} has no request with the number {request!r}.", remedy, option="request"
+        )
+    return DashboardPanel(deployment, found[-1].request_id if found else None)

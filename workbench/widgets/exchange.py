@@ -1,0 +1,87 @@
+"""A question and its reply, as the chat panel holds them."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import uuid4
+
+from workbench.api.prompts import to_messages
+from workbench.api.reply import Reply, messages_of, summary
+from workbench.api.stream import EventStream
+from workbench.render.reply import reply_html
+from workbench.types.events import Accepted, Delta, Event, Failed, Finished, Round, ToolResult, rounds_of
+from workbench.widgets.panel import State
+
+
+@dataclass
+class Exchange:
+    """A question and its reply. The reply is read from its stream, so it is current with no page open."""
+
+    question: str
+    model: str = ""
+    role: str = "user"  # of the question; empty if a loaded conversation starts with a reply
+    loaded: list[dict[str, Any]] = field(default_factory=list)  # as they were given
+    loaded_rounds: list[Round] = field(default_factory=list)
+    stream: EventStream | None = None
+    refusal: str = ""
+    is_data: bool = False
+    id: str = field(default_factory=lambda: uuid4().hex[:8])
+    _view: tuple[int, State] = field(default_factory=lambda: (-1, {}))
+
+    @property
+    def rounds(self) -> list[Round]:
+        return self.loaded_rounds or rounds_of(self.stream.read(0, timeout=0) if self.stream else [])
+
+    def messages(self, *, with_empty_reply: bool) -> list[dict[str, Any]]:
+        """Some templates want the roles to alternate, even where a reply has failed."""
+        said = [] if self.rounds == [Round()] and not with_empty_reply else messages_of(self.rounds)
+        return deepcopy(self.loaded) or [{"role": "user", "content": self.question}, *said]
+
+    def view(self) -> State:
+        events = self.stream.read(0, timeout=0) if self.stream else []
+        if len(events) != self._view[0]:
+            last = events[-1] if events else None
+            error = last.failure.message if isinstance(last, Failed) else self.refusal
+            rounds = self.loaded_rounds or rounds_of(events)
+            is_busy = bool(self.stream) and not error and not isinstance(last, Finished)
+            view = {
+                "question": self.question,
+                "role": self.role,
+                "answer": rounds[-1].text,
+                "html": reply_html(rounds, is_data=self.is_data, is_live=is_busy),
+                "footer": f"{self.model} · {summary(Reply(events))}" if isinstance(last, Finished) else "",
+                "error": error,
+                "busy": is_busy,
+                "tokens": _tokens_used(events),
+            }
+            self._view = len(events), view
+        return self._view[1]
+
+
+def _tokens_used(events: list[Event]) -> int | None:
+    """A server tells the prompt's length only at the end."""
+    if events and isinstance(events[-1], Finished) and events[-1].usage.total_tokens:
+        return events[-1].usage.total_tokens
+    if events and isinstance(events[0], Accepted) and events[0].prompt_tokens:
+        return events[0].prompt_tokens + sum(len(e.tokens) for e in events if isinstance(e, Delta))
+    return None
+
+
+def exchanges_of(messages: list[dict[str, Any]]) -> list[Exchange]:
+    exchanges: list[Exchange] = []
+    for given, message in zip(messages, to_messages(messages) if messages else (), strict=True):
+        if message.role in ("user", "system"):
+            exchanges.append(Exchange(message.content, role=message.role))
+        elif not exchanges:
+            exchanges.append(Exchange("", role=""))
+        last = exchanges[-1]
+        last.loaded.append(given)
+        if message.role == "assistant":
+            last.loaded_rounds.append(Round(message.reasoning, message.content, list(message.tool_calls)))
+        elif message.role == "tool":
+            call_id, said = message.tool_call_id or "", last.loaded_rounds[-1:]
+            if said and call_id not in said[0].results and any(call.id == call_id for call in said[0].calls):
+                said[0].results[call_id] = ToolResult(call_id, message.content)
+            else:
+                last.loaded_rounds.append(Round(text=f"→ {message.content}"))
+    return exchanges

@@ -1,0 +1,251 @@
+"""The token inspector."""
+
+import codecs
+import math
+from html import escape
+from typing import TYPE_CHECKING, Any, Unpack
+
+from msgspec.structs import replace
+
+from workbench.api import running
+from workbench.api.branches import ORIGIN, Branch, spelling
+from workbench.api.deployment import Deployment
+from workbench.api.model import Prompt, SamplingOptions
+from workbench.api.prompts import to_messages, to_text
+from workbench.api.reply import Reply
+from workbench.api.requests import chat_question, completion_question
+from workbench.render.cards import card
+from workbench.render.page import Bundle
+from workbench.types.errors import InputError
+from workbench.types.events import Token
+from workbench.types.options import Sampling, check_options
+from workbench.types.requests import ChatRequest
+from workbench.widgets import assets
+from workbench.widgets.model_panel import ModelPanel
+from workbench.widgets.panel import State, require_notebook
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_DEFAULTS = {"max_tokens": 200, "logprobs": 5}
+_PAGE_TOKENS = 32  # only the pages that have changed are sent
+_ENDINGS = {"length": "cut off at the token limit", "cancelled": "stopped"}
+
+
+class InspectorPanel(ModelPanel):
+    _esm = assets.script("inspector.js")
+    _css = assets.styles("inspector.css")
+
+    def __init__(
+        self, deployment: Deployment, prompt: object, score: str, system: object, options: dict[str, Any]
+    ) -> None:
+        self._picked, self._system, self._options = deployment, system, options
+        self._branches: list[Branch] = []
+        self._forms: list[dict[str, str]] = []  # what each was made from
+        self._shown: int | None = None
+        self._pages_of: tuple[object, State] = (None, {})
+        self._messages = None if isinstance(prompt, str | Reply | None) else prompt
+        typed = to_messages(prompt)[-1].content if self._messages is not None else str(prompt or "")
+        if prompt or score:
+            self._start(typed, score)
+        super().__init__(deployment)
+
+    @property
+    def text(self) -> str:
+        """Of the branch that is shown, so far."""
+        return self._branch.text if self._branch else ""
+
+    @property
+    def tokens(self) -> "pd.DataFrame":
+        """A row for each token of that branch: token, logprob and alternatives."""
+        import pandas as pd
+
+        tokens = list(self._branch.tokens) if self._branch else []
+        rows = [
+            (t.text, t.logprob, [(other.text, other.logprob) for other in t.alternatives]) for t in tokens
+        ]
+        return pd.DataFrame(rows, columns=["token", "logprob", "alternatives"]).astype({"logprob": float})
+
+    def close(self) -> None:
+        for branch in getattr(self, "_branches", ()):
+            branch.cancel()
+        super().close()
+
+    @property
+    def _branch(self) -> Branch | None:
+        return None if self._shown is None else self._branches[self._shown]
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        match command:
+            case {"do": "start", "prompt": str(prompt), "score": str(score)}:
+                self._start(prompt, score)
+            case {"do": "branch", "from": int(index), "position": int(position), "rank": int(rank)}:
+                self._branch_off(index, position, rank)
+            case {"do": "show", "branch": int(index)} if 0 <= index < len(self._branches):
+                self._shown = index
+            case {"do": "stop"} if self._branch:
+                self._branch.cancel()
+            case _:
+                super()._obey(command)
+
+    def _start(self, typed: str, score: str) -> None:
+        """With a list of messages, what is typed takes the place of the last one's content."""
+        deployment, prompt = self._deployment, self._messages
+        if self._system is not None or prompt is not None or (typed and deployment.can_chat):
+            request = chat_question(
+                prompt or typed, self._options, system=self._system, origin=ORIGIN
+            ).request
+            assert isinstance(request, ChatRequest)
+            last = replace(request.messages[-1], content=to_text(typed, "prompt"))
+            request = replace(request, messages=[*request.messages[:-1], last])
+        else:
+            request = completion_question(typed, self._options, origin=ORIGIN).request
+        branch = (
+            Branch.scoring(deployment, request, to_text(score, "score"))
+            if score
+            else Branch.answering(deployment, request)
+        )
+        self._add(branch, {"prompt": typed, "score": score})
+
+    def _branch_off(self, index: int, position: int, rank: int) -> None:
+        parent = self._branches[index]
+        start = parent.instead(position, rank)
+        for known, other in [(index, parent), *enumerate(self._branches)]:
+            is_usable = other.opening is parent.opening and other.ending not in ("error", "cancelled")
+            if is_usable and spelling(other.tokens[: len(start)]) == spelling(start):
+                self._shown = known
+                return
+        self._add(parent.branch_off(start), self._forms[index])
+
+    def _add(self, branch: Branch, form: dict[str, str]) -> None:
+        self._branches.append(branch)
+        self._forms.append(form)
+        self._shown = len(self._branches) - 1
+
+    def _build(self) -> State:
+        branch = self._branch
+        ending, tokens = (branch.ending, list(branch.tokens)) if branch else ("", [])
+        if (key := (branch, len(tokens))) != self._pages_of[0]:
+            views = [_view(token, text) for token, text in zip(tokens, _texts(tokens), strict=True)]
+            starts = range(0, len(views), _PAGE_TOKENS)
+            pages: State = {f"page:{page}": views[at : at + _PAGE_TOKENS] for page, at in enumerate(starts)}
+            self._pages_of = key, pages | {"numPages": len(starts)}
+        return self._pages_of[1] | {
+            "shown": self._shown,
+            "form": None if self._shown is None else self._forms[self._shown],
+            "branches": [self._label(index) for index in range(len(self._branches))],
+            "forks": _forks(branch),
+            "busy": branch is not None and not ending,
+            "footer": _footer(branch) if branch else "",
+            "error": branch.error if branch else "",
+        }
+
+    def _label(self, index: int) -> str:
+        branch, form = self._branches[index], self._forms[index]
+        if branch.parent and branch.fork is not None:
+            parent = self._branches.index(branch.parent) + 1
+            return f"“{_spelt(branch.tokens[branch.fork]).lstrip('·') or '·'}” at token {branch.fork + 1}, off {parent}"
+        words = " ".join((form["score"] or form["prompt"]).split())
+        return f"{'Score of ' * bool(form['score'])}{words[:28]}{'…' * (len(words) > 28)}"
+
+    def _static(self) -> Bundle:
+        title, shown = f"Tokens of {self._picked.name}", self._shown
+        if shown is None:
+            return card(title, "saved", {}, [], classes=self._static_class)
+        branch, prompt = self._branches[shown], self._forms[shown]["prompt"]
+        tokens = list(branch.tokens)
+        spans = "".join(
+            f'<span style="background-color:{_tint(token)}">{escape(text)}</span>'
+            for token, text in zip(tokens, _texts(tokens), strict=True)
+        )
+        html = (
+            f'<div class="wb-muted" style="margin-top:8px;white-space:pre-wrap">{escape(prompt)}</div>'
+            f'<div style="margin:8px 0;white-space:pre-wrap">{spans}</div>'
+            f'<div class="wb-label">Stronger colour is less likely · {escape(_footer(branch))}</div>'
+        )
+        notes = [branch.error] if branch.error else []
+        saved = card(
+            f"Tokens of {branch.deployment.name}",
+            "saved",
+            {},
+            notes,
+            classes=self._static_class,
+            more_html=html,
+        )
+        return saved | {
+            "text/plain": "\n".join(filter(None, (saved["text/plain"], prompt, branch.text, _footer(branch))))
+        }
+
+
+def _texts(tokens: list[Token]) -> list[str]:
+    """A character that is split over tokens shows with the last of them."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    return [decoder.decode(token.utf8) for token in tokens]
+
+
+def _tint(token: Token) -> str:
+    return f"rgba(230,159,0,{0.65 * (1 - math.exp(min(0, token.logprob or 0))):.2f})"
+
+
+def _spelt(token: Token) -> str:
+    text = token.utf8.decode(errors="backslashreplace")
+    return text.replace(" ", "·").replace("\n", "↵").replace("\t", "⇥") or "(empty)"
+
+
+def _view(token: Token, text: str) -> dict[str, Any]:
+    def chance(of: Token) -> float | None:
+        return None if of.logprob is None else float(f"{math.exp(min(0, of.logprob)):.4g}")
+
+    others = [(_spelt(other), chance(other), other.utf8 == token.utf8) for other in token.alternatives]
+    return {
+        "text": text,
+        "spelt": _spelt(token),
+        "p": chance(token),
+        "others": others,
+        "control": token.is_control,
+    }
+
+
+def _forks(branch: Branch | None) -> list[int]:
+    """The positions of the tokens that were chosen by hand."""
+    forks: list[int] = []
+    while branch and branch.fork is not None:
+        forks += [branch.fork] if not forks or branch.fork < forks[-1] else []
+        branch = branch.parent
+    return forks
+
+
+def _footer(branch: Branch) -> str:
+    usage, perplexity, count = branch.usage, branch.perplexity, len(branch.tokens)
+    is_reused = branch.parent and usage.prompt_tokens and usage.cached_tokens is not None
+    parts = (
+        branch.deployment.name,
+        f"{count:,} token{'s' * (count != 1)}",
+        "" if math.isnan(perplexity) else f"perplexity {perplexity:,.2f}",
+        f"{usage.cached_tokens:,} of the {usage.prompt_tokens:,} up to the branch were cached"
+        if is_reused
+        else "",
+        _ENDINGS.get(branch.ending, ""),
+    )
+    return " · ".join(filter(None, parts))
+
+
+def inspect(
+    prompt: Prompt | None = None,
+    *,
+    model: str | None = None,
+    score: str | Reply | None = None,
+    system: str | None = None,
+    **options: Unpack[SamplingOptions],
+) -> InspectorPanel:
+    """A reply as tokens coloured by probability, for a notebook. Clicking an alternative branches off there.
+
+    `score` is a text to show in place of the reply, with its perplexity. Takes the sampling options of
+    `Model.ask`; `logprobs` is the number of alternatives, by default 5, and `max_tokens` is by default 200.
+    """
+    settings = _DEFAULTS | {name: value for name, value in options.items() if value is not None}
+    if not check_options(Sampling, settings).num_alternatives:
+        raise InputError("logprobs must be a number from 1 to 20 here.", option="logprobs")
+    require_notebook()
+    text = "" if score is None else to_text(score, "score")
+    return InspectorPanel(running.find(model, for_chat=True), prompt, text, system, settings)

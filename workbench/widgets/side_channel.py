@@ -1,0 +1,35 @@
+"""Commands that reach a panel while a cell is busy.
+
+The kernel reads its control channel on a thread of its own. Jupyter's protocol has no comm messages there, so
+a page sends each command on both channels, and the panel obeys whichever copy comes first.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Receiver = Callable[[dict[str, Any]], None]
+
+
+class _Handler:
+    def __init__(self, previous: Callable[..., object] | None) -> None:
+        self.receivers: dict[str, Receiver] = {}
+        self._previous = previous
+
+    def __call__(self, stream: object, identity: object, message: dict[str, Any]) -> object:
+        content = message["content"]
+        if receive := self.receivers.get(content.get("comm_id")):
+            return receive(content["data"])
+        return self._previous(stream, identity, message) if self._previous else None
+
+
+def listen(comm_id: str, receive: Receiver) -> Callable[[], object] | None:
+    """Returns what ends it, or None if this kernel has no such channel. `receive` must not block."""
+    from IPython import get_ipython
+
+    handlers = getattr(getattr(get_ipython(), "kernel", None), "control_handlers", None)
+    if not isinstance(handlers, dict):
+        return None
+    if not isinstance(handler := handlers.get("comm_msg"), _Handler):
+        handler = handlers["comm_msg"] = _Handler(handler)
+    handler.receivers[comm_id] = receive
+    return lambda: handler.receivers.pop(comm_id, None)

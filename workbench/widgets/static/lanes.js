@@ -1,0 +1,115 @@
+import { count, duration, h, heading, setText, swatch } from "./dom.js";
+
+/**
+ * @typedef {{
+ *   number: number, colour: number, origin: string, phase: string, prompt: number | null,
+ *   output: number | null, starts: [string, number][], finished: number | null, text: string,
+ * }} Lane
+ */
+
+/** @param {string} id */
+function laneView(id) {
+  const number = h("span", { class: "wb-muted" });
+  const origin = h("span", { class: "wb-origin" });
+  const track = h("span", { class: "wb-track" });
+  const phase = h("span");
+  const sizes = h("span", { class: "wb-muted wb-sizes", title: "Tokens of the prompt → of the reply" });
+  const text = h("bdi");
+  const element = h("div", { role: "option", id }, h("i"), number, origin, track, phase, sizes);
+  element.append(h("span", { class: "wb-tail" }, text));
+
+  /**
+   * @param {Lane} lane
+   * @param {number[]} window
+   */
+  function draw(lane, [start, end]) {
+    element.className = `wb-lane ${lane.finished ? "wb-over" : `wb-colour-${lane.colour}`}`;
+    setText(number, `#${lane.number}`);
+    setText(origin, lane.origin);
+    setText(phase, lane.phase);
+    phase.className = `wb-phase wb-in-${lane.phase}`;
+    setText(sizes, [lane.prompt, lane.output].map((n) => (n === null ? "–" : count(n))).join(" → "));
+    setText(text, lane.text);
+    const share = (/** @type {number} */ time) => (100 * Math.max(0, time - start)) / (end - start || 1);
+    while (track.children.length > lane.starts.length) track.lastChild?.remove();
+    for (const [index, [name, from]] of lane.starts.entries()) {
+      const to = lane.starts[index + 1]?.[1] ?? lane.finished ?? end;
+      const bar = /** @type {HTMLElement} */ (track.children[index] ?? track.appendChild(h("i")));
+      bar.className = `wb-${name}`;
+      bar.title = `${name}: ${duration(Math.max(0, to - from))}`;
+      bar.hidden = to < start;
+      Object.assign(bar.style, {
+        left: `${share(from)}%`,
+        width: `${Math.max(0, share(to) - share(from))}%`,
+      });
+    }
+  }
+  return { element, draw };
+}
+
+/** @param {import("./link.js").Link} link */
+export function lanesView(link) {
+  const list = h("div", { class: "wb-lanes", role: "listbox", tabindex: "0", "aria-label": "Requests" });
+  const ours = ["queued", "prefill", "decode", "preempted"].map((name) => swatch(name));
+  const servers = [swatch("sent", "until the first token"), swatch("decode", "writing")];
+  const span = h("span");
+  const unlisted = h("div", { class: "wb-label wb-unlisted" });
+  const prefix = `wb-${Math.random().toString(36).slice(2)}`;
+  /** @type {Map<string, ReturnType<typeof laneView>>} */
+  const views = new Map();
+
+  /** Keys may come faster than Python's answers. @type {string | null} */
+  let wanted = null;
+  /** @param {string | null} id */
+  async function select(id) {
+    wanted = id;
+    await link.send({ do: "select", request: id });
+    if (wanted === id) wanted = null;
+  }
+  list.addEventListener("keydown", (event) => {
+    const ids = link.state?.lanes ?? [];
+    const at = ids.indexOf(wanted ?? link.state?.request?.id);
+    const next = {
+      ArrowDown: at + 1,
+      ArrowUp: at < 0 ? ids.length - 1 : at - 1,
+      Home: 0,
+      End: ids.length - 1,
+    }[event.key];
+    if (event.key === "Escape") select(null);
+    if (next === undefined) return;
+    event.preventDefault();
+    if (!ids[next]) return;
+    views.get(ids[next])?.element.scrollIntoView({ block: "nearest" });
+    select(ids[next]);
+  });
+
+  /** @param {import("./link.js").State} state */
+  function draw(state) {
+    for (const [id, view] of views) {
+      if (state.lanes.includes(id)) continue;
+      view.element.remove();
+      views.delete(id);
+    }
+    const selected = state.request?.id;
+    for (const [index, id] of state.lanes.entries()) {
+      const view = views.get(id) ?? laneView(`${prefix}-${id}`);
+      if (!views.has(id))
+        view.element.addEventListener("click", () => select(link.state?.request?.id === id ? null : id));
+      if (list.children[index] !== view.element) list.insertBefore(view.element, list.children[index]);
+      views.set(id, view);
+      view.draw(state[`lane:${id}`], state.window);
+      view.element.setAttribute("aria-selected", String(id === selected));
+    }
+    list.setAttribute("aria-activedescendant", selected ? `${prefix}-${selected}` : "");
+    // It follows the open requests, unless the reader is at it.
+    if (!selected && !list.matches(":hover, :focus-visible")) {
+      const first = /** @type {HTMLElement | null} */ (list.querySelector(".wb-lane:not(.wb-over)"));
+      list.scrollTop = first ? first.offsetTop - 2 * first.offsetHeight : list.scrollHeight;
+    }
+    for (const entry of ours) entry.hidden = !state.hasSteps;
+    for (const entry of servers) entry.hidden = state.hasSteps;
+    setText(span, state.lanes.length ? `over ${duration(state.window[1] - state.window[0])}` : "");
+    setText(unlisted, state.unlisted ? `and ${count(state.unlisted)} more` : "");
+  }
+  return { element: h("div", {}, heading("Timeline", ...ours, ...servers, span), list, unlisted), draw };
+}
