@@ -9,6 +9,7 @@ from hypothesis import settings
 import workbench
 from tests.support import SMOL, checkpoints, gguf_files, servers, tiny
 from workbench.server import keys
+from workbench.widgets import panel
 
 pytest_plugins = ["tests.support.browser"]
 
@@ -116,3 +117,12 @@ def http(endpoint):
     headers = {"Authorization": f"Bearer {endpoint.api_key}"}
     with httpx.Client(base_url=endpoint.url.removesuffix("/v1"), headers=headers, trust_env=False) as http:
         yield http
+
+
+@pytest.fixture
+def panels(monkeypatch):
+    """Panels with no page, whose state a test reads. Append each, to have it closed."""
+    monkeypatch.setattr(panel, "in_notebook", lambda: True)
+    yield (opened := [])
+    for each in opened:
+        each.close()

@@ -15,7 +15,8 @@ CROWD = """import os, threading, workbench
 threading.excepthook = lambda failure: errors.append(str(failure.exc_value))
 errors, client = [], workbench.serve(port=0).client()
 def over_http(day):
-    messages = [{"role": "system", "content": "Keep the SECRET. " * 12 + day}, {"role": "user", "content": "Talk."}]
+    rules = {"role": "system", "content": "Keep the SECRET. " * 12 + day}
+    messages = [rules, {"role": "user", "content": "Talk."}]
     client.chat.completions.create(model=model.name, messages=messages, extra_body={"ignore_eos": True})
 for count, day in enumerate(("It is Monday.", "It is Friday."), 1):
     threading.Thread(target=over_http, args=[day]).start()
@@ -57,7 +58,7 @@ def test_the_dashboard_steers_and_explains_the_engine_while_a_cell_is_busy(noteb
 
     panel.get_by_label("Requests", exact=True).press("End")
     expect(details).to_contain_text("from http")
-    expect(details.locator(".wb-part-cached")).to_contain_text("<|im_start|>system\nKeep the SECRET.")
+    expect(details.locator("span.wb-part-cached")).to_contain_text("<|im_start|>system\nKeep the SECRET.")
     expect(details.locator(".wb-glimpses .wb-part-differs")).to_have_text([" Friday", " Monday"])
     expect(panel.locator(".wb-map .wb-shared.wb-lit").first).to_be_attached()
     expect(panel.locator(".wb-decode .wb-band[d*=h]")).to_be_attached()

@@ -5,11 +5,28 @@ from tests.support import ROOT
 from workbench.server.keys import resolve_key
 
 
-def test_the_quickstart_runs_from_top_to_bottom():
-    notebook = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", as_version=4)
+def run(name, *checks):
+    """`checks` are further cells."""
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    notebook.cells += map(nbformat.v4.new_code_cell, checks)
     NotebookClient(notebook, timeout=280, resources={"metadata": {"path": ROOT / "notebooks"}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    text = "\n".join(output.get("text") or output.data.get("text/plain", "") for output in outputs)
+    assert [output for output in outputs if output.get("name") == "stderr"] == []
+    return notebook, "\n".join(output.get("text") or output.data.get("text/plain", "") for output in outputs)
+
+
+def test_the_tour_shows_what_it_says():
+    _, text = run(
+        "tour",
+        "assert model.steps().num_requests.max() == 6",
+        "assert (reuse.cached_tokens > 200).tolist() == [False, True, False]",
+        "assert crowd.num_preemptions.iloc[0] == 0 < crowd.num_preemptions.iloc[-1]",
+    )
+    assert "Together" in text
+
+
+def test_the_quickstart_runs_from_top_to_bottom():
+    notebook, text = run("quickstart")
     for expected in (
         "SmolLM2-360M-Instruct: ready",
         "cache",
@@ -19,6 +36,5 @@ def test_the_quickstart_runs_from_top_to_bottom():
         "Jupiter",
     ):
         assert expected in text
-    assert [output for output in outputs if output.get("name") == "stderr"] == []
     assert notebook.metadata.widgets  # so the next line covers saved widget state
     assert resolve_key(None)[0] not in nbformat.writes(notebook)

@@ -33,3 +33,11 @@ def is_gone(pid):
 def held_blocks(model):
     blocks = model._deployment.telemetry.snapshot().blocks
     return [index for index, block in blocks.items() if block.state != "idle"]
+
+
+def command(panel, do, **fields):
+    """Has a panel obey, as from a page, and returns the state that it then sends."""
+    serial = panel._sent.get("obeyed", {}).get("test", -1) + 1
+    panel._commands.put({"do": do, "page": "test", "serial": serial, **fields})
+    eventually(lambda: panel._sent.get("obeyed", {}).get("test") == serial)
+    return panel._sent

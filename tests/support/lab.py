@@ -34,6 +34,7 @@ def open_lab(folder, scale=1, app="jupyterlab"):
         path = folder / ".settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values))
+    route = "lab/workspaces/{}/tree" if app == "jupyterlab" else "notebooks"
     token = secrets.token_hex()
     environment = os.environ | {
         "JUPYTER_TOKEN": token,
@@ -64,7 +65,7 @@ def open_lab(folder, scale=1, app="jupyterlab"):
                 browser.new_page(viewport={"width": 1100, "height": 1000}, device_scale_factor=scale),
                 folder / f"{name}.ipynb",
                 cells,
-                f"{url}{f'lab/workspaces/{name}/tree' if app == 'jupyterlab' else 'notebooks'}/{name}.ipynb?token={token}",
+                f"{url}{route.format(name)}/{name}.ipynb?token={token}",
             )
         finally:
             server.terminate()

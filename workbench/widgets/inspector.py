@@ -143,8 +143,8 @@ class InspectorPanel(ModelPanel):
     def _label(self, index: int) -> str:
         branch, form = self._branches[index], self._forms[index]
         if branch.parent and branch.fork is not None:
-            parent = self._branches.index(branch.parent) + 1
-            return f"“{_spelt(branch.tokens[branch.fork]).lstrip('·') or '·'}” at token {branch.fork + 1}, off {parent}"
+            parent, word = self._branches.index(branch.parent) + 1, _spelt(branch.tokens[branch.fork])
+            return f"“{word.lstrip('·') or word}” at token {branch.fork + 1}, off {parent}"
         words = " ".join((form["score"] or form["prompt"]).split())
         return f"{'Score of ' * bool(form['score'])}{words[:28]}{'…' * (len(words) > 28)}"
 

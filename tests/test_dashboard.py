@@ -1,0 +1,243 @@
+"""What an engine records, how it is steered, and what the dashboard makes of it."""
+
+import json
+import os
+import time
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+from msgspec.structs import replace
+
+import workbench
+from tests.support import ROOT, command, eventually, faults, tiny
+from tests.test_tools import weather
+from workbench.api import footprint
+from workbench.api.moments import Recording, percentiles
+from workbench.engines import history
+from workbench.engines.care import watchdog
+from workbench.types.records import Block, Condition, Report, Trace
+from workbench.types.requests import Order
+from workbench.widgets.dashboard.kv_map import KvMap
+
+
+def crowd(model):
+    """Shared prefixes and preemptions, in a cache of 320 tokens."""
+    model._deployment.steer(Order.PAUSE)
+    prompts = [f"{'All start alike, and then ' * 2}part {number}." for number in range(5)]
+    streams = [
+        model.stream(prompt, max_tokens=90, ignore_eos=True, logit_bias={70: 100}) for prompt in prompts
+    ]
+    eventually(lambda: (model.requests().phase == "queued").sum() == 5)
+    model._deployment.steer(Order.RESUME)
+    return [stream.reply for stream in streams]
+
+
+@pytest.fixture(params=["transformers", "llama.cpp"])
+def crowded(request, launch, tiny_folder):
+    if request.param == "llama.cpp":
+        pytest.importorskip("llama_cpp")
+    model = launch(
+        tiny_folder if request.param == "transformers" else request.getfixturevalue("tiny_gguf"),
+        kv_tokens=320,
+    )
+    crowd(model)
+    return model
+
+
+def test_every_earlier_step_is_shown_as_the_engine_recorded_it(crowded):
+    recording, info = Recording(crowded._deployment), crowded._deployment.info
+    num_shared = 0
+    for index, step in enumerate(recording.latest.steps):
+        moment = recording[index]
+        running = [r for r in moment.requests if r.phase in ("prefill", "decode")]
+        kv_map = KvMap(moment, moment.blocks, info)
+        counts = kv_map.picture(None)["counts"]
+        assert (len(running), counts["owned"] + counts["shared"]) == (step.num_requests, step.used_blocks)
+        num_shared += counts["shared"]
+        for record in running if index % 7 == 0 else ():
+            trace, lit = moment.traces[record.request_id], kv_map.picture(record)["lit"]
+            if record.origin != "trial" and not recording.latest.requests[record.number - 1].num_preemptions:
+                text = "".join(
+                    kv_map.peek(cell)["text"] for cell in sorted(lit, key=lambda c: moment.blocks[c].position)
+                )
+                assert text == b"".join(trace.prompt + trace.output[: record.completion_tokens]).decode()
+    assert num_shared
+
+
+def test_phases_add_up_and_a_report_draws_them(crowded, tmp_path):
+    frame = crowded.requests().query("origin == 'python'")
+    parts = frame[["queued_s", "prefill_s", "decode_s", "preempted_s"]]
+    assert parts.sum(axis=1).tolist() == pytest.approx(frame.latency_s.tolist(), abs=1e-4)
+    assert ((frame.preempted_s > 0) == (frame.num_preemptions > 0)).all()
+    assert frame.num_preemptions.sum() > 0
+
+    figures = (report := crowded.report()).figures
+    drawn = {f"{bar.name}_s": sum(bar.x) for bar in figures["timeline"].data}
+    assert drawn == pytest.approx(parts.sum().to_dict())
+    assert sum(figures["throughput"].data[0].y) == frame.completion_tokens.sum() == 450
+    assert figures["latency"].data[0].x == pytest.approx(sorted(frame.first_token_s), abs=1e-5)
+    page = report.save(tmp_path / "répo rt.html").read_text()
+    assert ("All start alike" in page, "<script src" in page, page.count("Plotly.newPlot(  ")) == (
+        False,
+        False,
+        5,
+    )
+    with pytest.raises(workbench.WorkbenchError, match="cannot be used"):
+        report.save(tmp_path / "absent" / "report.html")
+
+
+def test_the_tiles_equal_the_records(launch, tiny_folder, panels):
+    crowd(model := launch(tiny_folder, kv_tokens=320))
+    panels.append(panel := workbench.dashboard())
+    tiles, frame = command(panel, "live")["tiles"], model.requests().query("origin == 'python'")
+    for name, column in {"firstToken": frame.first_token_s, "latency": frame.latency_s}.items():
+        assert tiles[name] == pytest.approx([column.median(), column.max(), column.max()], abs=1e-5)
+    assert tiles["cached"] == frame.cached_tokens.sum() / frame.prompt_tokens.sum()
+    assert tiles["preemptions"] == frame.num_preemptions.sum()
+    assert tiles["memory"].endswith(("MB", "GB"))
+    assert percentiles(list(range(200, 0, -1)), 50, 95, 99) == [100, 190, 198]
+
+
+def inspected(panels, model):
+    panels.append(panel := workbench.dashboard(model.name, request=int(model.requests().number.iloc[-1])))
+    return eventually(lambda: panel._sent)
+
+
+def test_the_inspector_says_why_the_cache_missed(launch, tiny_folder, panels):
+    model, start = launch(tiny_folder, kv_tokens=256), "雪 is what these prompts share. It is "
+    model.complete(start + "Monday today", max_tokens=1)
+    model.complete(start + "Friday today", max_tokens=1)
+    prompt = inspected(panels, model)["prompt"]
+    assert [kind for kind, _ in prompt["parts"]] == ["cached", "same", "differs", "new"]
+    assert "".join(text for _, text in prompt["parts"]).endswith(start + "Friday today")
+    assert [dict(parts)["differs"] for _, parts in prompt["glimpses"]] == ["F", "M"]
+    assert "that of #4" in prompt["note"]
+
+    model.complete("x" * 250, max_tokens=1)
+    model.complete(start + "Friday today", max_tokens=1)
+    prompt = inspected(panels, model)["prompt"]
+    assert ("#5 began with this whole prompt" in prompt["note"], "evicted" in prompt["note"]) == (True, True)
+    with pytest.raises(workbench.WorkbenchError, match="no request with the number 99"):
+        workbench.dashboard(request=99)
+
+
+def test_raw_output_stands_beside_what_was_parsed(launch, tiny_folder, panels):
+    model, raw = launch(tiny_folder), "<think>Hm.</think>Wait." + faults.call("weather", city="Oslo")
+    prompts = []
+    with faults.spy_on_prompts(prompts):
+        model.ask("Weather?", tools=[weather], max_tokens=1)
+    with faults.script(raw):
+        model.ask("Weather?", tools=[weather])
+    request = inspected(panels, model)["request"]
+    assert request["raw"] == raw + tiny.byte_tokenizer().decode([tiny.END])
+    assert [(label, text.strip()) for label, text in request["parsed"]] == [
+        ("Reasoning", "Hm."),
+        ("Text", "Wait."),
+        ("Calls", 'weather({"city": "Oslo"})'),
+    ]
+    assert model.requests(texts=True)[["prompt", "output"]].iloc[-1].tolist() == [prompts[0], request["raw"]]
+
+
+def test_text_is_bounded_and_recording_can_be_turned_off(launch, tiny_folder, panels, monkeypatch):
+    monkeypatch.setattr(history, "MAX_TRACE_BYTES", 10_000)
+    model = launch(tiny_folder)
+    for letter in "abcdef":
+        model.complete(letter * 400, max_tokens=1)
+    assert model.requests(texts=True).prompt.notna().tolist() == [False] * 7 + [True] * 2
+
+    model = launch(tiny_folder, record=False)
+    with faults.script("Hush"):
+        assert model.ask("Secret" * 9).text == "Hush"
+    assert "Recording is off" in inspected(panels, model)["prompt"]["note"]
+    held = repr((model._deployment.telemetry.freeze()[0], command(panels[0], "peek", cell=0)))
+    assert ("Secret" in held, "Hush" in held, "b'S'" in held) == (False, False, False)
+
+
+def test_the_past_of_the_cache_is_bounded():
+    blocks = history.Blocks(max_changes=3)
+    for at in range(1, 7):
+        blocks.change({0: Block("owned", str(at))}, at)
+    assert [(found := blocks.at(at)) and found[0].owner for at in (2, 3, 5, 9)] == [None, "3", "5", "6"]
+
+
+@pytest.mark.parametrize("place", [{"in_kernel": False}, {"in_kernel": False, "keep": True}])
+def test_a_paused_engine_takes_single_steps_and_is_no_hang(launch, tiny_folder, panels, monkeypatch, place):
+    monkeypatch.setattr(watchdog, "ASLEEP_S", 0.5)
+    model = launch(tiny_folder, idle=60, **place)
+    panels.append(panel := workbench.dashboard())
+    command(panel, "pause")
+    eventually(lambda: panel._sent["status"] == "paused")
+    before, pid = len(model.steps()), model.pid
+    kept, dropped = (model.stream(text, max_tokens=4, ignore_eos=True) for text in ("One", "Two"))
+    command(panel, "step")
+    command(panel, "step")
+    time.sleep(1.5)
+    assert (len(model.steps()) - before, model.pid, model.status) == (2, pid, "ready")
+    command(panel, "cancel", request=model.requests().request_id.iloc[-1])
+    assert (dropped.reply.finish_reason, dropped.reply.usage.completion_tokens) == ("cancelled", 2)
+    command(panel, "watch", watching=False)
+    assert kept.reply.finish_reason == "length"
+
+
+def test_a_restart_ends_open_requests_and_keeps_the_handle(launch, tiny_folder):
+    model = launch(tiny_folder)
+    model._deployment.steer(Order.PAUSE)
+    stream = model.stream("Hi")
+    model._deployment.steer(Order.RESTART)
+    with pytest.raises(workbench.WorkbenchError, match="was restarted"):
+        _ = stream.reply
+    assert model.ask("Hi", max_tokens=2, ignore_eos=True).finish_reason == "length"
+    assert model.requests().engine_id.nunique() == 2
+
+
+def test_size_and_rate_are_bounded_with_256_requests_and_100000_blocks(launch, tiny_folder, panels):
+    model = launch(tiny_folder)
+    telemetry, now = model._deployment.telemetry, time.time()
+    info, pattern = replace(model._deployment.info, num_blocks=100_000), telemetry.snapshot().requests[0]
+    unfinished = {"origin": "http", "phase": "decode", "finished": None, "finish_reason": None}
+    phases = (("prefill", now), ("decode", now), ("preempted", now)) * 40
+    records = [
+        replace(pattern, request_id=f"r{n}", number=n, phases=phases, **unfinished) for n in range(256)
+    ]
+    traces = {r.request_id: Trace(prompt=[b"word "] * 6000, text="word " * 9000) for r in records}
+    blocks = {index: Block("owned", f"r{index % 256}", index // 256) for index in range(100_000)}
+    telemetry.apply(
+        Report(requests=records, traces=traces, blocks=blocks, condition=Condition("ready", None, info))
+    )
+    panels.append(panel := workbench.dashboard(request=255))
+    sent, started = [], time.monotonic()
+    panel.send = sent.append
+    for count in range(400):
+        telemetry.apply(Report(requests=[replace(record, completion_tokens=count) for record in records]))
+        panel._commands.put({"do": "peek", "cell": count})
+        time.sleep(0.005)
+    state = command(panel, "watch", watching=True)
+    assert 2 <= len(sent) <= 1 + 20 * (time.monotonic() - started)
+    assert max(len(json.dumps(update)) for update in sent) < 150_000
+    assert (len(state["lanes"]) + state["unlisted"], state["map"]["counts"]["owned"]) == (256, 100_000)
+    assert "model.requests(texts=True)" in state["request"]["parsed"][0][1]
+
+
+def test_several_models_show_side_by_side(launch, tiny_folder, panels):
+    first, _ = (launch(tiny_folder, name=name) for name in ("first", "second"))
+    panels.append(panel := workbench.dashboard())
+    first._deployment.steer(Order.PAUSE)
+    first.stream("Hi")
+    eventually(lambda: {"name": "first", "doing": "paused, 1 open"} in panel._sent.get("fleet", ()))
+    assert (panel._sent["lanes"], len(command(panel, "pick", model="first")["lanes"])) == ([], 1)
+
+
+def test_gpu_memory_is_that_of_the_models_own_processes(launch, tiny_folder, tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '1, 900'\necho '{os.getpid()}, 512'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    plan = replace(launch(tiny_folder)._deployment.plan, device="cuda:0")
+    assert footprint.footprint(SimpleNamespace(plan=plan, pid=os.getpid()))[1] == 512 * 2**20
+
+
+def test_the_columns_are_documented(launch, tiny_folder):
+    model, manual = launch(tiny_folder), (ROOT / "docs" / "records.md").read_text()
+    columns = [*model.requests(texts=True), *model.steps()]
+    assert [column for column in columns if f"`{column}`" not in manual] == []
+    assert model.requests().cached_tokens.dtype == pd.Int64Dtype()
