@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from workbench.api.report import Report
     from workbench.api.running import get, models
     from workbench.api.stream import Stream
+    from workbench.api.table.job import MapJob
     from workbench.engines.external.recipe import ServerEngine
     from workbench.kernel_ext.control import control_panel
     from workbench.server.endpoint import Endpoint, serve
@@ -32,6 +33,7 @@ __all__ = [
     "Benchmark",
     "Endpoint",
     "LaunchPlan",
+    "MapJob",
     "Model",
     "Reply",
     "Report",
@@ -60,6 +62,7 @@ _HOMES = {
     "Benchmark": "api.bench",
     "Endpoint": "server.endpoint",
     "LaunchPlan": "api.plan",
+    "MapJob": "api.table.job",
     "Model": "api.model",
     "Reply": "api.reply",
     "Report": "api.report",

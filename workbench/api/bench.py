@@ -65,6 +65,7 @@ def bench(
     )
     levels = [options.concurrency] if isinstance(options.concurrency, int) else options.concurrency
     deployment, rows = running.find(model), []
+    deployment.check_can_wait()
     bar = ProgressBar(deployment.name)
     try:
         _run(deployment, 1, 1, options)  # wakes an idle model, and warms a server up

@@ -72,7 +72,7 @@ class _Entry:
     def column(self, *, is_over: bool) -> Column:
         row, is_live = self.row(events := self.events), not (is_over or self.has_ended)
         doing = "writing…" if events[1:] else "reading the prompt…" if self.turn else "waiting for its turn…"
-        doing = "paused from a dashboard…" if self.deployment.shown_state == "paused" else doing
+        doing = self.deployment.pause_note or doing
         is_finished = bool(events) and isinstance(events[-1], Finished)
         return Column(
             title=self.deployment.name,
@@ -99,6 +99,7 @@ class Comparison:
             raise InputError(f"A comparison takes at most {MAX_ANSWERS} answers.", "Vary fewer values.")
         self._entries = []
         for deployment, settings in product(deployments, variations):
+            deployment.check_can_wait()
             given = {**options, **settings}
             question = chat_question(prompt, given, system=given.pop("system", None), origin="compare")
             self._entries.append(_Entry(deployment, settings, question))

@@ -1,7 +1,9 @@
 """A name, and the engine that serves it. Faces work with this; users get its Model."""
 
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Literal
 
 from workbench.api.requests import chat_question, completion_question
@@ -30,6 +32,9 @@ class Deployment:
         self.telemetry = kept.telemetry if kept else Telemetry()
         self._service: Service | None = kept
         self._stopped = False
+        self.loan = plan.loan if isinstance(plan, Plan) else None
+        self._lent_to: list[int] = []  # the thread of each open `lent` block
+        self._lending = threading.Lock()
 
     @property
     def state(self) -> State:
@@ -81,6 +86,7 @@ class Deployment:
         where = f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
         parts = (
             "in this process" if self.plan.in_kernel and self.pid else where,
+            "on the object's own weights" if self.loan else "",
             "unloaded until the next request" if self.state == "idle" else "",
             "kept" if self.kept else "",
             "used by another kernel" if self.is_used_elsewhere else "",
@@ -99,7 +105,43 @@ class Deployment:
         if self._service:
             self._service.cancel(request_id)
 
+    @property
+    def pause_note(self) -> str:
+        if self.shown_state != "paused":
+            return ""
+        return "waiting for paused() to end…" if self._lent_to else "paused from a dashboard…"
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        if self.loan is None:
+            raise InputError(
+                f"{self.name} was not launched from a model object, so there is nothing to lend back.",
+                "To free its memory, stop it.",
+            )
+        try:
+            with self._lending:
+                self._lent_to.append(threading.get_ident())
+            while self._service and self.status in ("loading", "ready"):
+                self._service.steer(Order.LEND)  # again and again: one that is restarting does not hear it
+                if self.loan.is_back.wait(0.05):
+                    break
+            yield
+        finally:
+            with self._lending:
+                self._lent_to.remove(threading.get_ident())
+                if self._service and not self._lent_to:
+                    self._service.steer(Order.RECLAIM)
+
+    def check_can_wait(self) -> None:
+        if threading.get_ident() in self._lent_to and self.takes_requests:
+            raise InputError(
+                f"{self.name} answers when this paused() block has ended, so a wait within it would never end.",
+                "Ask after the block, or call the object's own generate().",
+            )
+
     def steer(self, order: Order) -> None:
+        if self._lent_to:
+            raise UnavailableError(f"{self.name} is lent back to the notebook.", "Its paused() block must end first.")
         if order is not Order.RESTART and not self.has_steps:
             raise InputError(f"{self.name} runs in a server, which cannot be paused.")
         if self._service is None or self.state != "ready":
@@ -136,6 +178,8 @@ class Deployment:
         self._stopped = True
         if self._service:
             self._service.close()
+        if self.loan:
+            self.loan.end()
 
     def chat(
         self, prompt: object, options: Mapping[str, object], *, origin: str, system: object = None
@@ -146,8 +190,13 @@ class Deployment:
         return self.submit(completion_question(prompt, options, origin=origin).request)
 
     def submit(self, request: Request) -> EventStream:
+        self.check_takes_requests()
+        assert self._service
+        return self._service.submit(request)
+
+    def check_takes_requests(self) -> None:
         if self._service and self.takes_requests:
-            return self._service.submit(request)
+            return
         if problem := self.problem:
             raise UnavailableError(f"{self.name} has failed.", problem)
         remedy = "Launch it again to use it." if self.state == "stopped" else "Wait until it is ready."

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import Literal, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from msgspec.structs import replace
 
@@ -14,11 +14,13 @@ from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines import registry
 from workbench.engines.worker import rendezvous
+from workbench.planning.objects import ObjectSurvey, is_object, settle_object
 from workbench.planning.settling import settle
 from workbench.planning.survey import Survey, check_early
 from workbench.render.failure import fold_logs_below_errors
 from workbench.render.progress import ProgressBar, Watcher
 from workbench.types.errors import InputError, LaunchError, innermost
+from workbench.types.loan import Loan
 from workbench.types.options import DType, HubName, LaunchOptions, ToolFormatName, check_options
 from workbench.types.plan import Hardware, Plan, Remote
 from workbench.types.records import Progress
@@ -53,15 +55,18 @@ class LaunchArguments(TypedDict, total=False):
     keep: bool
     idle: str | float | None
     record: bool
+    tokenizer: Any
 
 
-def launch(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -> Model:
+def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArguments]) -> Model:
     """Run a model from a Hub id, a folder or a GGUF file, and return it once it has passed a self-test.
 
     Options: name, engine, in_kernel, device, dtype, quantize, context, memory, kv_tokens, max_batch,
     max_step_tokens, prefix_cache, speculate, gpu_layers, tensor_parallel, python, engine_arg, revision, hub,
     adapter, trust_remote_code, tool_format, force, keep, idle, record. A running model of the same name is
     reused if its options and files are unchanged, and replaced otherwise.
+
+    `source` may also be a transformers or PEFT model, with its `tokenizer`. Its weights are not copied.
     """
     return launch_watched(source, options, ProgressBar)
 
@@ -88,12 +93,23 @@ class Intent:
     """A source and its options, beside what is running. `plan` and `launch` both decide by this."""
 
     def __init__(self, source: object, options: Mapping[str, object]) -> None:
-        self.source, self.options = settle(source, check_options(LaunchOptions, options))
+        given = dict(options)
+        tokenizer = given.pop("tokenizer", None)
+        self._loan: Loan | None = None
+        if is_object(source):
+            self._loan, self.options = settle_object(source, tokenizer, check_options(LaunchOptions, given))
+            self.source = f"object:{self.options.name}"
+        else:
+            self.source, self.options = settle(source, check_options(LaunchOptions, given))
+            if tokenizer is not None:
+                raise InputError("A tokenizer goes only with a model object.", "Leave it out: files have their own.")
         self.name = str(self.options.name)
 
     @cached_property
-    def survey(self) -> Survey:
+    def survey(self) -> Survey | ObjectSurvey:
         old = self._previous._deployment if self._previous else None
+        if self._loan:
+            return ObjectSurvey(self._loan, self.options, partial(_after_stopping, old))
         return Survey(self.source, self.options, partial(_after_stopping, old), can_wait=not self._same_plan)
 
     @cached_property
@@ -168,7 +184,8 @@ def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:
         return machine
     # On a CPU, only the part of our own KV cache that has been used takes memory.
     is_lazy = plan.device == "cpu" and plan.engine in ("transformers", "mlx")
-    held = (old.info.weights_bytes or plan.weights_bytes) + (0 if is_lazy else plan.kv_bytes)
+    weights = 0 if plan.loan else old.info.weights_bytes or plan.weights_bytes
+    held = weights + (0 if is_lazy else plan.kv_bytes)
     freed = (held + (0 if plan.in_kernel else plan.runtime_bytes)) // len(plan.devices)
     used = {device.id for device in plan.devices}
     cpu, *gpus = (

@@ -1,8 +1,10 @@
 """The handle to a launched model."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack
 
 from workbench.api import frames
 from workbench.api.deployment import Deployment
@@ -18,7 +20,10 @@ from workbench.render.page import Bundle
 if TYPE_CHECKING:
     import pandas as pd
 
+    from workbench.api.table.job import MapJob
+
 Prompt = str | Reply | Sequence[Any]
+Table: TypeAlias = "pd.DataFrame | pd.Series[Any] | Sequence[Any]"
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -53,11 +58,21 @@ class ChatOptions(ShapeOptions, total=False):
     chat_template_kwargs: dict[str, Any] | None
 
 
+class MapArguments(ShapeOptions, total=False):
+    system: str | None
+    probabilities: bool
+    checkpoint: str | os.PathLike[str] | None
+    concurrency: int | None
+    reasoning_effort: str | None
+    chat_template_kwargs: dict[str, Any] | None
+
+
 class Model:
     """A launched model. Any thread may use it, and requests made at the same time are batched."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
+        self._last_map: MapJob | None = None
 
     @property
     def name(self) -> str:
@@ -73,6 +88,11 @@ class Model:
         """The process that holds the weights, or whose descendants do. None if attached or unloaded."""
         return self._deployment.pid
 
+    @property
+    def last_map(self) -> "MapJob | None":
+        """The latest job of `map` or `start_map`. After an interrupt, its `frame` has the finished rows."""
+        return self._last_map
+
     def ask(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[ChatOptions]) -> Reply:
         """Answer a text or a list of messages, through the model's chat template.
 
@@ -82,6 +102,7 @@ class Model:
         Tools: tools, tool_choice, parallel_tool_calls, run_tools, max_rounds.
         Reasoning: reasoning_effort, chat_template_kwargs.
         """
+        self._deployment.check_can_wait()
         turn = Turn(self._deployment, chat_question(prompt, options, system=system, origin="python"))
         turn.run()
         return turn.stream().reply
@@ -103,6 +124,7 @@ class Model:
 
         With `suffix`, it fills the gap before that. Takes `ask`'s options for sampling and shape.
         """
+        self._deployment.check_can_wait()
         question = completion_question(prompt, {**options, "suffix": suffix}, origin="python")
         return Turn(self._deployment, question).stream().reply
 
@@ -110,6 +132,27 @@ class Model:
         """How likely each text is, after a prompt or a list of messages: a row with text, logprob,
         num_tokens, perplexity and tokens. With nothing before it, a first token cannot be scored."""
         return score(self._deployment, texts, prompt)
+
+    def map(self, data: Table, template: str, **options: Unpack[MapArguments]) -> "pd.DataFrame":
+        """Answer the template for each row, with {column} filled in, or {item} for a Series or a list.
+
+        The result is on the data's index: `answer` or the schema's fields, then `error` and `finish_reason`.
+        Options: system, choices, probabilities, schema, regex, checkpoint, concurrency, and `ask`'s for
+        sampling and reasoning. By default, temperature is 0 and max_tokens is 512.
+        """
+        self._deployment.check_can_wait()
+        return self._start_map(data, template, options)._finish_in_view()
+
+    def start_map(self, data: Table, template: str, **options: Unpack[MapArguments]) -> "MapJob":
+        """Like `map`, but returns at once, with a job that runs in the background."""
+        return self._start_map(data, template, options)
+
+    def paused(self) -> AbstractContextManager[None]:
+        """For a model that was launched from an object: a block in which that is yours, to train or to run.
+
+        The KV memory is freed, and requests wait until the block ends.
+        """
+        return self._deployment.lent()
 
     def requests(self, *, texts: bool = False) -> "pd.DataFrame":
         """A row for each recent request, from any cell, panel or client.
@@ -136,6 +179,19 @@ class Model:
     def stop(self) -> None:
         """End open requests with an error, and free the model's memory. An attached server runs on."""
         self._deployment.stop()
+
+    def _start_map(
+        self,
+        data: object,
+        template: object,
+        options: Mapping[str, object],
+        look_up: Callable[[str], str | None] = lambda _: None,
+    ) -> "MapJob":
+        from workbench.api.table.job import MapJob
+
+        job = MapJob(self._deployment, data, template, options, earlier=self._last_map, look_up=look_up)
+        self._last_map = job
+        return job
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.status}>"

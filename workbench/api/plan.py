@@ -1,7 +1,7 @@
 """What a launch would do."""
 
 import os
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from workbench.api.launch import Intent, LaunchArguments, explaining_files
 from workbench.engines import registry
@@ -37,7 +37,7 @@ class LaunchPlan:
         return plan_card(self._name, self.engine, self.reason, self._verdicts)
 
 
-def plan(source: str | os.PathLike[str], **options: Unpack[LaunchArguments]) -> LaunchPlan:
+def plan(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArguments]) -> LaunchPlan:
     """What `launch` would do with the same arguments, and what each other engine would.
 
     It reads only the config and the files' headers, and downloads no weights.

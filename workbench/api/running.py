@@ -47,6 +47,10 @@ def not_of_other_kernels() -> list[Model]:
 
 
 def find(name: str | None, *, for_chat: bool = False) -> Deployment:
+    return find_model(name, for_chat=for_chat)._deployment
+
+
+def find_model(name: str | None, *, for_chat: bool = False) -> Model:
     """As `get`, in order to use it. Without a name, the latest model that can do the job."""
     candidates = _candidates(name)
     if name is None:
@@ -54,10 +58,10 @@ def find(name: str | None, *, for_chat: bool = False) -> Deployment:
         candidates = (
             [model for model in ready if model._deployment.can_chat or not for_chat] or ready or candidates
         )
-    deployment = _select(name, candidates)._deployment
-    if deployment.kept:
-        deployment.kept.hold()
-    return deployment
+    model = _select(name, candidates)
+    if kept := model._deployment.kept:
+        kept.hold()
+    return model
 
 
 def find_exactly(name: str) -> Deployment:

@@ -92,6 +92,7 @@ def tokenise(deployment: Deployment, requests: list[Request]) -> list[list[int]]
 
 
 def _run(deployment: Deployment, requests: list[Request]) -> list[Echo]:
+    deployment.check_can_wait()
     streams: list[EventStream] = []
     echoes = []
     try:

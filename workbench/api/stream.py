@@ -17,8 +17,13 @@ class Stream:
     Leaving a loop early cancels it, and so does an interrupt.
     """
 
-    def __init__(self, events: EventStream, parse: Callable[[str], Any] | None = None) -> None:
-        self._events, self._parse = events, parse
+    def __init__(
+        self,
+        events: EventStream,
+        parse: Callable[[str], Any] | None = None,
+        check_can_wait: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._events, self._parse, self._check_can_wait = events, parse, check_can_wait
         with self._cancel_if_interrupted():
             raise_if_failed(events.read(0)[0])  # a refusal is raised here, before any streaming
 
@@ -34,6 +39,8 @@ class Stream:
         return Reply(self._events.read(0), self._parse)
 
     def __iter__(self) -> Iterator[str]:
+        if not self._events.ended:
+            self._check_can_wait()
         position = 0
         with self._cancel_if_interrupted():
             while events := self._events.read(position):

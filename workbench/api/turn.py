@@ -32,7 +32,7 @@ class Turn:
         return self._round.ended and not self.events.ended
 
     def stream(self) -> Stream:
-        return Stream(self.events, self.question.parse)
+        return Stream(self.events, self.question.parse, self._deployment.check_can_wait)
 
     def run_aside(self) -> None:
         if self.question.functions:

@@ -66,9 +66,10 @@ def _importing(plan: Plan) -> Iterator[None]:
 def _load_transformers(plan: Plan, telemetry: Telemetry) -> Runner:
     telemetry.advance(Progress("Importing torch and transformers"))
     with _importing(plan):
+        from workbench.engines.runners.transformers.borrowed import borrow
         from workbench.engines.runners.transformers.loading import load_runner
 
-    return load_runner(plan, telemetry)
+    return borrow(plan, telemetry) if plan.loan else load_runner(plan, telemetry)
 
 
 def _load_llama_cpp(plan: Plan, telemetry: Telemetry) -> Runner:

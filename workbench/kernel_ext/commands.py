@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import workbench
+from workbench.kernel_ext import asking
 from workbench.kernel_ext.flags import Flag, describe_flags, flags_of
 from workbench.kernel_ext.output import Interrupted, show, show_bundle
 from workbench.render import cards
@@ -18,6 +19,7 @@ from workbench.types.options import (
     BenchOptions,
     CacheOptions,
     LaunchOptions,
+    MapOptions,
     Sampling,
     ServeOptions,
     ToolOptions,
@@ -48,6 +50,15 @@ COMPARE_FLAGS = [
     ),
     Flag("in_turn", "Compare one answer after the other, so that each has the machine to itself", "on"),
 ]
+TABLE_FLAGS = [
+    Flag("over", "A DataFrame, a Series or a list: answer for each row, with {column} filled in", "variable"),
+    *flags_of(MapOptions),
+    Flag("background", "Return a job at once, and work through the rows meanwhile", "on"),
+]
+OBJECT_FLAGS = [
+    Flag("object", "A variable that holds a transformers or PEFT model, in place of the source", "variable"),
+    Flag("tokenizer", "A variable that holds that model's tokenizer", "variable"),
+]
 _MODELS = "Models to compare, with commas between, or {variable}"
 LAUNCH_FLAGS = flags_of(LaunchOptions)
 SERVE_FLAGS = [
@@ -72,36 +83,6 @@ class Command:
     def usage(self, name: str) -> str:
         argument = (self.argument or "").upper()
         return f"%llm {name} {argument if self.needs_argument or not argument else f'[{argument}]'}".strip()
-
-
-def _ask(prompt: str, model: str | None = None, system: str | None = None, **options: Any) -> object:
-    if options.keys() & {"compare", "vary", "in_turn"}:
-        if model and "compare" in options:
-            raise InputError("--model and --compare contradict each other.", "Keep one of the two.")
-        return _compare(prompt, options.pop("compare", model), system=system, **options)
-    from workbench.api import running
-    from workbench.api.requests import chat_question
-    from workbench.api.turn import Turn
-    from workbench.kernel_ext.streaming import stream_into_cell
-
-    deployment = running.find(model, for_chat=True)
-    turn = Turn(deployment, chat_question(prompt, options, system=system, origin="cell"))
-    return stream_into_cell(turn, deployment)
-
-
-def _compare(
-    prompt: str, models: object = None, vary: object = None, in_turn: bool = False, **options: Any
-) -> object:
-    from workbench.api.compare import Comparison
-
-    comparison = Comparison(prompt, models, vary, options)
-    try:
-        comparison.run(in_turn=in_turn)
-    except KeyboardInterrupt:
-        raise Interrupted(comparison.frame) from None
-    if not in_notebook():
-        print(printable(comparison.bundle()["text/plain"]))
-    return comparison.frame
 
 
 def _list() -> None:
@@ -191,13 +172,13 @@ COMMANDS = {
         "Run a model from a Hub id, a folder or a GGUF file",
         lambda **options: show(workbench.launch(**options)),
         "source",
-        [*LAUNCH_FLAGS, INTO],
+        [*LAUNCH_FLAGS, *OBJECT_FLAGS, INTO],
     ),
     "plan": Command(
         "Show what a launch would do, and download nothing",
         lambda **options: show(workbench.plan(**options)),
         "source",
-        [*LAUNCH_FLAGS, INTO],
+        [*LAUNCH_FLAGS, *OBJECT_FLAGS, INTO],
     ),
     "attach": Command(
         "Use a model of a running OpenAI-compatible server",
@@ -217,9 +198,9 @@ COMMANDS = {
     ),
     "ask": Command(
         "Stream an answer into the cell; flags go before the prompt",
-        _ask,
+        asking.ask,
         "prompt",
-        [MODEL, *PROMPT_FLAGS, Flag("compare", _MODELS, "list"), *COMPARE_FLAGS],
+        [MODEL, *PROMPT_FLAGS, Flag("compare", _MODELS, "list"), *COMPARE_FLAGS, *TABLE_FLAGS],
     ),
     "chat": Command(
         "Open a chat panel",
@@ -229,7 +210,7 @@ COMMANDS = {
     ),
     "compare": Command(
         "Stream one prompt's answers from several models or settings",
-        _compare,
+        asking.compare,
         "prompt",
         [Flag("models", f"{_MODELS}; by default all", "list"), *COMPARE_FLAGS, *PROMPT_FLAGS],
     ),

@@ -81,7 +81,9 @@ class ControlPanel(Panel):
             if launched is model:
                 deployment.steer(Order.RESTART)
 
-        if isinstance(plan := deployment.plan, Plan):
+        if deployment.loan:
+            deployment.steer(Order.RESTART)
+        elif isinstance(plan := deployment.plan, Plan):
             self._start(plan.checkpoint.source, changed(plan.options), restart_if_same)
 
     def _build(self) -> State:

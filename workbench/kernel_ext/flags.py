@@ -21,7 +21,7 @@ class Flag:
     name: str  # of the Python argument
     purpose: str
     kind: Literal[
-        "text", "value", "texts", "on", "off", "verbatim", "object", "objects", "list", "settings"
+        "text", "value", "texts", "on", "off", "verbatim", "variable", "object", "objects", "list", "settings"
     ] = "text"
     choices: tuple[str, ...] = ()
 
@@ -94,7 +94,7 @@ class Words:
 def parse(
     words: Words, flags: list[Flag], fill: Callable[[str], str] = str, *, ends_in_text: bool = False
 ) -> tuple[list[str], dict[str, Any]]:
-    """Arguments and options. With `ends_in_text`, flags come first and the rest is one argument, unsplit."""
+    """Arguments and options. With `ends_in_text`, flags come first and the rest is one argument, as typed."""
     arguments: list[str] = []
     options: dict[str, Any] = {}
     while words.rest:
@@ -105,7 +105,7 @@ def parse(
         elif words.rest.startswith("#") and not ends_in_text:
             break
         if ends_in_text:
-            return [fill(words.rest)], options
+            return [words.rest], options
         arguments.append(fill(words.take() or ""))
     return arguments, options
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from workbench.kernel_ext import variables
@@ -15,7 +16,7 @@ from workbench.render.page import in_notebook
 from workbench.types.errors import InputError
 
 _LOOK_UPS: dict[str, Callable[[Flag, Any, Mapping[str, object]], object]] = {
-    **dict.fromkeys(("object", "objects", "list"), variables.look_up),
+    **dict.fromkeys(("variable", "object", "objects", "list"), variables.look_up),
     "settings": variables.look_up_settings,
 }
 
@@ -75,8 +76,12 @@ class LlmMagic:
                 raise InputError(
                     "The first line of %%llm takes only flags.", "Put the prompt on the lines below."
                 )
-            arguments = [fill(cell.removesuffix("\n"))]
-        return name, options | _name_argument(name, command, arguments, options)
+            arguments = [cell.removesuffix("\n")]
+        if "over" in options:  # the table's columns come first
+            options["look_up"] = partial(variables.text_of, scope)
+        elif command.argument == "prompt":
+            arguments = list(map(fill, arguments))
+        return name, _name_argument(name, command, arguments, options) | options
 
     def _is_ipythons(self, name: str, value: object) -> bool:
         """Such as `exit` and `Out`. The last result, `_`, is the user's."""
@@ -86,7 +91,11 @@ class LlmMagic:
 
 def _name_argument(
     name: str, command: Command, arguments: list[str], options: dict[str, Any]
-) -> dict[str, str]:
+) -> dict[str, Any]:
+    if "object" in options:
+        if arguments:
+            raise InputError("A source and --object contradict each other.", "Keep one of the two.")
+        return {"source": options.pop("object")}
     if command.needs_argument and not any(argument.strip() for argument in arguments):
         raise InputError(f"%llm {name} needs a {command.argument}.", f"Use it as: {command.usage(name)}")
     num_allowed = int(command.argument is not None and command.argument not in options)

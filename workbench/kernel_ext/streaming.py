@@ -23,7 +23,7 @@ def stream_into_cell(turn: Turn, deployment: Deployment) -> Reply:
         while not events.ended:
             started, is_due = time.perf_counter(), turn.is_due
             doing = "running…" if is_due else "writing…" if events.read(1, 0) else "reading the prompt…"
-            view.paint("paused from a dashboard…" if deployment.shown_state == "paused" else doing)
+            view.paint(deployment.pause_note or doing)
             if is_due:
                 turn.advance()
             else:  # a long reply takes a while to render, which must not take a core from the model

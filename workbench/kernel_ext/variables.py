@@ -20,21 +20,24 @@ def fill(text: str, variables: Mapping[str, object], warn: Callable[[str], None]
     def substitute(match: re.Match[str]) -> str:
         if literal := match[1]:
             return literal
-        name, *attributes = match[2].split(".")
-        try:
-            value = variables[name]
-            for attribute in attributes:
-                value = getattr(value, attribute)
-        except (KeyError, AttributeError):
+        if (found := text_of(variables, match[2])) is None:
             unknown[match[0]] = None
-            return match[0]
-        return _whole_text(value)
+        return match[0] if found is None else found
 
     filled = _PLACEHOLDER.sub(substitute, text)
     if unknown:
         first = next(iter(unknown))
         warn(f"Unknown, so left as typed: {', '.join(unknown)}. Write {{{first}}} if that is meant.")
     return filled
+
+
+def text_of(variables: Mapping[str, object], dotted: str) -> str | None:
+    name, *attributes = dotted.split(".")
+    try:
+        value = reduce(getattr, attributes, variables[name])
+    except (KeyError, AttributeError):
+        return None
+    return _whole_text(value)
 
 
 def escape(text: str) -> str:
@@ -77,7 +80,7 @@ def look_up(flag: Flag, text: str, variables: Mapping[str, object]) -> object:
     if flag.kind == "objects":
         found = map(find, text.split(","))
         return [tool for item in found for tool in (item if isinstance(item, list | tuple) else [item])]
-    if re.fullmatch(rf"\{{?{_NAME}\}}?", text):
+    if flag.kind == "variable" or re.fullmatch(rf"\{{?{_NAME}\}}?", text):
         return find(text)
     try:
         return json.loads(text)

@@ -173,3 +173,15 @@ def _count_parameters(files: Files, config: dict[str, Any], name: str) -> Counte
         except (ValueError, LookupError, AttributeError, TypeError):
             raise damaged(files.where(name)) from None
     return counts
+
+
+def cache_facts(whole: dict[str, Any], dtype: str) -> Facts:
+    """Of a model whose weights are in memory already, and so count as nothing."""
+    config = whole | (whole.get("text_config") or {})
+    return Facts(
+        num_parameters=0,
+        stored_dtype=dtype,
+        max_context=_max_context(config),
+        kv_values_per_token=_kv_values_per_token(config),
+        quantization=_quantization(config),
+    )

@@ -25,7 +25,11 @@ _HUB_ID = re.compile(
 def normalise(source: object) -> str:
     """An absolute path or a Hub id. After a colon, a folder or an id may name one of its GGUF models."""
     if not isinstance(source, str | os.PathLike):
-        raise _refuse_object(source)
+        raise InputError(
+            f"A model's source is a Hub id, a folder, a GGUF file or a transformers model, not a "
+            f"{type(source).__name__}.",
+            "For a pipeline or a trainer, give its .model, and the tokenizer as tokenizer=.",
+        )
     text = str(os.fspath(source)).strip()
     expanded = os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     place, wanted = _split(expanded)
@@ -58,20 +62,6 @@ def pasted_options(source: object) -> dict[str, str]:
     revision = None if match["revision"] == "main" else match["revision"]
     return ({"revision": unquote(revision)} if revision else {}) | (
         {"hub": "modelscope"} if match["modelscope"] else {}
-    )
-
-
-def _refuse_object(source: object) -> InputError:
-    parameters = source.named_parameters() if hasattr(source, "named_parameters") else ()
-    if empty := [name for name, tensor in parameters if tensor.is_meta]:
-        return InputError(
-            f"{len(empty)} of this model's tensors are on the meta device, and hold no values: "
-            f"{', '.join(empty[:3])}{', …' * (len(empty) > 3)}",
-            "Launch the folder or the Hub id that it came from.",
-        )
-    return InputError(
-        f"A model's source is a Hub id, a folder or a GGUF file, not a {type(source).__name__}.",
-        "Save a model object and its tokenizer with save_pretrained(), and launch that folder.",
     )
 
 

@@ -236,6 +236,19 @@ class BenchOptions(Struct, frozen=True, kw_only=True):
     max_tokens: Annotated[Count, about("Length of each reply", _COUNT)] = 64
 
 
+class MapOptions(Struct, frozen=True, kw_only=True):
+    """How a table is worked through."""
+
+    probabilities: Annotated[bool, about("Add each choice's probability", "True or False")] = False
+    checkpoint: Annotated[
+        Word | None, about("A file that keeps finished rows, so that none is computed twice", "a path")
+    ] = None
+    concurrency: Annotated[
+        _Level | None,
+        about("Most requests open at once; by default enough to fill the batch", "a number from 1 to 512"),
+    ] = None
+
+
 class CacheOptions(Struct, frozen=True, kw_only=True):
     """What to do with downloaded models."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from workbench.types.loan import Loan
 from workbench.types.options import DType, LaunchOptions
 
 BLOCK_TOKENS = 16
@@ -108,6 +109,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     num_parameters: int = 0
     version: str | None = None  # the engine's
     adapter: Checkpoint | None = None
+    loan: Loan | None = None  # in place of the checkpoint's files
     fallback: "Plan | None" = None  # in a wider dtype, for when this one overflows
 
     @property

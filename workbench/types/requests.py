@@ -49,8 +49,8 @@ class Constraint(Struct, frozen=True):
 class _Request(Struct, frozen=True, kw_only=True):
     id: str = field(default_factory=lambda: uuid4().hex[:16])
     sampling: Sampling = Sampling()
-    origin: str = "python"  # python, cell, chat, inspect, compare, http, bench or trial
-    priority: int = 0  # a higher one is admitted sooner, and may preempt a lower one
+    origin: str = "python"  # python, cell, chat, inspect, compare, map, http, bench or trial
+    priority: int = 0  # a higher one is admitted sooner, and may preempt a lower one; below 0 is background
     reuse_prefix: bool = True
     constraint: Constraint | None = None
     echo: bool = False  # tell the prompt's tokens, and with `logprobs` score them
@@ -89,3 +89,5 @@ class Order(Enum):
     STEP = "step"
     RESUME = "resume"
     RESTART = "restart"
+    LEND = "lend"  # a model object goes back to its owner, and nothing but RECLAIM ends that pause
+    RECLAIM = "reclaim"

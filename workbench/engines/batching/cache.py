@@ -31,6 +31,9 @@ class KVCache(Protocol):
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
         """`reusable=False` says that what was committed cannot be trusted."""
 
+    def clear(self) -> None:
+        """Give up all idle prefixes."""
+
     def locate(self, sequence: Sequence) -> tuple[int, ...]:
         """Where the runner keeps the sequence: its blocks, or its slot."""
 

@@ -122,8 +122,7 @@ class BatchingEngine:
             if command is None:
                 return False
             if isinstance(command, Order):
-                owed = 0 if self._steps_allowed == inf else self._steps_allowed
-                self._steps_allowed = {Order.PAUSE: 0, Order.STEP: owed + 1}.get(command, inf)
+                self._follow(command, stepper)
             elif isinstance(command, str):
                 stepper.cancel(command)
             else:
@@ -131,3 +130,12 @@ class BatchingEngine:
                 if command.stream.cancelled:  # while it was being tokenised
                     stepper.cancel(command.sequence.id)
         return True
+
+    def _follow(self, order: Order, stepper: Stepper) -> None:
+        owed = 0 if self._steps_allowed == inf else self._steps_allowed
+        self._steps_allowed = {Order.PAUSE: 0, Order.LEND: 0, Order.STEP: owed + 1}.get(order, inf)
+        if (loan := self._plan.loan) and order is Order.LEND:
+            stepper.forget()
+            loan.is_back.set()
+        elif loan:
+            loan.is_back.clear()

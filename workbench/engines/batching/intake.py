@@ -33,7 +33,7 @@ _Submission = tuple[Request, EventStream, float, int]
 
 
 class Intake:
-    """Large prompts and grammars have a lane each, so that an ordinary request waits behind neither."""
+    """Large prompts, grammars and background work have a lane each: an ordinary request waits behind none."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Intake:
         self._plan, self._telemetry, self._hand_on = plan, telemetry, hand_on
         self._numbers = count(1)
         self._lanes: dict[str, SimpleQueue[_Submission | None]] = {
-            name: SimpleQueue() for name in ("plain", "large", "grammar")
+            name: SimpleQueue() for name in ("plain", "large", "grammar", "background")
         }
         self._threads = [
             threading.Thread(target=self._serve, args=(lane,), name="workbench-intake", daemon=True)
@@ -64,7 +64,7 @@ class Intake:
     def add(self, request: Request, stream: EventStream) -> None:
         has_grammar = request.constraint or (isinstance(request, ChatRequest) and request.callable_tools)
         lane = "large" if _size(request) > _LARGE_CHARS else "grammar" if has_grammar else "plain"
-        self._lanes[lane].put((request, stream, time.time(), next(self._numbers)))
+        self._lanes["background" if request.priority < 0 else lane].put((request, stream, time.time(), next(self._numbers)))
 
     def close(self) -> None:
         for lane in self._lanes.values():

@@ -52,9 +52,7 @@ class PagedCache:
             return False
         for _ in range(num_missing):
             if not self.pool.num_free:
-                evicted, _ = self._idle.popitem(last=False)
-                self._forget(evicted)
-                self.pool.give_back(evicted)
+                self._evict()
             blocks.append(self.pool.take(sequence.id, len(blocks)))
             self._holders[blocks[-1]] = [sequence.id]
         return True
@@ -89,6 +87,10 @@ class PagedCache:
                 self._forget(block)
         self._let_go(sequence, keep=0)
         del self._tables[sequence.id]
+
+    def clear(self) -> None:
+        while self._idle:
+            self._evict()
 
     def locate(self, sequence: Sequence) -> tuple[int, ...]:
         return tuple(self._tables[sequence.id].blocks)
@@ -131,6 +133,11 @@ class PagedCache:
                 self.pool.mark(block, [])
             else:
                 self.pool.give_back(block)
+
+    def _evict(self) -> None:
+        block, _ = self._idle.popitem(last=False)
+        self._forget(block)
+        self.pool.give_back(block)
 
     def _forget(self, block: int) -> None:
         if (digest := self._hash_by_block.pop(block, None)) is not None:

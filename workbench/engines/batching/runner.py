@@ -2,7 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.sequence import Sequence
@@ -78,3 +78,14 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """Free the weights and the KV memory."""
+
+
+@runtime_checkable
+class Borrower(Protocol):
+    """A Runner whose weights belong to the notebook, which may change them at any time."""
+
+    def has_changed(self, *, thoroughly: bool) -> bool:
+        """Since the last look. A thorough one reads every weight, and takes about as long as a step."""
+
+    def let_go(self) -> None:
+        """Free the KV memory, which no sequence holds. The next step takes the model as it then is."""

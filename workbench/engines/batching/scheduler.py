@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.drafts import Drafter
+from workbench.engines.batching.pace import Pace
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.sequence import Sequence
 
@@ -28,6 +29,8 @@ class Scheduler:
 
     Prefill, chunked prefill, decode and resuming after preemption are all that one rule. The best-ranked
     sequence is never preempted and any sequence fits the cache alone, so every step makes progress.
+
+    Background work leaves a place in the batch free, keeps to the pace, and delays no one's first token.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Scheduler:
     ) -> None:
         self.running: list[Sequence] = []  # by rank, as is waiting
         self.waiting: list[Sequence] = []
+        self.pace = Pace(max_step_tokens)
         self._cache = cache
         self._max_batch = max_batch
         self._max_step_tokens = max_step_tokens
@@ -72,7 +76,7 @@ class Scheduler:
         step = Step(self._max_step_tokens)
         self._make_way_for_priority(step)
         # Victims come from the end of `running`, which has no part in this step yet.
-        while len(step.chunks) < len(self.running) and step.budget:
+        while len(step.chunks) < len(self.running) and self._has_budget(self.running[len(step.chunks)], step):
             sequence = self.running[len(step.chunks)]
             if self._cache.reserve(sequence):
                 self._draft(sequence, step)
@@ -80,7 +84,9 @@ class Scheduler:
             else:
                 self._preempt_last(step)
         # After a preemption, memory is too tight for newcomers.
-        while self.waiting and step.budget and not step.preempted and (admitted := self._admit_next()):
+        while self.waiting and not step.preempted and self._has_budget(self.waiting[0], step):
+            if not (admitted := self._admit_next()):
+                break
             self._schedule(admitted, step)
         return step
 
@@ -101,6 +107,13 @@ class Scheduler:
         sequence.num_computed_tokens = self._cache.trim(
             sequence, min(num_tokens, sequence.num_computed_tokens)
         )
+
+    def _has_budget(self, sequence: Sequence, step: Step) -> bool:
+        if sequence.is_background and step.budget:
+            is_awaited = any(not (c.sequence.is_background or c.is_decode) for c in step.chunks)
+            left = self.pace.num_tokens - sum(chunk.num_tokens for chunk in step.chunks)
+            step.budget = 0 if is_awaited else max(0, min(step.budget, left))
+        return step.budget > 0
 
     def _draft(self, sequence: Sequence, step: Step) -> None:
         """Guesses use only what is spare: rows of a small batch, and memory that is free."""
@@ -124,14 +137,18 @@ class Scheduler:
 
     def _make_way_for_priority(self, step: Step) -> None:
         def outranked() -> bool:
-            return bool(self.running) and self.waiting[0].priority > self.running[-1].priority
+            return bool(self.running and self.waiting) and self.waiting[0].priority > self.running[-1].priority
 
-        if self.waiting and outranked():
-            while not self._admit_next() and outranked():
+        num_tokens = 0
+        while outranked() and num_tokens < step.budget:
+            if admitted := self._admit_next():
+                num_tokens += admitted.num_tokens - admitted.num_computed_tokens
+            else:
                 self._preempt_last(step)
 
     def _admit_next(self) -> Sequence | None:
-        if len(self.running) >= self._max_batch or (num_cached := self._cache.admit(self.waiting[0])) is None:
+        limit = max(1, self._max_batch - self.waiting[0].is_background)
+        if len(self.running) >= limit or (num_cached := self._cache.admit(self.waiting[0])) is None:
             return None
         sequence = self.waiting.pop(0)
         sequence.num_computed_tokens = num_cached

@@ -47,6 +47,10 @@ class Sequence:
         return (self.num_tokens if self.score_from is None else self.score_from) - 1
 
     @property
+    def is_background(self) -> bool:
+        return self.priority < 0
+
+    @property
     def rank(self) -> tuple[int, int]:
         """The lowest is served first and preempted last."""
         return -self.priority, self.number

@@ -101,6 +101,10 @@ class SlotCache:
         self._cut(slot, len(slot.token_ids) if reusable and sequence.reuse_prefix else 0)
         (self._idle if slot.token_ids else self._empty).append(slot)
 
+    def clear(self) -> None:
+        while self._idle:
+            self._evict()
+
     def locate(self, sequence: Sequence) -> tuple[int, ...]:
         return (self._held[sequence.id].index,)
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from uuid import uuid4
 
 from workbench.engines.batching.job import Job
-from workbench.engines.batching.runner import Chunk, Outcome, Runner
+from workbench.engines.batching.runner import Borrower, Chunk, Outcome, Runner
 from workbench.engines.batching.scheduler import Scheduler
 from workbench.engines.diagnosis import diagnose, is_fatal
 from workbench.engines.telemetry import Telemetry
@@ -37,6 +37,8 @@ class Stepper:
         self._changed: dict[str, Job] = {}
         self._suspects: set[str] = set()  # they were in a forward pass that raised, and now get their own
         self._num_steps = 0
+        self._borrower = runner if isinstance(runner, Borrower) else None
+        self._has_newcomer = False
 
     @property
     def has_work(self) -> bool:
@@ -45,15 +47,29 @@ class Stepper:
     def add(self, job: Job) -> None:
         self._jobs[job.sequence.id] = self._changed[job.sequence.id] = job
         self._scheduler.add(job.sequence)
+        self._has_newcomer |= not job.sequence.is_background
 
     def cancel(self, request_id: str) -> None:
         if job := self._jobs.get(request_id):
             self._end(job, "cancelled")
 
+    def forget(self) -> None:
+        """All KV is void. Running sequences keep their tokens, and are computed again."""
+        for sequence in list(self._scheduler.running):
+            self._scheduler.preempt(sequence, reusable=False)
+            self._touch(sequence.id).enter("preempted", time.time())
+        self._runner.cache.clear()
+        if self._borrower:
+            self._borrower.let_go()
+        self.publish()
+
     def step(self) -> None:
         if not self._jobs:
             self.publish()
             return
+        if self._borrower and self._borrower.has_changed(thoroughly=self._has_newcomer):
+            self.forget()
+        self._has_newcomer = False
         started, clock = time.time(), time.perf_counter()
         step, cache = self._scheduler.plan(), self._runner.cache
         for sequence in step.preempted:
@@ -72,14 +88,16 @@ class Stepper:
             self._scheduler.preempt(chunk.sequence, reusable=False)
             self._touch(chunk.sequence.id).enter("preempted", time.time())
         self._num_steps += 1
+        num_tokens, duration_s = sum(chunk.num_tokens for chunk in step.chunks), time.perf_counter() - clock
+        self._scheduler.pace.learn(num_tokens, duration_s)
         self.publish(
             StepRecord(
                 engine_id=self._engine_id,
                 step=self._num_steps,
                 started=started,
-                duration_s=time.perf_counter() - clock,
+                duration_s=duration_s,
                 num_requests=len(step.chunks),
-                prefill_tokens=sum(chunk.num_tokens for chunk in step.chunks) - decode_tokens - sum(drafts),
+                prefill_tokens=num_tokens - decode_tokens - sum(drafts),
                 decode_tokens=decode_tokens,
                 generated_tokens=sum(generated),
                 drafted_tokens=sum(drafts),
@@ -112,6 +130,8 @@ class Stepper:
         return outcomes
 
     def _explain(self, event: str, error: Exception) -> Failure:
+        if isinstance(error, WorkbenchError):
+            return Failure.of(error)
         self._telemetry.log(traceback.format_exc())
         return Failure.of(diagnose(EngineError, event, error, self._engine_name))
 

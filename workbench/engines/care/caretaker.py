@@ -41,7 +41,7 @@ class Caretaker:
         self._info: EngineInfo | None = None
         self._notes: tuple[str, ...] = ()
         self._num_restarts, self._restarted_at = 0, 0.0
-        self._is_closed = self._is_paused = self._is_to_restart = False
+        self._is_closed = self._is_paused = self._is_lent = self._is_to_restart = False
         self._woken = threading.Event()
         self._changing = threading.RLock()  # of the engine and the state, against `close`
         limit = plan.max_batch + plan.max_queue if isinstance(plan, Plan) else MAX_QUEUE
@@ -60,12 +60,15 @@ class Caretaker:
         with self._changing:
             if self._engine is None or self._telemetry.condition.state != "ready":
                 return
+            if self._is_lent and order is not Order.RECLAIM:
+                return
             if order is Order.RESTART:
                 self._is_to_restart = True
                 self._woken.set()
             else:
                 self._engine.steer(order)
-                self._is_paused = order is not Order.RESUME
+                self._is_paused = order not in (Order.RESUME, Order.RECLAIM)
+                self._is_lent = order is Order.LEND
                 self._publish("ready")
 
     def close(self) -> None:
@@ -130,7 +133,7 @@ class Caretaker:
 
     def _changed_files(self) -> str | None:
         """A name must not come to stand for other weights unasked."""
-        if self._info and isinstance(self._plan, Plan):
+        if self._info and isinstance(self._plan, Plan) and not self._plan.loan:
             for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
                 if fingerprint(part.files) != part.fingerprint:
                     return f"The files of {part.source} have changed or gone."
@@ -253,7 +256,7 @@ class Caretaker:
             engine = self._engine if state not in ("failed", "stopped") else None
             pid = engine.pid if engine and not engine.failure else None
             if state != "ready":  # an order is for one engine
-                self._is_paused = self._is_to_restart = False
+                self._is_paused = self._is_lent = self._is_to_restart = False
             if not self._is_closed:
                 condition = Condition(state, pid, self._info, problem, self._is_paused)
                 self._telemetry.apply(Report(condition=condition))

@@ -20,6 +20,9 @@ def with_remedies(failure: Failure, plan: Plan | Remote, log: list[str]) -> Fail
 
 def _for_plan(plan: Plan, log: list[str]) -> tuple[str, list[str]]:
     setting, remedies = f"{plan.engine} {plan.version or ''}".strip(), []
+    if plan.loan:
+        wider = ["a wider dtype, as by model.float()"] * (plan.dtype != "float32")
+        return f"{setting} in {plan.dtype}", ["weights from before the training diverged, if it did", *wider]
     if plan.devices and not plan.checkpoint.is_gguf:
         setting += f" in {plan.dtype}"
         if plan.dtype != "float32":

@@ -65,7 +65,7 @@ class NativeForward:
     """One pass for each chunk, with the model's own kind of cache in each slot."""
 
     def __init__(self, model: Any, long_rope: LongRope, *, takes_chunks: bool) -> None:
-        self._takes_chunks = takes_chunks  # some recurrent layers can extend their state only token by token
+        self.takes_chunks = takes_chunks  # some recurrent layers can extend their state only token by token
         self._model, self._long_rope = model, long_rope
         self._device = model.device
         self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
@@ -79,7 +79,7 @@ class NativeForward:
         for chunk in chunks:
             self._long_rope.prepare([chunk])
             pieces = [chunk.token_ids]
-            if chunk.start and not self._takes_chunks:
+            if chunk.start and not self.takes_chunks:
                 pieces = [[token_id] for token_id in chunk.token_ids]
             num_logits = chunk.end - min(chunk.logit_positions, default=chunk.end - 1)
             logits = torch.cat([self._extend(chunk.location[0], piece, num_logits) for piece in pieces])

@@ -15,6 +15,7 @@ from workbench.engines.runners.library_defaults import read_defaults, read_end_i
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers import in_place
+from workbench.engines.runners.transformers.caches import choose_cache
 from workbench.engines.runners.transformers.checks import Reference
 from workbench.engines.runners.transformers.forward import (
     PAGED_ATTENTION,
@@ -63,7 +64,7 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     telemetry.advance(Progress("Checking the model"))
     long_rope = LongRope(model)
     with torch.inference_mode():
-        forward, cache, kv_bytes = _choose_cache(model, plan, reference, long_rope, notes)
+        forward, cache, kv_bytes = choose_cache(model, plan, reference, long_rope, notes)
     return_freed_memory()
     info = describe(
         plan,
@@ -96,43 +97,6 @@ def _tune(model: Any, reference: Reference, telemetry: Telemetry) -> tuple[str, 
         else:
             reference.check_model(model)
     return linear, "lean" if is_lean else "library"
-
-
-def _choose_cache(
-    model: Any, plan: Plan, reference: Reference, long_rope: LongRope, notes: list[str]
-) -> tuple[Forward, KVCache, int]:
-    num_blocks = plan.kv_tokens // BLOCK_TOKENS
-    own_attention = model.config._attn_implementation
-    try:
-        pages = Pages(max(2, num_blocks), BLOCK_TOKENS)  # the check needs two
-        paged = PagedForward(
-            model, pages, long_rope, in_place=plan.tune and plan.device == "cpu" and in_place.works()
-        )
-        if not model._can_set_attn_implementation():
-            raise ValueError("it has attention code of its own")
-        model.set_attn_implementation(PAGED_ATTENTION)
-        reference.check_forward(paged)
-        return paged, PagedCache(num_blocks, BLOCK_TOKENS), pages.num_bytes
-    except torch.OutOfMemoryError:
-        raise LaunchError("The KV cache does not fit beside the weights.", "Lower --kv-tokens.") from None
-    except Exception as error:  # model code that cannot be packed fails in any number of ways
-        reason = str(error) if type(error) is ValueError else innermost(error)
-        notes.append(
-            f"Paging cannot serve it ({reason}), so each request has a native cache and its own forward "
-            "pass, and only a continued conversation reuses its prefix."
-        )
-    model.set_attn_implementation(own_attention)
-    native = _native_forward(model, reference, long_rope)
-    return native, SlotCache(num_blocks, BLOCK_TOKENS, Slots(plan.max_batch, native.drop)), plan.kv_bytes
-
-
-def _native_forward(model: Any, reference: Reference, long_rope: LongRope) -> NativeForward:
-    try:
-        reference.check_forward(NativeForward(model, long_rope, takes_chunks=True))
-    except Exception:
-        reference.check_forward(NativeForward(model, long_rope, takes_chunks=False))
-        return NativeForward(model, long_rope, takes_chunks=False)
-    return NativeForward(model, long_rope, takes_chunks=True)
 
 
 def _weights_bytes(model: torch.nn.Module) -> int:

@@ -1,0 +1,1 @@
+"""One prompt for each row of a table."""

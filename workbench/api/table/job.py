@@ -1,0 +1,236 @@
+"""A table being worked through, on a thread of its own."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Literal
+
+import pandas as pd
+
+from workbench.api.deployment import Deployment
+from workbench.api.table import keys
+from workbench.api.table.answer import NOT_RUN, Answer
+from workbench.api.table.checkpoint import Checkpoint
+from workbench.api.table.columns import Columns
+from workbench.api.table.feeder import Feeder
+from workbench.api.table.prompts import LookUp, Prompts
+from workbench.api.table.task import Task
+from workbench.render.job import JobView, Row, Standing, job_bundle, summary
+from workbench.render.page import Bundle, in_notebook
+from workbench.types.errors import Failure, InputError, WorkbenchError, innermost
+from workbench.types.plan import Plan
+
+_INTERVAL_S = 0.25
+_NUM_LATEST = 5
+_UNKNOWN_BATCH = 16
+_UNSEEN = "An attached server does not tell when its weights change. Use a new checkpoint if they do."
+_MIXED = "The weights changed while it ran, so its rows come from several versions of them."
+
+
+class MapJob:
+    """`model.start_map` makes one. Shown in a notebook, it keeps its progress bar up to date."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        data: object,
+        template: object,
+        options: Mapping[str, object],
+        *,
+        earlier: "MapJob | None",
+        look_up: LookUp = lambda _: None,
+    ) -> None:
+        deployment.check_takes_requests()
+        self._deployment, self._prompts = deployment, Prompts(data, template, look_up)
+        self._prompts.refuse_columns_in(options.get("system"))
+        self._task = task = Task(deployment, options)
+        scores, file = task.options.probabilities, task.options.checkpoint
+        self._columns = Columns(task.request.constraint, with_probabilities=scores)
+        self._key = keys.digest(keys.model_key(deployment), keys.options_key(task.request, with_probabilities=scores))
+        self._answers = [NOT_RUN] * len(self._prompts)
+        self._latest: deque[int] = deque(maxlen=_NUM_LATEST)
+        self._counts = Counter[str]()
+        self._notes = [_UNSEEN] if file and not isinstance(deployment.plan, Plan) else []
+        # By key, for the next job, if this one does not get to its end.
+        self._kept: dict[str, Answer] = dict(earlier._kept) if earlier else {}
+        self._failure: Failure | None = None
+        self._started, self._ended_at = time.monotonic(), 0.0
+        self._is_cancelled, self._ended = False, threading.Event()
+        if deployment.loan:
+            deployment.loan.look()
+        self._weights = keys.weights_of(deployment)
+        self._checkpoint = Checkpoint(file) if file else None
+        threading.Thread(target=self._run, name="workbench-map", daemon=True).start()
+
+    @property
+    def status(self) -> Literal["running", "done", "cancelled", "failed"]:
+        if not self._ended.is_set():
+            return "running"
+        return "failed" if self._failure else "done" if self.done == self.total else "cancelled"
+
+    @property
+    def total(self) -> int:
+        return len(self._answers)
+
+    @property
+    def done(self) -> int:
+        """The rows that have an answer or an error."""
+        return self._counts["done"]
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """All rows, as they are now. Those that have not been reached have the error "Not run."."""
+        return self._columns.frame(list(self._answers), self._prompts.index)
+
+    def wait(self, timeout: float | None = None) -> pd.DataFrame:
+        """The frame, once the job has ended. An interrupt or a TimeoutError leaves it running."""
+        if not self._ended.is_set():
+            self._deployment.check_can_wait()
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"The job is still running: {summary(self._standing())}")
+        if self._failure:
+            error = self._failure.error()
+            if self.done:
+                error.remedy += f" The {self.done:,} finished rows are in model.last_map.frame."
+            raise Failure.of(error).error()
+        return self.frame
+
+    def cancel(self) -> None:
+        """End it now. The finished rows stay."""
+        self._is_cancelled = True
+        self._ended.wait()
+
+    def __repr__(self) -> str:
+        return f"<MapJob {self.status}: {summary(self._standing())}>"
+
+    def _repr_mimebundle_(self, **_: object) -> Bundle:
+        return job_bundle(self._standing())
+
+    def _ipython_display_(self) -> None:
+        if not in_notebook():
+            print(repr(self))
+            return
+        (view := JobView()).show(self._standing())
+        threading.Thread(target=self._follow, args=(view,), name="workbench-map-view", daemon=True).start()
+
+    def _finish_in_view(self) -> pd.DataFrame:
+        view = JobView()
+        try:
+            self._follow(view)
+        except BaseException:
+            self.cancel()
+            view.close(self._standing())
+            raise
+        return self.wait()
+
+    def _follow(self, view: JobView) -> None:
+        while not self._ended.wait(_INTERVAL_S):
+            view.show(self._standing())
+        view.close(self._standing())
+
+    def _run(self) -> None:
+        try:
+            self._compute(self._recall())
+        except Exception as error:
+            known = error if isinstance(error, WorkbenchError) else WorkbenchError("The job failed.", detail=innermost(error))
+            self._failure = Failure.of(known)
+        finally:
+            if self._checkpoint:
+                self._checkpoint.close()
+            if self.done == self.total and not self._failure:
+                self._kept = {}
+            self._ended_at = time.monotonic()
+            self._ended.set()
+
+    def _recall(self) -> dict[int, tuple[str, list[int]]]:
+        """Settles the rows that need no request. Returns each other prompt's digest and rows, by its first."""
+        rows_by_prompt: dict[str, list[int]] = {}
+        repeats = Counter[str]()
+        for row in range(self.total):
+            try:
+                prompt = keys.digest(self._prompts.prompt(row))
+            except InputError as error:
+                self._settle([row], Answer(error=str(error)))
+                continue
+            if self._task.is_random:  # each repeat is a sample of its own
+                repeats[prompt] += 1
+                prompt += f"#{repeats[prompt]}"
+            rows_by_prompt.setdefault(prompt, []).append(row)
+        missing, unstored = {}, {}
+        for prompt, rows in rows_by_prompt.items():
+            key = keys.digest(self._key, self._weights, prompt)
+            stored = self._checkpoint.get(key) if self._checkpoint else None
+            if answer := stored or self._kept.get(key):
+                unstored |= {} if stored else {key: answer}
+                self._counts["reused"] += len(rows)
+                self._settle(rows, answer)
+            else:
+                missing[rows[0]] = (prompt, rows)
+        if self._checkpoint:
+            self._checkpoint.put(unstored)
+        return missing
+
+    def _compute(self, missing: dict[int, tuple[str, list[int]]]) -> None:
+        task = self._task
+        width = max(1, (task.options.concurrency or _usual_width(self._deployment)) // task.num_requests)
+        feeder = Feeder(self._deployment, lambda row: task.work(self._prompts.prompt(row)), missing, width)
+        try:
+            while feeder.has_work and not self._is_cancelled:
+                try:
+                    feeder.advance()
+                finally:
+                    self._harvest(feeder, missing)
+        finally:
+            feeder.close()
+
+    def _harvest(self, feeder: Feeder, missing: dict[int, tuple[str, list[int]]]) -> None:
+        """A row counts as done only when it is on the disk."""
+        answers, feeder.answers = feeder.answers, []
+        lasting = {
+            keys.digest(self._key, weights, missing[row][0]): answer
+            for row, answer, weights in answers
+            if weights is not None and not answer.error
+        }
+        self._kept.update(lasting)
+        try:
+            if self._checkpoint and lasting:
+                self._checkpoint.put(lasting)
+        finally:
+            for row, answer, weights in answers:
+                self._counts["computed"] += len(missing[row][1])
+                self._settle(missing[row][1], answer)
+                if weights != self._weights and _MIXED not in self._notes:
+                    self._notes.append(_MIXED)
+
+    def _settle(self, rows: list[int], answer: Answer) -> None:
+        answer = self._task.judge(answer)
+        for row in rows:
+            self._answers[row] = answer
+        self._latest.append(rows[0])
+        if answer.error:
+            self._counts["cut" if answer.finish_reason == "length" else "failed"] += len(rows)
+        self._counts["done"] += len(rows)
+
+    def _standing(self) -> Standing:
+        latest = [(row, self._answers[row]) for row in self._latest.copy()]
+        status, counts = self.status, self._counts
+        waiting = self._deployment.pause_note if status == "running" else ""
+        return Standing(
+            title=self._deployment.name,
+            status=status,
+            total=self.total,
+            seconds=(self._ended_at or time.monotonic()) - self._started,
+            latest=[
+                Row(str(self._prompts.index[row]), self._prompts.excerpt(row), answer.text or "", answer.error or "")
+                for row, answer in latest
+            ],
+            notes=[*self._notes, *filter(None, [waiting.capitalize(), self._failure and self._failure.message])],
+            **{name: counts[name] for name in ("done", "computed", "reused", "failed", "cut")},
+        )
+
+
+def _usual_width(deployment: Deployment) -> int:
+    """Our scheduler keeps a place free itself. A server knows no priorities, and must be left one."""
+    batch = deployment.plan.max_batch if isinstance(deployment.plan, Plan) else 0
+    return min(512, 2 * batch if deployment.has_steps else max(1, batch - 1) if batch else _UNKNOWN_BATCH)

@@ -1,0 +1,150 @@
+"""The requests that answer one row. A row's work is a generator: it yields requests, and gets their events."""
+
+import json
+import math
+import reprlib
+from collections.abc import Generator, Mapping
+from typing import Any
+from uuid import uuid4
+
+from msgspec.structs import replace
+
+from workbench.api.deployment import Deployment
+from workbench.api.reply import Reply
+from workbench.api.requests import chat_question, completion_question
+from workbench.api.scoring import echo_in, only_tokenising
+from workbench.api.table.answer import Answer
+from workbench.types.errors import InputError, suggest
+from workbench.types.events import Event
+from workbench.types.options import MapOptions, Sampling, changed, check_options, describe
+from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request
+
+Work = Generator[list[Request], list[list[Event]], Answer]
+
+MAX_SCORED_CHOICES = 256
+_DEFAULTS = {"temperature": 0, "max_tokens": 512}
+_OF_A_REQUEST = (
+    *(name for name in describe(Sampling) if name != "logprobs"),
+    *("schema", "choices", "regex", "reasoning_effort", "chat_template_kwargs"),
+)
+
+
+class Task:
+    def __init__(self, deployment: Deployment, options: Mapping[str, object]) -> None:
+        known = ("system", *_OF_A_REQUEST, *describe(MapOptions))
+        if name := next((name for name in options if name not in known), None):
+            raise InputError(f"There is no option {name} for a table.", suggest(name, known), option=name)
+        given = {name: value for name, value in options.items() if value is not None}
+        self.options = check_options(MapOptions, {k: v for k, v in given.items() if k in describe(MapOptions)})
+        asked: dict[str, object] = {k: v for k, v in given.items() if k in _OF_A_REQUEST}
+        defaults = _DEFAULTS | ({"temperature": 1} if asked.keys() & {"top_p", "top_k", "min_p"} else {})
+        if deployment.can_chat or given.keys() & {"system", "reasoning_effort", "chat_template_kwargs"}:
+            question = chat_question("", defaults | asked, system=given.get("system"), origin="map")
+        else:
+            question = completion_question("", defaults | asked, origin="map")
+        info, self._parse = deployment.info, question.parse
+        assert info
+        self.request = replace(
+            question.request,
+            sampling=question.request.sampling.with_defaults(info.defaults),
+            priority=0 if "priority" in info.unsupported else -1,
+        )
+        self._asked = question.request.sampling
+        constraint = self.request.constraint
+        self.choices = constraint.values if constraint and constraint.kind == "choices" else ()
+        if len(set(self.choices)) < len(self.choices):
+            raise InputError("choices has one answer twice.", option="choices")
+        if self.options.probabilities:
+            self._check_scoring(asked)
+        self._choice_ids: list[list[int]] = []
+
+    @property
+    def num_requests(self) -> int:
+        """For a row, at once."""
+        return len(self.choices) if self.options.probabilities else 1
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.request.sampling.temperature) and self.request.sampling.seed is None
+
+    def work(self, prompt: str) -> Work:
+        request = replace(self.request, id=uuid4().hex[:16], sampling=self._asked)
+        if isinstance(request, ChatRequest):
+            request = replace(request, messages=[*request.messages[:-1], Message("user", prompt)])
+        else:
+            request = replace(request, prompt=prompt)
+        return self._weigh(request) if self.options.probabilities else self._ask(request)
+
+    def judge(self, answer: Answer) -> Answer:
+        """With its value, or with what is wrong. A class's validators run again on a stored answer."""
+        constraint, text = self.request.constraint, answer.text
+        if text is None:
+            return answer
+        if answer.finish_reason == "length":
+            error = answer.error or f"Cut off at {self.request.sampling.max_tokens} tokens. Raise max_tokens."
+            return answer._replace(error=error, value=None if constraint else text)
+        try:
+            return answer._replace(value=self._value(text))
+        except Exception as error:  # a validator may raise anything
+            problem = " ".join(str(error).split())[:300]
+            return answer._replace(error=f"{reprlib.repr(text)} does not pass ({problem}).")
+
+    def _value(self, text: str) -> Any:
+        if self.choices and text not in self.choices:  # a stop text may have cut it
+            raise ValueError("it is none of the choices")
+        if not (self._parse and self.request.constraint and self.request.constraint.kind == "schema"):
+            return text
+        from pydantic_core import to_jsonable_python
+
+        written, value = json.loads(text), to_jsonable_python(self._parse(text), by_alias=True)
+        return written | value if isinstance(written, dict) and isinstance(value, dict) else value
+
+    def _ask(self, request: Request) -> Work:
+        [events] = yield [request]
+        reply = Reply(events)
+        answer = Answer(reply.text, reply.finish_reason)
+        count, limit = reply.usage.completion_tokens, request.sampling.max_tokens
+        if reply.finish_reason == "length" and count and limit and count < limit:
+            return answer._replace(error="Cut off at the end of the context. Launch with a larger one.")
+        return answer
+
+    def _weigh(self, request: Request) -> Work:
+        """Each choice is scored as the start of the answer."""
+
+        def raw(prompt: str | list[int], **fields: Any) -> Request:
+            return CompletionRequest(
+                prompt=prompt, origin="map", priority=request.priority, echo=True, generate=False, **fields
+            )
+
+        unknown = [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self.choices]
+        head, *tails = [echo_in(e).token_ids or [] for e in (yield [only_tokenising(request), *unknown])]
+        tails = self._choice_ids = tails or self._choice_ids
+        if not head:
+            raise InputError("The prompt is empty.")
+        scored = yield [raw(head + tail, sampling=Sampling(logprobs=0), score_from=len(head)) for tail in tails]
+        logprobs = [sum(token.logprob or 0 for token in echo_in(events).tokens[len(head) :]) for events in scored]
+        shares = _shares(logprobs, tails)
+        return Answer(self.choices[shares.index(max(shares))], "stop", shares)
+
+    def _check_scoring(self, asked: Mapping[str, object]) -> None:
+        if not 0 < len(self.choices) <= MAX_SCORED_CHOICES:
+            raise InputError(f"probabilities needs choices, at most {MAX_SCORED_CHOICES}.", option="probabilities")
+        if unused := [n for n in changed(self._asked) if n in asked and asked[n] != 0]:
+            raise InputError(
+                f"With probabilities, the answer is the likeliest choice, and {unused[0]} would have no effect.",
+                "Leave it out.",
+                option=unused[0],
+            )
+
+
+def _shares(logprobs: list[float], token_ids: list[list[int]]) -> list[float]:
+    """ "good" must not get the credit for "good enough"."""
+    top = max(logprobs)
+    weights = [math.exp(logprob - top) for logprob in logprobs]
+    longest_first = sorted(range(len(weights)), key=lambda at: -len(token_ids[at]))
+    for place, at in enumerate(longest_first):
+        own = token_ids[at]
+        longer = (other for other in longest_first[:place] if token_ids[other][: len(own)] == own)
+        weights[at] = max(0, weights[at] - sum(weights[other] for other in longer))
+    total = sum(weights)
+    return [weight / total for weight in weights]

@@ -1,0 +1,55 @@
+"""Tell whether a model still computes what it did."""
+
+import hashlib
+from typing import Any
+from uuid import uuid4
+
+import torch
+from torch import Tensor, nn
+
+_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")  # of PEFT's layers
+_LIBRARIES = ("transformers", "peft", "accelerate")  # their hooks do not change an answer
+_PROCESS = uuid4().hex
+_WORDS = 256  # summed into one number
+
+
+def stamp(model: nn.Module) -> list[object]:
+    """Takes no time. It misses writes through `.data`, which torch does not count."""
+    parts: list[object] = []
+    for module in model.modules():
+        parts += (id(module), _settings(module))
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            if tensor is not None:
+                parts += (tensor.data_ptr(), tensor.is_inference() or tensor._version)
+    return parts
+
+
+def fingerprint(model: Any) -> str:
+    """Of the values, and so the same in another process."""
+    digest = hashlib.sha256(repr(list(map(_settings, model.modules()))).encode())
+    with torch.inference_mode():
+        sums = [_sums(tensor) for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta]
+        for device in dict.fromkeys(part.device for part in sums):
+            digest.update(torch.cat([part for part in sums if part.device == device]).cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def _settings(module: nn.Module) -> str:
+    state = vars(module)
+    switches = [state[name] for name in _SWITCHES if name in state]
+    # What a hook does cannot be told, so it is never taken for one of another process.
+    hooks = [
+        (_PROCESS, number)
+        for number, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
+        if not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES)
+    ]
+    return repr((switches, hooks)) if switches or hooks else ""
+
+
+def _sums(tensor: Tensor) -> Tensor:
+    """Of its bits as whole numbers, which rounds no change away and is as fast as memory can be read."""
+    data = tensor.data.reshape(-1).contiguous().view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 8 else data
+    whole = len(data) - len(data) % (8 * _WORDS)
+    words = data[:whole].view(torch.int64).view(-1, _WORDS)
+    return torch.cat([words.sum(1), data[whole:].long()])

@@ -1,0 +1,57 @@
+"""The commands that take a prompt: for one answer, for several side by side, or for each row of a table."""
+
+from typing import Any
+
+from workbench.kernel_ext.output import Interrupted, show
+from workbench.render.page import in_notebook, printable
+from workbench.types.errors import InputError
+from workbench.types.options import MapOptions, describe
+
+
+def ask(prompt: str, model: str | None = None, system: str | None = None, **options: Any) -> object:
+    if "over" in options:
+        return _over(prompt, model, system=system, **options)
+    if name := min(options.keys() & {*describe(MapOptions), "background"}, default=None):
+        raise InputError(f"--{name} is for a table.", "Name one with --over, or leave it out.")
+    if options.keys() & {"compare", "vary", "in_turn"}:
+        if model and "compare" in options:
+            raise InputError("--model and --compare contradict each other.", "Keep one of the two.")
+        return compare(prompt, options.pop("compare", model), system=system, **options)
+    from workbench.api import running
+    from workbench.api.requests import chat_question
+    from workbench.api.turn import Turn
+    from workbench.kernel_ext.streaming import stream_into_cell
+
+    deployment = running.find(model, for_chat=True)
+    deployment.check_can_wait()
+    turn = Turn(deployment, chat_question(prompt, options, system=system, origin="cell"))
+    return stream_into_cell(turn, deployment)
+
+
+def compare(
+    prompt: str, models: object = None, vary: object = None, in_turn: bool = False, **options: Any
+) -> object:
+    from workbench.api.compare import Comparison
+
+    comparison = Comparison(prompt, models, vary, options)
+    try:
+        comparison.run(in_turn=in_turn)
+    except KeyboardInterrupt:
+        raise Interrupted(comparison.frame) from None
+    if not in_notebook():
+        print(printable(comparison.bundle()["text/plain"]))
+    return comparison.frame
+
+
+def _over(template: str, name: str | None, over: object, look_up: Any, background: bool = False, **options: Any) -> object:
+    from workbench.api import running
+
+    model = running.find_model(name, for_chat=True)
+    if background:
+        return show(model._start_map(over, template, options, look_up))
+    model._deployment.check_can_wait()
+    job = model._start_map(over, template, options, look_up)
+    try:
+        return show(job._finish_in_view())
+    except KeyboardInterrupt:
+        raise Interrupted(job.frame) from None

@@ -1,0 +1,152 @@
+"""A Plan for a model object of the notebook. Only its KV cache needs room."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, get_args
+
+from msgspec.structs import replace
+
+from workbench.planning import hardware
+from workbench.planning.facts import cache_facts
+from workbench.planning.planner import make_plan
+from workbench.types.errors import InputError, LaunchError, TooLargeError
+from workbench.types.loan import Loan
+from workbench.types.options import DType, LaunchOptions, changed
+from workbench.types.plan import Checkpoint, Hardware, Plan
+from workbench.types.records import Progress
+from workbench.types.units import parse_bytes
+
+_OPTIONS = {
+    *("name", "context", "memory", "kv_tokens", "max_batch", "max_step_tokens", "prefix_cache"),
+    *("speculate", "tool_format", "force", "record"),
+}
+_IMPLIED = {"engine": "transformers", "in_kernel": True}
+_SAVE_IT = "Save it and its tokenizer with save_pretrained(), and launch that folder."
+
+
+def is_object(source: object) -> bool:
+    return hasattr(source, "named_parameters")
+
+
+def settle_object(model: Any, tokenizer: Any, options: LaunchOptions) -> tuple[Loan, LaunchOptions]:
+    loan = Loan(model, getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
+    _check_model(loan)
+    _check_tokenizer(loan)
+    placed = {"device": _device(loan.base), "dtype": _dtype(loan.base)}
+    for name, value in changed(options).items():
+        if name not in _OPTIONS and value != (_IMPLIED | placed).get(name):
+            raise InputError(
+                f"{name}={value!r} does not apply to a model object, which runs in the kernel as it is.",
+                f"Leave it out. Or: {_SAVE_IT}",
+                option=name,
+            )
+    # Not the name of its source, or it would replace the model that it is to be compared with.
+    name = f"{Path(loan.base.config.name_or_path or '').name or type(loan.base).__name__}-live"
+    memory = parse_bytes(options.memory) if options.memory else None
+    return loan, replace(options, name=options.name or name, memory=memory, **_IMPLIED | placed)
+
+
+class ObjectSurvey:
+    """As a Survey."""
+
+    def __init__(self, loan: Loan, options: LaunchOptions, adjust: Callable[[Hardware], Hardware]) -> None:
+        self._loan, self._options, self._adjust = loan, options, adjust
+        self.facts = cache_facts(loan.base.config.to_dict(), str(options.dtype))
+
+    def check_readable(self) -> None:
+        pass
+
+    def is_current(self, plan: Plan) -> bool:
+        return False  # a new launch costs little, and takes the tokenizer and the settings as they are now
+
+    def download_bytes(self, engine: str) -> int:
+        return 0
+
+    def download(self, plan: Plan, on_progress: Callable[[Progress], None]) -> Plan:
+        return plan
+
+    def choose(self) -> tuple[Plan, str]:
+        return self.plan_for("transformers"), "the model is an object of this process"
+
+    def plan_for(self, engine: str) -> Plan:
+        if engine != "transformers":
+            raise LaunchError(f"{engine} cannot run a model object.", _SAVE_IT)
+        options, loan = self._options, self._loan
+        machine = self._adjust(hardware.detect(engine, sys.executable, cpu_only=options.device == "cpu"))
+        checkpoint = Checkpoint(f"object:{options.name}", f"a {type(loan.model).__name__}", _setting(loan))
+        try:
+            plan = make_plan(checkpoint, self.facts, machine, options, tune=False)
+        except TooLargeError as error:
+            remedy = error.remedy or "Free some memory, or raise --memory."
+            raise TooLargeError(error.cause, f"{remedy} --force launches it anyway.") from None
+        return replace(
+            plan,
+            loan=loan,
+            tune=os.environ.get("WORKBENCH_TUNING") != "off",
+            version=version("transformers"),
+            num_parameters=sum(parameter.numel() for parameter in loan.base.parameters()),
+        )
+
+
+def _check_model(loan: Loan) -> None:
+    for config in (c for layer in loan.layers for c in getattr(layer, "peft_config", {}).values()):
+        kind = "aLoRA" if getattr(config, "alora_invocation_tokens", None) else config.peft_type.value
+        if config.is_prompt_learning or kind in ("aLoRA", "XLORA", "POLY", "ADAPTION_PROMPT"):
+            raise InputError(
+                f"A {kind} adapter works on whole prompts, and cannot be served in a batch.",
+                "Use a LoRA, or another adapter that only changes layers.",
+            )
+    model = loan.base
+    if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
+        raise InputError(
+            f"A {type(model).__name__} is not a causal language model of transformers.",
+            "Load it with AutoModelForCausalLM.",
+        )
+    if empty := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
+        raise InputError(
+            f"{len(empty)} of this model's tensors are on the meta device, and hold no values: "
+            f"{', '.join(empty[:3])}{', …' * (len(empty) > 3)}",
+            "Load it without offloading, or launch the folder or the Hub id that it came from.",
+        )
+
+
+def _check_tokenizer(loan: Loan) -> None:
+    if not hasattr(loan.tokenizer, "apply_chat_template"):
+        given = "" if loan.tokenizer is None else f", not a {type(loan.tokenizer).__name__}"
+        raise InputError(
+            f"A model object needs its transformers tokenizer{given}.",
+            "Give it as tokenizer=tok, or as --tokenizer tok.",
+        )
+    if (size := loan.tokenizer.vocab_size) > (limit := loan.base.config.get_text_config().vocab_size):
+        raise InputError(
+            f"The tokenizer has {size:,} tokens, and the model only {limit:,}.", "Give the model's own."
+        )
+
+
+def _device(model: Any) -> str:
+    devices = sorted({str(parameter.device).replace("mps:0", "mps") for parameter in model.parameters()})
+    if len(devices) > 1 or not devices[0].startswith(("cpu", "cuda", "mps")):
+        raise InputError(
+            f"The model is on {' and '.join(devices)}, and must be on one CPU, CUDA or MPS device.",
+            "Move it there with .to().",
+        )
+    return devices[0]
+
+
+def _dtype(model: Any) -> str:
+    if (dtype := str(model.dtype).removeprefix("torch.")) not in get_args(DType):
+        raise InputError(f"A model in {dtype} cannot be served.", "Convert it, as by model.float().")
+    return dtype
+
+
+def _setting(loan: Loan) -> str:
+    """What its answers depend on beside the weights, whose fingerprint the engine keeps."""
+    tokenizer, model = loan.tokenizer, loan.base
+    config = {name: value for name, value in model.config.to_dict().items() if name != "use_cache"}
+    ends = (tokenizer.eos_token, model.generation_config.eos_token_id)
+    parts = (sorted(config.items()), ends, tokenizer.chat_template, sorted(tokenizer.get_vocab().items()))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
