@@ -25,6 +25,22 @@ def test_the_tour_shows_what_it_says():
     assert "Together" in text
 
 
+def test_a_table_is_labelled_and_charted():
+    notebook, text = run(
+        "label-a-table",
+        "liked, disliked = labels.p_positive[[0, 2, 3, 5, 8, 10, 11]], labels.p_positive[[1, 4, 6, 9]]",
+        "assert liked.min() > disliked.max()",
+        "assert labelled.answer.nunique() == 2",
+    )
+    assert "12 of 12 rows · 1 failed" in text
+    assert "application/vnd.plotly.v1+json" in nbformat.writes(notebook)
+
+
+def test_the_endpoints_answer_changes_with_the_training():
+    _, text = run("train-and-serve", "assert 'Marmalade' in after and 'Marmalade' not in before")
+    assert "on the object's own weights" in text
+
+
 def test_the_quickstart_runs_from_top_to_bottom():
     notebook, text = run("quickstart")
     for expected in (

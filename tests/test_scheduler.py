@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from workbench.engines.batching.pace import Pace
 from workbench.engines.batching.paged_cache import PagedCache
 from workbench.engines.batching.scheduler import Scheduler
 from workbench.engines.batching.sequence import Sequence
@@ -257,3 +258,30 @@ def test_a_conversation_survives_another_with_the_same_start(kind):
         simulation.add(prompt)
         simulation.drain()
     assert [sequence.num_cached_tokens for sequence in simulation.finished] == [0, 8, 20]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_background_work_leaves_a_place_keeps_its_pace_and_delays_no_first_token(kind):
+    simulation = Simulation(kind, num_blocks=200, max_batch=4)
+    simulation.scheduler.pace.num_tokens = 16
+    for number in range(6):
+        simulation.add([number + 2] * 20, 30, priority=-1)
+    assert {sum(chunk.num_tokens for chunk in simulation.step().chunks) <= 16 for _ in range(8)} == {True}
+    assert len(simulation.scheduler.running) == 3
+    asked = [simulation.add([20 + number] * 25, 5) for number in range(2)]
+    step = simulation.step()
+    assert [(chunk.sequence, chunk.num_tokens) for chunk in step.chunks] == [(one, 25) for one in asked]
+    assert len(step.preempted) == 1
+    assert len(simulation.step().chunks) == 4
+    simulation.drain()
+    simulation.cache.clear()
+    assert simulation.cache.pool.num_free == 200
+
+
+@pytest.mark.parametrize(("fixed_s", "token_s", "expected"), [(0.02, 0.001, 64), (0.001, 1e-5, 256), (0.001, 0.1, 16)])
+def test_the_pace_settles_at_a_few_of_the_shortest_steps(fixed_s, token_s, expected):
+    pace = Pace(256)
+    pace.learn(1, fixed_s + token_s)
+    for _ in range(40):
+        pace.learn(pace.num_tokens, fixed_s + token_s * pace.num_tokens)
+    assert pace.num_tokens == pytest.approx(expected, abs=4)

@@ -1,0 +1,27 @@
+"""A model in this process that answers by a function of its prompt."""
+
+import re
+from unittest import mock
+
+from tests.support import tiny
+from workbench.engines.batching.runner import Sampled
+from workbench.engines.runners.transformers import runner
+
+
+def answering(answer=str.upper, asked=None):
+    """`answer` gets what stands in the prompt between < and >, and `asked` collects that."""
+    tokenizer, scripts = tiny.byte_tokenizer(), {}
+
+    def script(sequence):
+        if sequence.id not in scripts:
+            prompt = tokenizer.decode(sequence.token_ids, skip_special_tokens=True)
+            question = re.search("<(.*)>", prompt, re.DOTALL)[1]
+            if asked is not None:
+                asked.append(question)
+            scripts[sequence.id] = [*tokenizer.encode(answer(question)), tiny.END]
+        return scripts[sequence.id]
+
+    def run(_runner, chunks):
+        return [[Sampled(script(c.sequence)[c.sequence.num_output_tokens])] if c.samples else [] for c in chunks]
+
+    return mock.patch.object(runner.TransformersRunner, "run", run)
