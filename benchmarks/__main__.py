@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import busy_cell, dashboard, first_token, llama_cpp_decode, memory, scaling, serving
+from benchmarks import busy_cell, dashboard, first_token, llama_cpp_decode, memory, scaling, serving, tables
 from benchmarks.results import SMOL, Result, show
 from tests.support import checkpoints, gguf_files
 
@@ -25,6 +25,7 @@ def _measure(gguf: str, vllm: Path | None, llama_server: Path | None) -> Iterato
     yield from first_token.measure()
     yield from memory.measure(SMOL)
     yield from scaling.measure()
+    yield from tables.measure()
 
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -20,22 +20,22 @@ class Ask:
     continues: bool = False  # its client's conversation
 
 
-def _words(rng: random.Random, count: int) -> str:
+def words(rng: random.Random, count: int) -> str:
     return " ".join(rng.choices(_TEXT.split(), k=count))
 
 
 def solo(rng: random.Random) -> list[Ask]:
     """One client: three short prompts, with replies of 128 tokens."""
     return [
-        Ask([{"role": "user", "content": f"{_words(rng, 20)}\nMake a long tale of that."}], 128)
+        Ask([{"role": "user", "content": f"{words(rng, 20)}\nMake a long tale of that."}], 128)
         for _ in range(3)
     ]
 
 
 def turns(rng: random.Random) -> list[Ask]:
     """One client: six turns about a text of 1,000 words, with replies of 24 tokens."""
-    text = {"role": "system", "content": f"Use this text: {_words(rng, 1000)}"}
-    questions = [{"role": "user", "content": f"Say more about: {_words(rng, 12)}"} for _ in range(6)]
+    text = {"role": "system", "content": f"Use this text: {words(rng, 1000)}"}
+    questions = [{"role": "user", "content": f"Say more about: {words(rng, 12)}"} for _ in range(6)]
     return [
         Ask([text, questions[0]], 24),
         *(Ask([question], 24, continues=True) for question in questions[1:]),
@@ -44,14 +44,14 @@ def turns(rng: random.Random) -> list[Ask]:
 
 def burst(rng: random.Random) -> list[Ask]:
     """32 unrelated requests: prompts of 10 to 150 words, replies of 32 to 96 tokens."""
-    prompts = [f"{_words(rng, rng.randint(10, 150))}\nMake a long tale of that." for _ in range(32)]
+    prompts = [f"{words(rng, rng.randint(10, 150))}\nMake a long tale of that." for _ in range(32)]
     return [Ask([{"role": "user", "content": prompt}], rng.randint(32, 96)) for prompt in prompts]
 
 
 def table(rng: random.Random) -> list[Ask]:
     """48 rows of 20 words behind one instruction of 600, with replies of 8 tokens."""
-    instruction = {"role": "system", "content": f"Rate each row as in these examples: {_words(rng, 600)}"}
-    return [Ask([instruction, {"role": "user", "content": _words(rng, 20)}], 8) for _ in range(48)]
+    instruction = {"role": "system", "content": f"Rate each row as in these examples: {words(rng, 600)}"}
+    return [Ask([instruction, {"role": "user", "content": words(rng, 20)}], 8) for _ in range(48)]
 
 
 CLIENTS = {solo: 1, burst: 16, table: 16, turns: 1}

@@ -4,13 +4,13 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pandas as pd
 import pytest
 
 import workbench
-from tests.support import ROOT, eventually, tiny
+from tests.support import ROOT
 from tests.support.checkpoints import edit_weights
 from tests.support.echo import answering
 from workbench import WorkbenchError
@@ -62,7 +62,13 @@ def test_only_what_is_missing_or_changed_is_computed(model, file):
     assert model.last_map.frame.answer.tolist() == ["C", "B", "A"]
     assert asked_by(model, ["a"], file, concurrency=1, temperature=0.0, max_tokens=512) == []
     assert asked_by(model, ["a"], file, "Now <{item}>") == ["a"]
-    for option in ({"system": "S"}, {"max_tokens": 9}, {"choices": ["A"]}, {"choices": ["A", "B"]}, {"seed": 1}):
+    for option in (
+        {"system": "S"},
+        {"max_tokens": 9},
+        {"choices": ["A"]},
+        {"choices": ["A", "B"]},
+        {"seed": 1},
+    ):
         assert asked_by(model, ["a"], file, **option) == ["a"], option
     assert asked_by(model, ["a"], file) == []
 
@@ -83,7 +89,11 @@ def test_failed_rows_and_those_that_the_context_cut_are_tried_again(launch, tiny
 
 
 def test_probabilities_and_cut_answers_come_back_alike(model, file):
-    for options in ({"choices": ["x", "y"], "probabilities": True}, {"max_tokens": 2}, {"temperature": 1, "max_tokens": 9}):
+    for options in (
+        {"choices": ["x", "y"], "probabilities": True},
+        {"max_tokens": 2},
+        {"temperature": 1, "max_tokens": 9},
+    ):
         first = model.map(["a", "b", "a"], "{item}", checkpoint=file, **options)
         pd.testing.assert_frame_equal(first, model.map(["a", "b", "a"], "{item}", checkpoint=file, **options))
         assert model.last_map._counts["reused"] == 3
@@ -98,7 +108,10 @@ def _database(path, *statements):
     ("make", "message"),
     [
         (lambda path: path.write_text("id,label\n"), "is no checkpoint"),
-        (lambda path: _database(path, "PRAGMA journal_mode=WAL", "CREATE TABLE answers (key)"), "is no checkpoint"),
+        (
+            lambda path: _database(path, "PRAGMA journal_mode=WAL", "CREATE TABLE answers (key)"),
+            "is no checkpoint",
+        ),
         (lambda path: (Checkpoint(str(path)).close(), _database(path, "PRAGMA user_version=2")), "version 2"),
         (lambda path: (Checkpoint(str(path)).close(), path.write_bytes(path.read_bytes()[:200])), "damaged"),
     ],
@@ -141,4 +154,6 @@ def test_format_1_opens_with_its_keys(model, file, monkeypatch):
 
 def test_the_models_part_of_a_key_is_stable(model):
     fingerprint = model._deployment.plan.checkpoint.fingerprint
-    assert keys.model_key(model._deployment) == keys.digest([fingerprint], "transformers", "float32", None, None)
+    assert keys.model_key(model._deployment) == keys.digest(
+        [fingerprint], "transformers", "float32", None, None
+    )

@@ -47,7 +47,7 @@ def crowded(request, launch, tiny_folder):
 
 def test_every_earlier_step_is_shown_as_the_engine_recorded_it(crowded):
     recording, info = Recording(crowded._deployment), crowded._deployment.info
-    num_shared = 0
+    num_shared, preempted = 0, {r.request_id for r in recording.latest.requests if r.num_preemptions}
     for index, step in enumerate(recording.latest.steps):
         moment = recording[index]
         running = [r for r in moment.requests if r.phase in ("prefill", "decode")]
@@ -57,7 +57,7 @@ def test_every_earlier_step_is_shown_as_the_engine_recorded_it(crowded):
         num_shared += counts["shared"]
         for record in running if index % 7 == 0 else ():
             trace, lit = moment.traces[record.request_id], kv_map.picture(record)["lit"]
-            if record.origin != "trial" and not recording.latest.requests[record.number - 1].num_preemptions:
+            if record.origin != "trial" and record.request_id not in preempted:
                 text = "".join(
                     kv_map.peek(cell)["text"] for cell in sorted(lit, key=lambda c: moment.blocks[c].position)
                 )
@@ -112,12 +112,14 @@ def test_the_inspector_says_why_the_cache_missed(launch, tiny_folder, panels):
     assert [kind for kind, _ in prompt["parts"]] == ["cached", "same", "differs", "new"]
     assert "".join(text for _, text in prompt["parts"]).endswith(start + "Friday today")
     assert [dict(parts)["differs"] for _, parts in prompt["glimpses"]] == ["F", "M"]
-    assert "that of #4" in prompt["note"]
+    monday, friday = model.requests().number.iloc[-2:]
+    assert f"that of #{monday}" in prompt["note"]
 
     model.complete("x" * 250, max_tokens=1)
     model.complete(start + "Friday today", max_tokens=1)
     prompt = inspected(panels, model)["prompt"]
-    assert ("#5 began with this whole prompt" in prompt["note"], "evicted" in prompt["note"]) == (True, True)
+    assert f"#{friday} began with this whole prompt" in prompt["note"]
+    assert "evicted" in prompt["note"]
     with pytest.raises(workbench.WorkbenchError, match="no request with the number 99"):
         workbench.dashboard(request=99)
 

@@ -74,7 +74,7 @@ def test_a_comparison_has_a_row_for_each_model_and_setting(launch, tiny_folder):
     large, small = launch(tiny_folder, name="large"), launch(tiny_folder, name="small", context=40)
     options = {"seed": 1, "max_tokens": 8, "ignore_eos": True}
     frame = workbench.compare(
-        "A long enough prompt " * 3, [large, "sm"], vary={"temperature": (0, 2)}, **options
+        "A long enough prompt " * 3, [large, "sma"], vary={"temperature": (0, 2)}, **options
     )
     assert frame[["model", "temperature", "finish_reason"]].values.tolist() == [
         ["large", 0, "length"],
@@ -117,7 +117,8 @@ def test_the_magics_compare_and_an_interrupt_keeps_what_was_written(tiny_folder)
     try:
         kernel.ok("%load_ext workbench\nfrom tests.support import faults\nstyles = ['Be, brief', 'Be long']")
         kernel.ok(
-            f"%llm launch '{tiny_folder}' --in-kernel --name a\n%llm launch '{tiny_folder}' --in-kernel --name b"
+            f"%llm launch '{tiny_folder}' --in-kernel --name a\n"
+            f"%llm launch '{tiny_folder}' --in-kernel --name b"
         )
         kernel.ok("faults.script('<b>word</b> ' * 300, delay=0.01).start()")
         shown = kernel.ok("%%llm --compare a,b --vary system={styles} --max-tokens 30 --into table\nHi")

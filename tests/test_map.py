@@ -46,7 +46,15 @@ def rows_of(model):
     ],
 )
 def test_a_template_is_filled_once(template, expected):
-    cells = {"a": "{b}", "b": "no", "prix unité": "x", "n": 1, "v": np.array([1, 2]), "price ($)": 5, 7: "seven"}
+    cells = {
+        "a": "{b}",
+        "b": "no",
+        "prix unité": "x",
+        "n": 1,
+        "v": np.array([1, 2]),
+        "price ($)": 5,
+        7: "seven",
+    }
     table = pd.DataFrame([cells]).assign(f=np.float32(0.1))
     assert Prompts(table, template).prompt(0) == expected
 
@@ -72,7 +80,12 @@ def test_any_template_is_refused_or_holds_the_cell_whole(text, cell):
         (None, "{review}", {"tools": [len]}, "no option tools for a table"),
         (None, "{review}", {"choices": ["a", "a"]}, "twice"),
         (None, "{review}", {"probabilities": True}, "needs choices"),
-        (None, "{review}", {"probabilities": True, "choices": ["a"], "top_k": 3}, "top_k would have no effect"),
+        (
+            None,
+            "{review}",
+            {"probabilities": True, "choices": ["a"], "top_k": 3},
+            "top_k would have no effect",
+        ),
         (None, "{review}", {"schema": {"type": "object", "properties": {"error": {}}}}, "Rename the field"),
         (None, "{review}", {"concurrency": 0}, "from 1 to 512"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "{a}", {}, "2 columns are called a"),
@@ -178,7 +191,7 @@ class Review(pydantic.BaseModel):
 
 
 def test_a_schema_gives_typed_columns(model):
-    text = '{"stars":%s,"price":null,"mood":"bad","late":true,"day":"2026-01-02","tags":["a"]}'
+    text = '{"stars": %s, "price": null, "mood": "bad", "late": true, "day": "2026-01-02", "tags": ["a"]}'
     with answering(lambda stars: text % stars):
         result = model.map([4, 13, None], "<{item}>", schema=Review)
         huge = model.map([10**30], "<{item}>", schema=Review)
@@ -200,7 +213,7 @@ def test_a_schema_without_fields_is_one_answer(model):
 def test_the_batch_is_full_but_for_one_place_and_shares_the_instruction(model):
     started, options = pd.Timestamp.now("UTC"), {"max_tokens": 30, "ignore_eos": True}
     model.map(WORDS, "A long instruction. " * 15 + "{item}", **options)
-    assert model.steps().query("started > @started").num_requests.max() == 7
+    assert model.steps()[lambda steps: steps.started > started].num_requests.max() == 7
     assert (rows_of(model).query("submitted > @started").cached_tokens >= 288).sum() >= len(WORDS) - 1
 
 
@@ -247,7 +260,7 @@ def test_a_killed_worker_costs_no_row_and_a_stop_keeps_the_finished(launch, tiny
     job = worker.start_map(range(5000), "{item}", **options)
     eventually(lambda: job.done)
     worker.stop()
-    with pytest.raises(WorkbenchError, match="stopped.*finished rows are in"):
+    with pytest.raises(WorkbenchError, match=r"stopped.*finished rows are in"):
         job.wait()
     assert job.frame.answer.notna().sum() == job.done
 

@@ -42,7 +42,7 @@ def state_of(model):
     ] + [
         (model.config.to_json_string(), model.config._attn_implementation),
         [(id(p), p.data_ptr(), p._version, p.dtype, p.requires_grad, id(p.grad)) for p in model.parameters()],
-        [id(buffer) for buffer in model.buffers()],
+        [(id(buffer), buffer._version) for buffer in model.buffers()],
     ]
 
 
@@ -50,7 +50,6 @@ def state_of(model):
 def test_an_object_answers_as_it_generates_and_is_left_as_it_was(serve, tmp_path, family):
     folder = tiny.save(family, tmp_path / family)
     yardstick, model = library.Library(folder, "eager"), library.Library(folder).model.train()
-    model.gradient_checkpointing_enable()
     model(torch.tensor([PROMPT]), labels=torch.tensor([PROMPT])).loss.backward()
     before = state_of(model)
     served = serve(model)
@@ -93,7 +92,9 @@ def _keys(model):
         lambda model: _keys(model).weight.data[3, 5].add_(3),
         lambda model: setattr(_keys(model), "weight", torch.nn.Parameter(_keys(model).weight.flip(0))),
         lambda model: _keys(model).register_forward_hook(lambda _module, _args, output: output * 2),
-        lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)),
+        lambda model: peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+        ),
     ],
     ids=["optimiser", "data", "one value", "new parameter", "hook", "adapter"],
 )
@@ -197,7 +198,9 @@ def test_diverged_or_converted_weights_are_explained_until_they_are_put_right(se
         (lambda m: m.double(), {}, "float64 cannot be served"),
         (lambda m: m.name_or_path, {}, "only with a model object"),
         (
-            lambda m: peft.get_peft_model(m, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
+            lambda m: peft.get_peft_model(
+                m, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+            ),
             {},
             "PROMPT_TUNING adapter",
         ),
@@ -209,15 +212,22 @@ def test_what_cannot_be_served_is_refused(yardstick, wrap, options, message):
 
 
 def test_only_an_object_can_be_lent_back(launch, tiny_folder):
-    with pytest.raises(WorkbenchError, match="not launched from a model object"), launch(tiny_folder).paused():
+    with (
+        pytest.raises(WorkbenchError, match="not launched from a model object"),
+        launch(tiny_folder).paused(),
+    ):
         pass
 
 
 def test_a_quantised_model_with_an_adapter_trains_and_is_served(serve, tmp_path):
     folder = tiny.save("llama", tmp_path / "wide", sizes={"hidden_size": 192, "intermediate_size": 128})
     config = transformers.BitsAndBytesConfig(load_in_8bit=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
-    model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), peft.LoraConfig(target_modules=["v_proj"]))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cpu"
+    )
+    model = peft.get_peft_model(
+        peft.prepare_model_for_kbit_training(model), peft.LoraConfig(target_modules=["v_proj"])
+    )
     served = serve(model)
     before = served.score("some text").logprob[0]
     with served.paused():

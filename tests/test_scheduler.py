@@ -127,7 +127,7 @@ arrivals = st.fixed_dictionaries(
     {
         "prompt": prompts,
         "num_new": st.integers(1, 14),
-        "priority": st.sampled_from([0, 0, 0, 1, 2]),
+        "priority": st.sampled_from([0, 0, 0, 1, 2, -1, -1]),
         "reuse_prefix": st.sampled_from([True, True, True, False]),
         "cache_keys": st.sampled_from([(), (), ((0, b"v2"),), ((5, b"picture"),)]).map(list),
     }
@@ -278,7 +278,9 @@ def test_background_work_leaves_a_place_keeps_its_pace_and_delays_no_first_token
     assert simulation.cache.pool.num_free == 200
 
 
-@pytest.mark.parametrize(("fixed_s", "token_s", "expected"), [(0.02, 0.001, 64), (0.001, 1e-5, 256), (0.001, 0.1, 16)])
+@pytest.mark.parametrize(
+    ("fixed_s", "token_s", "expected"), [(0.02, 0.001, 64), (0.001, 1e-5, 256), (0.001, 0.1, 16)]
+)
 def test_the_pace_settles_at_a_few_of_the_shortest_steps(fixed_s, token_s, expected):
     pace = Pace(256)
     pace.learn(1, fixed_s + token_s)

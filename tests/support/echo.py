@@ -22,6 +22,8 @@ def answering(answer=str.upper, asked=None):
         return scripts[sequence.id]
 
     def run(_runner, chunks):
-        return [[Sampled(script(c.sequence)[c.sequence.num_output_tokens])] if c.samples else [] for c in chunks]
+        return [
+            [Sampled(script(c.sequence)[c.sequence.num_output_tokens])] if c.samples else [] for c in chunks
+        ]
 
     return mock.patch.object(runner.TransformersRunner, "run", run)

@@ -135,13 +135,15 @@ class Deployment:
     def check_can_wait(self) -> None:
         if threading.get_ident() in self._lent_to and self.takes_requests:
             raise InputError(
-                f"{self.name} answers when this paused() block has ended, so a wait within it would never end.",
+                f"{self.name} answers only after this paused() block, so a wait in it would never end.",
                 "Ask after the block, or call the object's own generate().",
             )
 
     def steer(self, order: Order) -> None:
         if self._lent_to:
-            raise UnavailableError(f"{self.name} is lent back to the notebook.", "Its paused() block must end first.")
+            raise UnavailableError(
+                f"{self.name} is lent back to the notebook.", "Its paused() block must end first."
+            )
         if order is not Order.RESTART and not self.has_steps:
             raise InputError(f"{self.name} runs in a server, which cannot be paused.")
         if self._service is None or self.state != "ready":

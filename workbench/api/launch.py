@@ -102,7 +102,9 @@ class Intent:
         else:
             self.source, self.options = settle(source, check_options(LaunchOptions, given))
             if tokenizer is not None:
-                raise InputError("A tokenizer goes only with a model object.", "Leave it out: files have their own.")
+                raise InputError(
+                    "A tokenizer goes only with a model object.", "Leave it out: files have their own."
+                )
         self.name = str(self.options.name)
 
     @cached_property

@@ -118,7 +118,7 @@ class Telemetry:
             blocks=dict(self._blocks.now),
             log=list(self._log),
             progress=self.progress,
-            condition=self.condition,
+            condition=None if self._is_relay else self.condition,  # only the caretaker knows it
         )
 
     def _record(self, record: RequestRecord) -> None:

@@ -43,7 +43,9 @@ def compare(
     return comparison.frame
 
 
-def _over(template: str, name: str | None, over: object, look_up: Any, background: bool = False, **options: Any) -> object:
+def _over(
+    template: str, name: str | None, over: object, look_up: Any, background: bool = False, **options: Any
+) -> object:
     from workbench.api import running
 
     model = running.find_model(name, for_chat=True)

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import workbench
 from workbench.kernel_ext import asking
 from workbench.kernel_ext.flags import Flag, describe_flags, flags_of
-from workbench.kernel_ext.output import Interrupted, show, show_bundle
+from workbench.kernel_ext.output import show, show_bundle
 from workbench.render import cards
-from workbench.render.page import in_notebook, printable
+from workbench.render.page import printable
 from workbench.types.errors import InputError, suggest
 from workbench.types.options import (
     AttachOptions,

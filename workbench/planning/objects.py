@@ -106,7 +106,9 @@ def _check_model(loan: Loan) -> None:
             f"A {type(model).__name__} is not a causal language model of transformers.",
             "Load it with AutoModelForCausalLM.",
         )
-    if empty := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
+    if empty := [
+        name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta
+    ]:
         raise InputError(
             f"{len(empty)} of this model's tensors are on the meta device, and hold no values: "
             f"{', '.join(empty[:3])}{', …' * (len(empty) > 3)}",

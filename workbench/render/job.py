@@ -70,7 +70,11 @@ def job_bundle(standing: Standing) -> Bundle:
         f'<span class="wb-muted wb-end">{_pace(standing)}</span></div>'
         f'<progress value="{standing.done}" max="{standing.total or 1}" aria-label="Rows done"></progress>'
         f'<div class="wb-counts">{_counts(standing)}</div>'
-        + (f'<table class="wb-latest" aria-label="Latest rows">{head}<tbody>{rows}</tbody></table>' if rows else "")
+        + (
+            f'<table class="wb-latest" aria-label="Latest rows">{head}<tbody>{rows}</tbody></table>'
+            if rows
+            else ""
+        )
         + f"{notes_html(notes)}</div>"
     )
     return bundle(_text(standing), html, "card", "job")

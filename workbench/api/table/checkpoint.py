@@ -46,7 +46,12 @@ class Checkpoint:
 
     def put(self, answers: Mapping[str, Answer]) -> None:
         rows = [
-            (key, answer.text, answer.finish_reason, answer.probabilities and json.dumps(answer.probabilities))
+            (
+                key,
+                answer.text,
+                answer.finish_reason,
+                answer.probabilities and json.dumps(answer.probabilities),
+            )
             for key, answer in answers.items()
         ]
         with self._explaining(), self._db:

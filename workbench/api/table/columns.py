@@ -31,7 +31,9 @@ class Columns:
             self._root = json.loads(values[0])
         top = self._resolved(self._root)
         # With open ends, the keys are not known beforehand, and the whole object is one answer.
-        is_closed = not (top.get("additionalProperties") or top.keys() & {"patternProperties", "anyOf", "oneOf", "allOf"})
+        is_closed = not (
+            top.get("additionalProperties") or top.keys() & {"patternProperties", "anyOf", "oneOf", "allOf"}
+        )
         fields = top.get("properties") if is_closed else None
         self._fields: Json = fields if isinstance(fields, dict) else {}
         if taken := [name for name in _OWN if name in self._fields]:
@@ -80,6 +82,9 @@ class Columns:
                 return self._resolved(target, depth + 1)
             if len(others := [one for one in schema.get("anyOf", ()) if one != {"type": "null"}]) == 1:
                 return self._resolved(others[0], depth + 1)
-        if isinstance(kinds := schema.get("type"), list) and len(real := [k for k in kinds if k != "null"]) == 1:
+        if (
+            isinstance(kinds := schema.get("type"), list)
+            and len(real := [k for k in kinds if k != "null"]) == 1
+        ):
             return schema | {"type": real[0]}
         return schema

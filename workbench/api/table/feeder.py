@@ -32,7 +32,9 @@ class _Open:
 class Feeder:
     """A row that was open when its engine went away gets one more try, alone: it may have been the cause."""
 
-    def __init__(self, deployment: Deployment, start: Callable[[int], Work], rows: Iterable[int], width: int) -> None:
+    def __init__(
+        self, deployment: Deployment, start: Callable[[int], Work], rows: Iterable[int], width: int
+    ) -> None:
         self._deployment, self._start, self._width = deployment, start, width
         self._waiting, self._suspects = deque(rows), deque[int]()
         self._open: set[_Open] = set()
@@ -82,7 +84,7 @@ class Feeder:
 
     def _take(self, opened: _Open) -> None:
         if opened not in self._open or not all(stream.ended for stream in opened.streams):
-            return
+            return None
         events = [stream.wait() for stream in opened.streams]
         try:
             for *_, ending in events:

@@ -47,7 +47,9 @@ class MapJob:
         self._task = task = Task(deployment, options)
         scores, file = task.options.probabilities, task.options.checkpoint
         self._columns = Columns(task.request.constraint, with_probabilities=scores)
-        self._key = keys.digest(keys.model_key(deployment), keys.options_key(task.request, with_probabilities=scores))
+        self._key = keys.digest(
+            keys.model_key(deployment), keys.options_key(task.request, with_probabilities=scores)
+        )
         self._answers = [NOT_RUN] * len(self._prompts)
         self._latest: deque[int] = deque(maxlen=_NUM_LATEST)
         self._counts = Counter[str]()
@@ -133,7 +135,11 @@ class MapJob:
         try:
             self._compute(self._recall())
         except Exception as error:
-            known = error if isinstance(error, WorkbenchError) else WorkbenchError("The job failed.", detail=innermost(error))
+            known = (
+                error
+                if isinstance(error, WorkbenchError)
+                else WorkbenchError("The job failed.", detail=innermost(error))
+            )
             self._failure = Failure.of(known)
         finally:
             if self._checkpoint:
@@ -144,7 +150,7 @@ class MapJob:
             self._ended.set()
 
     def _recall(self) -> dict[int, tuple[str, list[int]]]:
-        """Settles the rows that need no request. Returns each other prompt's digest and rows, by its first."""
+        """Settles the rows that need no request. Returns each other prompt's digest and rows."""
         rows_by_prompt: dict[str, list[int]] = {}
         repeats = Counter[str]()
         for row in range(self.total):
@@ -157,7 +163,7 @@ class MapJob:
                 repeats[prompt] += 1
                 prompt += f"#{repeats[prompt]}"
             rows_by_prompt.setdefault(prompt, []).append(row)
-        missing, unstored = {}, {}
+        missing, unstored = {}, dict[str, Answer]()
         for prompt, rows in rows_by_prompt.items():
             key = keys.digest(self._key, self._weights, prompt)
             stored = self._checkpoint.get(key) if self._checkpoint else None
@@ -215,6 +221,7 @@ class MapJob:
     def _standing(self) -> Standing:
         latest = [(row, self._answers[row]) for row in self._latest.copy()]
         status, counts = self.status, self._counts
+        problem = self._failure.message if self._failure else ""
         waiting = self._deployment.pause_note if status == "running" else ""
         return Standing(
             title=self._deployment.name,
@@ -222,10 +229,18 @@ class MapJob:
             total=self.total,
             seconds=(self._ended_at or time.monotonic()) - self._started,
             latest=[
-                Row(str(self._prompts.index[row]), self._prompts.excerpt(row), answer.text or "", answer.error or "")
+                Row(
+                    str(self._prompts.index[row]),
+                    self._prompts.excerpt(row),
+                    answer.text or "",
+                    answer.error or "",
+                )
                 for row, answer in latest
             ],
-            notes=[*self._notes, *filter(None, [waiting.capitalize(), self._failure and self._failure.message])],
+            notes=[
+                *self._notes,
+                *filter(None, [waiting.capitalize(), problem]),
+            ],
             **{name: counts[name] for name in ("done", "computed", "reused", "failed", "cut")},
         )
 

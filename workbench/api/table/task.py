@@ -1,4 +1,4 @@
-"""The requests that answer one row. A row's work is a generator: it yields requests, and gets their events."""
+"""The requests that answer one row. Its work is a generator: it yields requests, and gets their events."""
 
 import json
 import math
@@ -35,7 +35,9 @@ class Task:
         if name := next((name for name in options if name not in known), None):
             raise InputError(f"There is no option {name} for a table.", suggest(name, known), option=name)
         given = {name: value for name, value in options.items() if value is not None}
-        self.options = check_options(MapOptions, {k: v for k, v in given.items() if k in describe(MapOptions)})
+        self.options = check_options(
+            MapOptions, {k: v for k, v in given.items() if k in describe(MapOptions)}
+        )
         asked: dict[str, object] = {k: v for k, v in given.items() if k in _OF_A_REQUEST}
         defaults = _DEFAULTS | ({"temperature": 1} if asked.keys() & {"top_p", "top_k", "min_p"} else {})
         if deployment.can_chat or given.keys() & {"system", "reasoning_effort", "chat_template_kwargs"}:
@@ -121,17 +123,23 @@ class Task:
         tails = self._choice_ids = tails or self._choice_ids
         if not head:
             raise InputError("The prompt is empty.")
-        scored = yield [raw(head + tail, sampling=Sampling(logprobs=0), score_from=len(head)) for tail in tails]
-        logprobs = [sum(token.logprob or 0 for token in echo_in(events).tokens[len(head) :]) for events in scored]
+        scored = yield [
+            raw(head + tail, sampling=Sampling(logprobs=0), score_from=len(head)) for tail in tails
+        ]
+        logprobs = [
+            sum(token.logprob or 0 for token in echo_in(events).tokens[len(head) :]) for events in scored
+        ]
         shares = _shares(logprobs, tails)
         return Answer(self.choices[shares.index(max(shares))], "stop", shares)
 
     def _check_scoring(self, asked: Mapping[str, object]) -> None:
         if not 0 < len(self.choices) <= MAX_SCORED_CHOICES:
-            raise InputError(f"probabilities needs choices, at most {MAX_SCORED_CHOICES}.", option="probabilities")
+            raise InputError(
+                f"probabilities needs choices, at most {MAX_SCORED_CHOICES}.", option="probabilities"
+            )
         if unused := [n for n in changed(self._asked) if n in asked and asked[n] != 0]:
             raise InputError(
-                f"With probabilities, the answer is the likeliest choice, and {unused[0]} would have no effect.",
+                f"With probabilities the likeliest choice wins, and {unused[0]} would have no effect.",
                 "Leave it out.",
                 option=unused[0],
             )

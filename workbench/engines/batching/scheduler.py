@@ -137,14 +137,15 @@ class Scheduler:
 
     def _make_way_for_priority(self, step: Step) -> None:
         def outranked() -> bool:
-            return bool(self.running and self.waiting) and self.waiting[0].priority > self.running[-1].priority
+            return (
+                bool(self.running and self.waiting) and self.waiting[0].priority > self.running[-1].priority
+            )
 
         num_tokens = 0
         while outranked() and num_tokens < step.budget:
-            if admitted := self._admit_next():
-                num_tokens += admitted.num_tokens - admitted.num_computed_tokens
-            else:
+            while not (admitted := self._admit_next()) and outranked():
                 self._preempt_last(step)
+            num_tokens += admitted.num_tokens - admitted.num_computed_tokens if admitted else 0
 
     def _admit_next(self) -> Sequence | None:
         limit = max(1, self._max_batch - self.waiting[0].is_background)

@@ -60,7 +60,7 @@ class Caretaker:
         with self._changing:
             if self._engine is None or self._telemetry.condition.state != "ready":
                 return
-            if self._is_lent and order is not Order.RECLAIM:
+            if self._is_to_restart or (self._is_lent and order is not Order.RECLAIM):
                 return
             if order is Order.RESTART:
                 self._is_to_restart = True

@@ -74,7 +74,9 @@ class BorrowedForward:
     def _build(self) -> Forward:
         for what, now in _shape(self._loan.base).items():
             if now != (then := self._shape[what]):
-                raise EngineError(f"The model's {what} was {then} at launch, and is {now}.", "Launch it again.")
+                raise EngineError(
+                    f"The model's {what} was {then} at launch, and is {now}.", "Launch it again."
+                )
         shadow = shadow_of(self._loan.base)
         if self._takes_chunks is None:
             return paged_forward(shadow, self._plan, LongRope(shadow))[0]

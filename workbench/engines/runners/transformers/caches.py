@@ -9,7 +9,12 @@ from workbench.engines.batching.paged_cache import PagedCache
 from workbench.engines.batching.slot_cache import SlotCache, Slots
 from workbench.engines.runners.transformers import in_place
 from workbench.engines.runners.transformers.checks import Reference
-from workbench.engines.runners.transformers.forward import PAGED_ATTENTION, Forward, NativeForward, PagedForward
+from workbench.engines.runners.transformers.forward import (
+    PAGED_ATTENTION,
+    Forward,
+    NativeForward,
+    PagedForward,
+)
 from workbench.engines.runners.transformers.long_rope import LongRope
 from workbench.engines.runners.transformers.pages import Pages
 from workbench.types.errors import LaunchError, innermost

@@ -18,20 +18,26 @@ def stamp(model: nn.Module) -> list[object]:
     parts: list[object] = []
     for module in model.modules():
         parts += (id(module), _settings(module))
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None:
-                parts += (tensor.data_ptr(), tensor.is_inference() or tensor._version)
+        for tensor in _weights(module):
+            parts += (tensor.data_ptr(), tensor.is_inference() or tensor._version)
     return parts
 
 
 def fingerprint(model: Any) -> str:
     """Of the values, and so the same in another process."""
     digest = hashlib.sha256(repr(list(map(_settings, model.modules()))).encode())
+    tensors = {id(tensor): tensor for module in model.modules() for tensor in _weights(module)}
     with torch.inference_mode():
-        sums = [_sums(tensor) for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta]
+        sums = [_sums(tensor) for tensor in tensors.values() if not tensor.is_meta]
         for device in dict.fromkeys(part.device for part in sums):
             digest.update(torch.cat([part for part in sums if part.device == device]).cpu().numpy().data)
     return digest.hexdigest()
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    """Its own. A buffer that is not saved follows from the config, or from the latest input."""
+    saved = (b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set)
+    return [tensor for tensor in (*module._parameters.values(), *saved) if tensor is not None]
 
 
 def _settings(module: nn.Module) -> str:

@@ -5,22 +5,17 @@ from typing import Any
 import torch
 import transformers
 
-from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.paged_cache import PagedCache
-from workbench.engines.batching.slot_cache import SlotCache, Slots
 from workbench.engines.runners import rehearsal
 from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.info import describe
 from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
-from workbench.engines.runners.transformers import in_place
 from workbench.engines.runners.transformers.caches import choose_cache
 from workbench.engines.runners.transformers.checks import Reference
 from workbench.engines.runners.transformers.forward import (
     PAGED_ATTENTION,
-    Forward,
-    NativeForward,
     PagedForward,
 )
 from workbench.engines.runners.transformers.lean_layers import make_lean
@@ -30,7 +25,7 @@ from workbench.engines.runners.transformers.pages import Pages
 from workbench.engines.runners.transformers.runner import TransformersRunner, return_freed_memory
 from workbench.engines.runners.transformers.weights import load_model
 from workbench.engines.telemetry import Telemetry
-from workbench.types.errors import LaunchError, innermost
+from workbench.types.errors import innermost
 from workbench.types.plan import BLOCK_TOKENS, Plan
 from workbench.types.records import Progress
 
