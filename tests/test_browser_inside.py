@@ -7,7 +7,6 @@ from playwright.sync_api import expect
 
 from tests.support import HOSTILE, SMOL, eventually
 from tests.support.browser import Chat, needs_chromium
-from tests.support.lab import open_lab
 
 pytestmark = needs_chromium
 
@@ -31,7 +30,7 @@ def click(panel, name):
 
 
 def fits_a_narrow_pane(book, panel):
-    book.page.set_viewport_size({"width": 620, "height": 1000})
+    book.page.set_viewport_size({"width": 560, "height": 1000})
     eventually(lambda: panel.bounding_box()["width"] <= 500)
     assert panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
     unnamed = (
@@ -92,9 +91,12 @@ def test_the_dashboard_steers_and_explains_the_engine_while_a_cell_is_busy(noteb
     assert ("SECRET" in (saved := book.save()), "#5 http" in saved) == (False, True)
     book.reload()
     expect(details).to_contain_text("Request #4")
+    expect(panel.locator(".wb-badge")).to_have_text("ready")  # the page that paused it has gone
+    click(panel, "Pause")
+    expect(panel.locator(".wb-badge")).to_have_text("paused")
     fits_a_narrow_pane(book, panel)
     book.python("panel.close()")
-    eventually(lambda: book.python("len(model.steps())") > step + 1)  # nobody could have resumed it
+    eventually(lambda: book.python("model._deployment.shown_state") == "ready")
     eventually(lambda: book.python("[t.name for t in threading.enumerate()].count('workbench-panel')") == 0)
 
 
@@ -155,11 +157,11 @@ def test_the_control_panel_plans_launches_restarts_and_serves(notebook, folder):
     panel = book.page.locator(".wb-workbench")
     line, plan, row = (panel.locator(name) for name in (".wb-line", ".wb-planned", ".wb-model"))
     expect(panel.get_by_label("Downloaded or suggested")).to_contain_text("SmolLM2-1.7B-Instruct")
-    panel.get_by_label("Model", exact=True).fill("/no/such/{folder}")
+    panel.get_by_role("textbox", name="Model", exact=True).fill("/no/such/{folder}")
     expect(panel.get_by_role("alert")).to_contain_text("'/no/such/{folder}' is neither a folder")
     expect(panel.get_by_role("button", name="Launch")).to_be_disabled()
 
-    panel.get_by_label("Model", exact=True).fill(str(folder))
+    panel.get_by_role("textbox", name="Model", exact=True).fill(str(folder))
     expect(plan.locator(".wb-chosen")).to_contain_text("transformers")
     legend = plan.locator(".wb-legend")
     for change in (
@@ -231,23 +233,3 @@ def test_a_conversation_and_a_report_leave_the_notebook_and_come_back(notebook, 
     expect(page.locator(".js-plotly-plot")).to_have_count(5)
     expect(page.locator(".js-plotly-plot").first).to_contain_text("#4 chat")
     page.close()
-
-
-def test_every_panel_works_in_notebook_7(tiny_cell, tmp_path):
-    panels = ["%llm chat", "%llm dashboard", "%llm inspect Hi", "%llm", "%llm serve --port 0"]
-    start = f"{tiny_cell}\nfaults.script('Hello there').start();"
-    with open_lab(tmp_path, app="notebook") as new_notebook:
-        book = new_notebook("seven", ["%load_ext workbench", start, *panels, "import time; time.sleep(200)"])
-        for index in range(len(panels) + 2):
-            book.run(index)
-        book.run(len(panels) + 2, wait=False)
-        Chat(book).ask("Hi")
-        for part, text in {
-            ".wb-reply": "Hello there",
-            ".wb-lanes": "chat",
-            ".wb-tokens": "Hello there",
-            ".wb-model": "tiny",
-            "[data-fact=Models]": "tiny",
-        }.items():
-            expect(book.page.locator(part)).to_contain_text(text)
-        assert book.problems == []

@@ -243,3 +243,20 @@ def test_the_columns_are_documented(launch, tiny_folder):
     columns = [*model.requests(texts=True), *model.steps()]
     assert [column for column in columns if f"`{column}`" not in manual] == []
     assert model.requests().cached_tokens.dtype == pd.Int64Dtype()
+
+
+def test_a_dashboard_that_looks_back_follows_a_new_launch(launch, tiny_folder, panels):
+    launch(tiny_folder).complete("x" * 900, max_tokens=2)
+    panels.append(panel := workbench.dashboard("tiny"))
+    assert command(panel, "scrub", index=999)["scrub"]["index"]
+    launch(tiny_folder, kv_tokens=64)
+    assert (command(panel, "peek", cell=None)["scrub"]["index"], panel._sent["problem"]) == (None, "")
+
+
+def test_the_wait_for_a_model_to_wake_is_in_the_record_and_an_idle_cache_is_empty(launch, tiny_folder):
+    model = launch(tiny_folder, idle=0.3)
+    eventually(lambda: model._deployment.state == "idle")
+    model.complete("Hello", max_tokens=2)
+    requests = model.requests()
+    assert requests.submitted.max() == requests.query("origin == 'trial'").submitted.max()
+    assert model.report().figures["cache"].data[0].y[-1] == 0

@@ -18,6 +18,7 @@ import workbench
 from tests.support import HOSTILE, eventually, faults, held_blocks, tiny
 from tests.support.echo import answering
 from workbench import WorkbenchError
+from workbench.api.table import feeder
 from workbench.api.table.prompts import Prompts
 
 WORDS = [f"word {number}" for number in range(40)]
@@ -73,6 +74,8 @@ def test_any_template_is_refused_or_holds_the_cell_whole(text, cell):
     [
         (None, "{reviw}", {}, "names {reviw}, which is no column. Did you mean review?"),
         (None, "{review} {the topic}", {}, r"For the text itself, write {{the topic}}"),
+        (None, "{review} {Cost ($)}", {}, "which is no column"),
+        (None, "{review} {review:%d %H}", {}, "Did you mean review?"),
         (None, "{review!r}", {}, "Did you mean review?"),
         (None, "Hello", {}, "names no column.*{review}"),
         (None, "{review}", {"system": "About {review}"}, "Move it to the template"),
@@ -181,7 +184,7 @@ class Review(pydantic.BaseModel):
     is_late: bool = pydantic.Field(alias="late")
     day: datetime.date
     tags: list[str]
-    note: str = "none"
+    note: str = pydantic.Field("none", serialization_alias="Note")
 
     @pydantic.field_validator("stars")
     @classmethod
@@ -272,3 +275,34 @@ def test_the_card_shows_the_latest_rows_as_text(model):
     assert html.count("&lt;script&gt;") == 2
     assert "<script" not in html
     assert "<img" not in html
+
+
+def test_a_job_in_between_does_not_cost_an_unfinished_one_its_rows(model):
+    job = model.start_map(range(5000), "{item}", max_tokens=2)
+    eventually(lambda: job.done)
+    job.cancel()
+    model.map(["other"], "{item}", max_tokens=2)
+    model.map(range(job.done + 40), "{item}", max_tokens=2)
+    assert model.last_map._counts["reused"] == job.done
+
+
+def test_one_answer_that_breaks_its_grammar_spares_the_others(model):
+    with answering(str):
+        result = model.map(["1", "x", "2"], "<{item}>", regex="[0-9]")
+    assert result.error.notna().tolist() == [False, True, False]
+
+
+def test_the_same_error_for_every_row_ends_the_job(model):
+    with answering(lambda _: 1 / 0), pytest.raises(WorkbenchError, match="ZeroDivision"):
+        model.map(range(300), "<{item}>")
+
+
+def test_a_full_queue_is_waited_out_for_a_while(model, monkeypatch):
+    monkeypatch.setattr(feeder, "_PATIENCE_S", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(model._deployment._service._desk._streams, "_limit", -1)
+        with pytest.raises(WorkbenchError, match="queue is full"):
+            model.map(WORDS, "{item}", max_tokens=1)
+        job = model.start_map(WORDS, "{item}", max_tokens=1)
+        eventually(lambda: "Trying again" in job._repr_mimebundle_()["text/plain"])
+    assert job.wait().answer.notna().all()

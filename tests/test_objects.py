@@ -95,8 +95,9 @@ def _keys(model):
         lambda model: peft.get_peft_model(
             model, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
         ),
+        lambda model: setattr(_keys(model), "forward", lambda rows: -rows @ _keys(model).weight.T),
     ],
-    ids=["optimiser", "data", "one value", "new parameter", "hook", "adapter"],
+    ids=["optimiser", "data", "one value", "new parameter", "hook", "adapter", "patch"],
 )
 def test_a_change_outside_a_pause_is_not_served_from_the_cache(serve, yardstick, change):
     served = serve(yardstick.model)
@@ -151,6 +152,10 @@ def test_an_error_in_a_pause_gives_the_model_back_to_the_engine(serve, yardstick
     with pytest.raises(ZeroDivisionError), served.paused():
         _step(yardstick.model) or 1 / 0
     check(served, yardstick)
+    served._deployment.steer(Order.PAUSE)
+    with served.paused():
+        pass
+    assert served._deployment.shown_state == "paused"
     served._deployment.steer(Order.RESTART)
     with served.paused():
         _step(yardstick.model)
@@ -168,6 +173,11 @@ def test_a_checkpoint_knows_the_weights_by_their_values(serve, tiny_folder, tmp_
     assert num_reused(served) == 1
     _keys(model).weight.data.neg_()
     assert [num_reused(served), num_reused(served)] == [0, 1]
+    with served.paused():
+        job = served.start_map(["a"], "{item}", max_tokens=2, checkpoint=tmp_path / "rows.db")
+        _step(model)
+    job.wait()
+    assert (job._counts["reused"], job._notes, num_reused(served)) == (0, [], 1)
 
 
 def test_diverged_or_converted_weights_are_explained_until_they_are_put_right(serve, yardstick):

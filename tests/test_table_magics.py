@@ -39,6 +39,7 @@ def test_columns_win_over_variables_and_neither_is_filled_again(kernel):
     ("code", "message"),
     [
         ("%%llm --over df\n{reveiw}", "no column. Did you mean review?"),
+        ("%%llm --over df --system {review}\n{review}", "Move it to the template"),
         ("%%llm --over dff\n{review}", "--over names no variable"),
         ("%%llm --checkpoint a.db\nHi", "--checkpoint is for a table"),
         ("%%llm --over df --compare a,b\n{review}", "no option compare for a table"),
@@ -68,3 +69,8 @@ def test_a_background_job_frees_the_cell(kernel):
     assert "tiny-live: " in result.text
     eventually(lambda: kernel.value("job.status") == "done")
     assert kernel.value("list(job.frame)") == ["answer", "p_yes", "p_no", "error", "finish_reason"]
+
+
+def test_varied_values_may_be_variables(kernel):
+    kernel.ok("%llm compare --vary system={review},{topic} --max-tokens 1 --into table Hi")
+    assert kernel.value("table.system.tolist()") == ["a variable", "{review}"]

@@ -48,9 +48,9 @@ def open_lab(folder, scale=1, app="jupyterlab"):
     offline = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     command = [sys.executable, "-m", app, *flags, *(offline if app == "jupyterlab" else ())]
     with (
+        sync_playwright() as playwright,
         (folder / ".log").open("w") as log,
         subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as server,
-        sync_playwright() as playwright,
     ):
         try:
             [info] = eventually(

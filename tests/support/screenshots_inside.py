@@ -5,6 +5,10 @@ from playwright.sync_api import expect
 from tests.support import SMOL
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+REVIEWS = """
+things = ["kettle", "lamp", "tent", "radio", "chair", "bicycle", "blender"]
+views = ["broke on day {}. Awful.", "came in {} days and I love it.", "is still perfect after {} weeks."]
+reviews = [None] + [f"The {things[n % 7]} {views[n % 3].format(n // 21 + 2)}" for n in range(1999)]"""
 CROWD = """
 import time
 def guide(day):
@@ -98,7 +102,29 @@ def take_control(notebook, out):
             panel.get_by_role("button", name="Logs").click()
 
 
+def take_table(notebook, out):
+    run_all(notebook, 4)
+    card = notebook.cell(3).locator(".wb-card")
+    expect(card).to_contain_text("1 failed")
+    expect(card.locator("tbody tr")).to_have_count(5)
+    for suffix in themes(notebook):
+        card.screenshot(path=out / f"table-{suffix}.png")
+    notebook.python("job.cancel()")
+    expect(card).to_contain_text("cancelled")
+    card.screenshot(path=out / "table-cancelled.png")
+
+
 SCENES = {
+    "table": (
+        take_table,
+        [
+            "%load_ext workbench",
+            f"%llm launch {LARGER}",
+            REVIEWS,
+            "%%llm --over reviews --choices positive,negative --background --into job\n"
+            "Is this review positive or negative? Answer with one word.\n{item}",
+        ],
+    ),
     "engine": (
         take_engine,
         [

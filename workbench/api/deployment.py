@@ -106,6 +106,10 @@ class Deployment:
             self._service.cancel(request_id)
 
     @property
+    def is_lent(self) -> bool:
+        return bool(self._lent_to) and self.takes_requests
+
+    @property
     def pause_note(self) -> str:
         if self.shown_state != "paused":
             return ""
@@ -140,7 +144,9 @@ class Deployment:
             )
 
     def steer(self, order: Order) -> None:
-        if self._lent_to:
+        if self.is_lent:
+            if self._service and order is Order.RESUME:  # it then counts from the block's end
+                self._service.steer(order)
             raise UnavailableError(
                 f"{self.name} is lent back to the notebook.", "Its paused() block must end first."
             )

@@ -27,6 +27,7 @@ class Recording:
     """All that the telemetry holds, as it stands when this is made."""
 
     def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
         report, self._blocks = deployment.telemetry.freeze()
         self.latest = Moment(
             time.time(), report.steps, report.requests, report.gauges, report.traces, report.blocks

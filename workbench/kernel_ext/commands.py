@@ -29,7 +29,7 @@ from workbench.types.units import format_bytes
 
 MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
 INTO = Flag("into", "Store the result in this variable")
-SYSTEM = Flag("system", "The system prompt")
+SYSTEM = Flag("system", "The system prompt", "verbatim")
 PROMPT_FLAGS = [
     SYSTEM,
     *flags_of(Sampling),

@@ -3,11 +3,13 @@
 import shlex
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 from workbench.api import running
 from workbench.api.cache import SUGGESTED, downloaded_models
+from workbench.api.deployment import Deployment
 from workbench.api.launch import engine_names
 from workbench.api.model import Model
 from workbench.kernel_ext import variables
@@ -15,7 +17,7 @@ from workbench.kernel_ext.launcher import Form, Launch, Planner
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.server import endpoint
-from workbench.types.errors import InputError
+from workbench.types.errors import InputError, UnknownModelError
 from workbench.types.options import changed
 from workbench.types.plan import Plan
 from workbench.types.requests import Order
@@ -34,7 +36,7 @@ class ControlPanel(Panel):
     def __init__(self) -> None:
         self._form, self._planner = Form(), Planner()
         self._launch: Launch | None = None
-        self._logged: Model | None = None
+        self._logged: Deployment | None = None
         self._script: list[str] = []  # the lines that stand for what was done here
         self._engines = engine_names()
         self._sources: list[dict[str, Any]] = []
@@ -58,7 +60,7 @@ class ControlPanel(Panel):
             case {"do": "restart", "model": str(name)}:
                 self._restart(running.get(name))
             case {"do": "logs", "model": name}:
-                self._logged = running.get(name) if name else None
+                self._logged = running.get(name)._deployment if name else None
             case {"do": "serve", "on": True}:
                 endpoint.serve()
                 self._script.append("%llm serve")
@@ -117,7 +119,8 @@ class ControlPanel(Panel):
                     "about": d.problem
                     or " · ".join(filter(None, (d.info.engine if d.info else "", d.place))),
                     "attached": not isinstance(d.plan, Plan),
-                    "canRestart": d.state in ("ready", "failed") and not is_launching,
+                    "canRestart": (d.state == "ready" or (d.state == "failed" and not d.loan))
+                    and not is_launching,
                 }
                 for d in deployments
             ],
@@ -129,7 +132,9 @@ class ControlPanel(Panel):
     def _logs(self) -> dict[str, str] | None:
         if self._logged is None:
             return None
-        lines = self._logged._deployment.telemetry.last_lines(_LOG_LINES)
+        with suppress(UnknownModelError):  # it may have been launched again
+            self._logged = running.find_exactly(self._logged.name)
+        lines = self._logged.telemetry.last_lines(_LOG_LINES)
         shown = (line[:_LOG_LINE_CHARS] + "…" * (len(line) > _LOG_LINE_CHARS) for line in lines)
         return {"name": self._logged.name, "text": "\n".join(shown)}
 

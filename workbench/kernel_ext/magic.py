@@ -67,6 +67,11 @@ class LlmMagic:
         for flag in command.flags:
             if flag.name in options and flag.kind in _LOOK_UPS:
                 options[flag.name] = _LOOK_UPS[flag.kind](flag, options[flag.name], scope)
+        if "system" in options:  # a column's name is left for `map` to refuse
+            columns = set(map(str, getattr(options.get("over"), "columns", ())))
+            options["system"] = variables.fill(
+                options["system"], {k: scope[k] for k in scope.keys() - columns}, warn
+            )
         if "api_key_from" in options:
             options["api_key"] = _find_key(options.pop("api_key_from"), scope)
         if is_prompt_line:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import reduce
 
 from workbench.kernel_ext.flags import Flag, read_value
+from workbench.kernel_ext.output import warn
 from workbench.types.errors import InputError, suggest
 
 _NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
@@ -56,8 +57,16 @@ def look_up_settings(flag: Flag, texts: list[str], variables: Mapping[str, objec
             settings[name] = look_up(replace(flag, kind="list"), values, variables)
         else:
             words = [word.strip() for word in values.split(",")]
-            settings[name] = words if name in ("system", "stop", "regex") else list(map(read_value, words))
+            settings[name] = [_setting(name, word, flag, variables) for word in words]
     return settings
+
+
+def _setting(name: str, word: str, flag: Flag, variables: Mapping[str, object]) -> object:
+    if name == "schema" or re.fullmatch(rf"\{{{_NAME}\}}", word):
+        return look_up(replace(flag, kind="variable"), word, variables)
+    if name in ("system", "stop"):
+        return fill(word, variables, warn)
+    return word if name == "regex" else read_value(word)
 
 
 def look_up(flag: Flag, text: str, variables: Mapping[str, object]) -> object:

@@ -9,6 +9,7 @@ from workbench.types.records import EngineInfo, Gauges, Report, RequestRecord, S
 
 _SECONDS = "Seconds since the first request"
 _MAX_POINTS = 600
+_GAP_S = 0.1
 
 
 def figures(
@@ -23,9 +24,7 @@ def figures(
         return found | {
             "throughput": _throughput(*_step_rates(steps, zero)),
             "batch": _batch(steps),
-            "cache": _cache(
-                [s.started - zero for s in steps], [s.used_blocks / info.num_blocks for s in steps]
-            ),
+            "cache": _cache(*_step_shares(steps, zero, info.num_blocks)),
         }
     readings = [reading for reading in records.gauges if reading.time >= zero]
     if (rates := _server_rates(readings, zero))[0]:
@@ -97,6 +96,15 @@ def _step_rates(steps: list[StepRecord], zero: float) -> tuple[list[float], list
     return [(at + 0.5) * width_s for at in bins], [counts[at] / width_s for at in bins]
 
 
+def _step_shares(steps: list[StepRecord], zero: float, num_blocks: int) -> tuple[list[float], list[float]]:
+    shares = {}
+    for step, following in zip(steps, [*steps[1:], None], strict=True):
+        shares[step.started - zero], end = step.used_blocks / num_blocks, step.started + step.duration_s
+        if following is None or following.started - end > _GAP_S:  # the engine had nothing to do
+            shares[end - zero] = 0
+    return list(shares), list(shares.values())
+
+
 def _server_rates(readings: list[Gauges], zero: float) -> tuple[list[float], list[float]]:
     rates = {b.time - zero: rate for a, b in pairwise(readings) if (rate := b.rate_since(a)) is not None}
     return list(rates), list(rates.values())
@@ -112,7 +120,7 @@ def _batch(steps: list[StepRecord]) -> Any:
         line = {"color": plots.PHASE_COLOURS[name], "shape": "hvh"}
         return {
             "y": counts,
-            "x0": 1,
+            "x0": steps[0].step,
             "name": name,
             "yaxis": axis,
             "mode": "lines",
@@ -120,11 +128,12 @@ def _batch(steps: list[StepRecord]) -> Any:
             "line": line,
         }
 
+    label = "Step" if steps[0].engine_id == steps[-1].engine_id else "Step, counted on through restarts"
     areas = [
         area("decode", [step.decode_tokens for step in steps], "y"),
         area("prefill", [step.prefill_tokens for step in steps], "y2"),
     ]
-    figure = plots.figure(areas, "Tokens per step", "Step", "Decode", height=360)
+    figure = plots.figure(areas, "Tokens per step", label, "Decode", height=360)
     upper = figure.layout.yaxis.to_plotly_json() | {"title": "Prefill", "domain": [0.56, 1]}
     return figure.update_layout(yaxis={"domain": [0, 0.44]}, yaxis2=upper)
 

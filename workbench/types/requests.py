@@ -51,6 +51,7 @@ class _Request(Struct, frozen=True, kw_only=True):
     sampling: Sampling = Sampling()
     origin: str = "python"  # python, cell, chat, inspect, compare, map, http, bench or trial
     priority: int = 0  # a higher one is admitted sooner, and may preempt a lower one; below 0 is background
+    submitted: float | None = None  # if it had to wait for an engine
     reuse_prefix: bool = True
     constraint: Constraint | None = None
     echo: bool = False  # tell the prompt's tokens, and with `logprobs` score them

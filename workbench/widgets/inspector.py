@@ -115,6 +115,8 @@ class InspectorPanel(ModelPanel):
             if is_usable and spelling(other.tokens[: len(start)]) == spelling(start):
                 self._shown = known
                 return
+        if parent.deployment.state == "stopped" and self._deployment.takes_requests:
+            raise InputError("This reply is of an earlier launch of the model.", "Generate it again.")
         self._add(parent.branch_off(start), self._forms[index])
 
     def _add(self, branch: Branch, form: dict[str, str]) -> None:

@@ -142,7 +142,13 @@ class Panel(anywidget.AnyWidget):
     def _tick(self) -> bool:
         while not self._commands.empty():
             self._take(self._commands.get())
-        state = self._state() | {"obeyed": dict(self._obeyed)}
+        try:
+            state = self._state()
+        except Exception as error:
+            if not self._sent:
+                raise
+            state = self._sent | {"problem": f"The panel failed ({innermost(error)})."}
+        state |= {"obeyed": dict(self._obeyed)}
         changed = {key: value for key, value in state.items() if self._sent.get(key, ...) != value}
         removed = [key for key in self._sent if key not in state]
         is_moving, now = bool(changed or removed), time.monotonic()

@@ -1,12 +1,14 @@
 """Commands that reach a panel while a cell is busy.
 
 The kernel reads its control channel on a thread of its own. Jupyter's protocol has no comm messages there, so
-a page sends each command on both channels, and the panel obeys whichever copy comes first.
+a page sends each command on both channels, and the panel obeys whichever copy comes first. The copy
+goes as a request for information, since after any other kind Jupyter would show a busy kernel as idle.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+_CARRIER = "comm_info_request"
 Receiver = Callable[[dict[str, Any]], None]
 
 
@@ -29,7 +31,7 @@ def listen(comm_id: str, receive: Receiver) -> Callable[[], object] | None:
     handlers = getattr(getattr(get_ipython(), "kernel", None), "control_handlers", None)
     if not isinstance(handlers, dict):
         return None
-    if not isinstance(handler := handlers.get("comm_msg"), _Handler):
-        handler = handlers["comm_msg"] = _Handler(handler)
+    if not isinstance(handler := handlers.get(_CARRIER), _Handler):
+        handler = handlers[_CARRIER] = _Handler(handler)
     handler.receivers[comm_id] = receive
     return lambda: handler.receivers.pop(comm_id, None)

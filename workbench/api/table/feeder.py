@@ -1,7 +1,7 @@
 """Keep an engine supplied with rows, and see each through its failures."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -11,11 +11,20 @@ from workbench.api.table.answer import Answer
 from workbench.api.table.keys import weights_of
 from workbench.api.table.task import Work
 from workbench.engines.stream import EventStream
-from workbench.types.errors import InputError, QueueFullError, UnavailableError, WorkbenchError
+from workbench.types.errors import (
+    ContextLengthError,
+    InputError,
+    QueueFullError,
+    UnavailableError,
+    WorkbenchError,
+)
 from workbench.types.events import Event, Failed, Finished
 
 _WAIT_S = 0.1
+_LONGEST_REST_S = 30
+_PATIENCE_S = 300  # with a full queue, and no answer at all
 _MOST_LOST_IN_A_ROW = 3
+_MOST_ALIKE = 100  # errors before the first answer
 _OF_ONE_ROW = (None, "prompt", "messages")  # any other option is wrong for all rows
 _CANCELLED = Answer(finish_reason="cancelled", error="Cancelled from a dashboard.")
 
@@ -39,7 +48,9 @@ class Feeder:
         self._waiting, self._suspects = deque(rows), deque[int]()
         self._open: set[_Open] = set()
         self._ended: SimpleQueue[_Open] = SimpleQueue()
-        self._num_lost, self._rest_until = 0, 0.0
+        self._num_lost, self._rest_until, self._hindered_since = 0, 0.0, 0.0
+        self._first_errors: Counter[str] | None = Counter()
+        self.hindrance = ""
         self.answers: list[tuple[int, Answer, str | None]] = []
         """For the caller to take. Each has the weights that it came from, unless they changed meanwhile."""
 
@@ -66,7 +77,7 @@ class Feeder:
         while time.monotonic() >= self._rest_until and not any(opened.is_alone for opened in self._open):
             is_alone = bool(self._suspects)
             queue = self._suspects or self._waiting
-            if not queue or len(self._open) >= (1 if is_alone else self._width):
+            if not queue or self._deployment.is_lent or len(self._open) >= (1 if is_alone else self._width):
                 return
             row = queue.popleft()
             self._open.add(opened := _Open(row, self._start(row), weights_of(self._deployment), is_alone))
@@ -94,7 +105,7 @@ class Feeder:
                     return self._finish(opened, _CANCELLED)
             self._submit(opened, events)
         except StopIteration as end:
-            self._num_lost = 0
+            self._num_lost, self._hindered_since, self._first_errors, self.hindrance = 0, 0, None, ""
             self._finish(opened, end.value)
         except WorkbenchError as error:
             self._fail(opened, error)
@@ -102,15 +113,29 @@ class Feeder:
     def _fail(self, opened: _Open, error: WorkbenchError) -> None:
         is_lost = isinstance(error, UnavailableError)
         self._num_lost += is_lost and opened.is_alone
-        is_hopeless = isinstance(error, InputError) and error.option not in _OF_ONE_ROW
-        if is_hopeless or not self._deployment.takes_requests or self._num_lost == _MOST_LOST_IN_A_ROW:
+        if self._is_hopeless(opened, error):
             raise error
         if isinstance(error, QueueFullError) or (is_lost and not opened.is_alone):
             self._open.remove(opened)
             (self._suspects if is_lost or opened.is_alone else self._waiting).append(opened.row)
-            self._rest_until = time.monotonic() + 5 * _WAIT_S
+            now = time.monotonic()
+            self._hindered_since = self._hindered_since or now
+            self._rest_until = now + min(_LONGEST_REST_S, max(0.5, now - self._hindered_since))
+            self.hindrance = f"Trying again: {error.cause}"
         else:
             self._finish(opened, Answer(error=str(error)))
+
+    def _is_hopeless(self, opened: _Open, error: WorkbenchError) -> bool:
+        if not self._deployment.takes_requests or self._num_lost == _MOST_LOST_IN_A_ROW:
+            return True
+        if isinstance(error, QueueFullError):
+            return 0 < self._hindered_since < time.monotonic() - _PATIENCE_S
+        if self._first_errors is not None and not isinstance(error, ContextLengthError | UnavailableError):
+            self._first_errors[error.cause] += 1
+            if self._first_errors[error.cause] == _MOST_ALIKE:
+                return True
+        is_refused = any(len(stream.read(0, 0)) == 1 and stream.ended for stream in opened.streams)
+        return is_refused and isinstance(error, InputError) and error.option not in _OF_ONE_ROW
 
     def _finish(self, opened: _Open, answer: Answer) -> None:
         self._open.remove(opened)

@@ -54,14 +54,13 @@ class MapJob:
         self._latest: deque[int] = deque(maxlen=_NUM_LATEST)
         self._counts = Counter[str]()
         self._notes = [_UNSEEN] if file and not isinstance(deployment.plan, Plan) else []
-        # By key, for the next job, if this one does not get to its end.
-        self._kept: dict[str, Answer] = dict(earlier._kept) if earlier else {}
+        # The answers of jobs that did not get to their end, by key. Each job hands them to the next.
+        self._kept: dict[str, Answer] = earlier._kept if earlier else {}
+        self._own_keys: list[str] = []
         self._failure: Failure | None = None
         self._started, self._ended_at = time.monotonic(), 0.0
         self._is_cancelled, self._ended = False, threading.Event()
-        if deployment.loan:
-            deployment.loan.look()
-        self._weights = keys.weights_of(deployment)
+        self._weights = self._hindrance = ""
         self._checkpoint = Checkpoint(file) if file else None
         threading.Thread(target=self._run, name="workbench-map", daemon=True).start()
 
@@ -87,16 +86,7 @@ class MapJob:
 
     def wait(self, timeout: float | None = None) -> pd.DataFrame:
         """The frame, once the job has ended. An interrupt or a TimeoutError leaves it running."""
-        if not self._ended.is_set():
-            self._deployment.check_can_wait()
-        if not self._ended.wait(timeout):
-            raise TimeoutError(f"The job is still running: {summary(self._standing())}")
-        if self._failure:
-            error = self._failure.error()
-            if self.done:
-                error.remedy += f" The {self.done:,} finished rows are in model.last_map.frame."
-            raise Failure.of(error).error()
-        return self.frame
+        return self._result(timeout, "the job's ")
 
     def cancel(self) -> None:
         """End it now. The finished rows stay."""
@@ -116,6 +106,18 @@ class MapJob:
         (view := JobView()).show(self._standing())
         threading.Thread(target=self._follow, args=(view,), name="workbench-map-view", daemon=True).start()
 
+    def _result(self, timeout: float | None, where: str) -> pd.DataFrame:
+        if not self._ended.is_set():
+            self._deployment.check_can_wait()
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"The job is still running: {summary(self._standing())}")
+        if self._failure:
+            error = self._failure.error()
+            if self.done:
+                error.remedy += f" The {self.done:,} finished rows are in {where}.frame."
+            raise Failure.of(error).error()
+        return self.frame
+
     def _finish_in_view(self) -> pd.DataFrame:
         view = JobView()
         try:
@@ -124,7 +126,7 @@ class MapJob:
             self.cancel()
             view.close(self._standing())
             raise
-        return self.wait()
+        return self._result(None, "model.last_map")
 
     def _follow(self, view: JobView) -> None:
         while not self._ended.wait(_INTERVAL_S):
@@ -133,6 +135,11 @@ class MapJob:
 
     def _run(self) -> None:
         try:
+            while self._deployment.is_lent and not self._is_cancelled:  # its weights are about to change
+                time.sleep(_INTERVAL_S)
+            if loan := self._deployment.loan:
+                loan.look()
+            self._weights = keys.weights_of(self._deployment)
             self._compute(self._recall())
         except Exception as error:
             known = (
@@ -144,8 +151,9 @@ class MapJob:
         finally:
             if self._checkpoint:
                 self._checkpoint.close()
-            if self.done == self.total and not self._failure:
-                self._kept = {}
+            for key in self._own_keys if self.done == self.total and not self._failure else ():
+                self._kept.pop(key, None)
+            self._own_keys = []
             self._ended_at = time.monotonic()
             self._ended.set()
 
@@ -167,7 +175,10 @@ class MapJob:
         for prompt, rows in rows_by_prompt.items():
             key = keys.digest(self._key, self._weights, prompt)
             stored = self._checkpoint.get(key) if self._checkpoint else None
-            if answer := stored or self._kept.get(key):
+            self._own_keys.append(key)
+            answer = stored or self._kept.get(key)
+            # Only a new sample can pass where this one has failed.
+            if answer and not (self._task.is_random and self._task.is_invalid(answer)):
                 unstored |= {} if stored else {key: answer}
                 self._counts["reused"] += len(rows)
                 self._settle(rows, answer)
@@ -192,7 +203,7 @@ class MapJob:
 
     def _harvest(self, feeder: Feeder, missing: dict[int, tuple[str, list[int]]]) -> None:
         """A row counts as done only when it is on the disk."""
-        answers, feeder.answers = feeder.answers, []
+        answers, feeder.answers, self._hindrance = feeder.answers, [], feeder.hindrance
         lasting = {
             keys.digest(self._key, weights, missing[row][0]): answer
             for row, answer, weights in answers
@@ -222,7 +233,7 @@ class MapJob:
         latest = [(row, self._answers[row]) for row in self._latest.copy()]
         status, counts = self.status, self._counts
         problem = self._failure.message if self._failure else ""
-        waiting = self._deployment.pause_note if status == "running" else ""
+        waiting = self._deployment.pause_note.capitalize() or self._hindrance if status == "running" else ""
         return Standing(
             title=self._deployment.name,
             status=status,
@@ -239,7 +250,7 @@ class MapJob:
             ],
             notes=[
                 *self._notes,
-                *filter(None, [waiting.capitalize(), problem]),
+                *filter(None, [waiting, problem]),
             ],
             **{name: counts[name] for name in ("done", "computed", "reused", "failed", "cut")},
         )

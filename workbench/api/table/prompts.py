@@ -16,8 +16,8 @@ from workbench.types.errors import InputError, suggest
 LookUp = Callable[[str], str | None]  # for names that are no column
 
 _BRACES = re.compile(r"\{\{([^{}\n]+)\}\}|\{([^{}\n]+)\}")
-_NAME = re.compile(r"[^\W\d]\w*(?:[ .-]\w+)*")
-_FORMAT = re.compile(r"[:!][^\s\"']+$")
+_NAME = re.compile(r"""(?=.*[^\W\d])[^"\\:,;=|^<>]+""")  # with a letter, and no sign of JSON or code
+_FORMAT = re.compile(r"""[:!][^\s"'].*""")
 
 
 class Prompts:

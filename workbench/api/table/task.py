@@ -7,7 +7,9 @@ from collections.abc import Generator, Mapping
 from typing import Any
 from uuid import uuid4
 
+import pydantic
 from msgspec.structs import replace
+from pydantic_core import to_jsonable_python
 
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
@@ -91,14 +93,15 @@ class Task:
             problem = " ".join(str(error).split())[:300]
             return answer._replace(error=f"{reprlib.repr(text)} does not pass ({problem}).")
 
+    def is_invalid(self, answer: Answer) -> bool:
+        return answer.finish_reason != "length" and self.judge(answer).error is not None
+
     def _value(self, text: str) -> Any:
         if self.choices and text not in self.choices:  # a stop text may have cut it
             raise ValueError("it is none of the choices")
         if not (self._parse and self.request.constraint and self.request.constraint.kind == "schema"):
             return text
-        from pydantic_core import to_jsonable_python
-
-        written, value = json.loads(text), to_jsonable_python(self._parse(text), by_alias=True)
+        written, value = json.loads(text), _as_json(self._parse(text))
         return written | value if isinstance(written, dict) and isinstance(value, dict) else value
 
     def _ask(self, request: Request) -> Work:
@@ -143,6 +146,16 @@ class Task:
                 "Leave it out.",
                 option=unused[0],
             )
+
+
+def _as_json(parsed: Any) -> Any:
+    """A class's fields go by the names in its schema, which are not those that it is dumped under."""
+    if isinstance(parsed, pydantic.BaseModel) and not isinstance(parsed, pydantic.RootModel):
+        parsed = {
+            field.validation_alias if isinstance(field.validation_alias, str) else name: getattr(parsed, name)
+            for name, field in type(parsed).model_fields.items()
+        } | (parsed.model_extra or {})
+    return to_jsonable_python(parsed, by_alias=True)
 
 
 def _shares(logprobs: list[float], token_ids: list[list[int]]) -> list[float]:

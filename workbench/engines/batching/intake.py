@@ -65,7 +65,7 @@ class Intake:
         has_grammar = request.constraint or (isinstance(request, ChatRequest) and request.callable_tools)
         lane = "large" if _size(request) > _LARGE_CHARS else "grammar" if has_grammar else "plain"
         self._lanes["background" if request.priority < 0 else lane].put(
-            (request, stream, time.time(), next(self._numbers))
+            (request, stream, request.submitted or time.time(), next(self._numbers))
         )
 
     def close(self) -> None:

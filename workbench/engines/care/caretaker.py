@@ -60,16 +60,19 @@ class Caretaker:
         with self._changing:
             if self._engine is None or self._telemetry.condition.state != "ready":
                 return
-            if self._is_to_restart or (self._is_lent and order is not Order.RECLAIM):
+            if self._is_to_restart:
                 return
             if order is Order.RESTART:
                 self._is_to_restart = True
                 self._woken.set()
-            else:
-                self._engine.steer(order)
-                self._is_paused = order not in (Order.RESUME, Order.RECLAIM)
+                return
+            if order in (Order.LEND, Order.RECLAIM):
                 self._is_lent = order is Order.LEND
-                self._publish("ready")
+            else:
+                self._is_paused = order is not Order.RESUME
+            if order is Order.LEND or not self._is_lent:
+                self._engine.steer(Order.PAUSE if order is Order.RECLAIM and self._is_paused else order)
+            self._publish("ready")
 
     def close(self) -> None:
         with self._changing:
@@ -178,7 +181,7 @@ class Caretaker:
 
     @property
     def _awaited_work(self) -> Work | None:
-        if self._is_paused or not self._desk.is_awaited:
+        if self._is_paused or self._is_lent or not self._desk.is_awaited:
             return None
         return "step" if self._desk.has_accepted else "other"
 
@@ -258,7 +261,7 @@ class Caretaker:
             if state != "ready":  # an order is for one engine
                 self._is_paused = self._is_lent = self._is_to_restart = False
             if not self._is_closed:
-                condition = Condition(state, pid, self._info, problem, self._is_paused)
+                condition = Condition(state, pid, self._info, problem, self._is_paused or self._is_lent)
                 self._telemetry.apply(Report(condition=condition))
 
     def _explain(self, failure: Failure) -> Failure:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from workbench.engines.base import Engine
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.types.errors import Failure
@@ -59,6 +61,7 @@ class Desk:
             if self._engine:
                 self._hand_on(self._engine, ticket)
             else:
+                ticket.request = replace(request, submitted=time.time())
                 self._wake()
         return stream
 

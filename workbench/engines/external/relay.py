@@ -37,7 +37,7 @@ class Relay:
         self._engine_id, self._number, self._is_recorded = engine_id, number, is_recorded
         self._reader = ChunkReader(request)
         self._echo: Echo | None = None
-        self._submitted = time.time()
+        self._submitted = request.submitted or time.time()
         self._first_token: float | None = None
 
     async def run(self, http: Clients, remote: Remote) -> None:

@@ -73,6 +73,8 @@ class DashboardPanel(ModelPanel):
 
     def _build(self) -> State:
         deployment, now = self._deployment, time.time()
+        if self._past and self._past[0].deployment is not deployment:  # it was launched again
+            self._past = None
         when = self._past or (deployment.telemetry.version, int(2 * now))
         if (key := (deployment, deployment.info, when, self._selected, self._cell)) != self._built[0]:
             self._built = key, self._draw(deployment)

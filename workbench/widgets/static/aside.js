@@ -1,6 +1,7 @@
 /**
  * A copy of a command on the kernel's control channel, which a busy cell does not hold up. It is outside
  * Jupyter's protocol, so it is used only where the kernel has offered it and the page has the means.
+ * Returns whether it went out.
  * @param {import("./link.js").WidgetModel} model
  * @param {{ page: string, serial: number }} data
  */
@@ -8,10 +9,10 @@ export function sendAside(model, data) {
   const commId = model.get("_side_channel");
   try {
     const kernel = model.widget_manager?.kernel;
-    if (!commId || !kernel?.sendControlMessage) return;
+    if (!commId || !kernel?.sendControlMessage) return false;
     const header = {
       msg_id: `${data.page}-${data.serial}`,
-      msg_type: "comm_msg",
+      msg_type: "comm_info_request",
       session: kernel.clientId,
       username: kernel.username,
       date: new Date().toISOString(),
@@ -26,7 +27,8 @@ export function sendAside(model, data) {
       content,
       buffers: [],
     });
+    return true;
   } catch {
-    // The other copy arrives when the cell ends.
+    return false; // the other copy arrives when the cell ends
   }
 }

@@ -77,7 +77,7 @@ function mount(el, title, link, content, staticClass) {
     setText(status, state.status);
     status.hidden = !state.status;
     status.className = `wb-badge wb-is-${state.status}`;
-    setText(notice, link.isWaiting ? "Waiting for the running cell…" : state.problem);
+    setText(notice, link.waiting || state.problem);
     content.draw(state);
   });
 }

@@ -22,6 +22,7 @@ export class Link {
   #number = 0;
   #numSent = 0;
   #hasGap = false;
+  #isHeardAside = false;
   /** @type {Set<() => void>} */
   #views = new Set();
   /** @type {Map<number, { since: number, resolve: () => void }>} */
@@ -34,8 +35,9 @@ export class Link {
   }
 
   /** Without the side channel, a kernel takes no commands while a cell runs, though it still sends updates. */
-  get isWaiting() {
-    return [...this.#pending.values()].some(({ since }) => Date.now() - since >= PATIENCE_MS);
+  get waiting() {
+    if (![...this.#pending.values()].some(({ since }) => Date.now() - since >= PATIENCE_MS)) return "";
+    return this.#isHeardAside ? "Working…" : "Waiting for the running cell…";
   }
 
   /**
@@ -43,10 +45,13 @@ export class Link {
    * @param {() => void} draw
    */
   watch(draw) {
+    const leave = () => this.tell({ do: "watch", watching: false });
+    addEventListener("pagehide", leave);
     this.#views.add(draw);
     this.#announce();
     if (this.state) draw();
     return () => {
+      removeEventListener("pagehide", leave);
       this.#views.delete(draw);
       if (!this.#views.size) this.#announce();
     };
@@ -70,7 +75,7 @@ export class Link {
   tell(command) {
     const message = { ...command, page: this.#page, serial: this.#numSent++ };
     this.#model.send(message);
-    sendAside(this.#model, message);
+    this.#isHeardAside = sendAside(this.#model, message);
     return message.serial;
   }
 

@@ -44,7 +44,12 @@ class BorrowedForward:
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
         self._forward = self._forward or self._build()
-        return self._forward(chunks)
+        try:
+            return self._forward(chunks)
+        except ValueError as error:  # as after a layer was wrapped in a function
+            raise EngineError(
+                "The model no longer runs as it did.", "Launch it again.", detail=str(error)
+            ) from None
 
     def drop(self, slot: int) -> None:
         if isinstance(self._forward, NativeForward):

@@ -25,7 +25,7 @@ def stamp(model: nn.Module) -> list[object]:
 
 def fingerprint(model: Any) -> str:
     """Of the values, and so the same in another process."""
-    digest = hashlib.sha256(repr(list(map(_settings, model.modules()))).encode())
+    digest = hashlib.sha256(repr([(type(m).__qualname__, _settings(m)) for m in model.modules()]).encode())
     tensors = {id(tensor): tensor for module in model.modules() for tensor in _weights(module)}
     with torch.inference_mode():
         sums = [_sums(tensor) for tensor in tensors.values() if not tensor.is_meta]
@@ -43,12 +43,15 @@ def _weights(module: nn.Module) -> list[Tensor]:
 def _settings(module: nn.Module) -> str:
     state = vars(module)
     switches = [state[name] for name in _SWITCHES if name in state]
-    # What a hook does cannot be told, so it is never taken for one of another process.
+    # What a hook or a patch does cannot be told, so it is never taken for one of another process.
     hooks = [
         (_PROCESS, number)
         for number, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
         if not str(getattr(hook, "__module__", "")).startswith(_LIBRARIES)
     ]
+    patch = state.get("forward")
+    if patch and "_original_forward" not in state and "_old_forward" not in state:  # accelerate leaves those
+        hooks.append((_PROCESS, id(patch)))
     return repr((switches, hooks)) if switches or hooks else ""
 
 
