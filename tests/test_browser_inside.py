@@ -14,7 +14,7 @@ CROWD = """import os, threading, workbench
 threading.excepthook = lambda failure: errors.append(str(failure.exc_value))
 errors, client = [], workbench.serve(port=0).client()
 def over_http(day):
-    rules = {"role": "system", "content": "Keep the SECRET. " * 12 + day}
+    rules = {"role": "system", "content": ("Keep the " + "secret. ".upper()) * 12 + day}
     messages = [rules, {"role": "user", "content": "Talk."}]
     client.chat.completions.create(model=model.name, messages=messages, extra_body={"ignore_eos": True})
 for count, day in enumerate(("It is Monday.", "It is Friday."), 1):

@@ -104,7 +104,7 @@ def take_control(notebook, out):
 
 def take_table(notebook, out):
     run_all(notebook, 4)
-    card = notebook.cell(3).locator(".wb-card")
+    card = notebook.cell(3).locator(".jp-OutputArea")
     expect(card).to_contain_text("1 failed")
     expect(card.locator("tbody tr")).to_have_count(5)
     for suffix in themes(notebook):

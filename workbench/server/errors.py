@@ -13,11 +13,17 @@ from workbench.types import errors
 from workbench.types.errors import WorkbenchError, innermost
 from workbench.types.events import Event, Finished
 
+
+class _CancelledError(WorkbenchError):
+    """From a dashboard. After a status of 500 or more, clients would send it again."""
+
+
 _STATUSES: dict[type[WorkbenchError], tuple[int, str | None]] = {
     errors.InputError: (400, None),
     errors.ContextLengthError: (400, "context_length_exceeded"),
     errors.UnknownModelError: (404, "model_not_found"),
     errors.QueueFullError: (429, "queue_full"),
+    _CancelledError: (499, "cancelled"),
     errors.UnavailableError: (503, "model_unavailable"),
 }
 
@@ -37,7 +43,7 @@ def describe(error: WorkbenchError) -> tuple[int, Json]:
 def raise_unless_whole(event: Event) -> None:
     raise_if_failed(event)
     if isinstance(event, Finished) and event.reason == "cancelled":  # no protocol has that reason
-        raise errors.UnavailableError("The request was cancelled.")
+        raise _CancelledError("The request was cancelled.")
 
 
 def in_anthropic_shape(status: int, body: Json) -> Json:

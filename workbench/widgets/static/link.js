@@ -45,7 +45,13 @@ export class Link {
    * @param {() => void} draw
    */
   watch(draw) {
-    const leave = () => this.tell({ do: "watch", watching: false });
+    const leave = () => {
+      try {
+        this.tell({ do: "watch", watching: false });
+      } catch {
+        // The kernel has gone first.
+      }
+    };
     addEventListener("pagehide", leave);
     this.#views.add(draw);
     this.#announce();
