@@ -11,7 +11,8 @@ def run(name, *checks):
     notebook.cells += map(nbformat.v4.new_code_cell, checks)
     NotebookClient(notebook, timeout=280, resources={"metadata": {"path": ROOT / "notebooks"}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert [output for output in outputs if output.get("name") == "stderr"] == []
+    warnings = [output.text for output in outputs if output.get("name") == "stderr"]
+    assert [text for text in warnings if "gemm_4bit" not in text] == []  # bitsandbytes says that on some CPUs
     return notebook, "\n".join(output.get("text") or output.data.get("text/plain", "") for output in outputs)
 
 
@@ -28,7 +29,7 @@ def test_the_tour_shows_what_it_says():
 def test_a_table_is_labelled_and_charted():
     notebook, text = run(
         "label-a-table",
-        "liked, disliked = labels.p_positive[[0, 2, 3, 5, 8, 10, 11]], labels.p_positive[[1, 4, 6, 9]]",
+        "liked, disliked = labels.p_Positive[[0, 2, 3, 5, 8, 10, 11]], labels.p_Positive[[1, 4, 6, 9]]",
         "assert liked.min() > disliked.max()",
         "assert labelled.answer.nunique() == 2",
     )

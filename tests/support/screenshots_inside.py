@@ -8,7 +8,7 @@ LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 REVIEWS = """
 things = ["kettle", "lamp", "tent", "radio", "chair", "bicycle", "blender"]
 views = ["broke on day {}. Awful.", "came in {} days and I love it.", "is still perfect after {} weeks."]
-reviews = [None] + [f"The {things[n % 7]} {views[n % 3].format(n // 21 + 2)}" for n in range(1999)]"""
+reviews = [None] + [f"The {things[n % 7]} {views[n % 3].format(n // 21 + 2)}" for n in range(60)]"""
 CROWD = """
 import time
 def guide(day):
@@ -121,8 +121,8 @@ SCENES = {
             "%load_ext workbench",
             f"%llm launch {LARGER}",
             REVIEWS,
-            "%%llm --over reviews --choices positive,negative --background --into job\n"
-            "Is this review positive or negative? Answer with one word.\n{item}",
+            "%%llm --over reviews --choices Positive,Negative --background --into job\n"
+            'Review: "{item}"\nThe sentiment of this review is:',
         ],
     ),
     "engine": (
@@ -140,7 +140,7 @@ SCENES = {
             "%load_ext workbench",
             f"%llm launch {SMOL}\n%llm launch {LARGER}",
             "%llm compare --max-tokens 70 Why is the sky blue? Be brief.",
-            "%llm inspect --into panel --max-tokens 110 Open a detective story set on the Moon.",
+            "%llm inspect --into panel --max-tokens 110 Write a short story about a lighthouse.",
         ],
     ),
     "control": (take_control, ["%load_ext workbench", "%llm"]),

@@ -9,7 +9,6 @@ from workbench.types.records import EngineInfo, Gauges, Report, RequestRecord, S
 
 _SECONDS = "Seconds since the first request"
 _MAX_POINTS = 600
-_GAP_S = 0.1
 
 
 def figures(
@@ -24,7 +23,7 @@ def figures(
         return found | {
             "throughput": _throughput(*_step_rates(steps, zero)),
             "batch": _batch(steps),
-            "cache": _cache(*_step_shares(steps, zero, info.num_blocks)),
+            "cache": _cache(*_step_shares(steps, requests, zero, info.num_blocks)),
         }
     readings = [reading for reading in records.gauges if reading.time >= zero]
     if (rates := _server_rates(readings, zero))[0]:
@@ -96,13 +95,18 @@ def _step_rates(steps: list[StepRecord], zero: float) -> tuple[list[float], list
     return [(at + 0.5) * width_s for at in bins], [counts[at] / width_s for at in bins]
 
 
-def _step_shares(steps: list[StepRecord], zero: float, num_blocks: int) -> tuple[list[float], list[float]]:
-    shares = {}
-    for step, following in zip(steps, [*steps[1:], None], strict=True):
-        shares[step.started - zero], end = step.used_blocks / num_blocks, step.started + step.duration_s
-        if following is None or following.started - end > _GAP_S:  # the engine had nothing to do
-            shares[end - zero] = 0
-    return list(shares), list(shares.values())
+def _step_shares(
+    steps: list[StepRecord], requests: list[RequestRecord], zero: float, num_blocks: int
+) -> tuple[list[float], list[float]]:
+    """No step tells of the moment when the last request has let its blocks go."""
+    shares, num_holders = {step.started - zero: step.used_blocks / num_blocks for step in steps}, 0
+    admitted = [record for record in requests if record.admitted]
+    changes = [(at, by) for r in admitted for at, by in ((r.admitted, 1), (r.finished, -1)) if at]
+    for at, by in sorted(changes):
+        if not (num_holders := num_holders + by):
+            shares[at - zero] = 0
+    times = sorted(shares)
+    return times, [shares[at] for at in times]
 
 
 def _server_rates(readings: list[Gauges], zero: float) -> tuple[list[float], list[float]]:
