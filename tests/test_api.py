@@ -22,15 +22,16 @@ STORY = "Write a story about a fox."
 
 
 def test_the_public_names():
-    names = "Benchmark Endpoint LaunchPlan Model Reply ServerEngine Stream WorkbenchError"
-    names += " attach bench cache chat dashboard doctor get install launch models plan serve"
+    names = "Benchmark Endpoint LaunchPlan MapJob Model Reply Report ServerEngine Stream WorkbenchError"
+    names += " attach bench cache chat compare control_panel dashboard doctor get inspect install launch"
+    names += " models plan serve"
     assert workbench.__all__ == names.split()
     assert [getattr(workbench, name).__name__ for name in workbench.__all__] == names.split()
 
 
 def test_the_typed_arguments_are_the_checked_options():
     assert tuple(get_type_hints(SamplingOptions)) == Sampling.__struct_fields__
-    assert tuple(get_type_hints(LaunchArguments)) == LaunchOptions.__struct_fields__
+    assert tuple(get_type_hints(LaunchArguments)) == (*LaunchOptions.__struct_fields__, "tokenizer")
 
 
 def test_a_real_answer(smol):

@@ -120,7 +120,7 @@ def test_a_models_text_stays_text_live_and_saved(notebook, tiny_cell):
     check(book.cell(2).locator(".wb-prose"))
     check(chat.replies)
     expect(chat.questions).to_have_text([HOSTILE])
-    expect(page.locator(".wb-tail").first).to_contain_text("<script>")
+    expect(page.locator(".wb-tail").first).to_contain_text("return '<i>'")
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     chat.button("Copy").click()
     expect(chat.button("Copied")).to_be_visible()
@@ -188,7 +188,7 @@ def test_the_dashboard_moves_while_a_cell_is_busy(notebook):
     chat.send("Go on.")
     assert book.kernel_status() == "busy"
 
-    book.page.evaluate(f"() => {{ {KERNEL}.sendControlMessage = undefined }}")  # as in another front end
+    book.page.evaluate(f"() => {{ ({KERNEL}).sendControlMessage = undefined }}")  # as in other front ends
     chat.button("Stop").click()
     expect(chat.root.get_by_role("status")).to_have_text("Waiting for the running cell…")
     (book.path.parent / "release").touch()

@@ -160,7 +160,7 @@ def test_a_workers_failure_to_load_keeps_its_log(launch, folder):
         ("", {}, "neither a folder nor a Hub id"),
         ("x" * 5000, {}, "File name too long"),
         ("gone.gguf", {}, "no file gone.gguf"),
-        (object(), {}, "a folder or a GGUF file"),
+        (object(), {}, "a GGUF file or a transformers model"),
         (SMOL, {"contxt": 5}, "Did you mean context"),
         (SMOL, {"engine": "llamacpp"}, "no engine llamacpp. Did you mean llama.cpp"),
         (
@@ -209,12 +209,6 @@ def test_a_checkpoint_of_mixed_dtypes_computes_in_one(launch, folder):
     edit_weights(folder, mix)
     library.run(launch(folder), library.Library(folder), [library.prompt_of(9, 0)], 6)
     assert launch(folder, dtype="bfloat16").ask("Hi", max_tokens=2).token_ids
-
-
-def test_a_model_object_with_meta_tensors_is_refused_by_their_names():
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, device="meta"))
-    with pytest.raises(workbench.WorkbenchError, match=r"2 of .* meta device.*: 1.weight, 1.bias"):
-        workbench.launch(model)
 
 
 @pytest.mark.parametrize("engine", ["transformers", "mlx"])

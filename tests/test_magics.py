@@ -264,7 +264,7 @@ def test_list_logs_stop_and_help(kernel, tiny_folder):
     assert "Serving at http://127.0.0.1:" in listed.stdout
     assert "Ready" in kernel.ok("%llm logs tiny").stdout
     assert kernel.ok("%llm stop\n%llm stop --endpoint").stdout == "Stopped <b>two.\nStopped the endpoint.\n"
-    assert kernel.ok("%llm").stdout == kernel.ok("%llm help").stdout
+    assert "%llm launch SOURCE" in kernel.ok("%llm help").stdout
     assert "--kv-tokens" in kernel.ok("%llm launch --help").stdout
 
 

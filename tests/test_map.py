@@ -235,7 +235,10 @@ def test_a_question_goes_ahead_of_a_job_which_can_be_cancelled(model):
     eventually(lambda: not held_blocks(model))
 
 
-def test_an_interrupt_keeps_the_rows_and_the_next_run_goes_on(model):
+def test_an_interrupt_keeps_the_rows_and_the_next_run_goes_on(model, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def answer(question):
         if question == "word 30" and not again:
             os.kill(os.getpid(), signal.SIGINT)

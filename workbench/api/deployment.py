@@ -126,7 +126,10 @@ class Deployment:
             with self._lending:
                 self._lent_to.append(threading.get_ident())
             while self._service and self.status in ("loading", "ready"):
-                self._service.steer(Order.LEND)  # again and again: one that is restarting does not hear it
+                if self.status == "loading":  # it would not hear, and `is_back` may be its last engine's
+                    time.sleep(0.05)
+                    continue
+                self._service.steer(Order.LEND)
                 if self.loan.is_back.wait(0.05):
                     break
             yield

@@ -64,7 +64,7 @@ class Answer:
         *,
         choices_per_prompt: int,
     ) -> None:
-        self._shape = shape
+        self._shape, self._streams = shape, streams
         self._head = {"id": f"{shape.id_prefix}-{uuid4().hex}", "created": int(time.time()), "model": model}
         self._choices_per_prompt = choices_per_prompt
         self._logprobs = requests[0].sampling.num_alternatives is not None
@@ -104,7 +104,7 @@ class Answer:
         num_open = len(self._choices)
         while num_open:
             choice, event = await self._arrivals.get()
-            raise_unless_whole(event)
+            raise_unless_whole(event, self._streams[choice.index])
             choice.add(event)
             num_open -= isinstance(event, Finished)
             yield choice

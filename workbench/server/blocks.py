@@ -34,7 +34,7 @@ class Blocks:
         while events := await self._stream.read_async(position):
             position += len(events)
             for event in events:
-                raise_unless_whole(event)
+                raise_unless_whole(event, self._stream)
                 self.finished = event if isinstance(event, Finished) else None
                 for kind, text, call in _pieces(event) if isinstance(event, Delta) else ():
                     if call or not self.all or self.all[-1].kind != kind:

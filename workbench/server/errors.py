@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
-from workbench.api.stream import raise_if_failed
+from workbench.api.stream import EventStream, raise_if_failed
 from workbench.server.shapes import Json
 from workbench.types import errors
 from workbench.types.errors import WorkbenchError, innermost
@@ -40,9 +40,11 @@ def describe(error: WorkbenchError) -> tuple[int, Json]:
     return status, error_body(status, str(error), code=code, param=error.option)
 
 
-def raise_unless_whole(event: Event) -> None:
+def raise_unless_whole(event: Event, stream: EventStream) -> None:
     raise_if_failed(event)
     if isinstance(event, Finished) and event.reason == "cancelled":  # no protocol has that reason
+        if stream.cancelled:  # by the server itself
+            raise errors.UnavailableError("The endpoint was stopped.")
         raise _CancelledError("The request was cancelled.")
 
 

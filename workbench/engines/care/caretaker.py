@@ -60,9 +60,8 @@ class Caretaker:
         with self._changing:
             if self._engine is None or self._telemetry.condition.state != "ready":
                 return
-            if self._is_to_restart:
-                return
             if order is Order.RESTART:
+                self._publish("restarting")
                 self._is_to_restart = True
                 self._woken.set()
                 return
@@ -188,7 +187,6 @@ class Caretaker:
     def _reload(self) -> None:
         self._telemetry.log("Restarting, as asked")
         self._desk.pause()
-        self._publish("restarting")
         self._desk.fail(_RESTARTED)
         self._unload()
         self._load("restarting")
