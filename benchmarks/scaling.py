@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import gc
 import random
 import time
 import tracemalloc
@@ -46,14 +47,15 @@ def _peak_bytes(model: workbench.Model, count: int) -> float:
 def _history(model: workbench.Model) -> tuple[list[float], list[float]]:
     """Time per step and memory held, after each of ten histories' worth of requests."""
     tracemalloc.start()
-    seconds, sizes = [], []
+    times, sizes = [], []
     for _ in range(10):
-        seconds.append(sum(_serve(model, MAX_FINISHED_REQUESTS // 100, 100) for _ in range(3)))
         for _ in range(4):
             _serve(model, MAX_FINISHED_REQUESTS // 4, 2)
+        times.append(1e3 * min(_serve(model, MAX_FINISHED_REQUESTS // 100, 100) for _ in range(3)))
+        gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0] / 1e6)
     tracemalloc.stop()
-    return seconds, sizes
+    return times, sizes
 
 
 def measure() -> Iterator[Result]:
@@ -65,10 +67,14 @@ def measure() -> Iterator[Result]:
             yield ratio_of("Time per step, 1,000 requests against 100", pairs, detail, at_most=10)
             sizes = [(_peak_bytes(model, 1000) / 1e6, _peak_bytes(model, 100) / 1e6)]
             yield ratio_of("Memory, the same", sizes, "{:.1f} MB against {:.1f}", at_most=10)
-            seconds, held = _history(model)
+            times, held = _history(model)
             name = f"after {10 * MAX_FINISHED_REQUESTS:,} requests against {MAX_FINISHED_REQUESTS:,}"
-            yield Result(f"Time per step, {name}", seconds[-1] / seconds[1], "", at_most=10)
-            yield ratio_of("Memory, the same", [(held[-1], held[0])], "{:.1f} MB against {:.1f}", at_most=10)
+            yield ratio_of(f"Time per traced step, {name}", [(times[-1], times[0])], detail, at_most=10)
+            detail = "{:.1f} MB against {:.1f}"
+            yield ratio_of("Memory, the same", [(held[-1], held[0])], detail, at_most=10)
+            yield ratio_of(
+                f"Memory, against {MAX_FINISHED_REQUESTS:,} requests earlier", [(held[-1], held[-2])], detail
+            )
         model.stop()
 
 
