@@ -9,6 +9,7 @@ import transformers
 
 from tests.support import eventually, held_blocks
 from workbench.api.stream import Stream
+from workbench.types.requests import Order
 
 TOLERANCE = 1e-3  # on log-probabilities
 
@@ -60,8 +61,21 @@ def start(model, prompt, num_tokens):
     return model._deployment.complete(prompt, options, origin="python")
 
 
-def run(model, library, prompts, num_tokens):
+def start_together(model, prompts, num_tokens):
+    """A tiny model could otherwise finish the first before the last has arrived."""
+    num_requests = len(model.requests()) + len(prompts)
+    model._deployment.steer(Order.PAUSE)
     streams = [start(model, prompt, num_tokens) for prompt in prompts]
+    eventually(lambda: len(model.requests()) == num_requests)
+    model._deployment.steer(Order.RESUME)
+    return streams
+
+
+def run(model, library, prompts, num_tokens):
+    if len(prompts) > 1 and model._deployment.has_steps:
+        streams = start_together(model, prompts, num_tokens)
+    else:
+        streams = [start(model, prompt, num_tokens) for prompt in prompts]
     replies = [Stream(stream).reply for stream in streams]
     for prompt, reply in zip(prompts, replies, strict=True):
         assert len(reply.token_ids) == num_tokens
