@@ -8,6 +8,7 @@ import time
 import workbench
 from workbench.kernel_ext.commands import LAUNCH_FLAGS, SERVE_FLAGS
 from workbench.kernel_ext.flags import Words, describe_flags, in_flag_terms, parse
+from workbench.kernel_ext.variables import look_up
 from workbench.render.page import printable
 from workbench.types.errors import InputError, UnavailableError, WorkbenchError
 
@@ -17,6 +18,9 @@ _USAGE = "python -m workbench serve SOURCE [FLAGS]"
 
 def _serve(argv: list[str]) -> None:
     arguments, options = parse(Words(shlex.join(argv)), _FLAGS)
+    for flag in _FLAGS:
+        if flag.kind == "object" and flag.name in options:
+            options[flag.name] = look_up(flag, options[flag.name], {})
     if len(arguments) != 2 or arguments[0] != "serve":
         raise InputError(f"Use it as: {_USAGE}.", "--help lists the flags.")
     # The port comes first: finding it busy after minutes of loading would waste them.

@@ -1,10 +1,15 @@
 import os
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
+from workbench.types.requests import Order
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 ROOT = Path(__file__).parents[2]
 VLLM_PYTHON = os.environ.get("WORKBENCH_VLLM_PYTHON")
 LLAMA_CPP_SOURCE = os.environ.get("WORKBENCH_LLAMA_CPP_SOURCE")
@@ -33,6 +38,16 @@ def is_gone(pid):
 def held_blocks(model):
     blocks = model._deployment.telemetry.snapshot().blocks
     return [index for index, block in blocks.items() if block.state != "idle"]
+
+
+@contextmanager
+def arriving_together(model, count):
+    """A tiny model could otherwise finish the first request before the last has arrived."""
+    num_requests = len(model.requests()) + count
+    model._deployment.steer(Order.PAUSE)
+    yield
+    eventually(lambda: len(model.requests()) == num_requests)
+    model._deployment.steer(Order.RESUME)
 
 
 def command(panel, do, **fields):

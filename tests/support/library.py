@@ -7,9 +7,8 @@ import pytest
 import torch
 import transformers
 
-from tests.support import eventually, held_blocks
+from tests.support import arriving_together, eventually, held_blocks
 from workbench.api.stream import Stream
-from workbench.types.requests import Order
 
 TOLERANCE = 1e-3  # on log-probabilities
 
@@ -21,6 +20,8 @@ def prompt_of(length, seed):
 class Library:
     """`model.generate`, with the log-probability of each token and its lead over the runner-up."""
 
+    tolerance = TOLERANCE
+
     def __init__(self, source, attention=None, tolerance=TOLERANCE):
         self.tolerance = tolerance
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -29,9 +30,12 @@ class Library:
         self.generate = cache(self._generate)
 
     def _generate(self, prompt, num_tokens):
+        input_ids = torch.tensor([prompt])
+        return self.run({"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}, num_tokens)
+
+    def run(self, inputs, num_tokens):
         output = self.model.generate(
-            torch.tensor([prompt]),
-            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            **inputs,
             max_new_tokens=num_tokens,
             do_sample=False,
             eos_token_id=-1,
@@ -40,13 +44,15 @@ class Library:
         )
         best = torch.cat(output.logits).log_softmax(-1).topk(2).values
         return (
-            output.sequences[0, len(prompt) :].tolist(),
+            output.sequences[0, inputs["input_ids"].shape[1] :].tolist(),
             best[:, 0].tolist(),
             (best[:, 0] - best[:, 1]).tolist(),
         )
 
     def check(self, prompt, reply):
-        token_ids, logprobs, leads = self.generate(tuple(prompt), len(reply.token_ids))
+        self.compare(reply, *self.generate(tuple(prompt), len(reply.token_ids)))
+
+    def compare(self, reply, token_ids, logprobs, leads):
         for position, (ours, logprob) in enumerate(zip(reply.token_ids, reply.tokens.logprob, strict=True)):
             assert logprob == pytest.approx(logprobs[position], abs=self.tolerance), position
             if ours != token_ids[position]:
@@ -62,13 +68,8 @@ def start(model, prompt, num_tokens):
 
 
 def start_together(model, prompts, num_tokens):
-    """A tiny model could otherwise finish the first before the last has arrived."""
-    num_requests = len(model.requests()) + len(prompts)
-    model._deployment.steer(Order.PAUSE)
-    streams = [start(model, prompt, num_tokens) for prompt in prompts]
-    eventually(lambda: len(model.requests()) == num_requests)
-    model._deployment.steer(Order.RESUME)
-    return streams
+    with arriving_together(model, len(prompts)):
+        return [start(model, prompt, num_tokens) for prompt in prompts]
 
 
 def run(model, library, prompts, num_tokens):

@@ -64,7 +64,7 @@ def bench(
         BenchOptions, given | {"prompt_words": prompt_words, "max_tokens": max_tokens} | unknown
     )
     levels = [options.concurrency] if isinstance(options.concurrency, int) else options.concurrency
-    deployment, rows = running.find(model), []
+    deployment, rows = running.find(model, "write"), []
     deployment.check_can_wait()
     bar = ProgressBar(deployment.name)
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from workbench.api.deployment import Deployment
-from workbench.api.scoring import perplexity, scoring_requests, tokenise
+from workbench.api.scoring import perplexity, scoring_requests, seen_in, tokenise
 from workbench.engines.stream import EventStream
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import Delta, Echo, Event, Failed, Finished, Token, Usage
@@ -47,7 +47,7 @@ class Branch:
         def prepare() -> tuple[Request, int]:
             count = request.sampling.num_alternatives or 0
             [(scoring, start)] = scoring_requests(deployment, [text], request, count)
-            branch.opening = CompletionRequest(prompt=scoring.prompt[:start])
+            branch.opening = CompletionRequest(prompt=scoring.prompt[:start], opening=scoring.opening)
             return scoring, start
 
         branch._grow(prepare)
@@ -73,7 +73,7 @@ class Branch:
         if start[-1].is_end and not self.sampling.ignore_eos:
             child.ending = "stop"
         else:
-            child._grow(lambda: (CompletionRequest(prompt=child._token_ids(), sampling=self.sampling), 0))
+            child._grow(lambda: (child._continuation(), 0))
         return child
 
     def cancel(self) -> None:
@@ -81,7 +81,7 @@ class Branch:
         if self._stream:
             self._stream.cancel()
 
-    def _token_ids(self) -> list[int]:
+    def _continuation(self) -> CompletionRequest:
         """The very ids, so that the cache is reused. What a server gave without one is tokenised again."""
         assert self.opening
         known = [token.id for token in self.tokens]
@@ -92,7 +92,8 @@ class Branch:
             *([CompletionRequest(prompt=rest, add_special_tokens=False)] if rest else []),
         ]
         head, *tails = tokenise(self.deployment, requests)
-        return [*head, *(token_id or 0 for token_id in known[:count]), *(tails[0] if tails else ())]
+        token_ids = [*head, *(token_id or 0 for token_id in known[:count]), *(tails[0] if tails else ())]
+        return CompletionRequest(prompt=token_ids, sampling=self.sampling, opening=seen_in(self.opening))
 
     def _grow(self, prepare: Callable[[], tuple[Request, int]]) -> None:
         def run() -> None:

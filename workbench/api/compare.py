@@ -91,7 +91,7 @@ class Comparison:
 
     def __init__(self, prompt: object, models: object, vary: object, options: Mapping[str, object]) -> None:
         variations = _variations(vary, options)
-        deployments = _deployments(models, is_varied=len(variations) > 1)
+        deployments = _deployments(models, running.job_for(options), is_varied=len(variations) > 1)
         if (count := len(deployments) * len(variations)) < 2:
             remedy = "Name several models, or vary an option: --vary temperature=0,1"
             raise InputError("There is nothing to compare one answer with.", remedy)
@@ -151,11 +151,17 @@ def _variations(vary: object, options: Mapping[str, object]) -> list[dict[str, A
     return [dict(zip(lists, values, strict=True)) for values in islice(product(*choices), MAX_ANSWERS + 1)]
 
 
-def _deployments(models: object, *, is_varied: bool) -> list[Deployment]:
+def _deployments(models: object, job: running.Job, *, is_varied: bool) -> list[Deployment]:
     if models is None:
-        latest = running.find(None, for_chat=True)
+        latest = running.find(None, job)
         return (
-            [latest] if is_varied else [d for d in running.deployments() if d.takes_requests and d.can_chat]
+            [latest]
+            if is_varied
+            else [
+                d
+                for d in running.deployments()
+                if d.takes_requests and (d.can_see if job == "see" else d.can_chat)
+            ]
         )
     given = [models] if isinstance(models, str | Model) else plain(models)
     if not isinstance(given, list) or not all(isinstance(item, str | Model) and item for item in given):

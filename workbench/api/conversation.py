@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench.api import media
 from workbench.api.files import users_file, write_whole
 from workbench.api.prompts import to_messages
 from workbench.types.errors import InputError
@@ -19,6 +20,10 @@ class Conversation:
     messages: list[dict[str, Any]]  # as they were given, with any fields that we do not know
     settings: dict[str, Any] = field(default_factory=dict)
     model: str = ""
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.messages) and any(message.media for message in to_messages(self.messages))
 
     def to_json(self) -> str:
         head = {"format": FORMAT, "version": VERSION, "model": self.model, **self.settings}
@@ -41,7 +46,7 @@ def load(given: object) -> Conversation:
         dicts = [
             item.model_dump(exclude_none=True) if hasattr(item, "model_dump") else item for item in items
         ]
-        return parse(json.dumps(dicts, default=str), "The list")
+        return parse(json.dumps(dicts, default=_as_text), "The list")
     with users_file(given) as file:
         return parse(file.read_bytes(), str(file))
 
@@ -68,6 +73,12 @@ def parse(text: str | bytes, where: str) -> Conversation:
     except InputError as error:
         raise InputError(f"{where} cannot be loaded: {error.cause}", error.remedy) from None
     return Conversation(body["messages"], settings)
+
+
+def _as_text(value: object) -> str:
+    if media.is_picture(value):
+        return media.data_url(media.to_media(value, "image", "A picture of the list"))
+    return str(value)
 
 
 def _is_ours(content: bytes) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from workbench.api.requests import chat_question, completion_question
 from workbench.engines import registry
-from workbench.engines.base import STOPPED, Service
+from workbench.engines.base import STOPPED, Service, cannot_see
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker.kept import KeptModel
@@ -16,7 +16,7 @@ from workbench.render.cards import engine_facts
 from workbench.types.errors import InputError, UnavailableError
 from workbench.types.plan import Plan, Remote
 from workbench.types.records import EngineInfo, Progress, Report, State
-from workbench.types.requests import Order, Request
+from workbench.types.requests import AnyRequest, Order
 
 Status = Literal["loading", "ready", "failed", "stopped"]
 
@@ -96,6 +96,18 @@ class Deployment:
     @property
     def can_chat(self) -> bool:
         return self.info is not None and "chat" in self.info.capabilities
+
+    @property
+    def can_see(self) -> bool:
+        return self.info is not None and "media" in self.info.capabilities
+
+    @property
+    def generates(self) -> bool:
+        return self.info is None or self.info.task == "generate"
+
+    def check_sees(self) -> None:
+        if self.info and not self.can_see:
+            raise cannot_see(self.info)
 
     @property
     def has_steps(self) -> bool:
@@ -200,7 +212,7 @@ class Deployment:
     def complete(self, prompt: object, options: Mapping[str, object], *, origin: str) -> EventStream:
         return self.submit(completion_question(prompt, options, origin=origin).request)
 
-    def submit(self, request: Request) -> EventStream:
+    def submit(self, request: AnyRequest) -> EventStream:
         self.check_takes_requests()
         assert self._service
         return self._service.submit(request)

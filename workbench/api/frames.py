@@ -24,7 +24,7 @@ def requests_frame(records: list[RequestRecord], traces: dict[str, Trace] | None
     for column, end in {"first_token_s": "first_token", "latency_s": "finished"}.items():
         frame[column] = (frame[end] - frame["submitted"]).dt.total_seconds()
     spent = [record.seconds_by_phase(now) for record in records]
-    for phase in ("queued", "prefill", "decode", "preempted"):
+    for phase in ("queued", "encoding", "prefill", "decode", "preempted"):
         # A server does not tell how the wait for its first token divides.
         times = [s.get(phase, None if "sent" in s and phase != "decode" else 0) for s in spent]
         frame[f"{phase}_s"] = pd.Series(times, dtype=float)

@@ -12,7 +12,7 @@ def installable() -> list[str]:
 
 
 def install(engine: str, *, upgrade: bool = False) -> None:
-    """Install an engine, bitsandbytes for `quantize`, or ModelScope's client. The next launch can use it.
+    """Install an engine, or one of the extras bitsandbytes, modelscope and vision, for the next launch.
 
     A server such as vLLM gets an environment of its own; the others go into this one.
     """
@@ -36,7 +36,7 @@ def install(engine: str, *, upgrade: bool = False) -> None:
         if kind and kind.server:
             environments.install_apart(kind, upgrade, show)
         else:
-            requirements = kind.requirements if kind else tuple(environments.EXTRAS[engine].values())
+            requirements = kind.requirements if kind else environments.extra_requirements(engine)
             environments.install_here(requirements, upgrade, show)
     finally:
         bar.close()

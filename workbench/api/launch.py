@@ -51,6 +51,8 @@ class LaunchArguments(TypedDict, total=False):
     adapter: str | os.PathLike[str] | None
     trust_remote_code: bool
     tool_format: ToolFormatName | None
+    processor_kwargs: Mapping[str, Any] | None
+    max_frames: int | None
     force: bool
     keep: bool
     idle: str | float | None
@@ -63,8 +65,8 @@ def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArgumen
 
     Options: name, engine, in_kernel, device, dtype, quantize, context, memory, kv_tokens, max_batch,
     max_step_tokens, prefix_cache, speculate, gpu_layers, tensor_parallel, python, engine_arg, revision, hub,
-    adapter, trust_remote_code, tool_format, force, keep, idle, record. A running model of the same name is
-    reused if its options and files are unchanged, and replaced otherwise.
+    adapter, trust_remote_code, tool_format, processor_kwargs, max_frames, force, keep, idle, record.
+    A running model of the same name is reused if its options and files are unchanged, and else replaced.
 
     `source` may also be a transformers or PEFT model, with its `tokenizer`. Its weights are not copied.
     """

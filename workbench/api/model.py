@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack
 
-from workbench.api import frames
+from workbench.api import frames, pooling
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
 from workbench.api.report import Report
@@ -49,6 +49,8 @@ class ShapeOptions(SamplingOptions, total=False):
 
 
 class ChatOptions(ShapeOptions, total=False):
+    images: Any
+    videos: Any
     tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
     tool_choice: str | Callable[..., Any] | Mapping[str, Any] | None
     parallel_tool_calls: bool
@@ -60,6 +62,8 @@ class ChatOptions(ShapeOptions, total=False):
 
 class MapArguments(ShapeOptions, total=False):
     system: str | None
+    images: str | Sequence[str] | None
+    videos: str | Sequence[str] | None
     probabilities: bool
     checkpoint: str | os.PathLike[str] | None
     concurrency: int | None
@@ -101,6 +105,7 @@ class Model:
         The answer's shape: schema, choices, regex.
         Tools: tools, tool_choice, parallel_tool_calls, run_tools, max_rounds.
         Reasoning: reasoning_effort, chat_template_kwargs.
+        For a vision model: images and videos, each a PIL image, an array, a path, a URL, bytes, or a list.
         """
         self._deployment.check_can_wait()
         turn = Turn(self._deployment, chat_question(prompt, options, system=system, origin="python"))
@@ -133,12 +138,47 @@ class Model:
         num_tokens, perplexity and tokens. With nothing before it, a first token cannot be scored."""
         return score(self._deployment, texts, prompt)
 
+    def embed(
+        self,
+        texts: "str | Sequence[str] | pd.Series[str]",
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        **unknown: object,
+    ) -> pooling.Rows:
+        """An embedding model's vectors: a float32 array with a row for each text, or one text's vector.
+
+        A text that is too long is refused, unless `truncate` is set. `prompt_name` puts one of the model's
+        own prompts, such as "query", before each. `dimensions` cuts the vectors, if it was trained for that.
+        """
+        options = {"truncate": truncate, "prompt_name": prompt_name, "dimensions": dimensions}
+        return pooling.embed(self._deployment, texts, options | unknown)
+
+    def rerank(
+        self,
+        query: str,
+        documents: "Sequence[str] | pd.Series[str]",
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+        **unknown: object,
+    ) -> "pd.DataFrame":
+        """A reranking model's `score` for each `document`, best first, on the documents' own index.
+
+        A document that is too long beside the query is refused, unless `truncate` is set.
+        """
+        return pooling.rerank(
+            self._deployment, query, documents, {"top_n": top_n, "truncate": truncate} | unknown
+        )
+
     def map(self, data: Table, template: str, **options: Unpack[MapArguments]) -> "pd.DataFrame":
         """Answer the template for each row, with {column} filled in, or {item} for a Series or a list.
 
         The result is on the data's index: `answer` or the schema's fields, then `error` and `finish_reason`.
         Options: system, choices, probabilities, schema, regex, checkpoint, concurrency, and `ask`'s for
         sampling and reasoning. By default, temperature is 0 and max_tokens is 512.
+        `images` and `videos` name columns of paths; a column of PIL images needs no naming.
         """
         self._deployment.check_can_wait()
         return self._start_map(data, template, options)._finish_in_view()

@@ -72,7 +72,9 @@ def _as_of(record: RequestRecord, trace: Trace | None, at: float) -> RequestReco
         finished=None,
         finish_reason=None,
         cached_tokens=record.cached_tokens if is_admitted else None,
-        completion_tokens=bisect_right(trace.times, at) if trace and trace.prompt else None,
+        completion_tokens=bisect_right(trace.times, at)
+        if trace and trace.prompt and record.completion_tokens is not None
+        else None,
         num_preemptions=record.num_preemptions and sum(phase == "preempted" for phase, _ in phases),
     )
 

@@ -4,22 +4,61 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
+from workbench.api import media
+from workbench.api.fetching import Hosts
 from workbench.api.reply import Reply
 from workbench.types.errors import InputError, suggest
+from workbench.types.media import MAX_MEDIA, Media, MediaKind
 from workbench.types.options import plain
 from workbench.types.requests import Message, ToolCall
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_MEDIA: dict[str, MediaKind] = {
+    "image_url": "image",
+    "image": "image",
+    "video_url": "video",
+    "video": "video",
+}
 
 
-def to_messages(prompt: object, system: object = None) -> list[Message]:
+def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> list[Message]:
+    """Only from `hosts` is a picture fetched."""
     if isinstance(prompt, str | Reply):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple) or not prompt:
         raise _wrong("The prompt must be a text, or a list of at least one message.")
     prompt = [part for item in prompt for part in (item.messages if isinstance(item, Reply) else [item])]
-    messages = [_message(item, f"messages[{index}]") for index, item in enumerate(prompt)]
+    contents = (item.get("content") for item in prompt if isinstance(item, Mapping))
+    _check_count(
+        sum(_kind(part) in _MEDIA for own in contents if isinstance(own, list | tuple) for part in own)
+    )
+    messages = [_message(item, f"messages[{index}]", hosts) for index, item in enumerate(prompt)]
     return messages if system is None else [Message("system", to_text(system, "system")), *messages]
+
+
+def with_media(messages: list[Message], images: object, videos: object) -> list[Message]:
+    """They go before the text of the user's last message, as models are trained."""
+    _check_count(len(images) if isinstance(images, list | tuple) else 0)  # before any is read
+    if not (added := (*media.each_of(images, "image"), *media.each_of(videos, "video"))):
+        return messages
+    _check_count(len(added) + sum(len(message.media) for message in messages))
+    at = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
+    if at is None:
+        raise _wrong("A picture or a video needs a message of the user to go with.")
+    own = messages[at]
+    joined = replace(
+        own, content="".join(item.mark for item in added) + own.content, media=(*added, *own.media)
+    )
+    return [*messages[:at], joined, *messages[at + 1 :]]
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_MEDIA:
+        raise _wrong(
+            f"A request may have {MAX_MEDIA} pictures and videos, and this has {count}.", "Send fewer."
+        )
 
 
 def to_prompt(prompt: object) -> str | list[int]:
@@ -35,7 +74,7 @@ def _wrong(cause: str, remedy: str = "") -> InputError:
     return InputError(cause, remedy, option="messages")
 
 
-def _message(item: Any, where: str) -> Message:
+def _message(item: Any, where: str, hosts: Hosts) -> Message:
     fields = item.model_dump() if hasattr(item, "model_dump") else item  # as the openai client returns them
     if not isinstance(fields, Mapping) or "role" not in fields:
         raise _wrong(f"{where} is not a message.", 'One looks like {"role": "user", "content": "Hi"}.')
@@ -48,26 +87,53 @@ def _message(item: Any, where: str) -> Message:
     if not isinstance(calls, list):
         raise _wrong(f"{where}.tool_calls must be a list.")
     name, call_id = fields.get("name"), fields.get("tool_call_id")
+    content, shown = _content(fields.get("content"), f"{where}.content", hosts)
     return Message(
         _ROLES[role],
-        _content(fields.get("content"), f"{where}.content"),
+        content,
         None if name is None else to_text(name, f"{where}.name"),
         tuple(_tool_call(call, f"{where}.tool_calls") for call in calls),
         None if call_id is None else to_text(call_id, f"{where}.tool_call_id"),
         to_text(fields.get("reasoning_content") or fields.get("reasoning") or "", f"{where}.reasoning"),
+        shown,
     )
 
 
-def _content(content: object, where: str) -> str:
+def _content(content: object, where: str, hosts: Hosts) -> tuple[str, tuple[Media, ...]]:
     if not isinstance(content, list | tuple):
-        return "" if content is None else to_text(content, where)
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text":
-            raise _wrong(f"{where} has a part of type {kind!r}.", "Only parts of type 'text' are supported.")
-        texts.append(to_text(part.get("text"), where))
-    return "\n".join(texts)
+        return "" if content is None else to_text(content, where), ()
+    pieces, shown, follows_text = [], [], False
+    for index, part in enumerate(content):
+        if (kind := _kind(part)) in _MEDIA:
+            shown.append(_media(part, kind, f"{where}[{index}]", hosts))
+            pieces.append(shown[-1].mark)
+        elif kind == "text":
+            pieces.append("\n" * follows_text + to_text(part.get("text"), where))
+        else:
+            raise _wrong(
+                f"{where} has a part of type {kind!r}.", "These are taken: text, image_url, video_url."
+            )
+        follows_text = kind == "text"
+    return "".join(pieces), tuple(shown)
+
+
+def _kind(part: object) -> str:
+    return str(part.get("type")) if isinstance(part, Mapping) else type(part).__name__
+
+
+def _media(part: Mapping[str, Any], key: str, where: str, hosts: Hosts) -> Media:
+    """Messages may come from anyone, so no text in them names a file. Objects are the notebook's own."""
+    given = part.get(key, part.get("url"))
+    given = given.get("url") if isinstance(given, Mapping) else given
+    if isinstance(given, str):
+        return media.from_url(given, _MEDIA[key], where, hosts)
+    frames = given if isinstance(given, list | tuple) else [given]
+    if any(frame is None or isinstance(frame, str | Mapping | list | int | float) for frame in frames):
+        raise _wrong(
+            f"{where} has no URL.",
+            'One looks like {"type": "image_url", "image_url": {"url": "data:…"}}.',
+        )
+    return media.to_media(given, _MEDIA[key], where)
 
 
 def _tool_call(call: object, where: str) -> ToolCall:

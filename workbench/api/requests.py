@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench.api.fetching import Hosts
 from workbench.api.json_values import MAX_SCHEMA_CHARS, object_text
-from workbench.api.prompts import to_messages, to_prompt, to_text
+from workbench.api.prompts import to_messages, to_prompt, to_text, with_media
 from workbench.api.tools import Function, to_tools
 from workbench.types.errors import InputError, innermost, suggest
 from workbench.types.options import Sampling, ToolOptions, check_options, describe, plain
@@ -16,7 +17,7 @@ from workbench.types.requests import ChatRequest, CompletionRequest, Constraint,
 
 Parse = Callable[[str], Any]
 _SHAPES = ("schema", "choices", "regex")
-_CHAT = ("tools", "tool_choice", "chat_template_kwargs", *describe(ToolOptions))
+_CHAT = ("images", "videos", "tools", "tool_choice", "chat_template_kwargs", *describe(ToolOptions))
 # They would steer the renderer, not the template. One of them is a template of the caller's own.
 _RESERVED = {
     *("messages", "conversation", "conversations", "tools", "chat_template", "add_generation_prompt", "self"),
@@ -36,7 +37,7 @@ class Question:
 
 
 def chat_question(
-    prompt: object, options: Mapping[str, object], *, origin: str, system: object = None
+    prompt: object, options: Mapping[str, object], *, origin: str, system: object = None, hosts: Hosts = ()
 ) -> Question:
     sampling, constraint, parse = _common(options, _CHAT)
     settings = check_options(
@@ -50,7 +51,7 @@ def chat_question(
     if reserved := min(_RESERVED & json.loads(variables_text).keys(), default=None):
         raise InputError(f"chat_template_kwargs cannot set {reserved}.", option="chat_template_kwargs")
     request = ChatRequest(
-        messages=to_messages(prompt, system),
+        messages=with_media(to_messages(prompt, system, hosts), options.get("images"), options.get("videos")),
         sampling=sampling,
         origin=origin,
         constraint=constraint,

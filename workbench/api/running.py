@@ -3,15 +3,20 @@
 import atexit
 import os
 import threading
+from collections.abc import Mapping
+from typing import Literal
 
 from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines.worker.kept import KeptModel
 from workbench.types.errors import UnknownModelError, suggest
+from workbench.types.plan import Remote
 
 _models: dict[str, Model] = {}  # in order of launch
 _finding = threading.Lock()
 _OWNER_PID = os.getpid()
+
+Job = Literal["any", "write", "chat", "see"]  # each needs all before it
 
 
 def models() -> list[Model]:
@@ -46,18 +51,16 @@ def not_of_other_kernels() -> list[Model]:
     ]
 
 
-def find(name: str | None, *, for_chat: bool = False) -> Deployment:
-    return find_model(name, for_chat=for_chat)._deployment
+def find(name: str | None, job: Job = "any") -> Deployment:
+    return find_model(name, job)._deployment
 
 
-def find_model(name: str | None, *, for_chat: bool = False) -> Model:
+def find_model(name: str | None, job: Job = "any") -> Model:
     """As `get`, in order to use it. Without a name, the latest model that can do the job."""
     candidates = _candidates(name)
     if name is None:
-        ready = [model for model in candidates if model._deployment.takes_requests]
-        candidates = (
-            [model for model in ready if model._deployment.can_chat or not for_chat] or ready or candidates
-        )
+        fitness = {model: _fitness(model._deployment, job) for model in candidates}
+        candidates = [model for model in candidates if fitness[model] == max(fitness.values())]
     model = _select(name, candidates)
     if kept := model._deployment.kept:
         kept.hold()
@@ -91,6 +94,24 @@ def make_way(name: str) -> None:
             deployment.kept.leave()
         else:
             previous.stop()
+
+
+def job_for(options: Mapping[str, object]) -> Job:
+    """Of a chat with these."""
+    return "chat" if options.get("images") is None and options.get("videos") is None else "see"
+
+
+def _fitness(deployment: Deployment, job: Job) -> list[bool]:
+    """An attached server is given pictures on trust, so a model that is known to see goes first."""
+    is_known = deployment.can_see and not isinstance(deployment.plan, Remote)
+    needs = [
+        deployment.takes_requests,
+        deployment.generates,
+        deployment.can_chat,
+        deployment.can_see,
+        is_known,
+    ]
+    return needs[: {"any": 1, "write": 2, "chat": 3, "see": 5}[job]]
 
 
 def _alive() -> list[Model]:

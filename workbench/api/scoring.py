@@ -25,6 +25,13 @@ def only_tokenising(request: Request) -> Request:
     return replace(request, echo=True, generate=False, constraint=None, sampling=Sampling())
 
 
+def seen_in(request: Request) -> ChatRequest | None:
+    """The `opening` of a request that goes on from its token ids, which do not tell what a picture shows."""
+    if isinstance(request, CompletionRequest):
+        return request.opening
+    return replace(request, constraint=None) if request.media else None
+
+
 def echo_in(events: list[Event]) -> Echo:
     raise_if_failed(events[-1])
     if echo := next((event for event in events if isinstance(event, Echo)), None):
@@ -70,7 +77,12 @@ def scoring_requests(
     return [
         (
             CompletionRequest(
-                prompt=whole, echo=True, generate=False, sampling=sampling, score_from=max(1, at)
+                prompt=whole,
+                opening=seen_in(opening),
+                echo=True,
+                generate=False,
+                sampling=sampling,
+                score_from=max(1, at),
             ),
             at,
         )

@@ -6,17 +6,40 @@ from typing import Protocol
 from workbench.engines.stream import EventStream
 from workbench.types.errors import ContextLengthError, Failure, InputError, UnavailableError
 from workbench.types.records import EngineInfo
-from workbench.types.requests import Order, Request
+from workbench.types.requests import AnyRequest, ChatRequest, Order, PoolRequest
 
 STOPPED = Failure.of(UnavailableError("The model was stopped.", "Launch it again to use it."))
 NO_TEMPLATE = "It has no chat template, so it only continues text: use model.complete()."
+_KINDS = {
+    "generate": ("a model that writes text", "model.ask() or /v1/chat/completions"),
+    "embed": ("an embedding model", "model.embed() or /v1/embeddings"),
+    "rerank": ("a reranking model", "model.rerank() or /v1/rerank"),
+}
 
 
-def cannot_chat() -> InputError:
+def check_able(request: AnyRequest, info: EngineInfo) -> None:
+    """Raises if the request is for another kind of model."""
+    wanted = request.task if isinstance(request, PoolRequest) else "generate"
+    if wanted != info.task:
+        (kind, use), (other, _) = _KINDS[info.task], _KINDS[wanted]
+        raise InputError(f"This is {kind}, and the request is for {other}.", f"Use {use}.", option="model")
+    if isinstance(request, ChatRequest) and "chat" not in info.capabilities:
+        raise InputError(
+            "This model has no chat template, so it can only continue text.",
+            "Use model.complete() or /v1/completions, or launch its instruct version.",
+            option="messages",
+        )
+    if not isinstance(request, PoolRequest) and request.media and "media" not in info.capabilities:
+        raise cannot_see(info)
+
+
+def cannot_see(info: EngineInfo) -> InputError:
+    if info.blindness:
+        return InputError(info.blindness.cause, info.blindness.remedy, option="images")
     return InputError(
-        "This model has no chat template, so it can only continue text.",
-        "Use model.complete() or /v1/completions, or launch its instruct version.",
-        option="messages",
+        "This model reads only text, and was sent a picture or a video.",
+        "Launch a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct, on transformers or vLLM.",
+        option="images",
     )
 
 
@@ -44,7 +67,7 @@ class Engine(Protocol):
     def failure(self) -> Failure | None:
         """Why it takes no more requests, if so."""
 
-    def submit(self, request: Request) -> EventStream:
+    def submit(self, request: AnyRequest) -> EventStream:
         """Call it once loaded. It never blocks or raises: a refusal is the first event of the stream."""
 
     def steer(self, order: Order) -> None:
@@ -60,7 +83,7 @@ class Engine(Protocol):
 class Service(Protocol):
     """An Engine that is looked after, here or in another process. Its Condition is in the telemetry."""
 
-    def submit(self, request: Request) -> EventStream: ...
+    def submit(self, request: AnyRequest) -> EventStream: ...
 
     def cancel(self, request_id: str) -> None:
         """Whoever has made the request."""

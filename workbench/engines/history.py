@@ -6,10 +6,21 @@ from copy import copy
 from msgspec.structs import replace
 
 from workbench.types.records import Block, Trace
+from workbench.types.requests import PoolRequest
 
 MAX_TRACE_BYTES = 8_000_000  # of finished requests
 MAX_BLOCK_CHANGES = 50_000
 _MAX_SPELLINGS = 300_000
+_SHOWN_TEXTS, _SHOWN_CHARS = 20, 500
+
+
+def pool_trace(request: PoolRequest) -> Trace:
+    """Only its first texts: a corpus would push out every other request's."""
+    count, noun = len(request.texts), "text" if request.query is None else "document"
+    texts = [*([] if request.query is None else [f"Query: {request.query}"]), *request.texts[:_SHOWN_TEXTS]]
+    lines = [text[:_SHOWN_CHARS] + "…" * (len(text) > _SHOWN_CHARS) for text in texts]
+    lines += [f"… and {count - _SHOWN_TEXTS:,} more"] * (count > _SHOWN_TEXTS)
+    return Trace(prompt=["\n".join(lines).encode()], text=f"{count:,} {noun}{'s' * (count != 1)}")
 
 
 class Traces:

@@ -2,13 +2,14 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
 from workbench.engines.base import Engine, Service
-from workbench.engines.batching.engine import BatchingEngine
+from workbench.engines.batching.engine import BatchingEngine, Load
+from workbench.engines.batching.pooling.pooler import Pooler
 from workbench.engines.batching.runner import Runner
 from workbench.engines.care.caretaker import Caretaker
 from workbench.engines.external.gpu_servers import Sglang, Vllm
@@ -44,7 +45,7 @@ class Kind:
     requirements: tuple[str, ...]
     options: frozenset[str]
     reads_gguf: bool = False
-    load: Callable[[Plan, Telemetry], Runner] | None = None
+    load: Load | None = None
     server: ServerEngine | None = None
 
 
@@ -63,12 +64,15 @@ def _importing(plan: Plan) -> Iterator[None]:
         gc.enable()
 
 
-def _load_transformers(plan: Plan, telemetry: Telemetry) -> Runner:
+def _load_transformers(plan: Plan, telemetry: Telemetry) -> Runner | Pooler:
     telemetry.advance(Progress("Importing torch and transformers"))
     with _importing(plan):
         from workbench.engines.runners.transformers.borrowed import borrow
         from workbench.engines.runners.transformers.loading import load_runner
+        from workbench.engines.runners.transformers.pooler import TransformersPooler
 
+    if plan.pooling:
+        return TransformersPooler(plan, telemetry)
     return borrow(plan, telemetry) if plan.loan else load_runner(plan, telemetry)
 
 
@@ -102,7 +106,7 @@ BUILT_IN = {
             "transformers",
             "transformers",
             ("transformers>=5.27,<6",),
-            _TYPED | {"adapter"},
+            _TYPED | {"adapter", "processor_kwargs", "max_frames"},
             load=_load_transformers,
         ),
         Kind(

@@ -58,6 +58,12 @@ class EventStream:
             self._changed.wait_for(lambda: self.ended)
             return list(self._events)
 
+    async def wait_async(self) -> list[Event]:
+        events: list[Event] = []
+        while new := await self.read_async(len(events)):
+            events += new
+        return events
+
     async def read_async(self, start: int) -> list[Event]:
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 

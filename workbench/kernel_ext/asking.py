@@ -22,7 +22,7 @@ def ask(prompt: str, model: str | None = None, system: str | None = None, **opti
     from workbench.api.turn import Turn
     from workbench.kernel_ext.streaming import stream_into_cell
 
-    deployment = running.find(model, for_chat=True)
+    deployment = running.find(model, running.job_for(options))
     deployment.check_can_wait()
     turn = Turn(deployment, chat_question(prompt, options, system=system, origin="cell"))
     return stream_into_cell(turn, deployment)
@@ -47,8 +47,9 @@ def _over(
     template: str, name: str | None, over: object, look_up: Any, background: bool = False, **options: Any
 ) -> object:
     from workbench.api import running
+    from workbench.api.table.prompts import shows_media
 
-    model = running.find_model(name, for_chat=True)
+    model = running.find_model(name, "see" if shows_media(over, template, options) else "chat")
     if background:
         return show(model._start_map(over, template, options, look_up))
     model._deployment.check_can_wait()

@@ -30,8 +30,13 @@ from workbench.types.units import format_bytes
 MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
 INTO = Flag("into", "Store the result in this variable")
 SYSTEM = Flag("system", "The system prompt", "verbatim")
+MEDIA_FLAGS = [
+    Flag("images", "A picture's file or URL, a variable, or with --over a column; may be repeated", "media"),
+    Flag("videos", "The same, for a video", "media"),
+]
 PROMPT_FLAGS = [
     SYSTEM,
+    *MEDIA_FLAGS,
     *flags_of(Sampling),
     Flag("schema", "A variable that holds a class or a JSON Schema, or the schema itself", "object"),
     Flag("choices", "The only answers, with commas between, or {variable}", "list"),
@@ -218,7 +223,14 @@ COMMANDS = {
         "See a reply's tokens and their alternatives, and branch off",
         lambda **options: show(workbench.inspect(**options)),
         "prompt",
-        [MODEL, Flag("score", "A text to score, in place of the reply"), SYSTEM, *flags_of(Sampling), INTO],
+        [
+            MODEL,
+            Flag("score", "A text to score, in place of the reply"),
+            SYSTEM,
+            *MEDIA_FLAGS,
+            *flags_of(Sampling),
+            INTO,
+        ],
         is_argument_optional=True,
     ),
     "dashboard": Command(

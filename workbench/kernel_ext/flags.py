@@ -14,6 +14,7 @@ from workbench.types.errors import InputError, suggest
 from workbench.types.options import describe
 
 _ESCAPED = "stop"  # a line has no other way to hold a line break
+_REPEATED = ("texts", "settings", "media")
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,25 @@ class Flag:
     name: str  # of the Python argument
     purpose: str
     kind: Literal[
-        "text", "value", "texts", "on", "off", "verbatim", "variable", "object", "objects", "list", "settings"
+        "text",
+        "value",
+        "texts",
+        "on",
+        "off",
+        "verbatim",
+        "variable",
+        "object",
+        "objects",
+        "list",
+        "settings",
+        "media",
     ] = "text"
     choices: tuple[str, ...] = ()
 
     @property
     def spelling(self) -> str:
+        if self.kind == "media":  # each use adds one to the list
+            return f"--{self.name.removesuffix('s')}"
         return ("--no-" if self.kind == "off" else "--") + self.name.replace("_", "-")
 
     @property
@@ -46,6 +60,8 @@ def flags_of(options: type[Struct]) -> list[Flag]:
                 else option.purpose
             )
             flags.append(Flag(option.name, purpose, "off" if option.default else "on"))
+        elif option.name.endswith("_kwargs"):
+            flags.append(Flag(option.name, option.purpose, "object"))
         elif list in leaves:
             escapes = ", and knows \\n and \\t" if option.name == _ESCAPED else ""
             flags.append(Flag(option.name, f"{option.purpose}; may be repeated{escapes}", "texts"))
@@ -119,7 +135,7 @@ def _read_flag(
         raise InputError(
             f"There is no flag {spelling}.", suggest(spelling, known) or "This command has none."
         )
-    if flag.name in into and flag.kind not in ("texts", "settings"):
+    if flag.name in into and flag.kind not in _REPEATED:
         raise InputError(f"{spelling} sets {flag.name} a second time.", "Keep one of the two.")
     if not flag.takes_value:
         if has_value:
@@ -132,7 +148,7 @@ def _read_flag(
         value = words.take() or ""
     if flag.name == _ESCAPED:
         value = value.replace("\\n", "\n").replace("\\t", "\t")
-    if flag.kind in ("texts", "settings"):
+    if flag.kind in _REPEATED:
         into.setdefault(flag.name, []).append(fill(value) if flag.kind == "texts" else value)
     elif flag.kind not in ("text", "value"):  # braces are their own here
         into[flag.name] = value

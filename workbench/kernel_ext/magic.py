@@ -18,6 +18,7 @@ from workbench.types.errors import InputError
 _LOOK_UPS: dict[str, Callable[[Flag, Any, Mapping[str, object]], object]] = {
     **dict.fromkeys(("variable", "object", "objects", "list"), variables.look_up),
     "settings": variables.look_up_settings,
+    "media": variables.look_up_media,
 }
 
 
@@ -64,9 +65,7 @@ class LlmMagic:
 
         is_prompt_line = command.argument == "prompt" and cell is None
         arguments, options = parse(words, command.flags, fill, ends_in_text=is_prompt_line)
-        for flag in command.flags:
-            if flag.name in options and flag.kind in _LOOK_UPS:
-                options[flag.name] = _LOOK_UPS[flag.kind](flag, options[flag.name], scope)
+        _look_up_objects(command, options, scope)
         if "system" in options:  # a column's name is left for `map` to refuse
             columns = set(map(str, getattr(options.get("over"), "columns", ())))
             options["system"] = variables.fill(
@@ -92,6 +91,14 @@ class LlmMagic:
         """Such as `exit` and `Out`. The last result, `_`, is the user's."""
         hidden = self._shell.user_ns_hidden
         return name != "_" and name in hidden and hidden[name] is value
+
+
+def _look_up_objects(command: Command, options: dict[str, Any], scope: Mapping[str, object]) -> None:
+    for flag in command.flags:
+        if flag.kind == "media" and flag.name in options and "over" in options:  # they name columns
+            options[flag.name] = [word.strip("{}") for word in options[flag.name]]
+        elif flag.name in options and flag.kind in _LOOK_UPS:
+            options[flag.name] = _LOOK_UPS[flag.kind](flag, options[flag.name], scope)
 
 
 def _name_argument(

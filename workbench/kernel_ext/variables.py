@@ -38,6 +38,8 @@ def text_of(variables: Mapping[str, object], dotted: str) -> str | None:
         value = reduce(getattr, attributes, variables[name])
     except (KeyError, AttributeError):
         return None
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+        raise InputError(f"{{{dotted}}} is a picture, which has no text.", f"Show it with: --image {dotted}")
     return _whole_text(value)
 
 
@@ -59,6 +61,21 @@ def look_up_settings(flag: Flag, texts: list[str], variables: Mapping[str, objec
             words = [word.strip() for word in values.split(",")]
             settings[name] = [_setting(name, word, flag, variables) for word in words]
     return settings
+
+
+def look_up_media(flag: Flag, words: list[str], variables: Mapping[str, object]) -> list[object]:
+    """A word that is no variable is a path or a URL."""
+    found: list[object] = []
+    for word in words:
+        if not (re.fullmatch(rf"\{{{_NAME}\}}", word) or (word.isidentifier() and word in variables)):
+            found.append(fill(word, variables, warn))
+            continue
+        from workbench.api.media import several
+
+        found += several(
+            look_up(replace(flag, kind="variable"), word, variables), are_videos=flag.name == "videos"
+        )
+    return found
 
 
 def _setting(name: str, word: str, flag: Flag, variables: Mapping[str, object]) -> object:

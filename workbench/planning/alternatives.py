@@ -78,5 +78,12 @@ def _what_would_fit(
 
 
 def _shrunk(facts: Facts, share: float) -> Facts:
-    sizes = ("num_parameters", "embedding_parameters", "head_parameters", "expert_parameters", "stored_bytes")
+    sizes = (
+        "num_parameters",
+        "embedding_parameters",
+        "head_parameters",
+        "expert_parameters",
+        "vision_parameters",
+        "stored_bytes",
+    )
     return replace(facts, **{name: int(getattr(facts, name) * share) for name in sizes})

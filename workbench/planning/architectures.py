@@ -27,6 +27,12 @@ def check_architecture(
     if not facts.has_own_code or engine != "transformers":
         other = "Try --engine transformers. Or upgrade" if engine == "mlx" else "Upgrade"
         raise LaunchError(cause, f"{other} it: {upgrade}")
+    if facts.has_vision and not options.trust_remote_code:
+        raise LaunchError(
+            cause,
+            "The model brings code of its own, and takes pictures only on a server that knows it. Read that "
+            f"code, then use --engine vllm --trust-remote-code. Or try: {upgrade}",
+        )
     if not options.trust_remote_code:
         raise LaunchError(
             cause,

@@ -8,6 +8,9 @@ from workbench.types.errors import InputError, LaunchError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Facts
 
+_OF_GENERATORS = {"kv_tokens", "prefix_cache", "speculate", "tool_format", "adapter"}
+_OF_VISION = {"processor_kwargs", "max_frames"}
+
 
 def check_able(kind: Kind, options: LaunchOptions, facts: Facts, *, is_gguf: bool) -> None:
     if is_gguf and not kind.reads_gguf and not kind.name == options.engine == "vllm":
@@ -28,6 +31,22 @@ def check_able(kind: Kind, options: LaunchOptions, facts: Facts, *, is_gguf: boo
             f"These weights are already stored as {facts.quantization}.", "Leave out --quantize."
         )
     check_supported(kind, options)
+    _check_suits(kind, options, facts)
+
+
+def _check_suits(kind: Kind, options: LaunchOptions, facts: Facts) -> None:
+    if facts.pooling and kind.name != "transformers":
+        raise LaunchError(
+            f"Workbench does not run embedding and reranking models on {kind.name}.",
+            "Use --engine transformers, or start a server yourself and attach it.",
+        )
+    unfit = {
+        "an embedding or reranking model": _OF_GENERATORS if facts.pooling else set(),
+        "a model that reads only text": set() if facts.has_vision else _OF_VISION,
+    }
+    for what, names in unfit.items():
+        if name := min(options.given.keys() & names, default=None):
+            raise InputError(f"--{name.replace('_', '-')} does not apply to {what}.", "Leave it out.")
 
 
 def check_supported(kind: Kind, options: LaunchOptions) -> None:
@@ -54,6 +73,8 @@ def candidates(
         return [("llama.cpp", "the weights are a GGUF file")]
     if _is_mlx(facts):
         return [("mlx", "the weights are quantised for MLX")]
+    if facts.pooling:
+        return [("transformers", f"it is a model to {facts.pooling.task} with")]
     asked, kinds = options.given.keys(), registry.BUILT_IN
     if name := min(asked & (kinds["vllm"].options - kinds["transformers"].options), default=None):
         return [("vllm", f"--{name.replace('_', '-')} needs a server")]
@@ -61,6 +82,8 @@ def candidates(
         (kinds["vllm"], "it is the fastest on a GPU"),
         (kinds["mlx"], "it is made for this Mac"),
     ):
+        if kind.name == "mlx" and facts.has_vision:  # mlx-lm would read only its text
+            continue
         if options.device != "cpu" and asked <= kind.options and runs_on_gpu(kind):
             return [(kind.name, reason), ("transformers", f"{kind.name} cannot run this model")]
     return [("transformers", "it is the default for weights in this format")]

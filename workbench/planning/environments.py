@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import PathFinder
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,11 +30,18 @@ _LOCATE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1
 EXTRAS = {
     "bitsandbytes": {"bitsandbytes": "bitsandbytes>=0.50,<1"},
     "modelscope": {"modelscope_hub": "modelscope-hub>=0.5,<1"},
+    "vision": {"torchvision": "torchvision>=0.24,<1", "av": "av>=18,<20"},
 }
 
 
 def has_extra(name: str) -> bool:
     return all(map(is_importable, EXTRAS[name]))
+
+
+def extra_requirements(name: str) -> tuple[str, ...]:
+    """Each torchvision needs one torch, and the newest would replace the one that is here."""
+    pins = [f"torch=={version('torch').partition('+')[0]}"] if name == "vision" else []
+    return (*EXTRAS[name].values(), *pins)
 
 
 def folder_of(kind: Kind) -> Path:

@@ -11,8 +11,9 @@ from typing import Any
 
 from workbench.planning import adapters
 from workbench.planning.files import Files, weight_files
+from workbench.planning.pooling import read_pooling
 from workbench.types.errors import LaunchError
-from workbench.types.plan import Facts
+from workbench.types.plan import Facts, Pooling
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMultimodalLM")
@@ -22,6 +23,7 @@ _PARTS = {
     "embedding": re.compile(r"\b(embed_tokens\w*|wte|wpe|embeddings|word_embeddings|embed_in)\.weight"),
     "head": re.compile(r"\b(lm_head|embed_out)\.weight"),
     "experts": re.compile(r"\.experts\."),
+    "vision": re.compile(r"\b(vision_\w+|visual|connector|multi_modal_projector|merger|audio_tower)\."),
 }
 
 
@@ -56,16 +58,18 @@ def _read_config(files: Files) -> dict[str, Any]:
             f"{files.repository.place} has no config.json and no GGUF file.",
             "Give a model in one of these formats, such as a folder written by save_pretrained().",
         )
-    config = files.read_json("config.json")
+    return files.read_json("config.json")
+
+
+def _check_generates(config: dict[str, Any]) -> None:
     architectures = config.get("architectures") or []
     generates = all(name.endswith(_GENERATORS) for name in architectures) or _has_own_code(config)
     if config.get("is_encoder_decoder") or not generates:
         kind = ", ".join(architectures) or "sequence-to-sequence model"
         raise LaunchError(
-            f"This is a {kind}, not a causal language model.",
+            f"This is a {kind}, not a causal language model, an embedding model or a reranker.",
             "Choose a text generator, such as HuggingFaceTB/SmolLM2-360M-Instruct.",
         )
-    return config
 
 
 def _has_own_code(config: dict[str, Any]) -> bool:
@@ -74,6 +78,8 @@ def _has_own_code(config: dict[str, Any]) -> bool:
 
 def _read_facts(files: Files) -> Facts:
     whole = _read_config(files)
+    if (pooling := read_pooling(files, whole)) is None:
+        _check_generates(whole)
     config = whole | (whole.get("text_config") or {})
     if not (names := weight_files(files.names)):
         raise LaunchError(
@@ -88,15 +94,18 @@ def _read_facts(files: Files) -> Facts:
         head_parameters=0 if is_tied else counts["head"],
         expert_parameters=counts["experts"],
         stored_dtype=max(_DTYPES.values(), key=lambda dtype: counts[dtype]),
-        max_context=_max_context(config),
-        kv_values_per_token=_kv_values_per_token(config),
+        vision_parameters=counts["vision"],
+        has_vision=bool(whole.get("vision_config")) and not pooling,
+        pooling=pooling,
+        max_context=_longest_text(config, pooling) if pooling else _max_context(config),
+        kv_values_per_token=0 if pooling else _kv_values_per_token(config),
         num_kv_heads=_num_kv_heads(config),
         has_experts=bool(_first(config, "num_experts", "num_local_experts", "n_routed_experts")),
         stored_bytes=sum(map(files.size, names)),
         quantization=_quantization(config),
         is_greedy=not _generation_config(files, whole).get("do_sample"),
         model_type=whole.get("model_type"),
-        has_own_code=_has_own_code(whole),
+        has_own_code=bool(whole.get("auto_map")) if pooling else _has_own_code(whole),
         is_one_dtype=counts["listed"] == counts["all"] == max(counts[dtype] for dtype in _DTYPES.values()),
         packing_slack=counts["slack"] + counts["embedding slack" if is_tied else "head slack"],
     )
@@ -126,6 +135,13 @@ def _max_context(config: dict[str, Any]) -> int | None:
     if limit and _first(rope, "rope_type", "type") == "yarn" and rope.get("factor"):
         limit = max(limit, rope["factor"] * rope.get("original_max_position_embeddings", limit))
     return int(limit) if limit else None
+
+
+def _longest_text(config: dict[str, Any], pooling: Pooling) -> int | None:
+    limit = _max_context(config)
+    if limit and re.search("roberta|camembert|mpnet", str(config.get("model_type"))):
+        limit -= 2  # their positions start behind the padding token's id
+    return min(filter(None, (limit, pooling.max_tokens)), default=None)
 
 
 def _num_kv_heads(config: dict[str, Any]) -> int | None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 from collections.abc import Callable
 from functools import cached_property
@@ -16,6 +17,7 @@ from workbench.types.records import Progress
 from workbench.types.units import format_bytes
 
 _SUPPORT_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+_OF_A_MODULE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 _FIRST_READ_BYTES = 1 << 16
 
 
@@ -40,7 +42,17 @@ def select_files(
     top = [name for name in names if "/" not in name]
     if wanted or (any(map(gguf_names.is_gguf, names)) and (prefer_gguf or not weight_files(top))):
         return gguf_names.choose(names, wanted, where)
-    return [*support_files(top, with_code=with_code), *weight_files(top)]
+    return [*support_files(top, with_code=with_code), *weight_files(top), *_module_files(names)]
+
+
+def _module_files(names: list[str]) -> list[str]:
+    """sentence-transformers keeps its pooling and its further layers in folders."""
+    found = sorted(filter(_OF_A_MODULE.fullmatch, names)) if "modules.json" in names else []
+    return [
+        name
+        for name in found
+        if not name.endswith(".bin") or f"{Path(name).parent}/model.safetensors" not in found
+    ]
 
 
 class Files:

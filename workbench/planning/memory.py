@@ -38,7 +38,7 @@ def narrow_dtype(facts: Facts, options: LaunchOptions) -> DType | None:
 def packed_bytes(facts: Facts, options: LaunchOptions) -> int:
     """In float32 on a CPU, linear layers that were stored in 16 bits go back to that. A tied output layer
     becomes a copy of its own."""
-    unpacked = facts.embedding_parameters + facts.expert_parameters
+    unpacked = facts.embedding_parameters + facts.expert_parameters + facts.vision_parameters
     tied = 0 if facts.head_parameters else facts.embedding_parameters
     linear_bytes = _packed_width(facts, options) * (facts.num_parameters - unpacked + tied)
     return (2 if narrow_dtype(facts, options) else 4) * unpacked + linear_bytes

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from workbench.planning import memory
 from workbench.planning.devices import check_engine_limits, check_quantize, choose_devices, split_layers
 from workbench.types.errors import InputError, TooLargeError
@@ -14,6 +16,7 @@ _SHARED_MEMORY_KV_TOKENS = 32_768  # idle prefixes fill any cache in time, and t
 _LLAMA_CPP_KV_TOKENS = 16_384  # it takes all of its cache at once
 _LEAST_KV_TOKENS = 256  # less would be "ready" and of no use
 _FORCED_KV_TOKENS = 2048
+_POOLED_REQUESTS = 256
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def make_plan(
     devices = choose_devices(hardware, options, engine)
     device, gpu_layers = devices[0], None
     quantization = options.quantize or facts.quantization
-    can_pack = tune and hardware.packs_weights and not quantization
+    can_pack = tune and hardware.packs_weights and not (quantization or facts.pooling)
     can_pack &= (engine, device.id) == ("transformers", "cpu") and options.dtype in (None, "float32")
     runtime_bytes = memory.runtime_bytes(engine, device) + can_pack * memory.slack_bytes(facts, options)
     free = len(devices) * max(0, devices[-1].free_bytes - runtime_bytes)
@@ -62,18 +65,70 @@ def make_plan(
     weights_bytes = loading_bytes = memory.loading_bytes(engine, facts, options, dtype)
     if packs := can_pack and dtype == "float32":
         weights_bytes, loading_bytes = memory.packed_bytes(facts, options), wide_bytes
-    token_bytes = facts.kv_values_per_token * memory.width(dtype)
+    plan = Plan(
+        checkpoint=checkpoint,
+        engine=engine,
+        in_kernel=bool(options.in_kernel),
+        device=device.id,
+        dtype=dtype,
+        read_as=memory.narrow_dtype(facts, options) if packs else None,
+        num_threads=hardware.num_cores,
+        context=_choose_context(facts, options),
+        weights_bytes=weights_bytes,
+        runtime_bytes=runtime_bytes * len(devices),
+        prefix_cache=options.prefix_cache,
+        tune=tune,
+        notes=tuple(notes),
+        options=options,
+        quantization=quantization,
+        gpu_layers=gpu_layers,
+        devices=devices,
+        is_greedy=facts.is_greedy,
+        num_parameters=facts.num_parameters,
+        has_vision=facts.has_vision,
+        pooling=facts.pooling,
+    )
+    plan, shortage = (_without_cache if facts.pooling else _with_cache)(plan, facts, room, loading_bytes)
+    if shortage and not options.force:
+        raise shortage
+    forced = [f"It is forced, and may run out of memory. {shortage.cause}"] if shortage else []
+    return replace(plan, is_forced=bool(shortage), notes=(*plan.notes, *forced))
+
+
+def _without_cache(
+    plan: Plan, facts: Facts, room: _Room, loading_bytes: int
+) -> tuple[Plan, TooLargeError | None]:
+    assert facts.pooling
+    shortage = TooLargeError(f"{_weights_need(plan, loading_bytes)}, and {room.describe(plan.devices[0])}.")
+    sized = replace(
+        plan,
+        max_batch=plan.options.max_batch or _POOLED_REQUESTS,
+        # A CPU is fastest while a step's activations stay in its cache.
+        max_step_tokens=plan.options.max_step_tokens or {"cpu": 1024, "mps": 4096}.get(plan.device, 16_384),
+        notes=(*plan.notes, *filter(None, [facts.pooling.note])),
+    )
+    return sized, shortage if loading_bytes > room.budget else None
+
+
+def _weights_need(plan: Plan, loading_bytes: int) -> str:
+    size = format_bytes(max(loading_bytes, plan.weights_bytes))
+    return f"The weights need {size} in {plan.quantization or plan.dtype}"
+
+
+def _with_cache(
+    plan: Plan, facts: Facts, room: _Room, loading_bytes: int
+) -> tuple[Plan, TooLargeError | None]:
+    options, devices, device = plan.options, plan.devices, plan.devices[0]
+    context, weights_bytes, notes = plan.context, plan.weights_bytes, list(plan.notes)
+    token_bytes = facts.kv_values_per_token * memory.width(plan.dtype)
     token_bytes *= max(1, len(devices) // (facts.num_kv_heads or len(devices)))  # each GPU needs a whole head
 
     max_batch = options.max_batch or (64 if device.id.startswith("cuda") else 32)
-    context = _choose_context(facts, options)
     least = min(options.kv_tokens or context, context, _LEAST_KV_TOKENS)
     affordable = (room.budget - weights_bytes) // token_bytes // BLOCK_TOKENS * BLOCK_TOKENS
     shortage = None
     if loading_bytes > room.budget or affordable < least:
-        weights = (
-            f"The weights need {format_bytes(max(loading_bytes, weights_bytes))} in {quantization or dtype}"
-        )
+        weights = _weights_need(plan, loading_bytes)
         cache = f" and the smallest cache {format_bytes(least * token_bytes)}" * (
             loading_bytes <= room.budget
         )
@@ -82,7 +137,7 @@ def make_plan(
     else:
         # Machines are shared: without a cap, leave half of what the weights leave.
         share = affordable if room.cap else max(least, affordable // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
-        wanted = min(share, _useful_tokens(engine, device, options, max_batch, context))
+        wanted = min(share, _useful_tokens(plan.engine, device, options, max_batch, context))
         kv_tokens = _whole_blocks(options.kv_tokens or max(wanted, options.context or 1))
         if kv_tokens > affordable:
             shortage = TooLargeError(
@@ -90,37 +145,19 @@ def make_plan(
                 f"weights leave {format_bytes(room.budget - weights_bytes)}.",
                 f"--{'kv-tokens' if options.kv_tokens else 'context'} {affordable} would fit.",
             )
-    if shortage and not options.force:
-        raise shortage
-    notes += [f"It is forced, and may run out of memory. {shortage.cause}"] if shortage else []
-
-    return Plan(
-        checkpoint=checkpoint,
-        engine=engine,
-        in_kernel=bool(options.in_kernel),
-        device=device.id,
-        dtype=dtype,
-        read_as=memory.narrow_dtype(facts, options) if packs else None,
-        num_threads=hardware.num_cores,
-        context=_within_cache(context, kv_tokens, options, notes),
+    sized = replace(
+        plan,
+        context=_within_cache(context, kv_tokens, options, notes)
+        if options.force or not shortage
+        else context,
         kv_tokens=kv_tokens,
-        weights_bytes=weights_bytes,
-        runtime_bytes=runtime_bytes * len(devices),
         kv_bytes=kv_tokens * token_bytes,
         max_batch=max_batch,
         # Running streams pause for a whole step, and a CPU gains nothing from longer ones.
         max_step_tokens=options.max_step_tokens or {"cpu": 256, "mps": 512}.get(device.id, 2048),
-        prefix_cache=options.prefix_cache,
-        tune=tune,
-        is_forced=shortage is not None,
         notes=tuple(notes),
-        options=options,
-        quantization=quantization,
-        gpu_layers=gpu_layers,
-        devices=devices,
-        is_greedy=facts.is_greedy,
-        num_parameters=facts.num_parameters,
     )
+    return sized, shortage
 
 
 def _whole_blocks(num_tokens: int) -> int:

@@ -97,7 +97,7 @@ def open_repository(
     if not is_local(place):
         return find_hub(hub).open(place, revision, is_usable, can_wait)
     folder = Path(place).parent if Path(place).is_file() else Path(place)
-    deeper = folder.glob("*/*.gguf") if Path(place).is_dir() else ()
+    deeper = (*folder.glob("*/*.gguf"), *folder.glob("[0-9]*_*/*")) if Path(place).is_dir() else ()
     return Repository(place, folder, sizes_of(folder, (*folder.iterdir(), *deeper)))
 
 

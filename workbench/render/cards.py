@@ -69,8 +69,12 @@ def engine_facts(info: EngineInfo) -> dict[str, str]:
     packing = {"packed-float16": "packed in 16 bits", "packed-float32": "packed"}.get(info.linear)
     kv_tokens = info.num_blocks * info.block_tokens
     stored_as = None if info.quantization == info.dtype else info.quantization
+    kinds = {"embed": "embeddings", "rerank": "reranking"}
+    sees = info.max_frames and f"pictures, and up to {info.max_frames} frames of a video"
     facts = {
         "Engine": listed(f"{info.engine} on {info.device}" if info.device else info.engine, info.dtype),
+        "For": listed(kinds.get(info.task), info.dimensions and f"{info.dimensions:,} dimensions"),
+        "Sees": listed(sees),
         "Weights": listed(info.weights_bytes and format_bytes(info.weights_bytes), stored_as, packing),
         "Context": listed(info.context and f"{info.context:,} tokens"),
         "KV cache": listed(

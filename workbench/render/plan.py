@@ -30,7 +30,7 @@ class Verdict:
             "dtype": plan and plan.dtype,
             "quantization": plan and plan.quantization,
             "weights_bytes": plan and plan.weights_bytes,
-            "kv_bytes_per_token": plan and plan.kv_bytes // plan.kv_tokens,
+            "kv_bytes_per_token": plan and plan.kv_bytes // max(1, plan.kv_tokens),
             "kv_tokens": plan and plan.kv_tokens,
             "context": plan and plan.context,
             "concurrency": plan and _concurrency(plan),
@@ -47,7 +47,7 @@ class Verdict:
             return [self.engine, f"It chooses its own device and sizes. Download: {download}."]
         return [
             *(self.engine, _devices(plan), plan.quantization or plan.dtype, format_bytes(plan.weights_bytes)),
-            format_bytes(plan.kv_bytes / plan.kv_tokens),
+            format_bytes(plan.kv_bytes / plan.kv_tokens) if plan.kv_tokens else "none",
             f"{plan.context:,}",
             " to ".join(map(str, sorted({_concurrency(plan), plan.max_batch}))),
             format_bytes(plan.memory_bytes),
@@ -89,7 +89,7 @@ def _devices(plan: Plan) -> str:
 
 
 def _concurrency(plan: Plan) -> int:
-    return min(plan.max_batch, plan.kv_tokens // plan.context)
+    return plan.max_batch if plan.pooling else min(plan.max_batch, plan.kv_tokens // plan.context)
 
 
 def _row(cells: list[str], *, is_chosen: bool) -> str:
@@ -100,13 +100,13 @@ def _row(cells: list[str], *, is_chosen: bool) -> str:
 
 
 def _memory_bar(plan: Plan) -> str:
-    one_context = plan.kv_bytes * plan.context // plan.kv_tokens
     parts = {
         "weights": ("Weights", plan.weights_bytes),
         "runtime": ("Libraries and activations", plan.runtime_bytes),
-        "cache": ("KV cache for one context", one_context),
     }
-    if more_tokens := plan.kv_tokens - plan.context:
+    if one_context := plan.kv_bytes * plan.context // max(1, plan.kv_tokens):
+        parts["cache"] = ("KV cache for one context", one_context)
+    if (more_tokens := plan.kv_tokens - plan.context) > 0:
         parts["more"] = (f"For {more_tokens:,} more tokens", plan.kv_bytes - one_context)
     if not plan.gpu_layers:  # or it lies on two devices
         free = sum(device.free_bytes for device in plan.devices)

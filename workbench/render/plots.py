@@ -5,7 +5,14 @@ from typing import Any
 
 # Okabe and Ito's colour-blind-safe palette, as in the panels.
 BLUE, ORANGE, GREEN, RED, GREY = "#2378c9", "#e69f00", "#009e73", "#d55e00", "#a8a8a8"
-PHASE_COLOURS = {"queued": GREY, "sent": ORANGE, "prefill": ORANGE, "decode": BLUE, "preempted": "#cc79a7"}
+PHASE_COLOURS = {
+    "queued": GREY,
+    "sent": ORANGE,
+    "encoding": "#009e73",
+    "prefill": ORANGE,
+    "decode": BLUE,
+    "preempted": "#cc79a7",
+}
 _INK, _GRID = "#858585", "rgba(128, 128, 128, 0.25)"
 
 

@@ -9,11 +9,10 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import Response
 
 from workbench.api import running
-from workbench.api.requests import chat_question
 from workbench.server.anthropic_input import MessagesBody
 from workbench.server.blocks import Block, Blocks
 from workbench.server.errors import describe, in_anthropic_shape
-from workbench.server.routing import event, event_response, json_response, new_router
+from workbench.server.routing import event, event_response, json_response, new_router, read_chat
 from workbench.server.shapes import Json
 from workbench.server.tokens import fetch_echo
 from workbench.server.traffic import traffic_of
@@ -35,7 +34,7 @@ async def create(body: MessagesBody, http: HttpRequest) -> Response:
     if body.messages[-1].role == "assistant":
         remedy = "End with the user's."
         raise InputError("This server cannot continue the assistant's message.", remedy, option="messages")
-    [stream] = await traffic_of(http).submit(http, deployment, [await _request(body)])
+    [stream] = await traffic_of(http).submit(http, deployment, [await _request(body, http)])
     start: Json = {
         "id": f"msg_{uuid4().hex}",
         "type": "message",
@@ -57,12 +56,12 @@ async def create(body: MessagesBody, http: HttpRequest) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: MessagesBody, http: HttpRequest) -> Response:
-    echo = await fetch_echo(http, body.model, await _request(body))
+    echo = await fetch_echo(http, body.model, await _request(body, http))
     return json_response({"input_tokens": len(echo.token_ids or ())})
 
 
-async def _request(body: MessagesBody) -> Request:
-    return await asyncio.to_thread(lambda: chat_question(body.chat(), body.options(), origin="http").request)
+async def _request(body: MessagesBody, http: HttpRequest) -> Request:
+    return await read_chat(http, *await asyncio.to_thread(lambda: (body.chat(), body.options())))
 
 
 async def _events(start: Json, blocks: Blocks) -> AsyncIterator[Json]:

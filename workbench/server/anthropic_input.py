@@ -56,6 +56,16 @@ def _tool(tool: Json) -> Json:
     return tool | {"type": kind, "parameters": tool.get("input_schema")}
 
 
+def _part(block: object) -> object:
+    """What is neither text nor a picture is refused as in any chat."""
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image_url", "image_url": f"data:;base64,{data}"}
+        case {"type": "image", "source": {"type": "url", "url": url}}:
+            return {"type": "image_url", "image_url": url}
+    return block
+
+
 def _messages(turn: Turn) -> list[Json]:
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
@@ -65,6 +75,7 @@ def _messages(turn: Turn) -> list[Json]:
         kind = block.get("type")
         if kind == "tool_result":
             content = block.get("content") or ""
+            content = list(map(_part, content)) if isinstance(content, list) else content
             if block.get("is_error") and isinstance(content, str | list):
                 content = (
                     f"Error: {content}"
@@ -78,5 +89,5 @@ def _messages(turn: Turn) -> list[Json]:
         elif kind == "thinking":
             own["reasoning"] = block.get("thinking")
         elif kind != "redacted_thinking":
-            own["content"].append(block)  # all but text is refused as in any chat
+            own["content"].append(_part(block))
     return results + [own] * bool(own["content"] or own["tool_calls"] or not results)

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 
 from workbench.api import running
 from workbench.api.deployment import Deployment
-from workbench.server import anthropic, completions, metrics, responses, tokens
+from workbench.server import anthropic, completions, metrics, pooling, responses, tokens
 from workbench.server.errors import install_handlers
 from workbench.server.gate import MAX_BODY_BYTES, Gate
 from workbench.server.response_store import ResponseStore
@@ -18,7 +18,9 @@ from workbench.server.shapes import Json
 from workbench.server.traffic import Traffic
 
 
-def make_app(api_key: str | None, origins: tuple[str, ...], traffic: Traffic) -> ASGIApp:
+def make_app(
+    api_key: str | None, origins: tuple[str, ...], media_hosts: tuple[str, ...], traffic: Traffic
+) -> ASGIApp:
     app = FastAPI(
         title="Workbench",
         docs_url=None,  # these pages load scripts from a CDN
@@ -27,8 +29,9 @@ def make_app(api_key: str | None, origins: tuple[str, ...], traffic: Traffic) ->
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.traffic, app.state.responses = traffic, ResponseStore()
+    app.state.media_hosts = media_hosts
     install_handlers(app)
-    for module in (completions, responses, anthropic, tokens, metrics):
+    for module in (completions, responses, anthropic, pooling, tokens, metrics):
         app.include_router(module.router)
     app.get("/v1/models")(_list_models)
     app.get("/v1/models/{name:path}")(_get_model)

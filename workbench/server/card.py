@@ -5,22 +5,36 @@ import shlex
 
 from workbench.server.keys import KEY_VARIABLE
 
+_EXAMPLES: dict[str, tuple[str, dict[str, object], str]] = {
+    "generate": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": "Hi"}]},
+        ".choices[0].message.content",
+    ),
+    "embed": ("embeddings", {"input": ["Hi"]}, ".data[0].embedding"),
+    "rerank": ("rerank", {"query": "Hi", "documents": ["Hello", "Tea"]}, '["results"]'),
+}
 
-def snippets(url: str, model: str, *, has_key: bool) -> dict[str, str]:
+
+def snippets(url: str, model: str, task: str, *, has_key: bool) -> dict[str, str]:
     """For another program, so the key comes from its environment and never stands in them."""
-    messages = [{"role": "user", "content": "Hi"}]
+    route, fields, result = _EXAMPLES[task]
+    body = {"model": model, **fields}
     key = f'os.environ["{KEY_VARIABLE}"]' if has_key else '"none"'
+    arguments = ", ".join(f"{name}={json.dumps(value)}" for name, value in body.items())
+    call = f"{route.replace('/', '.')}.create(\n    {arguments}\n)"
+    if task == "rerank":  # the client has no method for it
+        call = f'post(\n    "/rerank", cast_to=object, body={json.dumps(body)}\n)'
     python = (
         f"import {'os, ' * has_key}openai\n"
         f'client = openai.OpenAI(base_url="{url}", api_key={key})\n'
-        f"answer = client.chat.completions.create(\n"
-        f"    model={json.dumps(model)}, messages={json.dumps(messages)}\n)\n"
-        "print(answer.choices[0].message.content)"
+        f"answer = client.{call}\n"
+        f"print(answer{result})"
     )
     curl = [
-        f"curl {shlex.quote(f'{url}/chat/completions')} -H 'Content-Type: application/json'",
+        f"curl {shlex.quote(f'{url}/{route}')} -H 'Content-Type: application/json'",
         *[f'-H "Authorization: Bearer ${KEY_VARIABLE}"'] * has_key,
-        f"-d {shlex.quote(json.dumps({'model': model, 'messages': messages}))}",
+        f"-d {shlex.quote(json.dumps(body))}",
     ]
     hint = f"# Set {KEY_VARIABLE} to the key.\n" * has_key
     here = "# In this notebook, workbench.serve().client() is such a client.\n"

@@ -9,9 +9,9 @@ from fastapi.responses import Response
 from msgspec.structs import replace
 
 from workbench.api import running
-from workbench.api.requests import chat_question, completion_question
+from workbench.api.requests import completion_question
 from workbench.server.answer import Answer
-from workbench.server.routing import event_response, json_response, new_router
+from workbench.server.routing import event_response, json_response, new_router, read_chat
 from workbench.server.schemas import MAX_CHOICES, Body, ChatBody, CompletionBody
 from workbench.server.shapes import ChatShape, CompletionShape, Shape
 from workbench.server.traffic import traffic_of
@@ -23,8 +23,7 @@ router = new_router()
 
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatBody, http: HttpRequest) -> Response:
-    question = await asyncio.to_thread(chat_question, body.messages, body.options(), origin="http")
-    return await _generate(http, body, ChatShape(), [question.request])
+    return await _generate(http, body, ChatShape(), [await read_chat(http, body.messages, body.options())])
 
 
 @router.post("/v1/completions")

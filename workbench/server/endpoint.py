@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import uvicorn
 
 from workbench.api import running
+from workbench.api.fetching import check_hosts
 from workbench.render import cards
 from workbench.render.page import Bundle, in_notebook
 from workbench.server import listener
@@ -40,17 +41,19 @@ class Endpoint:
         api_key: str | None,
         key_place: str,
         origins: tuple[str, ...],
+        media_hosts: tuple[str, ...],
     ) -> None:
         address, self._port = connection.getsockname()[:2]
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{self._port}/v1"
         self.api_key = api_key
         self._host, self._key_place, self._origins = host, key_place, origins
+        self._media_hosts = media_hosts
         self._traffic = Traffic()
         self._panel: ServePanel | None = None
         self._log: deque[str] = deque(maxlen=_MAX_LOG_LINES)
         config = uvicorn.Config(
-            make_app(api_key, origins, self._traffic),
+            make_app(api_key, origins, media_hosts, self._traffic),
             log_config=None,
             lifespan="off",
             ws="none",
@@ -106,10 +109,13 @@ class Endpoint:
         )
 
     def _describe(self) -> dict[str, Any]:
-        names = [deployment.name for deployment in running.deployments() if deployment.takes_requests]
+        served = [deployment for deployment in running.deployments() if deployment.takes_requests]
+        names = [deployment.name for deployment in served]
+        shown = max(reversed(served), key=lambda deployment: deployment.generates, default=None)
         statuses, is_serving = dict(self._traffic.statuses), self._status == "serving"
         num_refused = sum(count for status, count in statuses.items() if status >= 400)
         notes = [] if listener.is_loopback(self._host) else [f"It listens on {self._host}, over plain HTTP."]
+        notes += [f"Clients may have it fetch pictures from {host}." for host in self._media_hosts]
         return {
             "status": self._status,
             "url": self.url,
@@ -122,7 +128,12 @@ class Endpoint:
                 "refused": num_refused,
             },
             "notes": notes + [f"Web pages of {origin} may call it." for origin in self._origins],
-            "snippets": snippets(self.url, names[-1] if names else "NAME", has_key=self.api_key is not None),
+            "snippets": snippets(
+                self.url,
+                shown.name if shown else "NAME",
+                shown.info.task if shown and shown.info else "generate",
+                has_key=self.api_key is not None,
+            ),
         }
 
     @property
@@ -172,17 +183,20 @@ def serve(
     host: str | None = None,
     api_key: str | Literal[False] | None = None,
     cors: str | list[str] | None = None,
+    media_hosts: str | list[str] | None = None,
     **unknown: object,
 ) -> Endpoint:
     """Serve the launched models on an OpenAI-compatible endpoint, from a background thread.
 
     By default on 127.0.0.1, port 8000 or else a free one, with the key in WORKBENCH_API_KEY or else a
     stored one. `api_key=False` turns the key off, on loopback only. `cors` names the origins of web pages
-    that may call it. If an endpoint is running, it is returned; if an argument differs from its settings,
-    it is restarted with that change.
+    that may call it, and `media_hosts` those from which a request may have a picture fetched. If an endpoint
+    is running, it is returned; if an argument differs from its settings, it is restarted with that change.
     """
     global _endpoint
-    given = {"port": port, "cors": cors} | ({} if host is None else {"host": host})
+    given = {"port": port, "cors": cors, "media_hosts": media_hosts} | (
+        {} if host is None else {"host": host}
+    )
     options = check_options(ServeOptions, given | unknown)
     with _changing:
         old = current()
@@ -190,7 +204,9 @@ def serve(
         port = old._port if old and not options.port else options.port
         key, key_place = (old.api_key, old._key_place) if old and api_key is None else resolve_key(api_key)
         origins = old._origins if old and options.cors is None else _check_origins(options.cors)
-        if old and (old._host, old._port, old.api_key, old._origins) == (host, port, key, origins):
+        hosts = old._media_hosts if old and options.media_hosts is None else check_hosts(options.media_hosts)
+        settings = (host, port, key, origins, hosts)
+        if old and (old._host, old._port, old.api_key, old._origins, old._media_hosts) == settings:
             return old
         if key is None and "*" in origins:
             raise InputError(
@@ -204,5 +220,5 @@ def serve(
         connection = listener.bind(host, port)
         if old:
             old.stop()
-        _endpoint = Endpoint(connection, host, key, key_place, origins)
+        _endpoint = Endpoint(connection, host, key, key_place, origins, hosts)
         return _endpoint

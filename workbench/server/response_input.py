@@ -53,10 +53,10 @@ def to_chat(items: list[Json]) -> list[Json]:
         kind = item.get("type") or "message"
         if kind == "function_call_output":
             messages.append(
-                {"role": "tool", "tool_call_id": item.get("call_id"), "content": _text(item.get("output"))}
+                {"role": "tool", "tool_call_id": item.get("call_id"), "content": _content(item.get("output"))}
             )
         elif kind == "message" and item.get("role") != "assistant":
-            messages.append({"role": item.get("role"), "content": _text(item.get("content"))})
+            messages.append({"role": item.get("role"), "content": _content(item.get("content"))})
         elif kind in ("message", "reasoning", "function_call"):
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": "", "reasoning": "", "tool_calls": []})
@@ -73,6 +73,17 @@ def to_chat(items: list[Json]) -> list[Json]:
     return messages
 
 
+def _content(content: object) -> str | list[Json]:
+    if not isinstance(content, list):
+        return _text(content)
+    return [
+        {"type": "image_url", "image_url": part.get("image_url")}
+        if isinstance(part, dict) and part.get("type") == "input_image"
+        else {"type": "text", "text": _text([part])}
+        for part in content
+    ]
+
+
 def _text(content: object) -> str:
     if isinstance(content, str):
         return content
@@ -83,7 +94,9 @@ def _text(content: object) -> str:
         )
         if kind not in ("input_text", "output_text", "reasoning_text", "text") or not isinstance(text, str):
             raise InputError(
-                f"input has content of type {kind!r}.", "Only text is supported.", option="input"
+                f"input has content of type {kind!r}.",
+                "Text is taken, and input_image from a user or a function.",
+                option="input",
             )
         texts.append(text)
     return "\n".join(texts)

@@ -9,12 +9,11 @@ from fastapi import HTTPException, Request
 from fastapi.responses import Response
 
 from workbench.api import running
-from workbench.api.requests import chat_question
 from workbench.server.blocks import Block, Blocks, Change
 from workbench.server.errors import describe
 from workbench.server.response_input import ResponsesBody, to_chat
 from workbench.server.response_store import MAX_RESPONSES, ResponseStore, Stored
-from workbench.server.routing import event, event_response, json_response, new_router
+from workbench.server.routing import event, event_response, json_response, new_router, read_chat
 from workbench.server.shapes import Json
 from workbench.server.traffic import traffic_of
 from workbench.types.errors import InputError, WorkbenchError
@@ -34,10 +33,8 @@ async def create(body: ResponsesBody, http: Request) -> Response:
             )
         history = previous.messages
     messages = [*history, *await asyncio.to_thread(to_chat, list(map(store.resolve, body.items())))]
-    question = await asyncio.to_thread(
-        chat_question, messages, body.options(), origin="http", system=body.instructions
-    )
-    [stream] = await traffic_of(http).submit(http, deployment, [question.request])
+    request = await read_chat(http, messages, body.options(), body.instructions)
+    [stream] = await traffic_of(http).submit(http, deployment, [request])
     reply = _Reply(body, deployment.name, Blocks(stream), messages, None if body.store is False else store)
     if body.stream:
         return event_response(reply.events())

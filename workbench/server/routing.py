@@ -11,6 +11,8 @@ from fastapi.routing import APIRoute
 from starlette.types import Send
 
 from workbench.api.json_values import is_deeper
+from workbench.api.requests import chat_question
+from workbench.types.requests import Request as ModelRequest
 
 KEEP_ALIVE_S = 10
 MAX_JSON_DEPTH = 64
@@ -58,6 +60,16 @@ class _EventResponse(StreamingResponse):
 
 def new_router() -> APIRouter:
     return APIRouter(route_class=_LimitedRoute)
+
+
+async def read_chat(
+    http: Request, messages: object, options: dict[str, Any], system: object = None
+) -> ModelRequest:
+    """On a thread: it may have a large schema to check, or pictures to fetch."""
+    hosts = http.app.state.media_hosts
+    return (
+        await asyncio.to_thread(chat_question, messages, options, origin="http", system=system, hosts=hosts)
+    ).request
 
 
 def json_response(body: object) -> Response:

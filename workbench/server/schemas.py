@@ -22,6 +22,9 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "n": [1],
     "modalities": [["text"]],
     "audio": [],
+    "images": [[]],  # Ollama's own spelling
+    "mm_processor_kwargs": [{}],
+    "media_io_kwargs": [{}],
     "web_search_options": [],
     "best_of": [1],
     "prompt_logprobs": [],

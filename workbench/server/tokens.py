@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from pydantic import BaseModel
 
 from workbench.api import running
-from workbench.api.requests import chat_question, completion_question
+from workbench.api.requests import completion_question
 from workbench.api.scoring import echo_in, only_tokenising
-from workbench.server.routing import json_response, new_router
+from workbench.server.routing import json_response, new_router, read_chat
 from workbench.server.traffic import traffic_of
 from workbench.types.errors import InputError
 from workbench.types.events import Echo
@@ -37,9 +37,7 @@ class DetokenizeBody(BaseModel):
 
 async def fetch_echo(http: HttpRequest, model: str, request: Request) -> Echo:
     [stream] = await traffic_of(http).submit(http, running.find_exactly(model), [only_tokenising(request)])
-    while not stream.ended:
-        await stream.read_async(len(stream.read(0)))
-    return echo_in(stream.read(0))
+    return echo_in(await stream.wait_async())
 
 
 @router.post("/tokenize")
@@ -53,7 +51,7 @@ async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
         request = replace(request, add_special_tokens=body.add_special_tokens)
     else:
         options = {"tools": body.tools, "chat_template_kwargs": body.chat_template_kwargs}
-        request = (await asyncio.to_thread(chat_question, body.messages, options, origin="http")).request
+        request = await read_chat(http, body.messages, options)
     token_ids, info = (
         (await fetch_echo(http, body.model, request)).token_ids or [],
         running.find_exactly(body.model).info,

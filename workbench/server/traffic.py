@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
 
 from starlette.requests import Request as HttpRequest
 from starlette.types import Scope
 
 from workbench.api.deployment import Deployment
 from workbench.api.stream import EventStream, raise_if_failed
-from workbench.types.requests import Request
+from workbench.types.requests import AnyRequest
 
 _WATCHERS = "workbench.watchers"
 
@@ -37,7 +38,7 @@ class Traffic:
             stream.cancel()
 
     async def submit(
-        self, http: HttpRequest, deployment: Deployment, requests: list[Request]
+        self, http: HttpRequest, deployment: Deployment, requests: Sequence[AnyRequest]
     ) -> list[EventStream]:
         """They end when the client hangs up. A refusal is raised here, while it can become an HTTP status."""
         streams: list[EventStream] = []

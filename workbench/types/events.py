@@ -1,5 +1,5 @@
-"""What an engine answers. A request gets Accepted, an Echo if it asked, any Deltas, then Finished;
-Failed may take the place of any of these, and ends the stream."""
+"""What an engine answers. A request gets Accepted, an Echo if it asked, any Deltas or Pooled, then
+Finished; Failed may take the place of any of these, and ends the stream."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -58,6 +58,13 @@ class Delta(Struct, frozen=True, tag=True):
     calls: tuple[ToolCall, ...] = ()  # come after it, each whole
 
 
+class Pooled(Struct, frozen=True, tag=True):
+    """The vectors or scores of some of a request's texts."""
+
+    indexes: list[int]
+    values: bytes  # a row of float32 for each
+
+
 class Finished(Struct, frozen=True, tag=True):
     reason: FinishReason
     usage: Usage
@@ -76,7 +83,7 @@ class ToolResult(Struct, frozen=True, tag=True):
     is_error: bool = False
 
 
-Event = Accepted | Echo | Delta | ToolResult | Finished | Failed
+Event = Accepted | Echo | Delta | Pooled | ToolResult | Finished | Failed
 
 
 @dataclass

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from workbench.types.errors import InputError, suggest
+from workbench.types.media import DEFAULT_FRAMES, MAX_FRAMES
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 TokenId = Annotated[int, Meta(ge=0, le=2**31)]
@@ -43,6 +44,7 @@ def about(purpose: str, expects: str) -> Meta:
 Recording = Annotated[
     bool, about("Hold recent prompts and replies in memory for the dashboard", "True or False")
 ]
+Truncating = Annotated[bool, about("Cut off what the model cannot read", "True or False")]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -184,6 +186,17 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
             f"one of {', '.join(get_args(ToolFormatName))}",
         ),
     ] = None
+    processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        about("Settings for a vision model's processor, as JSON", "a mapping of names to JSON values"),
+    ] = None
+    max_frames: Annotated[
+        Annotated[int, Meta(ge=2, le=MAX_FRAMES)] | None,
+        about(
+            f"Frames taken from a video; by default {DEFAULT_FRAMES}",
+            f"a whole number from 2 to {MAX_FRAMES}",
+        ),
+    ] = None
     force: Annotated[bool, about("Launch what the plan refuses", "True or False")] = False
     keep: Annotated[bool, about("Let the model outlive a restart of the kernel", "True or False")] = False
     idle: Annotated[
@@ -208,6 +221,10 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
     host: Annotated[Word, about("Address to listen on; by default loopback", "an address")] = "127.0.0.1"
     cors: Annotated[
         Word | list[Word] | None, about("A web page's origin that may call it", "an origin or a list of them")
+    ] = None
+    media_hosts: Annotated[
+        Word | list[Word] | None,
+        about("A host from which clients may have pictures fetched", "a host or a list of them"),
     ] = None
 
 
@@ -247,6 +264,23 @@ class MapOptions(Struct, frozen=True, kw_only=True):
         _Level | None,
         about("Most requests open at once; by default enough to fill the batch", "a number from 1 to 512"),
     ] = None
+
+
+class RerankOptions(Struct, frozen=True, kw_only=True):
+    """How documents are ranked."""
+
+    truncate: Truncating = False
+    top_n: Annotated[Count | None, about("Keep only this many of the best", _COUNT)] = None
+
+
+class EmbedOptions(Struct, frozen=True, kw_only=True):
+    """How texts are embedded."""
+
+    truncate: Truncating = False
+    prompt_name: Annotated[Word | None, about("One of the model's own prompts, such as query", "a text")] = (
+        None
+    )
+    dimensions: Annotated[Count | None, about("Keep only this many leading dimensions", _COUNT)] = None
 
 
 class CacheOptions(Struct, frozen=True, kw_only=True):

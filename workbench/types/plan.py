@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -13,7 +14,9 @@ from workbench.types.options import DType, LaunchOptions
 BLOCK_TOKENS = 16
 MAX_QUEUE = 1024
 LEAN_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index")  # and not a trainer's results
+_PART_OF_A_MODEL = re.compile(
+    "config|token|vocab|merges|template|index|modules"
+)  # and not a trainer's results
 
 
 class Device(Struct, frozen=True):
@@ -56,6 +59,23 @@ def fingerprint(files: Sequence[str], copies: Iterable[Path] | None = None) -> s
     return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
+class Pooling(Struct, frozen=True, kw_only=True):
+    """How a model that does not generate gets from its tokens' states to a vector or a score."""
+
+    task: Literal["embed", "rerank"]
+    max_tokens: int | None = None
+    is_lower_case: bool = False
+    prompts: dict[str, str] = {}  # by name; one goes before each text, or before the query
+    default_prompt: str = ""
+    modes: tuple[str, ...] = ()  # their results are concatenated
+    pools_prompt: bool = True
+    dense_folders: tuple[str, ...] = ()
+    is_normalised: bool = False
+    dimensions: int | None = None  # to which it is cut
+    has_sigmoid: bool = False
+    note: str | None = None
+
+
 class Facts(Struct, frozen=True, kw_only=True):
     """What a checkpoint's config and file headers say."""
 
@@ -69,13 +89,16 @@ class Facts(Struct, frozen=True, kw_only=True):
     stored_bytes: int = 0
     quantization: str | None = None  # as stored: Q4_K_M, awq, MLX 4bit
     is_greedy: bool = False  # by its generation config
-    embedding_parameters: int = 0  # these three are parts of num_parameters
+    embedding_parameters: int = 0  # these four are parts of num_parameters
     head_parameters: int = 0  # none, if the output layer is tied to the embedding
     expert_parameters: int = 0
+    vision_parameters: int = 0
     model_type: str | None = None
     has_own_code: bool = False
     is_one_dtype: bool = False
     packing_slack: int = 0  # unused weights that the packed kernel adds to the linear layers
+    has_vision: bool = False
+    pooling: Pooling | None = None
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -108,6 +131,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     is_greedy: bool = False
     num_parameters: int = 0
     version: str | None = None  # the engine's
+    has_vision: bool = False
+    pooling: Pooling | None = None  # then it has no KV cache
     adapter: Checkpoint | None = None
     loan: Loan | None = None  # in place of the checkpoint's files
     fallback: "Plan | None" = None  # in a wider dtype, for when this one overflows

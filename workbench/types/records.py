@@ -8,8 +8,10 @@ from workbench.types.errors import Failure
 from workbench.types.options import Sampling, ToolFormatName
 from workbench.types.requests import ToolCall
 
-Capability = Literal["chat", "steps", "kv_map"]
-Phase = Literal["queued", "prefill", "decode", "preempted", "sent", "done"]  # sent: to a server, no token yet
+Capability = Literal["chat", "media", "embed", "rerank", "steps", "kv_map"]
+# encoding: its pictures; sent: to a server, no token yet
+Phase = Literal["queued", "encoding", "prefill", "decode", "preempted", "sent", "done"]
+RUNNING: tuple[Phase, ...] = ("encoding", "prefill", "decode")
 BlockState = Literal["free", "idle", "owned", "shared"]
 State = Literal["loading", "ready", "idle", "waking", "restarting", "failed", "stopped"]
 
@@ -35,6 +37,14 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     tool_format: ToolFormatName | None = None
     notes: tuple[str, ...] = ()
     tokens_per_s: float | None = None  # for one request, in the self-test
+    dimensions: int | None = None  # of an embedding
+    max_frames: int | None = None  # of a video
+    blindness: Failure | None = None  # why a vision model takes only text
+
+    @property
+    def task(self) -> Literal["generate", "embed", "rerank"]:
+        able = self.capabilities
+        return "embed" if "embed" in able else "rerank" if "rerank" in able else "generate"
 
 
 class Condition(Struct, frozen=True):

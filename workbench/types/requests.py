@@ -6,6 +6,7 @@ from uuid import uuid4
 
 from msgspec import Struct, field
 
+from workbench.types.media import Media, split_at_marks
 from workbench.types.options import Sampling
 
 
@@ -37,6 +38,16 @@ class Message(Struct, frozen=True):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     reasoning: str = ""
+    media: tuple[Media, ...] = ()  # each has its mark in the content
+
+    @property
+    def parts(self) -> list[str | Media]:
+        return split_at_marks(self.content, {item.mark: item for item in self.media})
+
+    @property
+    def text(self) -> str:
+        """Without the marks."""
+        return "".join(part for part in self.parts if isinstance(part, str))
 
 
 class Constraint(Struct, frozen=True):
@@ -68,6 +79,10 @@ class ChatRequest(_Request, frozen=True, kw_only=True, tag="chat"):
     reasoning_effort: str | None = None
 
     @property
+    def media(self) -> list[Media]:
+        return [item for message in self.messages for item in message.media]
+
+    @property
     def callable_tools(self) -> tuple[Tool, ...]:
         offered = () if self.tool_choice == "none" else self.tools
         return tuple(tool for tool in offered if self.tool_name in (None, tool.name))
@@ -78,9 +93,29 @@ class CompletionRequest(_Request, frozen=True, kw_only=True, tag="completion"):
     suffix: str | None = None
     add_special_tokens: bool = True
     score_from: int = 1  # the first token has nothing before it
+    opening: ChatRequest | None = None  # the chat that its token ids begin with, if that has media
+
+    @property
+    def media(self) -> list[Media]:
+        return self.opening.media if self.opening else []
+
+
+class PoolRequest(_Request, frozen=True, kw_only=True, tag="pool"):
+    """A vector for each text, or with a query a score."""
+
+    texts: list[str]
+    query: str | None = None
+    truncate: bool = False
+    prompt_name: str | None = None
+    dimensions: int | None = None
+
+    @property
+    def task(self) -> Literal["embed", "rerank"]:
+        return "embed" if self.query is None else "rerank"
 
 
 Request = ChatRequest | CompletionRequest
+AnyRequest = Request | PoolRequest
 
 
 class Order(Enum):

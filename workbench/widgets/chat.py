@@ -18,8 +18,10 @@ from workbench.render.page import Bundle, bundle
 from workbench.render.reply import reply_html, reply_text
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import Round
+from workbench.types.media import Media
 from workbench.types.options import Sampling, check_options, plain
 from workbench.widgets import assets
+from workbench.widgets.attachments import Attachment, Tray
 from workbench.widgets.exchange import Exchange, exchanges_of
 from workbench.widgets.model_panel import ModelPanel
 from workbench.widgets.panel import State
@@ -27,14 +29,21 @@ from workbench.widgets.panel import State
 
 class ChatPanel(ModelPanel):
     _esm = assets.script("chat.js")
-    _css = assets.styles("chat.css")
+    _css = assets.styles("chat.css", "attachments.css")
+    _is_for_generators = True
 
     def __init__(
-        self, deployment: Deployment, start: Conversation, system: str | None, options: dict[str, Any]
+        self,
+        deployment: Deployment,
+        start: Conversation,
+        system: str | None,
+        options: dict[str, Any],
+        shown: list[Media],
     ) -> None:
         self._exchanges: list[Exchange] = []
         self._options: dict[str, Any] = {}
-        self._download = ""
+        self._download = self._refused_file = ""
+        self._tray = Tray(shown)
         self._load(start)
         self._system: str = self._system if system is None else system
         self._options |= options
@@ -78,12 +87,14 @@ class ChatPanel(ModelPanel):
         self._download = ""
         match command:
             case {"do": "send", "text": str(text)}:
-                self._ask(text, self._exchanges)
+                self._ask(text, self._tray.attachments, self._exchanges)
+                self._tray.attachments = []
             case {"do": "resend", "exchange": exchange_id, "text": str(text)}:
-                ids = [exchange.id for exchange in self._exchanges]
-                if exchange_id not in ids:
-                    raise InputError("That message is no longer in the conversation.")
-                self._ask(text, self._exchanges[: ids.index(exchange_id)])
+                self._resend(exchange_id, text, command.get("without") or [])
+            case {"do": "attach", "upload": upload, "name": name, "size": size, "offset": at, "piece": piece}:
+                self._receive(upload, name, size, at, piece)
+            case {"do": "detach", "attachment": attachment_id}:
+                self._tray.remove(attachment_id)
             case {"do": "stop"}:
                 self._stop()
             case {"do": "download"}:
@@ -101,12 +112,29 @@ class ChatPanel(ModelPanel):
             case _:
                 super()._obey(command)
 
-    def _ask(self, question: str, earlier: list[Exchange]) -> None:
+    def _receive(self, upload: str, name: str, size: int, offset: int, piece: str) -> None:
+        """The page lists the refusals, since the next file must not wipe one out."""
+        self._refused_file = ""
+        try:
+            self._deployment.check_sees()
+            self._tray.receive(upload, name, size, offset, piece)
+        except InputError as error:
+            self._refused_file = str(error)
+
+    def _resend(self, exchange_id: str, question: str, without: list[str]) -> None:
+        ids = [exchange.id for exchange in self._exchanges]
+        if exchange_id not in ids:
+            raise InputError("That message is no longer in the conversation.")
+        at = ids.index(exchange_id)
+        kept = [attachment for attachment in self._exchanges[at].attachments if attachment.id not in without]
+        self._ask(question, kept, self._exchanges[:at])
+
+    def _ask(self, question: str, attachments: list[Attachment], earlier: list[Exchange]) -> None:
         self._stop()
         deployment = self._deployment
-        exchange = Exchange(question, deployment.name)
+        exchange = Exchange(question, deployment.name, attachments=attachments)
         try:
-            messages = [*self._transcript(earlier), {"role": "user", "content": question}]
+            messages = [*self._transcript(earlier), exchange.asked]
             turn = Turn(deployment, chat_question(messages, self._options, origin="chat"))
             exchange.stream, exchange.is_data = turn.events, turn.question.parse is not None
             turn.run_aside()
@@ -128,6 +156,9 @@ class ChatPanel(ModelPanel):
         return views | {
             "exchanges": [exchange.id for exchange in self._exchanges],
             "download": self._download,
+            "tray": [attachment.view for attachment in self._tray.attachments],
+            "refusedFile": self._refused_file,
+            "sees": self._deployment.can_see,
             "busy": any(view["busy"] for view in views.values()),
             "context": {"used": used, "size": info and info.context},
             "settings": {"system": self._system} | {name: self._options.get(name) for name in SETTINGS},
@@ -138,12 +169,17 @@ class ChatPanel(ModelPanel):
     def _static(self) -> Bundle:
         title, parts = f"Chat with {self._picked.name}", [("system", self._system, "")] * bool(self._system)
         for exchange in self._exchanges:
-            parts += [(exchange.role, exchange.question, "")] * bool(exchange.role)
+            shown = "".join(attachment.html for attachment in exchange.attachments)
+            text = " ".join(
+                [*(f"[{attachment.name}]" for attachment in exchange.attachments), exchange.question]
+            )
+            parts += [
+                (exchange.role, text, shown and f"<div>{shown}</div>{_plain(exchange.question)}")
+            ] * bool(exchange.role)
             if (rounds := exchange.rounds) != [Round()]:
                 parts.append(("assistant", reply_text(rounds), reply_html(rounds, is_data=exchange.is_data)))
         html = "".join(
-            f'<div class="wb-label" style="margin-top:8px">{role}</div>'
-            + (shown or f'<div class="wb-prose" style="white-space:pre-wrap">{escape(text)}</div>')
+            f'<div class="wb-label" style="margin-top:8px">{role}</div>' + (shown or _plain(text))
             for role, text, shown in parts
         )
         text = "\n\n".join([title, *(f"{role}: {text}" for role, text, _ in parts)])
@@ -151,6 +187,10 @@ class ChatPanel(ModelPanel):
         return bundle(
             text, f'<div class="wb-card">{head}{html}</div>', "card", "prose", classes=self._static_class
         )
+
+
+def _plain(text: str) -> str:
+    return f'<div class="wb-prose" style="white-space:pre-wrap">{escape(text)}</div>'
 
 
 def chat(
@@ -163,10 +203,14 @@ def chat(
     """A chat panel for a notebook. Its `messages` are the transcript. Takes the options of `Model.ask`.
 
     `load` is a conversation to go on with: a file that `save` has written, or a list of messages.
+    `images` and `videos` go with the first message.
     """
-    chat_question(
-        "", options, system=system, origin="chat"
-    )  # a mistake is refused now, not at the first message
+    # A mistake is refused now, not at the first message.
+    shown = chat_question("", options, system=system, origin="chat").request.media
     checked = dict(options) | {name: plain(value) for name, value in options.items() if name in SETTINGS}
     start = Conversation([]) if load is None else conversation.load(load)
-    return ChatPanel(running.find(model, for_chat=True), start, system and str(system), checked)
+    checked = {name: value for name, value in checked.items() if name not in ("images", "videos")}
+    deployment = running.find(model, "see" if shown or start.has_media else "chat")
+    if shown:
+        deployment.check_sees()
+    return ChatPanel(deployment, start, system and str(system), checked, shown)

@@ -10,6 +10,7 @@ from workbench.api.reply import Reply, messages_of, summary
 from workbench.api.stream import EventStream
 from workbench.render.reply import reply_html
 from workbench.types.events import Accepted, Delta, Event, Failed, Finished, Round, ToolResult, rounds_of
+from workbench.widgets.attachments import Attachment
 from workbench.widgets.panel import State
 
 
@@ -20,6 +21,7 @@ class Exchange:
     question: str
     model: str = ""
     role: str = "user"  # of the question; empty if a loaded conversation starts with a reply
+    attachments: list[Attachment] = field(default_factory=list)
     loaded: list[dict[str, Any]] = field(default_factory=list)  # as they were given
     loaded_rounds: list[Round] = field(default_factory=list)
     stream: EventStream | None = None
@@ -35,7 +37,14 @@ class Exchange:
     def messages(self, *, with_empty_reply: bool) -> list[dict[str, Any]]:
         """Some templates want the roles to alternate, even where a reply has failed."""
         said = [] if self.rounds == [Round()] and not with_empty_reply else messages_of(self.rounds)
-        return deepcopy(self.loaded) or [{"role": "user", "content": self.question}, *said]
+        return deepcopy(self.loaded) or [self.asked, *said]
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        if not self.attachments:
+            return {"role": "user", "content": self.question}
+        text = [{"type": "text", "text": self.question}] if self.question else []
+        return {"role": "user", "content": [*(attachment.part for attachment in self.attachments), *text]}
 
     def view(self) -> State:
         events = self.stream.read(0, timeout=0) if self.stream else []
@@ -47,6 +56,7 @@ class Exchange:
             view = {
                 "question": self.question,
                 "role": self.role,
+                "attachments": [attachment.view for attachment in self.attachments],
                 "answer": rounds[-1].text,
                 "html": reply_html(rounds, is_data=self.is_data, is_live=is_busy),
                 "footer": f"{self.model} · {summary(Reply(events))}" if isinstance(last, Finished) else "",
@@ -71,17 +81,19 @@ def exchanges_of(messages: list[dict[str, Any]]) -> list[Exchange]:
     exchanges: list[Exchange] = []
     for given, message in zip(messages, to_messages(messages) if messages else (), strict=True):
         if message.role in ("user", "system"):
-            exchanges.append(Exchange(message.content, role=message.role))
+            exchanges.append(
+                Exchange(message.text, role=message.role, attachments=list(map(Attachment.of, message.media)))
+            )
         elif not exchanges:
             exchanges.append(Exchange("", role=""))
         last = exchanges[-1]
         last.loaded.append(given)
         if message.role == "assistant":
-            last.loaded_rounds.append(Round(message.reasoning, message.content, list(message.tool_calls)))
+            last.loaded_rounds.append(Round(message.reasoning, message.text, list(message.tool_calls)))
         elif message.role == "tool":
             call_id, said = message.tool_call_id or "", last.loaded_rounds[-1:]
             if said and call_id not in said[0].results and any(call.id == call_id for call in said[0].calls):
-                said[0].results[call_id] = ToolResult(call_id, message.content)
+                said[0].results[call_id] = ToolResult(call_id, message.text)
             else:
-                last.loaded_rounds.append(Round(text=f"→ {message.content}"))
+                last.loaded_rounds.append(Round(text=f"→ {message.text}"))
     return exchanges

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from msgspec.structs import replace
 
-from workbench.api import running
+from workbench.api import media, running
 from workbench.api.branches import ORIGIN, Branch, spelling
 from workbench.api.deployment import Deployment
 from workbench.api.model import Prompt, SamplingOptions
@@ -35,6 +35,7 @@ _ENDINGS = {"length": "cut off at the token limit", "cancelled": "stopped"}
 class InspectorPanel(ModelPanel):
     _esm = assets.script("inspector.js")
     _css = assets.styles("inspector.css")
+    _is_for_generators = True
 
     def __init__(
         self, deployment: Deployment, prompt: object, score: str, system: object, options: dict[str, Any]
@@ -45,7 +46,7 @@ class InspectorPanel(ModelPanel):
         self._shown: int | None = None
         self._pages_of: tuple[object, State] = (None, {})
         self._messages = None if isinstance(prompt, str | Reply | None) else prompt
-        typed = to_messages(prompt)[-1].content if self._messages is not None else str(prompt or "")
+        typed = to_messages(prompt)[-1].text if self._messages is not None else str(prompt or "")
         if prompt or score:
             self._start(typed, score)
         super().__init__(deployment)
@@ -91,12 +92,16 @@ class InspectorPanel(ModelPanel):
     def _start(self, typed: str, score: str) -> None:
         """With a list of messages, what is typed takes the place of the last one's content."""
         deployment, prompt = self._deployment, self._messages
-        if self._system is not None or prompt is not None or (typed and deployment.can_chat):
+        is_chat = self._system is not None or prompt is not None or running.job_for(self._options) == "see"
+        if is_chat or (typed and deployment.can_chat):
             request = chat_question(
                 prompt or typed, self._options, system=self._system, origin=ORIGIN
             ).request
             assert isinstance(request, ChatRequest)
-            last = replace(request.messages[-1], content=to_text(typed, "prompt"))
+            if (last := request.messages[-1]).text != typed:
+                last = replace(
+                    last, content="".join(item.mark for item in last.media) + to_text(typed, "prompt")
+                )
             request = replace(request, messages=[*request.messages[:-1], last])
         else:
             request = completion_question(typed, self._options, origin=ORIGIN).request
@@ -238,16 +243,23 @@ def inspect(
     model: str | None = None,
     score: str | Reply | None = None,
     system: str | None = None,
+    images: Any = None,
+    videos: Any = None,
     **options: Unpack[SamplingOptions],
 ) -> InspectorPanel:
     """A reply as tokens coloured by probability, for a notebook. Clicking an alternative branches off there.
 
-    `score` is a text to show in place of the reply, with its perplexity. Takes the sampling options of
-    `Model.ask`; `logprobs` is the number of alternatives, by default 5, and `max_tokens` is by default 200.
+    `score` is a text to show in place of the reply, with its perplexity. Takes the images, videos and
+    sampling options of `Model.ask`. `logprobs` is the number of alternatives, by default 5, and `max_tokens`
+    is by default 200.
     """
-    settings = _DEFAULTS | {name: value for name, value in options.items() if value is not None}
+    settings: dict[str, Any] = _DEFAULTS | {
+        name: value for name, value in options.items() if value is not None
+    }
     if not check_options(Sampling, settings).num_alternatives:
         raise InputError("logprobs must be a number from 1 to 20 here.", option="logprobs")
     require_notebook()
     text = "" if score is None else to_text(score, "score")
-    return InspectorPanel(running.find(model, for_chat=True), prompt, text, system, settings)
+    shown = {"images": media.each_of(images, "image"), "videos": media.each_of(videos, "video")}
+    settings |= {name: items for name, items in shown.items() if items}
+    return InspectorPanel(running.find(model, running.job_for(settings)), prompt, text, system, settings)

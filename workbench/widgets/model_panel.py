@@ -10,6 +10,8 @@ from workbench.widgets.panel import Panel, State
 
 
 class ModelPanel(Panel):
+    _is_for_generators = False
+
     def __init__(self, deployment: Deployment) -> None:
         self._picked = deployment
         super().__init__()
@@ -28,9 +30,10 @@ class ModelPanel(Panel):
 
     def _state(self) -> State:
         deployment = self._deployment
+        others = (other for other in running.deployments() if other.generates or not self._is_for_generators)
         return self._build() | {
             "model": deployment.name,
             "status": deployment.shown_state,
-            "models": sorted({deployment.name, *(other.name for other in running.deployments())}),
+            "models": sorted({deployment.name, *(other.name for other in others)}),
             "problem": self._problem or deployment.problem or "",
         }

@@ -81,7 +81,10 @@ class Feeder:
                 return
             row = queue.popleft()
             self._open.add(opened := _Open(row, self._start(row), weights_of(self._deployment), is_alone))
-            self._submit(opened, None)
+            try:
+                self._submit(opened, None)
+            except InputError as error:  # its file has gone
+                self._finish(opened, Answer(error=str(error)))
 
     def _submit(self, opened: _Open, events: list[list[Event]] | None) -> None:
         def tell(event: Event) -> None:

@@ -15,7 +15,7 @@ from workbench.api.table.checkpoint import Checkpoint
 from workbench.api.table.columns import Columns
 from workbench.api.table.feeder import Feeder
 from workbench.api.table.prompts import LookUp, Prompts
-from workbench.api.table.task import Task
+from workbench.api.table.task import Task, Work
 from workbench.render.job import JobView, Row, Standing, job_bundle, summary
 from workbench.render.page import Bundle, in_notebook
 from workbench.types.errors import Failure, InputError, WorkbenchError, innermost
@@ -42,7 +42,9 @@ class MapJob:
         look_up: LookUp = lambda _: None,
     ) -> None:
         deployment.check_takes_requests()
-        self._deployment, self._prompts = deployment, Prompts(data, template, look_up)
+        self._deployment, self._prompts = deployment, Prompts(data, template, options, look_up)
+        if self._prompts.has_media:
+            deployment.check_sees()
         self._prompts.refuse_columns_in(options.get("system"))
         self._task = task = Task(deployment, options)
         scores, file = task.options.probabilities, task.options.checkpoint
@@ -162,8 +164,10 @@ class MapJob:
         rows_by_prompt: dict[str, list[int]] = {}
         repeats = Counter[str]()
         for row in range(self.total):
+            if self._is_cancelled:  # reading many pictures takes a while
+                break
             try:
-                prompt = keys.digest(self._prompts.prompt(row))
+                prompt = keys.digest(self._prompts.prompt(row).content)
             except InputError as error:
                 self._settle([row], Answer(error=str(error)))
                 continue
@@ -191,7 +195,14 @@ class MapJob:
     def _compute(self, missing: dict[int, tuple[str, list[int]]]) -> None:
         task = self._task
         width = max(1, (task.options.concurrency or _usual_width(self._deployment)) // task.num_requests)
-        feeder = Feeder(self._deployment, lambda row: task.work(self._prompts.prompt(row)), missing, width)
+
+        def work(row: int) -> Work:
+            prompt = self._prompts.prompt(row)
+            if prompt.media and not missing[row][0].startswith(keys.digest(prompt.content)):
+                raise InputError("Its picture changed while the job ran.", "Run it again.")
+            return (yield from task.work(prompt))
+
+        feeder = Feeder(self._deployment, work, missing, width)
         try:
             while feeder.has_work and not self._is_cancelled:
                 try:

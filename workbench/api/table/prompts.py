@@ -1,17 +1,22 @@
 """A template and a table, which make a prompt for each row."""
 
+import os
 import re
 import reprlib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
+from workbench.api import media
+from workbench.api.fetching import is_url
 from workbench.api.prompts import to_text
 from workbench.types.errors import InputError, suggest
+from workbench.types.media import Media, MediaKind
+from workbench.types.requests import Message
 
 LookUp = Callable[[str], str | None]  # for names that are no column
 
@@ -23,7 +28,9 @@ _FORMAT = re.compile(r"""[:!][^\s"'].*""")
 class Prompts:
     """The cells are copied, so the table may change while a job runs. They are put in once, as they are."""
 
-    def __init__(self, data: object, template: object, look_up: LookUp = lambda _: None) -> None:
+    def __init__(
+        self, data: object, template: object, options: Mapping[str, object], look_up: LookUp = lambda _: None
+    ) -> None:
         self.index, self._columns = _table(data)
         self._look_up = look_up
         self._texts = [""]  # around the columns in `_names`
@@ -38,6 +45,9 @@ class Prompts:
             else:
                 self._texts[-1] += self._text_for(match)
         self._texts[-1] += text[at:]
+        self._kinds = self._media_columns(options)
+        unplaced = [name for name in self._kinds if name not in self._names]  # they go before the text
+        self._names, self._texts = unplaced + self._names, [""] * len(unplaced) + self._texts
         if not self._names:
             raise InputError(
                 "The template names no column, so every row would get the same prompt.",
@@ -45,18 +55,37 @@ class Prompts:
                 option="template",
             )
         self._cells = {name: self._copy(name) for name in self._names}
+        for name, cells in self._cells.items():
+            if _holds_pictures(cells):
+                self._kinds.setdefault(name, "image")
         self._columns = {name: [] for name in self._columns}
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def prompt(self, row: int) -> str:
-        """Raises why the row has none."""
-        cells = (_cell_text(name, self._cells[name][row]) for name in self._names)
-        return self._texts[0] + "".join(map(str.__add__, cells, self._texts[1:]))
+    @property
+    def has_media(self) -> bool:
+        return bool(self._kinds)
+
+    def prompt(self, row: int) -> Message:
+        """Raises why the row has none. Its files are read on each call, so that no job holds them all."""
+        shown = {name: _cell_media(name, self._cells[name][row], kind) for name, kind in self._kinds.items()}
+        cells = (
+            "".join(item.mark for item in shown[name])
+            if name in shown
+            else _cell_text(name, self._cells[name][row])
+            for name in self._names
+        )
+        text = self._texts[0] + "".join(map(str.__add__, cells, self._texts[1:]))
+        return Message("user", text, media=tuple(item for items in shown.values() for item in items))
 
     def excerpt(self, row: int) -> str:
-        return " · ".join(str(cells[row])[:200] for cells in self._cells.values())
+        return " · ".join(
+            f"[{self._kinds[name]} of row {self.index[row]}]"
+            if name in self._kinds and not isinstance(cells[row], str | os.PathLike)
+            else str(cells[row])[:200]
+            for name, cells in self._cells.items()
+        )
 
     def refuse_columns_in(self, system: object) -> None:
         for match in _BRACES.finditer(system if isinstance(system, str) else ""):
@@ -66,6 +95,20 @@ class Prompts:
                     "Move it to the template.",
                     option="system",
                 )
+
+    def _media_columns(self, options: Mapping[str, object]) -> dict[str, MediaKind]:
+        kinds: dict[str, MediaKind] = {}
+        for kind in get_args(MediaKind):
+            given = options.get(option := f"{kind}s")
+            for name in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+                if not isinstance(name, str) or _composed(name) not in self._columns:
+                    raise InputError(
+                        f"For a table, {option} names columns, and {reprlib.repr(name)} is none.",
+                        suggest(str(name)[:100], list(self._columns)[:50]),
+                        option=option,
+                    )
+                kinds[_composed(name)] = kind
+        return kinds
 
     def _text_for(self, match: re.Match[str]) -> str:
         inner = _composed(match[1] or match[2])
@@ -90,9 +133,13 @@ class Prompts:
         return list(first.array)  # tolist() would spell a float32's 0.1 with seventeen digits
 
 
+def shows_media(data: object, template: str, options: Mapping[str, object]) -> bool:
+    return Prompts(data, template, options, lambda _: "").has_media
+
+
 def _table(data: object) -> tuple["pd.Index[Any]", dict[str, list["pd.Series[Any]"]]]:
     if isinstance(data, list | tuple | range | pd.Index) or (isinstance(data, np.ndarray) and data.ndim == 1):
-        data = pd.Series(list(data), dtype=object)
+        data = pd.Series(np.fromiter(data, dtype=object, count=len(data)), dtype=object)
     if isinstance(data, pd.Series):
         names = ["item", *([] if data.name is None else [_composed(str(data.name))])]
         return data.index, {name: [data] for name in names}
@@ -112,7 +159,26 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def _is_missing(value: Any) -> bool:
+    return pd.api.types.is_scalar(value) and bool(pd.isna(value))
+
+
+def _holds_pictures(cells: list[object]) -> bool:
+    first = next((cell for cell in cells if not _is_missing(cell)), None)
+    return media.is_picture(first[0] if isinstance(first, list) and first else first)
+
+
+def _cell_media(name: str, value: Any, kind: MediaKind) -> list[Media]:
+    if _is_missing(value):
+        raise InputError(f"{name} has no value.")
+    if any(
+        isinstance(item, str) and is_url(item) for item in (value if isinstance(value, list) else [value])
+    ):
+        raise InputError(f"{name} is a URL, and nothing is fetched for a table.", "Download the files first.")
+    return media.each_of(value, kind)
+
+
 def _cell_text(name: str, value: Any) -> str:
-    if pd.api.types.is_scalar(value) and pd.isna(value):
+    if _is_missing(value):
         raise InputError(f"{name} has no value.")
     return to_text(str(value.tolist() if isinstance(value, np.ndarray) else value), name)

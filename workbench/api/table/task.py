@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
 from workbench.api.requests import chat_question, completion_question
-from workbench.api.scoring import echo_in, only_tokenising
+from workbench.api.scoring import echo_in, only_tokenising, seen_in
 from workbench.api.table.answer import Answer
 from workbench.types.errors import InputError, suggest
 from workbench.types.events import Event
@@ -33,7 +33,7 @@ _OF_A_REQUEST = (
 
 class Task:
     def __init__(self, deployment: Deployment, options: Mapping[str, object]) -> None:
-        known = ("system", *_OF_A_REQUEST, *describe(MapOptions))
+        known = ("system", "images", "videos", *_OF_A_REQUEST, *describe(MapOptions))
         if name := next((name for name in options if name not in known), None):
             raise InputError(f"There is no option {name} for a table.", suggest(name, known), option=name)
         given = {name: value for name, value in options.items() if value is not None}
@@ -71,12 +71,12 @@ class Task:
     def is_random(self) -> bool:
         return bool(self.request.sampling.temperature) and self.request.sampling.seed is None
 
-    def work(self, prompt: str) -> Work:
+    def work(self, prompt: Message) -> Work:
         request = replace(self.request, id=uuid4().hex[:16], sampling=self._asked)
         if isinstance(request, ChatRequest):
-            request = replace(request, messages=[*request.messages[:-1], Message("user", prompt)])
+            request = replace(request, messages=[*request.messages[:-1], prompt])
         else:
-            request = replace(request, prompt=prompt)
+            request = replace(request, prompt=prompt.content)
         return self._weigh(request) if self.options.probabilities else self._ask(request)
 
     def judge(self, answer: Answer) -> Answer:
@@ -127,7 +127,8 @@ class Task:
         if not head:
             raise InputError("The prompt is empty.")
         scored = yield [
-            raw(head + tail, sampling=Sampling(logprobs=0), score_from=len(head)) for tail in tails
+            raw(head + tail, sampling=Sampling(logprobs=0), score_from=len(head), opening=seen_in(request))
+            for tail in tails
         ]
         logprobs = [
             sum(token.logprob or 0 for token in echo_in(events).tokens[len(head) :]) for events in scored

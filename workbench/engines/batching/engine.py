@@ -7,12 +7,16 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
 from math import inf
 from queue import SimpleQueue
 
 from workbench.engines.base import STOPPED
 from workbench.engines.batching.intake import Intake
-from workbench.engines.batching.job import Job
+from workbench.engines.batching.pooling.intake import PoolIntake
+from workbench.engines.batching.pooling.pooler import Pooler
+from workbench.engines.batching.pooling.stepper import PoolStepper
 from workbench.engines.batching.runner import Runner
 from workbench.engines.batching.stepper import Stepper
 from workbench.engines.diagnosis import diagnose
@@ -26,20 +30,23 @@ from workbench.types.errors import (
 )
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
-from workbench.types.requests import Order, Request
+from workbench.types.requests import AnyRequest, Order
 
 _CLOSE_WAIT_S = 30
 
+Load = Callable[[Plan, Telemetry], Runner | Pooler]
+
 
 class BatchingEngine:
-    def __init__(self, plan: Plan, telemetry: Telemetry, load: Callable[[Plan, Telemetry], Runner]) -> None:
+    def __init__(self, plan: Plan, telemetry: Telemetry, load: Load) -> None:
         self.loaded: Future[EngineInfo] = Future()
         self.pid = os.getpid()
         self._plan = plan
         self._telemetry = telemetry
         self._streams = OpenStreams(limit=plan.max_batch + plan.max_queue)
-        self._intake: Intake | None = None
-        self._commands: SimpleQueue[Job | Order | str | None] = SimpleQueue()  # an id cancels; None ends
+        self._intake: Intake | PoolIntake | None = None
+        # A function is called on the engine's thread, an id cancels, and None ends.
+        self._commands: SimpleQueue[Callable[[], None] | Order | str | None] = SimpleQueue()
         self._steps_allowed = inf
         self._thread = threading.Thread(
             target=self._own_model, args=(load,), name="workbench-engine", daemon=True
@@ -50,7 +57,7 @@ class BatchingEngine:
     def failure(self) -> Failure | None:
         return self._streams.failure
 
-    def submit(self, request: Request) -> EventStream:
+    def submit(self, request: AnyRequest) -> EventStream:
         stream = self._streams.open(request.id, on_cancel=lambda: self._commands.put(request.id))
         if not stream.ended and (intake := self._intake):
             intake.add(request, stream)
@@ -72,7 +79,7 @@ class BatchingEngine:
         self._streams.close(failure)
         self._commands.put(None)
 
-    def _own_model(self, load: Callable[[Plan, Telemetry], Runner]) -> None:
+    def _own_model(self, load: Load) -> None:
         try:
             self._serve(load(self._plan, self._telemetry))
         except Exception as error:
@@ -92,29 +99,32 @@ class BatchingEngine:
         )
         return Failure.of(diagnose(kind, what, error, self._plan.engine))
 
-    def _serve(self, runner: Runner) -> None:
-        try:
-            stepper = Stepper(runner, self._plan, self._telemetry)
-        except LaunchError:
-            runner.close()
-            raise
-        intake = self._intake = Intake(
-            runner.tokenizer, runner.info, self._plan, self._telemetry, self._commands.put
-        )
-        self.loaded.set_result(runner.info)
-        try:
+    def _serve(self, runner: Runner | Pooler) -> None:
+        with ExitStack() as stack:
+            stack.callback(runner.close)  # last: a native tokenizer is freed with its model
+            stepper, self._intake = self._assemble(runner, stack)
+            stack.callback(self._intake.close)
+            stack.callback(setattr, self, "_intake", None)
+            self.loaded.set_result(runner.info)
             while self._obey(stepper):
                 if self._steps_allowed:
                     self._steps_allowed -= 1
                     stepper.step()
                 else:
                     stepper.publish()
-        finally:
-            self._intake = None
-            intake.close()  # a native tokenizer is freed with its model
-            runner.close()
 
-    def _obey(self, stepper: Stepper) -> bool:
+    def _assemble(
+        self, runner: Runner | Pooler, stack: ExitStack
+    ) -> tuple[Stepper | PoolStepper, Intake | PoolIntake]:
+        plan, telemetry, post = self._plan, self._telemetry, self._commands.put
+        if isinstance(runner, Pooler):
+            pooling = PoolStepper(runner, plan, telemetry)
+            return pooling, PoolIntake(runner, plan, telemetry, lambda job: post(partial(pooling.add, job)))
+        stepper = Stepper(runner, plan, telemetry, post)
+        stack.callback(stepper.close)
+        return stepper, Intake(runner, plan, telemetry, lambda job: post(partial(stepper.add, job)))
+
+    def _obey(self, stepper: Stepper | PoolStepper) -> bool:
         """Carry out the pending commands; when idle or paused, wait for one. False means stop."""
         wait = not (stepper.has_work and self._steps_allowed)
         while wait or not self._commands.empty():
@@ -126,15 +136,13 @@ class BatchingEngine:
             elif isinstance(command, str):
                 stepper.cancel(command)
             else:
-                stepper.add(command)
-                if command.stream.cancelled:  # while it was being tokenised
-                    stepper.cancel(command.sequence.id)
+                command()
         return True
 
-    def _follow(self, order: Order, stepper: Stepper) -> None:
+    def _follow(self, order: Order, stepper: Stepper | PoolStepper) -> None:
         owed = 0 if self._steps_allowed == inf else self._steps_allowed
         self._steps_allowed = {Order.PAUSE: 0, Order.LEND: 0, Order.STEP: owed + 1}.get(order, inf)
-        if (loan := self._plan.loan) and order is Order.LEND:
+        if (loan := self._plan.loan) and order is Order.LEND and isinstance(stepper, Stepper):
             stepper.forget()
             loan.is_back.set()
         elif loan:

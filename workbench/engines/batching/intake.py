@@ -1,102 +1,69 @@
-"""From a Request to a Job, or a refusal, on threads that hold up no running stream."""
+"""From a Request to a Job, or a refusal."""
 
 import secrets
-import threading
-import time
-import traceback
 from collections.abc import Callable
-from itertools import count
-from queue import SimpleQueue
 
 from msgspec.structs import replace
 
-from workbench.engines.base import cannot_chat, too_long
+from workbench.engines.base import check_able, too_long
 from workbench.engines.batching.job import Job
+from workbench.engines.batching.lanes import LARGE_CHARS, Lanes, Submission
+from workbench.engines.batching.runner import Runner
 from workbench.engines.batching.sequence import Sequence
-from workbench.engines.diagnosis import diagnose
+from workbench.engines.batching.sight import Seer, Sight
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
-from workbench.engines.text.style import Style
-from workbench.engines.text.tokenizer import Tokenizer, spell
-from workbench.types.errors import ContextLengthError, EngineError, Failure, InputError, WorkbenchError
-from workbench.types.events import Accepted, Echo, Failed, Finished, Usage
+from workbench.engines.text.style import Prepared, Style
+from workbench.engines.text.tokenizer import spell
+from workbench.types.errors import ContextLengthError, InputError
+from workbench.types.events import Accepted, Echo, Finished, Usage
 from workbench.types.options import Sampling
 from workbench.types.plan import Plan
-from workbench.types.records import EngineInfo
-from workbench.types.requests import ChatRequest, CompletionRequest, Request
+from workbench.types.requests import AnyRequest, ChatRequest, CompletionRequest, PoolRequest, Request
 
-_LARGE_CHARS = 50_000
 _HOPELESS_CHARS = 1_000_000  # and more than this many for each token of the context:
 _CHARS_PER_TOKEN = 16
 
-_Submission = tuple[Request, EventStream, float, int]
-
 
 class Intake:
-    """Large prompts, grammars and background work have a lane each: an ordinary request waits behind none."""
-
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        info: EngineInfo,
-        plan: Plan,
-        telemetry: Telemetry,
-        hand_on: Callable[[Job], None],
+        self, runner: Runner, plan: Plan, telemetry: Telemetry, hand_on: Callable[[Job], None]
     ) -> None:
-        assert info.context
-        self._style, self._info, self._context = (
-            Style(tokenizer, info.tool_format),
-            info,
-            info.context,
-        )
-        self._plan, self._telemetry, self._hand_on = plan, telemetry, hand_on
-        self._numbers = count(1)
-        self._lanes: dict[str, SimpleQueue[_Submission | None]] = {
-            name: SimpleQueue() for name in ("plain", "large", "grammar", "background")
-        }
-        self._threads = [
-            threading.Thread(target=self._serve, args=(lane,), name="workbench-intake", daemon=True)
-            for lane in self._lanes.values()
-        ]
-        for thread in self._threads:
-            thread.start()
+        assert runner.info.context
+        self._info, self._context = runner.info, runner.info.context
+        self._style = Style(runner.tokenizer, runner.info.tool_format)
+        self._eyes = runner.eyes if isinstance(runner, Seer) else None
+        self._plan, self._hand_on = plan, hand_on
+        names = ["plain", "large", "grammar", "background", *["media"] * bool(self._eyes)]
+        self._lanes = Lanes(names, self._admit, telemetry, plan.engine)
 
-    def add(self, request: Request, stream: EventStream) -> None:
-        has_grammar = request.constraint or (isinstance(request, ChatRequest) and request.callable_tools)
-        lane = "large" if _size(request) > _LARGE_CHARS else "grammar" if has_grammar else "plain"
-        self._lanes["background" if request.priority < 0 else lane].put(
-            (request, stream, request.submitted or time.time(), next(self._numbers))
-        )
+    def add(self, request: AnyRequest, stream: EventStream) -> None:
+        self._lanes.put(self._lane(request), request, stream)
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.put(None)
-        for thread in self._threads:
-            thread.join()
+        self._lanes.close()
 
-    def _serve(self, lane: SimpleQueue[_Submission | None]) -> None:
-        for request, stream, submitted, number in iter(lane.get, None):
-            try:
-                if stream.cancelled:
-                    stream.put(Accepted(None))
-                    stream.put(Finished("cancelled", Usage(None, 0)))
-                if not stream.ended:
-                    self._admit(request, stream, submitted, number)
-            except WorkbenchError as error:
-                stream.put(Failed(Failure.of(error)))
-            except Exception as error:
-                self._telemetry.log(traceback.format_exc())
-                stream.put(
-                    Failed(Failure.of(diagnose(EngineError, "Tokenising failed", error, self._plan.engine)))
-                )
+    def _lane(self, request: AnyRequest) -> str:
+        if isinstance(request, PoolRequest):
+            return "plain"
+        if request.priority < 0:
+            return "background"
+        if request.media and self._eyes:
+            return "media"
+        has_grammar = request.constraint or (isinstance(request, ChatRequest) and request.callable_tools)
+        return "large" if _size(request) > LARGE_CHARS else "grammar" if has_grammar else "plain"
 
-    def _admit(self, request: Request, stream: EventStream, submitted: float, number: int) -> None:
+    def _admit(self, submission: Submission) -> None:
+        request, stream, submitted, number = submission
+        check_able(request, self._info)
+        assert not isinstance(request, PoolRequest)
         self._check(request)
         prepared, tokenizer = self._style.prepare(request), self._style.tokenizer
-        token_ids, is_scored = (
-            prepared.token_ids,
-            request.echo and request.sampling.num_alternatives is not None,
+        sight = self._see(request, prepared)
+        token_ids = (
+            list(sight.token_ids) if sight and isinstance(request, ChatRequest) else prepared.token_ids
         )
+        is_scored = request.echo and request.sampling.num_alternatives is not None
         if not (request.generate or is_scored):
             for event in (Accepted(len(token_ids)), Echo(token_ids, spell(tokenizer, token_ids), [])):
                 stream.put(event)
@@ -115,6 +82,8 @@ class Intake:
             sampling=_settle(request.sampling, self._info.defaults, room=self._context - len(token_ids)),
             priority=request.priority,
             reuse_prefix=request.reuse_prefix and self._plan.prefix_cache,
+            cache_keys=[(shown.positions[0], shown.key) for shown in sight.shown] if sight else [],
+            sight=sight,
             allowed_tokens=guide.mask if guide else None,
             score_from=first_scored if is_scored and first_scored < len(token_ids) else None,
         )
@@ -131,9 +100,18 @@ class Intake:
         stream.put(Accepted(len(token_ids)))
         self._hand_on(job)
 
+    def _see(self, request: Request, prepared: Prepared) -> Sight | None:
+        if not (self._eyes and request.media):
+            return None
+        opening = request.opening if isinstance(request, CompletionRequest) else None
+        chat = (self._style.prepare(opening) if opening else prepared).chat
+        assert chat
+        sight = self._eyes.read(chat.conversation, chat.variables, request.media)
+        if opening and prepared.token_ids[: len(sight.token_ids)] != sight.token_ids:
+            raise InputError("The model now reads these pictures differently.", "Ask again from the start.")
+        return sight
+
     def _check(self, request: Request) -> None:
-        if isinstance(request, ChatRequest) and "chat" not in self._info.capabilities:
-            raise cannot_chat()
         if (size := _size(request)) > max(_HOPELESS_CHARS, _CHARS_PER_TOKEN * self._context):
             raise ContextLengthError(
                 f"The prompt has {size} characters, far too many for {self._context} tokens.",

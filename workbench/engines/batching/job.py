@@ -33,9 +33,7 @@ class Job:
         self.stream = stream
         self._phases: tuple[tuple[Phase, float], ...] = (("queued", submitted),)
         self._is_recorded = is_recorded
-        self._trace = Trace(
-            prompt=list(map(tokenizer.token_bytes, sequence.token_ids)) if is_recorded else []
-        )
+        self._trace = Trace(prompt=_spellings(sequence, tokenizer) if is_recorded else [])
         self._origin, self._generates = request.origin, request.generate
         self._tokenizer, self._parser, self._guide = tokenizer, prepared.parser, guide
         self._end_ids = prepared.end_ids
@@ -181,3 +179,12 @@ class Job:
         is_end, utf8 = token_id in self._end_ids, self._tokenizer.token_bytes(token_id)
         is_control = is_end or token_id in self._tokenizer.control_ids
         return Token(token_id, utf8, sampled.logprob, alternatives, is_control, is_end)
+
+
+def _spellings(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
+    """A picture's many tokens are all alike, and so it is spelt once, by its content."""
+    spellings = list(map(tokenizer.token_bytes, sequence.token_ids))
+    for shown in sequence.sight.shown if sequence.sight else ():
+        for position in shown.positions:
+            spellings[position] = shown.media.tag.encode() if position == shown.positions[0] else b""
+    return spellings

@@ -49,6 +49,12 @@ class Chunk:
         return self.sequence.token_ids[self.logit_positions.start + 1 : self.logit_positions.stop + 1]
 
     @property
+    def wholes(self) -> list[range]:
+        """Those of its pictures whose tokens attend in both directions. None is cut off by its end."""
+        wholes = self.sequence.sight.wholes if self.sequence.sight else ()
+        return [whole for whole in wholes if self.start < whole.stop <= self.end]
+
+    @property
     def is_decode(self) -> bool:
         return self.start == self.sequence.num_tokens - 1 and self.sequence.num_output_tokens > 0
 

@@ -163,11 +163,13 @@ class Scheduler:
         if sequence.score_from is not None:
             step.budget = min(step.budget, _MAX_SCORED_TOKENS)
         end = min(sequence.num_reserved_tokens, start + step.budget)
+        for whole in sequence.sight.wholes if sequence.sight else ():
+            end = whole.stop if whole.start < end < whole.stop else end  # even beyond the budget
         logit_positions = range(max(start, sequence.first_logit_position), end)
         self._cache.commit(sequence, min(end, sequence.num_tokens))
         location = self._cache.locate(sequence)
         step.chunks.append(Chunk(sequence, start, end, location, logit_positions, sequence.allowed_tokens))
-        step.budget -= end - start
+        step.budget = max(0, step.budget - (end - start))
 
     def _preempt_last(self, step: Step) -> None:
         step.preempted.append(self.running[-1])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from workbench.engines.batching.sight import Sight
 from workbench.types.options import Sampling
 
 
@@ -15,6 +16,8 @@ class Sequence:
     reuse_prefix: bool = True
     cache_keys: list[tuple[int, bytes]] = field(default_factory=list)
     """What else the KV depends on, each from a position on: a weights version, a picture."""
+
+    sight: Sight | None = None
 
     allowed_tokens: bytes | None = None  # for the next one, by its grammar
     score_from: int | None = None  # the next token of the prompt whose log-probability is wanted

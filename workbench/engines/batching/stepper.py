@@ -2,12 +2,15 @@
 
 import time
 import traceback
+from collections.abc import Callable
 from itertools import groupby
 from uuid import uuid4
 
+from workbench.engines.batching.encoding import Encoding
 from workbench.engines.batching.job import Job
 from workbench.engines.batching.runner import Borrower, Chunk, Outcome, Runner
 from workbench.engines.batching.scheduler import Scheduler
+from workbench.engines.batching.sight import Seer
 from workbench.engines.diagnosis import diagnose, is_fatal
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import EngineError, Failure, LaunchError, WorkbenchError
@@ -17,9 +20,11 @@ from workbench.types.records import Report, StepRecord
 
 
 class Stepper:
-    """Lives on the thread that owns the runner."""
+    """Lives on the thread that owns the runner. Other threads `post` functions to that."""
 
-    def __init__(self, runner: Runner, plan: Plan, telemetry: Telemetry) -> None:
+    def __init__(
+        self, runner: Runner, plan: Plan, telemetry: Telemetry, post: Callable[[Callable[[], None]], None]
+    ) -> None:
         if plan.options.speculate and not runner.cache.can_take_back:
             raise LaunchError("This model's cache cannot drop a wrong guess.", "Leave out --speculate.")
         self._engine_id = uuid4().hex[:8]
@@ -39,15 +44,25 @@ class Stepper:
         self._num_steps = 0
         self._borrower = runner if isinstance(runner, Borrower) else None
         self._has_newcomer = False
+        eyes = runner.eyes if isinstance(runner, Seer) else None
+        self._encoding = eyes and Encoding(eyes, plan, telemetry, post, self._go_on)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._scheduler.running or self._scheduler.waiting)
 
     def add(self, job: Job) -> None:
         self._jobs[job.sequence.id] = self._changed[job.sequence.id] = job
-        self._scheduler.add(job.sequence)
-        self._has_newcomer |= not job.sequence.is_background
+        if self._encoding and job.sequence.sight:
+            self._encoding.add(job)
+        else:
+            self._go_on(job, None)
+        if job.stream.cancelled:  # while it was being tokenised
+            self._end(job, "cancelled")
+
+    def close(self) -> None:
+        if self._encoding:
+            self._encoding.close()
 
     def cancel(self, request_id: str) -> None:
         if job := self._jobs.get(request_id):
@@ -64,7 +79,8 @@ class Stepper:
         self.publish()
 
     def step(self) -> None:
-        if not self._jobs:
+        self._advance_encoding()
+        if not self.has_work:
             self.publish()
             return
         if self._borrower and self._borrower.has_changed(thoroughly=self._has_newcomer):
@@ -87,6 +103,7 @@ class Stepper:
         for chunk in step.chunks[len(outcomes) :]:
             self._scheduler.preempt(chunk.sequence, reusable=False)
             self._touch(chunk.sequence.id).enter("preempted", time.time())
+        self._advance_encoding()  # some may have made room
         self._num_steps += 1
         num_tokens, duration_s = sum(chunk.num_tokens for chunk in step.chunks), time.perf_counter() - clock
         self._scheduler.pace.learn(num_tokens, duration_s)
@@ -109,6 +126,18 @@ class Stepper:
                 used_blocks=used_blocks,
             )
         )
+
+    def _advance_encoding(self) -> None:
+        if self._encoding and (job := self._encoding.advance()):
+            self._touch(job.sequence.id).enter("encoding", time.time())
+
+    def _go_on(self, job: Job, failure: Failure | None) -> None:
+        if failure:
+            self._end(job, failure)
+            return
+        self._touch(job.sequence.id).enter("queued", time.time())
+        self._scheduler.add(job.sequence)
+        self._has_newcomer |= not job.sequence.is_background
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         """Outcomes for the leading chunks. After an exception the rest must start anew: their KV is in an
@@ -155,7 +184,9 @@ class Stepper:
 
     def _end(self, job: Job, ending: FinishReason | Failure) -> None:
         self._touch(job.sequence.id).end(ending)
-        self._scheduler.remove(job.sequence, reusable=not isinstance(ending, Failure))
+        if not (self._encoding and self._encoding.remove(job)):
+            self._scheduler.remove(job.sequence, reusable=not isinstance(ending, Failure))
+        job.sequence.sight = None  # an idle slot may hold the sequence for long
         del self._jobs[job.sequence.id]
         self._suspects.discard(job.sequence.id)
 

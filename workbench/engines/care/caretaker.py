@@ -20,7 +20,7 @@ from workbench.types.errors import Failure, LaunchError, NumericsError, Unavaila
 from workbench.types.events import Event
 from workbench.types.plan import MAX_QUEUE, Plan, Remote, fingerprint
 from workbench.types.records import Condition, EngineInfo, Progress, Report, State
-from workbench.types.requests import Order, Request
+from workbench.types.requests import AnyRequest, Order
 from workbench.types.units import format_seconds, parse_seconds
 
 MAX_RESTARTS = 3
@@ -50,7 +50,7 @@ class Caretaker:
         self._thread = threading.Thread(target=self._run, name="workbench-caretaker", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request) -> EventStream:
+    def submit(self, request: AnyRequest) -> EventStream:
         return self._desk.submit(request)
 
     def cancel(self, request_id: str) -> None:

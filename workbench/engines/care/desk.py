@@ -12,12 +12,12 @@ from workbench.engines.base import Engine
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.types.errors import Failure
 from workbench.types.events import Event, Failed, Finished, Usage
-from workbench.types.requests import Request
+from workbench.types.requests import AnyRequest
 
 
 @dataclass(eq=False)
 class _Ticket:
-    request: Request
+    request: AnyRequest
     outer: EventStream
     inner: EventStream | None = None
     is_accepted: bool = False
@@ -48,7 +48,7 @@ class Desk:
     def has_accepted(self) -> bool:
         return any(ticket.is_accepted for ticket in list(self._tickets.values()))
 
-    def submit(self, request: Request) -> EventStream:
+    def submit(self, request: AnyRequest) -> EventStream:
         def forget_when_ended(_: Event) -> None:
             if stream.ended:
                 self._used_at = time.monotonic()

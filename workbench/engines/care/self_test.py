@@ -7,11 +7,11 @@ from itertools import cycle, islice
 from typing import Any
 
 from workbench.types.errors import ContextLengthError, EngineError, InputError, NumericsError
-from workbench.types.events import Delta, Event, Failed, Finished, Token, tokens_per_second
+from workbench.types.events import Delta, Event, Failed, Finished, Pooled, Token, tokens_per_second
 from workbench.types.options import Sampling
 from workbench.types.plan import Plan, Remote
 from workbench.types.records import EngineInfo
-from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request
+from workbench.types.requests import AnyRequest, ChatRequest, CompletionRequest, Message, PoolRequest, Request
 
 _NUM_TOKENS = 8
 _MIN_REPEATS = 6
@@ -25,13 +25,18 @@ _IMPOSSIBLE = -1000  # for the likeliest token; servers write NaN as -9999, or a
 class SelfTest:
     """`run` submits a request and returns all its events."""
 
-    def __init__(self, plan: Plan | Remote, info: EngineInfo, run: Callable[[Request], list[Event]]) -> None:
+    def __init__(
+        self, plan: Plan | Remote, info: EngineInfo, run: Callable[[AnyRequest], list[Event]]
+    ) -> None:
         self._plan, self._info, self._run = plan, info, run
         self._has_logprobs = "logprobs" not in info.unsupported
         self._speeds: list[float] = []
 
     def perform(self) -> float | None:
         """Raises if it fails. Returns the speed of one request."""
+        if self._info.task != "generate":
+            self._try_pooling()
+            return None
         can_chat = "chat" in self._info.capabilities
         only_chat = can_chat and isinstance(self._plan, Remote)  # not every server has the other route
         if not only_chat:  # a template makes any prompt too long for the kernels of the smallest batches
@@ -41,6 +46,26 @@ class SelfTest:
                 self._try("Hello", "short", as_chat=True)
         self._try_counting(self._num_long_words(), "long", as_chat=only_chat)
         return max(self._speeds, default=None)
+
+    def _try_pooling(self) -> None:
+        """A short text, padded beside a long one."""
+        num_words = min(_LONG_WORDS[0], (self._info.context or _LONG_WORDS[0]) // 8)
+        texts = ["Hello", " ".join(islice(cycle(_WORDS), max(1, num_words)))]
+        query = "one" if self._info.task == "rerank" else None
+        *events, last = self._run(
+            PoolRequest(texts=texts, query=query, truncate=self._is_ours, origin="trial")
+        )
+        if isinstance(last, Failed):
+            raise last.failure.error()
+        values = b"".join(event.values for event in events if isinstance(event, Pooled))
+        if values[: len(values) // 2] == values[len(values) // 2 :] and not self._is_forced:
+            raise NumericsError(
+                "The model gives the same output for different texts.", "--force accepts that."
+            )
+
+    @property
+    def _is_forced(self) -> bool:
+        return self._plan.force if isinstance(self._plan, Remote) else self._plan.options.force
 
     def _num_long_words(self) -> int:
         plan, (fewest, most) = self._plan, _LONG_WORDS
@@ -95,7 +120,7 @@ class SelfTest:
         )
         if any(token.logprob is not None and token.logprob <= _IMPOSSIBLE for token in tokens):
             raise NumericsError(f"The model's log-probabilities are NaN or infinite on a {size} prompt.")
-        if self._plan.force if isinstance(self._plan, Remote) else self._plan.options.force:
+        if self._is_forced:
             return
         if self._is_ours:  # their logits are known to be finite, and an untrained model may well stutter
             is_broken = _repeats(text, tokens) and all(map(_is_tie, tokens))

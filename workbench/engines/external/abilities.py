@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from workbench.engines.external.dialects import Dialect
+from workbench.engines.external.media import part_of
 from workbench.engines.text.chat import tool_as_dict
 from workbench.types.errors import InputError
 from workbench.types.requests import ChatRequest, Constraint, Message, Request, call_as_dict
@@ -19,6 +20,12 @@ def require(ability: str, dialect: Dialect) -> None:
 
 def prompt_fields(request: Request, dialect: Dialect) -> Json:
     if not isinstance(request, ChatRequest):
+        if request.media:
+            raise InputError(
+                f"{dialect.title} cannot score or continue tokens that follow a picture.",
+                "Use --engine transformers.",
+                option="images",
+            )
         if request.suffix is None:
             return {"prompt": request.prompt}
         require("suffix", dialect)
@@ -76,4 +83,5 @@ def _message(message: Message) -> Json:
         "tool_calls": list(map(call_as_dict, message.tool_calls)),
         "reasoning_content": message.reasoning,
     }
-    return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
+    content = list(map(part_of, message.parts)) if message.media else message.content
+    return {"role": message.role, "content": content} | {k: v for k, v in optional.items() if v}

@@ -23,7 +23,9 @@ class Dialect:
     counts_as_it_streams: bool = False
     no_reuse: Mapping[str, object] | None = None  # bypasses its prefix cache; None as a value is a new salt
     needs_max_tokens: bool = False  # or it cuts a completion off at 16 tokens
-    abilities: frozenset[str] = frozenset({"schema", "tool_choice", "parallel_tool_calls", "suffix"})
+    abilities: frozenset[str] = frozenset(
+        {"schema", "tool_choice", "parallel_tool_calls", "suffix", "dimensions"}
+    )
     spelling: Literal["vllm", "sglang", "llamacpp"] | None = None  # of what OpenAI's protocol lacks
     metrics: Mapping[str, str] = field(default_factory=dict)  # its name for each gauge
 
@@ -37,7 +39,7 @@ class Dialect:
 DIALECTS = {
     "vllm": Dialect(
         title="vLLM",
-        abilities=_COMMON | {"regex", "scoring"},
+        abilities=_COMMON | {"regex", "scoring", "truncate", "dimensions"},
         spelling="vllm",
         options=_ALL,
         extras={"return_token_ids": True},
@@ -86,7 +88,10 @@ DIALECTS = {
         },
     ),
     "workbench": Dialect(
-        title="Workbench", options=_ALL, abilities=_COMMON | {"regex", "scoring", "suffix"}, spelling="vllm"
+        title="Workbench",
+        options=_ALL,
+        abilities=_COMMON | {"regex", "scoring", "suffix", "truncate", "dimensions", "prompt_name"},
+        spelling="vllm",
     ),
     "library": Dialect(
         title="Ollama", options={name: name for name in _PORTABLE}, abilities=frozenset({"schema", "suffix"})

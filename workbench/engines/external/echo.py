@@ -1,5 +1,6 @@
 """A prompt's tokens and their log-probabilities, from a server's other routes."""
 
+import asyncio
 from typing import Any
 
 import httpx
@@ -32,9 +33,8 @@ async def fetch_echo(http: httpx.AsyncClient, remote: Remote, request: Request) 
     if isinstance(request, ChatRequest):
         if dialect.spelling != "vllm":
             raise InputError(f"{dialect.title} tokenises only a text.", "Give a prompt.", option="messages")
-        fields = {
-            name: value for name, value in prompt_fields(request, dialect).items() if name != "tool_choice"
-        }
+        fields = await asyncio.to_thread(prompt_fields, request, dialect)
+        fields.pop("tool_choice", None)
         return Echo((await post(beside(remote.address, "tokenize"), **fields))["tokens"], "", [])
     prompt = request.prompt
     if is_scored:

@@ -11,18 +11,19 @@ from uuid import uuid4
 import httpx
 from msgspec.structs import replace
 
-from workbench.engines.base import NO_TEMPLATE, STOPPED, cannot_chat
+from workbench.engines.base import NO_TEMPLATE, STOPPED, check_able
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.discovery import Clients, beside
 from workbench.engines.external.metrics import read_gauges
+from workbench.engines.external.pooling import find_task
 from workbench.engines.external.relay import Relay
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import Failure, InputError, LaunchError, WorkbenchError, innermost
 from workbench.types.events import Failed
 from workbench.types.plan import MAX_QUEUE, Remote
-from workbench.types.records import EngineInfo, Report
-from workbench.types.requests import ChatRequest, Order, Request
+from workbench.types.records import Capability, EngineInfo, Report
+from workbench.types.requests import AnyRequest, ChatRequest, Order
 
 _POLL_S = 0.2
 _METRICS_INTERVAL_S = 1
@@ -59,7 +60,10 @@ class Attached:
         self._remote = remote
 
     def start(self) -> tuple[Remote, EngineInfo]:
-        return self._remote, EngineInfo(engine=DIALECTS[self._remote.kind].title, capabilities=frozenset())
+        # No server says whether its model sees, so it has the last word on pictures.
+        return self._remote, EngineInfo(
+            engine=DIALECTS[self._remote.kind].title, capabilities=frozenset({"media"})
+        )
 
     def check(self) -> None:
         pass
@@ -92,15 +96,17 @@ class ExternalEngine:
     def failure(self) -> Failure | None:
         return self._streams.failure
 
-    def submit(self, request: Request) -> EventStream:
+    def submit(self, request: AnyRequest) -> EventStream:
         def cancel() -> None:
             with suppress(RuntimeError):  # the loop has closed, and the stream with it
                 self._loop.call_soon_threadsafe(self._cancel, request.id)
 
         stream = self._streams.open(request.id, cancel)
         info = self.loaded.result()
-        if isinstance(request, ChatRequest) and "chat" not in info.capabilities:
-            stream.put(Failed(Failure.of(cannot_chat())))
+        try:
+            check_able(request, info)
+        except InputError as error:
+            stream.put(Failed(Failure.of(error)))
         if isinstance(request, ChatRequest) and request.callable_tools and "tools" in info.unsupported:
             stream.put(Failed(_NO_TOOLS))
         if not stream.ended:
@@ -165,15 +171,18 @@ class ExternalEngine:
             task.cancel()  # closes the connection, which is how a server learns of it
 
     async def _greet_and_watch(self, info: EngineInfo) -> None:
-        remote, can_chat = self._remote, await self._can_chat()
+        remote, (capabilities, dimensions) = self._remote, await self._find_abilities()
         dialect = DIALECTS[remote.kind]
         self.loaded.set_result(
             replace(
                 info,
-                capabilities=frozenset({"chat"} if can_chat else ()),
+                capabilities=frozenset(
+                    capabilities | (info.capabilities if "chat" in capabilities else set())
+                ),
+                dimensions=dimensions,
                 unsupported=dialect.unsupported | info.unsupported,
                 context=remote.context,
-                notes=(*info.notes, *([] if can_chat else [NO_TEMPLATE])),
+                notes=(*info.notes, *([] if capabilities else [NO_TEMPLATE])),
             )
         )
         while dialect.metrics:
@@ -185,10 +194,13 @@ class ExternalEngine:
                 self._telemetry.apply(Report(gauges=[read_gauges(page.raise_for_status().text, dialect)]))
             await asyncio.sleep(_METRICS_INTERVAL_S)
 
-    async def _can_chat(self) -> bool:
-        """No server lists this. Any other trouble is left for the self-test to report."""
+    async def _find_abilities(self) -> tuple[set[Capability], int | None]:
+        """No server lists them. Any other trouble is left for the self-test to report."""
         body = {"model": self._remote.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         with suppress(httpx.HTTPError):
             response = await self._http.streams.post("chat/completions", json=body)
-            return response.is_success or "template" not in response.text
-        return True
+            if response.is_error and "template" in response.text:
+                return set(), None
+            if response.is_error and (found := await find_task(self._http.streams, self._remote)):
+                return {found[0]}, found[1]
+        return {"chat"}, None

@@ -11,6 +11,7 @@ from typing import ClassVar
 from workbench.engines.external.arguments import has_flag
 from workbench.engines.external.parser_flags import parser_flags
 from workbench.engines.external.recipe import ServerEngine, ServerLaunch
+from workbench.types.media import DEFAULT_FRAMES
 from workbench.types.plan import Checkpoint, Plan
 
 _OPTIONS = (
@@ -65,7 +66,7 @@ def _lora_flags(name: str, adapter: Checkpoint) -> dict[str, object]:
 class Vllm(ServerEngine):
     module = "vllm"
     requirements = ("vllm>=0.32",)
-    options = (*_OPTIONS, "adapter")
+    options = (*_OPTIONS, "adapter", "processor_kwargs", "max_frames")
     stages: ClassVar[Mapping[str, str]] = {
         r"Resolved architecture": "Starting vLLM's engine",
         r"Starting to load model|Loading \w+ checkpoint shards": "Loading weights",
@@ -91,6 +92,9 @@ class Vllm(ServerEngine):
             "--trust-remote-code": asked.trust_remote_code,
             "--enable-prompt-tokens-details": True,
             "--disable-uvicorn-access-log": True,
+            "--mm-processor-kwargs": json.dumps(asked.processor_kwargs) if asked.processor_kwargs else None,
+            "--media-io-kwargs": plan.has_vision
+            and json.dumps({"video": {"num_frames": asked.max_frames or DEFAULT_FRAMES}}),
             **parser_flags(plan),
             # It keeps a block for itself, and on a CPU a block has 128 tokens.
             "--kv-cache-memory-bytes": plan.kv_bytes * (plan.kv_tokens + 256) // plan.kv_tokens // num_parts,

@@ -70,7 +70,8 @@ class Managed:
         is_planned = bool(plan.devices)
         info = EngineInfo(
             engine=plan.engine,
-            capabilities=frozenset(),
+            # A GGUF model's vision encoder is a second file, of which we know nothing.
+            capabilities=frozenset({"media"} if plan.has_vision or not is_planned else ()),
             device=", ".join(device.id for device in plan.devices) or None,
             dtype=plan.dtype if is_planned else None,
             quantization=plan.quantization,

@@ -1,6 +1,8 @@
 """One request's trip to a server and back."""
 
+import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 from math import inf
@@ -11,7 +13,9 @@ from workbench.engines.base import too_long
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.echo import fetch_echo
+from workbench.engines.external.pooling import pool
 from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body
+from workbench.engines.history import pool_trace
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.text.reply_parser import Parts
@@ -19,13 +23,15 @@ from workbench.types.errors import ContextLengthError, EngineError, Failure, Wor
 from workbench.types.events import Accepted, Delta, Echo, Failed, Finished, FinishReason, Token, Usage
 from workbench.types.plan import Remote
 from workbench.types.records import Phase, Report, RequestRecord, Trace
-from workbench.types.requests import Request
+from workbench.types.requests import AnyRequest, PoolRequest, Request
+
+_FILE = re.compile(r"(?<=;base64,)[A-Za-z0-9+/=,]{64,}")
 
 
 class Relay:
     def __init__(
         self,
-        request: Request,
+        request: AnyRequest,
         stream: EventStream,
         telemetry: Telemetry,
         engine_id: str,
@@ -42,7 +48,11 @@ class Relay:
 
     async def run(self, http: Clients, remote: Remote) -> None:
         try:
-            self.end(await self._converse(http, remote))
+            request = self._request
+            if isinstance(request, PoolRequest):
+                self.end(await self._pool(http, remote, request))
+            else:
+                self.end(await self._converse(http, remote, request))
         except WorkbenchError as error:
             self.end(Failure.of(error))
         except httpx.HTTPError as error:
@@ -64,13 +74,28 @@ class Relay:
             else Finished(ending, self._reader.usage, self._reader.stop_string)
         )
 
-    async def _converse(self, http: Clients, remote: Remote) -> FinishReason:
+    async def _pool(self, http: Clients, remote: Remote, request: PoolRequest) -> FinishReason:
+        self._report(pool_trace(request))
+        async for pooled, num_tokens in pool(http.streams, remote, request):
+            if not self._stream.read(0, timeout=0):
+                self._accept()
+            self._reader.usage = Usage(num_tokens and num_tokens + (self._reader.usage.prompt_tokens or 0))
+            self._stream.put(pooled)
+        return "stop"
+
+    async def _converse(self, http: Clients, remote: Remote, request: Request) -> FinishReason:
         dialect = DIALECTS[remote.kind]
-        body = request_body(self._request, remote.model, dialect)
-        self._report(Trace(sent=json.dumps(body, ensure_ascii=False)))
-        if self._request.echo:
-            self._echo = await fetch_echo(http.streams, remote, self._request)
-        if self._echo and not self._request.generate:
+
+        def prepare() -> tuple[Json, str]:
+            body = request_body(request, remote.model, dialect)
+            sent = json.dumps(body, ensure_ascii=False)
+            return body, _FILE.sub("…", sent) if request.media else sent
+
+        body, sent = await asyncio.to_thread(prepare) if request.media else prepare()
+        self._report(Trace(sent=sent))
+        if request.echo:
+            self._echo = await fetch_echo(http.streams, remote, request)
+        if self._echo and not request.generate:
             self._reader.usage = Usage(len(self._echo.token_ids or self._echo.tokens), 0)
             self._accept()
             return "length"

@@ -14,10 +14,13 @@ from workbench.types import errors
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import FinishReason, Token, Usage
 from workbench.types.options import changed
-from workbench.types.requests import ChatRequest, Request, ToolCall, new_call_id
+from workbench.types.requests import AnyRequest, ChatRequest, Request, ToolCall, new_call_id
 
 Json = dict[str, Any]
-_TOO_LONG = re.compile(r"context (length|size|window)|model length|max_tokens must be at least 1, got 0")
+_TOO_LONG = re.compile(
+    r"context (length|size|window)|model length|max_tokens must be at least 1, got 0"
+    r"|input .*too large|does not fit the model"
+)
 _NOT_FINITE = "The model's log-probabilities are NaN or infinite."
 
 
@@ -49,7 +52,7 @@ def request_body(request: Request, model: str, dialect: Dialect) -> Json:
 
 
 class ChunkReader:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: AnyRequest) -> None:
         self.usage = Usage()
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None

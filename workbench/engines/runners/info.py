@@ -14,6 +14,8 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -
     capabilities: set[Capability] = {"steps", "kv_map"}
     if tokenizer.template:
         capabilities.add("chat")
+    if facts.get("max_frames"):
+        capabilities.add("media")
     facts.setdefault("dtype", plan.dtype)
     return EngineInfo(
         engine=plan.engine,

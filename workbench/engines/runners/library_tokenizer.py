@@ -19,9 +19,10 @@ class LibraryTokenizer:
         self.end_ids = frozenset({*end_ids, tokenizer.eos_token_id} - {None})
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.control_ids = frozenset({*special, *tokenizer.all_special_ids, *self.end_ids})
-        templates = tokenizer.chat_template or ""  # some have a second one for tools
-        self.template: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        self.template = _source(tokenizer.chat_template)
         self._tokenizer = tokenizer
+        self._takes_parts = False
+        self._chat_opening: list[int] = []
         self._bytes: dict[int, bytes] = {}
 
         sample_ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
@@ -40,6 +41,13 @@ class LibraryTokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=with_code)
         return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 
+    def follow(self, template: Any, conversation: Conversation, token_ids: list[int]) -> None:
+        """Encode a chat as a vision model's processor does, which gave `token_ids` for `conversation`."""
+        self._tokenizer.chat_template, self.template, self._takes_parts = template, _source(template), True
+        own = self.encode_chat(conversation, {})
+        if token_ids[-len(own) :] == own:  # it adds a start token that the template lacks
+            self._chat_opening = token_ids[: -len(own)]
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         start = self._tokenizer.bos_token
         has_start = bool(start) and text.startswith(start)  # as a prompt formatted by hand does
@@ -49,14 +57,14 @@ class LibraryTokenizer:
     def render_chat(self, conversation: Conversation, variables: Variables) -> str:
         return str(
             self._tokenizer.apply_chat_template(
-                conversation, add_generation_prompt=True, tokenize=False, **variables
+                self._spelt(conversation), add_generation_prompt=True, tokenize=False, **variables
             )
         )
 
     def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
-        return list(
+        return self._chat_opening + list(
             self._tokenizer.apply_chat_template(
-                conversation,
+                self._spelt(conversation),
                 add_generation_prompt=True,
                 sanitize_control_tokens=True,
                 return_dict=False,
@@ -78,6 +86,13 @@ class LibraryTokenizer:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
 
+    def _spelt(self, conversation: Conversation) -> Conversation:
+        if not self._takes_parts:
+            return conversation
+        return [
+            message | {"content": [{"type": "text", "text": message["content"]}]} for message in conversation
+        ]
+
     def _find_bytes(self, token_id: int) -> bytes:
         symbol = self._tokenizer.convert_ids_to_tokens(token_id)
         if symbol is None:  # an embedding table is often padded beyond the vocabulary
@@ -93,3 +108,8 @@ class LibraryTokenizer:
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+
+
+def _source(templates: str | dict[str, str] | None) -> str:
+    """Some have a second one for tools."""
+    return "\n".join(templates.values()) if isinstance(templates, dict) else templates or ""

@@ -34,8 +34,11 @@ def check(forward: Callable[[list[Chunk]], Row], token_ids: list[int], expected:
         compare(forward(chunks), expected[[end - 1 for _, end in spans]], dtype)
 
 
-def compare(logits: Row, expected: Row, dtype: str) -> None:
+def error(logits: Row, expected: Row) -> float:
     usable = abs(expected) < 1e30  # some models ban tokens with the lowest float
-    error = np.linalg.norm(logits[usable] - expected[usable]) / np.linalg.norm(expected[usable])
-    if not error <= (1e-3 if dtype == "float32" else 0.1):
+    return float(np.linalg.norm(logits[usable] - expected[usable]) / np.linalg.norm(expected[usable]))
+
+
+def compare(logits: Row, expected: Row, dtype: str) -> None:
+    if not error(logits, expected) <= (1e-3 if dtype == "float32" else 0.1):
         raise ValueError("its logits differ from the library's own")

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from workbench.engines.text.calls import write_calls
-from workbench.engines.text.tokenizer import Conversation, Tokenizer
+from workbench.engines.text.tokenizer import Conversation, Tokenizer, Variables
 from workbench.engines.text.tool_formats import THINK_TAGS, ToolFormat
 from workbench.types.errors import InputError, innermost
 from workbench.types.requests import ChatRequest, Message, Tool, ToolCall
@@ -32,6 +32,8 @@ class ChatPrompt:
     token_ids: list[int]
     thinking_until: str | None  # the template has opened a thought
     has_thought: bool  # it has closed one, which is how templates turn reasoning off
+    conversation: Conversation  # the spelling that was encoded
+    variables: Variables
 
 
 def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *, is_own: bool) -> ChatPrompt:
@@ -55,6 +57,8 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
                     tokenizer.encode_chat(conversation, variables),
                     next((closer for opener, closer in THINK_TAGS if ending.endswith(opener)), None),
                     ending.endswith(tuple(closer for _, closer in THINK_TAGS)),
+                    conversation,
+                    variables,
                 )
         except Exception as error:  # a template is a program, and can raise anything
             objection = objection or innermost(error)

@@ -23,6 +23,7 @@ class Prepared:
     parser: ReplyParser | None = None
     grammar: str | None = None
     drops_space: bool = False  # SentencePiece starts a text with one, and a chat reply starts a text
+    chat: ChatPrompt | None = None
 
 
 class Style:
@@ -76,7 +77,7 @@ class Style:
         )
         drops_space = self.tokenizer.adds_leading_space and not is_literal
         grammar = self._grammar(request, prompt, is_parallel=is_parallel, drops_space=drops_space)
-        return Prepared(prompt.token_ids, self.tokenizer.end_ids, parser, grammar, drops_space)
+        return Prepared(prompt.token_ids, self.tokenizer.end_ids, parser, grammar, drops_space, prompt)
 
     def _grammar(
         self, request: ChatRequest, prompt: ChatPrompt, *, is_parallel: bool, drops_space: bool

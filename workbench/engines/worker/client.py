@@ -16,7 +16,7 @@ from workbench.engines.worker.channel import Channel
 from workbench.types.errors import Failure, LaunchError, UnavailableError, innermost
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
-from workbench.types.requests import Order, Request
+from workbench.types.requests import AnyRequest, Order
 
 
 def _environment(plan: Plan) -> dict[str, str]:
@@ -54,7 +54,7 @@ class WorkerEngine:
     def failure(self) -> Failure | None:
         return self._streams.failure
 
-    def submit(self, request: Request) -> EventStream:
+    def submit(self, request: AnyRequest) -> EventStream:
         stream = self._streams.open(request.id, lambda: self._channel.send(messages.Cancel(request.id)))
         if not stream.ended:
             self._channel.send(messages.Submit(request))

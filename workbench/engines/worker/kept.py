@@ -24,7 +24,7 @@ from workbench.types.errors import Failure, UnavailableError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Plan
 from workbench.types.records import Report, State
-from workbench.types.requests import Order, Request
+from workbench.types.requests import AnyRequest, Order
 
 LINGER_S = 30 * 60
 _GREETING_S = 3
@@ -90,7 +90,7 @@ class KeptModel:
             self.is_held = True
             self._channel.send(messages.Hold(os.getpid()))
 
-    def submit(self, request: Request) -> EventStream:
+    def submit(self, request: AnyRequest) -> EventStream:
         stream = self._streams.open(request.id, lambda: self.cancel(request.id))
         if not stream.ended:
             self.hold()

@@ -9,7 +9,7 @@ from workbench.types.errors import Failure
 from workbench.types.events import Event
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo, Report
-from workbench.types.requests import Order, Request
+from workbench.types.requests import AnyRequest, Order
 
 # A kept model can outlive an upgrade, and a number that is raised by hand would be forgotten.
 _PACKAGE = Path(__file__).parents[2]
@@ -28,7 +28,7 @@ class Load(Struct, tag=True):
 
 
 class Submit(Struct, tag=True):
-    request: Request
+    request: AnyRequest
 
 
 class Cancel(Struct, tag=True):

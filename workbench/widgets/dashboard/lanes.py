@@ -3,7 +3,7 @@
 from typing import Any
 
 from workbench.api.moments import Moment
-from workbench.types.records import RequestRecord, Trace
+from workbench.types.records import RUNNING, RequestRecord, Trace
 
 MAX_RUNNING = 64
 MAX_WAITING = MAX_FINISHED = 24
@@ -17,7 +17,7 @@ def timeline(moment: Moment, selected: RequestRecord | None) -> dict[str, Any]:
     """Its end stays at the last request's, so an idle panel is silent."""
     requests = [record for record in moment.requests if record.origin != "trial" or not record.finished]
     end = max((record.finished or moment.time for record in requests), default=0)
-    running = [record for record in requests if record.phase in ("prefill", "decode")]
+    running = [record for record in requests if record.phase in RUNNING]
     waiting = [record for record in requests if record.phase in ("queued", "preempted", "sent")]
     finished = [record for record in requests if (record.finished or 0) > end - _WINDOW_S]
     finished.sort(key=lambda record: record.finished or 0)

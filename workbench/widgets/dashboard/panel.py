@@ -98,6 +98,8 @@ class DashboardPanel(ModelPanel):
         return lanes.timeline(moment, selected) | {
             "engine": " · ".join(filter(None, about)),
             "hasSteps": has_steps,
+            "generates": deployment.generates,
+            "sees": deployment.can_see,
             "scrub": {"count": len(recording), "index": self._past and self._past[1], "label": _when(moment)},
             "tiles": figures.tiles(moment, has_steps=has_steps),
             "speeds": (figures.speed_chart if has_steps else figures.server_speed_chart)(moment, selected),

@@ -33,7 +33,7 @@ def progress(record: RequestRecord, moment: Moment) -> dict[str, Any]:
         "prompt": record.prompt_tokens,
         "cached": record.cached_tokens,
         "output": record.completion_tokens,
-        "raw": _elide(raw) if trace.prompt else None,
+        "raw": _elide(raw) if trace.prompt and record.completion_tokens is not None else None,
         "parsed": [(label, _elide(text)) for label, text in parsed.items() if text and is_final],
     }
 
@@ -53,6 +53,8 @@ def prompt(record: RequestRecord, moment: Moment, block_tokens: int, *, is_recor
         )
         return {"parts": [], "note": why}
     tokens, cached = trace.prompt, record.cached_tokens or 0
+    if not block_tokens:  # it embeds or ranks
+        return {"parts": _parts(tokens, {"new": len(tokens)}), "note": ""}
     if record.admitted is None:
         return {
             "parts": _parts(tokens, {"new": len(tokens)}),

@@ -1,3 +1,4 @@
+import { trayView } from "./attachments.js";
 import { fitBox, textBox } from "./composer.js";
 import { button, carefulButton, count, h, setText } from "./dom.js";
 import { exchangeView } from "./exchange.js";
@@ -24,12 +25,17 @@ export default definePanel("Chat", (link) => {
   const meter = h("meter", { min: "0", "aria-label": "Context used" });
   const used = h("span");
   const hint = h("span", { class: "wb-hint" }, "Enter sends, Shift+Enter starts a new line");
+  const zone = h("div", { class: "wb-zone" });
+  const tray = trayView(link, zone);
+  zone.append(log, ...tray.elements, h("div", { class: "wb-composer" }, ...tray.tools, box, send, stop));
 
   async function submit() {
-    if (!box.value.trim() || box.readOnly || link.state?.busy) return;
+    if (box.readOnly || link.state?.busy) return;
     box.readOnly = true; // the text stays until Python has it
-    await link.send({ do: "send", text: box.value });
+    const isWhole = !(await tray.settle()) && (box.value.trim() || link.state?.tray.length);
+    if (isWhole) await link.send({ do: "send", text: box.value });
     box.readOnly = false;
+    if (!isWhole) return;
     box.value = "";
     fitBox(box);
     log.scrollTop = log.scrollHeight;
@@ -50,7 +56,9 @@ export default definePanel("Chat", (link) => {
       views.delete(id);
     }
     for (const id of state.exchanges) {
-      const view = views.get(id) ?? exchangeView((text) => link.send({ do: "resend", exchange: id, text }));
+      const view =
+        views.get(id) ??
+        exchangeView((text, without) => link.send({ do: "resend", exchange: id, text, without }));
       if (!views.has(id)) log.append(view.element);
       views.set(id, view);
       view.draw(state[`exchange:${id}`], id === state.exchanges.at(-1));
@@ -63,13 +71,13 @@ export default definePanel("Chat", (link) => {
     body: [
       files.problem,
       settings.element,
-      log,
-      h("div", { class: "wb-composer" }, box, send, stop),
+      zone,
       h("div", { class: "wb-status wb-label" }, hint, h("span", { class: "wb-end" }), used, meter),
     ],
     draw(state) {
       settings.draw(state);
       files.draw(state);
+      tray.draw(state);
       drawLog(state);
       if (document.activeElement === (state.busy ? send : stop)) box.focus();
       [send.hidden, stop.hidden] = [state.busy, !state.busy];

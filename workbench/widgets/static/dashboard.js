@@ -34,15 +34,16 @@ function fleetView(link) {
 export default definePanel("Dashboard", (link) => {
   const engine = h("span", { class: "wb-label" });
   const tiles = tilesView();
-  const speeds = chart("Generated tokens per second", "area", 60);
+  const speeds = chart("Tokens per second", "area", 60);
   const prefill = chart("Prefill tokens per step", "bars", 120);
   const decode = chart("Decode tokens per step", "bars", 120);
+  const decodeKey = swatch("decode");
   const charts = {
     speeds: h("div", {}, heading("Tokens per second", "last minute of work"), speeds.element),
     steps: h(
       "div",
       {},
-      heading("Tokens per step", swatch("prefill"), swatch("decode")),
+      heading("Tokens per step", swatch("prefill"), decodeKey),
       prefill.element,
       decode.element,
     ),
@@ -60,7 +61,9 @@ export default definePanel("Dashboard", (link) => {
     ],
     draw(state) {
       setText(engine, state.engine);
-      tiles.draw(state.tiles);
+      tiles.draw(state.tiles, state.generates);
+      decodeKey.hidden = !state.generates;
+      decode.element.style.display = state.generates ? "" : "none";
       for (const [name, element] of Object.entries(charts)) element.hidden = !state[name];
       if (state.speeds) speeds.draw(state.speeds.values, state.speeds.lit);
       if (state.steps) prefill.draw(state.steps.prefill, state.steps.lit);

@@ -1,17 +1,24 @@
+import { stripView } from "./attachments.js";
 import { fitBox, textBox } from "./composer.js";
 import { button, h, setText } from "./dom.js";
 
 /**
  * @typedef {{
  *   question: string, role: string, answer: string, html: string, footer: string, error: string, busy: boolean,
+ *   attachments: import("./attachments.js").Attachment[],
  * }} Exchange
  */
 
 /**
  * One question and its reply.
- * @param {(text: string) => void} resend
+ * @param {(text: string, without: string[]) => void} resend
  */
 export function exchangeView(resend) {
+  const shown = stripView(null);
+  const kept = stripView((id) => keep(staying.filter((other) => other.id !== id)));
+  /** @type {Exchange["attachments"]} */
+  let attachments = [];
+  let staying = attachments;
   const question = h("div", { class: "wb-question" });
   const editButton = button("Edit", edit, "wb-quiet");
   const role = h("span", { class: "wb-label" });
@@ -22,23 +29,43 @@ export function exchangeView(resend) {
   const reply = h("div", { class: "wb-reply" });
   const error = h("div", { class: "wb-error", role: "alert" });
   const footer = h("span", { class: "wb-label" });
-  const regenerate = button("Regenerate", () => resend(question.textContent ?? ""), "wb-quiet");
+  const regenerate = button("Regenerate", () => resend(question.textContent ?? "", []), "wb-quiet");
   const copy = button("Copy", copyAnswer, "wb-quiet");
-  const element = h("div", { class: "wb-exchange" }, asked, editor, reply, error);
+  const element = h(
+    "div",
+    { class: "wb-exchange" },
+    shown.element,
+    kept.element,
+    asked,
+    editor,
+    reply,
+    error,
+  );
   element.append(h("div", { class: "wb-footer" }, footer, h("span", { class: "wb-end" }), copy, regenerate));
 
+  /** @param {Exchange["attachments"]} some */
+  function keep(some) {
+    staying = some;
+    kept.draw(some);
+  }
+  keep([]);
   function edit() {
+    shown.draw([]);
+    keep(attachments);
     [asked.hidden, editor.hidden] = [true, false];
     box.value = question.textContent ?? "";
     fitBox(box);
     box.focus();
   }
   function cancel() {
+    shown.draw(attachments);
+    keep([]);
     [asked.hidden, editor.hidden] = [false, true];
     asked.querySelector("button")?.focus();
   }
   function submit() {
-    if (box.value.trim()) resend(box.value);
+    const without = attachments.map(({ id }) => id).filter((id) => !staying.some((other) => other.id === id));
+    if (box.value.trim() || staying.length) resend(box.value, without);
   }
 
   async function copyAnswer() {
@@ -54,9 +81,11 @@ export function exchangeView(resend) {
    * @param {boolean} isLast
    */
   function draw(exchange, isLast) {
+    attachments = exchange.attachments;
+    if (editor.hidden) shown.draw(attachments);
     setText(question, exchange.question);
     editButton.hidden = exchange.role !== "user";
-    question.hidden = !exchange.role;
+    question.hidden = !exchange.role || (!exchange.question && attachments.length > 0);
     setText(role, editButton.hidden ? exchange.role : "");
     // Python has escaped it, with raw HTML and images turned off.
     if (exchange.html !== html) {

@@ -13,7 +13,7 @@ function laneView(id) {
   const origin = h("span", { class: "wb-origin" });
   const track = h("span", { class: "wb-track" });
   const phase = h("span");
-  const sizes = h("span", { class: "wb-muted wb-sizes", title: "Tokens of the prompt → of the reply" });
+  const sizes = h("span", { class: "wb-muted wb-sizes" });
   const text = h("bdi");
   const element = h("div", { role: "option", id }, h("i"), number, origin, track, phase, sizes);
   element.append(h("span", { class: "wb-tail" }, text));
@@ -21,14 +21,17 @@ function laneView(id) {
   /**
    * @param {Lane} lane
    * @param {number[]} window
+   * @param {boolean} generates
    */
-  function draw(lane, [start, end]) {
+  function draw(lane, [start, end], generates) {
     element.className = `wb-lane ${lane.finished ? "wb-over" : `wb-colour-${lane.colour}`}`;
     setText(number, `#${lane.number}`);
     setText(origin, lane.origin);
     setText(phase, lane.phase);
     phase.className = `wb-phase wb-in-${lane.phase}`;
-    setText(sizes, [lane.prompt, lane.output].map((n) => (n === null ? "–" : count(n))).join(" → "));
+    const amounts = generates ? [lane.prompt, lane.output] : [lane.prompt];
+    sizes.title = generates ? "Tokens of the prompt → of the reply" : "Tokens";
+    setText(sizes, amounts.map((n) => (n === null ? "–" : count(n))).join(" → "));
     setText(text, lane.text);
     const share = (/** @type {number} */ time) => (100 * Math.max(0, time - start)) / (end - start || 1);
     while (track.children.length > lane.starts.length) track.lastChild?.remove();
@@ -50,7 +53,7 @@ function laneView(id) {
 /** @param {import("./link.js").Link} link */
 export function lanesView(link) {
   const list = h("div", { class: "wb-lanes", role: "listbox", tabindex: "0", "aria-label": "Requests" });
-  const ours = ["queued", "prefill", "decode", "preempted"].map((name) => swatch(name));
+  const ours = ["queued", "encoding", "prefill", "decode", "preempted"].map((name) => swatch(name));
   const servers = [swatch("sent", "until the first token"), swatch("decode", "writing")];
   const span = h("span");
   const unlisted = h("div", { class: "wb-label wb-unlisted" });
@@ -97,7 +100,7 @@ export function lanesView(link) {
         view.element.addEventListener("click", () => select(link.state?.request?.id === id ? null : id));
       if (list.children[index] !== view.element) list.insertBefore(view.element, list.children[index]);
       views.set(id, view);
-      view.draw(state[`lane:${id}`], state.window);
+      view.draw(state[`lane:${id}`], state.window, state.generates);
       view.element.setAttribute("aria-selected", String(id === selected));
     }
     list.setAttribute("aria-activedescendant", selected ? `${prefix}-${selected}` : "");
@@ -106,7 +109,8 @@ export function lanesView(link) {
       const first = /** @type {HTMLElement | null} */ (list.querySelector(".wb-lane:not(.wb-over)"));
       list.scrollTop = first ? first.offsetTop - 2 * first.offsetHeight : list.scrollHeight;
     }
-    for (const entry of ours) entry.hidden = !state.hasSteps;
+    const occurs = [true, state.sees, true, state.generates, state.generates];
+    for (const [index, entry] of ours.entries()) entry.hidden = !(state.hasSteps && occurs[index]);
     for (const entry of servers) entry.hidden = state.hasSteps;
     setText(span, state.lanes.length ? `over ${duration(state.window[1] - state.window[0])}` : "");
     setText(unlisted, state.unlisted ? `and ${count(state.unlisted)} more` : "");

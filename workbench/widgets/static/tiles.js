@@ -28,6 +28,8 @@ const TILES = [
   ["memory", "Process memory", String, (t) => (t.gpuMemory ? `and ${t.gpuMemory} on the GPU` : "")],
 ];
 
+const OF_GENERATORS = ["preemptions", "firstToken", "cached"];
+
 export function tilesView() {
   const tiles = TILES.map(([name, label, format, more]) => {
     const value = h("div", { class: "wb-value", "data-tile": name });
@@ -51,12 +53,16 @@ export function tilesView() {
     h("div", { class: "wb-tiles" }, ...others),
   );
 
-  /** @param {Tiles} figures */
-  function draw(figures) {
+  /**
+   * @param {Tiles} figures
+   * @param {boolean} generates
+   */
+  function draw(figures, generates) {
     for (const { name, format, more, value, second, element } of tiles) {
       setText(value, figures[name] === null ? "–" : format(figures[name]));
       setText(second, more(figures));
-      element.hidden = name === "accepted" && figures[name] === null;
+      element.hidden =
+        (name === "accepted" && figures[name] === null) || (!generates && OF_GENERATORS.includes(name));
     }
   }
   return { element, draw };

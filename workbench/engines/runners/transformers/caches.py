@@ -14,6 +14,7 @@ from workbench.engines.runners.transformers.forward import (
     Forward,
     NativeForward,
     PagedForward,
+    set_attention,
 )
 from workbench.engines.runners.transformers.long_rope import LongRope
 from workbench.engines.runners.transformers.pages import Pages
@@ -25,7 +26,7 @@ def choose_cache(
     model: Any, plan: Plan, reference: Reference, long_rope: LongRope, notes: list[str]
 ) -> tuple[Forward, KVCache, int]:
     num_blocks = plan.kv_tokens // BLOCK_TOKENS
-    own_attention = model.config._attn_implementation
+    own_attention = model.config.get_text_config()._attn_implementation
     try:
         paged, pages = paged_forward(model, plan, long_rope)
         reference.check_forward(paged)
@@ -38,7 +39,7 @@ def choose_cache(
             f"Paging cannot serve it ({reason}), so each request has a native cache and its own forward "
             "pass, and only a continued conversation reuses its prefix."
         )
-    model.set_attn_implementation(own_attention)
+    set_attention(model, own_attention)
     native = _native_forward(model, reference, long_rope)
     return native, SlotCache(num_blocks, BLOCK_TOKENS, Slots(plan.max_batch, native.drop)), plan.kv_bytes
 
@@ -59,5 +60,5 @@ def paged_forward(model: Any, plan: Plan, long_rope: LongRope) -> tuple[PagedFor
     )
     if not model._can_set_attn_implementation():
         raise ValueError("it has attention code of its own")
-    model.set_attn_implementation(PAGED_ATTENTION)
+    set_attention(model, PAGED_ATTENTION)
     return forward, pages

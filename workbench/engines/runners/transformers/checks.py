@@ -25,12 +25,14 @@ class Reference:
 
     def check_forward(self, forward: Forward) -> None:
         rehearsal.check(
-            lambda chunks: _array(forward(chunks)), self._token_ids, self._logits, self._precision
+            lambda chunks: as_array(forward(chunks)), self._token_ids, self._logits, self._precision
         )
 
     def _whole(self, model: Any) -> Row:
-        return _array(model(torch.tensor([self._token_ids], device=model.device), use_cache=False).logits[0])
+        return as_array(
+            model(torch.tensor([self._token_ids], device=model.device), use_cache=False).logits[0]
+        )
 
 
-def _array(logits: torch.Tensor) -> Row:
+def as_array(logits: torch.Tensor) -> Row:
     return logits.float().cpu().numpy()

@@ -11,6 +11,7 @@ from workbench.engines.batching.runner import Chunk
 from workbench.engines.runners.transformers.attention import PackedStep, current_step, paged_attention
 from workbench.engines.runners.transformers.long_rope import LongRope
 from workbench.engines.runners.transformers.pages import Pages
+from workbench.engines.runners.transformers.vision.features import Piece, row_inputs
 
 PAGED_ATTENTION = "workbench"
 AttentionInterface.register(PAGED_ATTENTION, paged_attention)
@@ -19,6 +20,16 @@ AttentionInterface.register(PAGED_ATTENTION, paged_attention)
 class Forward(Protocol):
     def __call__(self, chunks: list[Chunk]) -> Tensor:
         """A row of logits for each of the chunks' logit positions, in order."""
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Of the decoder alone: a vision encoder keeps the library's."""
+    has_parts = "text_config" in model.config.sub_configs
+    model.set_attn_implementation({"text_config": name} if has_parts else name)
+
+
+def _skips_logits(model: Any) -> bool:
+    return "logits_to_keep" in inspect.signature(model.forward).parameters
 
 
 def attention_windows(config: Any) -> list[int | None]:
@@ -40,25 +51,25 @@ class PagedForward:
         self._model, self._pages, self._long_rope = model, pages, long_rope
         self._device = model.device
         self._windows = attention_windows(model.config.get_text_config())
+        self._can_skip_logits = _skips_logits(model)
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
         step = PackedStep(self._pages, chunks, self._windows, self._device, in_place=self._in_place)
-        token_ids = [token_id for chunk in step.row for token_id in chunk.token_ids]
-        positions = [position for chunk in step.row for position in range(chunk.start, chunk.end)]
+        inputs = row_inputs(
+            self._model, self._device, [Piece(c.sequence, c.start, c.token_ids) for c in step.row]
+        )
+        wanted = torch.tensor(step.wanted or [0], device=self._device)
         self._long_rope.prepare(step.row)
         token = current_step.set(step)
         try:
             logits: Tensor = self._model(
-                input_ids=torch.tensor([token_ids], device=self._device),
-                position_ids=torch.tensor([positions], device=self._device),
-                logits_to_keep=torch.tensor(step.wanted or [0], device=self._device),
-                use_cache=False,
-            ).logits
+                **inputs, **({"logits_to_keep": wanted} if self._can_skip_logits else {}), use_cache=False
+            ).logits[0]
         finally:
             current_step.reset(token)
         if step.num_layers_seen < len(self._windows):
             raise ValueError("some of its layers have attention code of their own")
-        return logits[0, : len(step.wanted)]
+        return (logits if self._can_skip_logits else logits[wanted])[: len(step.wanted)]
 
 
 class NativeForward:
@@ -68,7 +79,8 @@ class NativeForward:
         self.takes_chunks = takes_chunks  # some recurrent layers can extend their state only token by token
         self._model, self._long_rope = model, long_rope
         self._device = model.device
-        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._can_skip_logits = _skips_logits(model)
+        self._has_vision = hasattr(model.config, "vision_config")
         self._caches: dict[int, Any] = {}
 
     def drop(self, slot: int) -> None:
@@ -78,17 +90,23 @@ class NativeForward:
         rows = []
         for chunk in chunks:
             self._long_rope.prepare([chunk])
-            pieces = [chunk.token_ids]
+            pieces = [Piece(chunk.sequence, chunk.start, chunk.token_ids)]
             if chunk.start and not self.takes_chunks:
-                pieces = [[token_id] for token_id in chunk.token_ids]
+                pieces = [
+                    Piece(chunk.sequence, at, [token])
+                    for at, token in enumerate(chunk.token_ids, chunk.start)
+                ]
             num_logits = chunk.end - min(chunk.logit_positions, default=chunk.end - 1)
             logits = torch.cat([self._extend(chunk.location[0], piece, num_logits) for piece in pieces])
             rows.append(logits[[position - chunk.end for position in chunk.logit_positions]])
         return torch.cat(rows)
 
-    def _extend(self, slot: int, token_ids: list[int], num_logits: int) -> Tensor:
+    def _extend(self, slot: int, piece: Piece, num_logits: int) -> Tensor:
+        inputs = row_inputs(self._model, self._device, [piece])
+        if not self._has_vision:  # left to itself, one with vision counts on from another request's pictures
+            del inputs["position_ids"]
         output = self._model(
-            input_ids=torch.tensor([token_ids], device=self._device),
+            **inputs,
             cache=self._caches.get(slot),
             use_cache=True,
             **({"logits_to_keep": num_logits} if self._can_skip_logits else {}),

@@ -59,7 +59,10 @@ class Gathered:
             (chunk,) = chunks
             query_at = torch.arange(chunk.start, chunk.end, device=device)[:, None]
             key_at = torch.arange(_first_seen(chunk, window), chunk.end, device=device)
-            hidden = (key_at > query_at) | (key_at <= query_at - (window or chunk.end))
+            horizon = query_at.clone()
+            for whole in chunk.wholes:
+                horizon[max(0, whole.start - chunk.start) : whole.stop - chunk.start] = whole.stop - 1
+            hidden = (key_at > horizon) | (key_at <= query_at - (window or chunk.end))
         self._mask = None  # added to the scores
         if self.num_rows > 1:
             self._mask = torch.zeros_like(hidden, dtype=keys.dtype).masked_fill_(hidden, -torch.inf)

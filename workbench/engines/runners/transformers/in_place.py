@@ -39,7 +39,7 @@ def shared_prefixes(chunks: list[Chunk], block_tokens: int) -> dict[Chunk, tuple
 
 
 def is_short(chunk: Chunk, num_shared_tokens: int) -> bool:
-    return (chunk.num_tokens - 1) * (chunk.end - num_shared_tokens) <= _MAX_PAIRS
+    return not chunk.wholes and (chunk.num_tokens - 1) * (chunk.end - num_shared_tokens) <= _MAX_PAIRS
 
 
 class InPlace:

@@ -21,10 +21,10 @@ _LAYERS = {f"{family}DecoderLayer" for family in LEAN_FAMILIES}
 
 def make_lean(model: Any) -> bool:
     """Replace the model's layers, if they are of a known kind. Returns whether they were."""
-    layers = getattr(model.base_model, "layers", [])
+    layers = getattr(model.get_decoder(), "layers", [])
     if not len(layers) or not all(_is_known(layer) for layer in layers):
         return False
-    model.base_model.layers = nn.ModuleList([LeanLayers(layers)])
+    model.get_decoder().layers = nn.ModuleList([LeanLayers(layers)])
     return True
 
 

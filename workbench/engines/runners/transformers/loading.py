@@ -7,7 +7,6 @@ import transformers
 
 from workbench.engines.batching.paged_cache import PagedCache
 from workbench.engines.runners import rehearsal
-from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.info import describe
 from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
@@ -17,12 +16,15 @@ from workbench.engines.runners.transformers.checks import Reference
 from workbench.engines.runners.transformers.forward import (
     PAGED_ATTENTION,
     PagedForward,
+    set_attention,
 )
 from workbench.engines.runners.transformers.lean_layers import make_lean
 from workbench.engines.runners.transformers.long_rope import LongRope
 from workbench.engines.runners.transformers.packed_linear import PackedLinear, pack_linears
 from workbench.engines.runners.transformers.pages import Pages
-from workbench.engines.runners.transformers.runner import TransformersRunner, return_freed_memory
+from workbench.engines.runners.transformers.runner import TransformersRunner, own_threads, return_freed_memory
+from workbench.engines.runners.transformers.vision.eyes import outside_the_decoder
+from workbench.engines.runners.transformers.vision.opening import Opening
 from workbench.engines.runners.transformers.weights import load_model
 from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import innermost
@@ -45,21 +47,28 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
         reference = Reference(model, rehearsal.token_ids(tokenizer), plan.quantization or plan.dtype)
     if not reference.is_finite:
         raise not_finite()
+    vision = Opening(plan, telemetry)
+    if plan.has_vision:
+        vision.begin(model, tokenizer)
 
     linear, layers = "plain", "library"
     if plan.tune and plan.device == "cpu" and plan.dtype == "float32" and not plan.quantization:
         try:
-            linear, layers = _tune(model, reference, telemetry)
+            linear, layers = _tune(model, plan, reference, telemetry)
         except Exception as error:
             notes.append(f"It runs without packed weights, which failed their check ({innermost(error)}).")
-            model = None
+            model, vision = None, Opening(plan, telemetry)
         if model is None:  # out here, where no traceback keeps the first copy alive
             model = load_model(plan, telemetry)
+            if plan.has_vision:
+                vision.begin(model, tokenizer)
 
     telemetry.advance(Progress("Checking the model"))
     long_rope = LongRope(model)
     with torch.inference_mode():
         forward, cache, kv_bytes = choose_cache(model, plan, reference, long_rope, notes)
+    vision.finish(model, forward, long_rope)
+    notes += vision.notes
     return_freed_memory()
     info = describe(
         plan,
@@ -71,21 +80,23 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
         cache="paged" if isinstance(cache, PagedCache) else "native",
         linear=linear,
         layers=layers,
+        max_frames=vision.max_frames,
+        blindness=vision.blindness,
     )
-    # In the kernel, the number of threads is the notebook's own setting.
-    is_ours = plan.device == "cpu" and not plan.in_kernel
-    threads = Threads(torch.get_num_threads() if is_ours else 1, torch.set_num_threads)
-    return TransformersRunner(info, tokenizer, cache, forward, long_rope.threshold, threads)
+    return TransformersRunner(
+        info, tokenizer, cache, forward, long_rope.threshold, own_threads(plan), vision.eyes
+    )
 
 
-def _tune(model: Any, reference: Reference, telemetry: Telemetry) -> tuple[str, str]:
+def _tune(model: Any, plan: Plan, reference: Reference, telemetry: Telemetry) -> tuple[str, str]:
     is_lean = make_lean(model)
+    spared = outside_the_decoder(model) if plan.has_vision else ()  # packing pays only with few rows
     linear = pack_linears(
-        model, lambda done, total: telemetry.advance(Progress("Packing weights", done, total))
+        model, lambda done, total: telemetry.advance(Progress("Packing weights", done, total)), spared
     )
     with torch.inference_mode():
         if is_lean:
-            model.set_attn_implementation(PAGED_ATTENTION)
+            set_attention(model, PAGED_ATTENTION)
             reference.check_forward(
                 PagedForward(model, Pages(2, BLOCK_TOKENS), LongRope(model), in_place=False)
             )

@@ -5,7 +5,7 @@ The operators are private to torch and differ by processor, so each is tried bef
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,10 +77,16 @@ def as_function(layer: Any) -> Callable[[Tensor], Tensor]:
     return lambda rows: apply(rows, packed)
 
 
-def pack_linears(model: nn.Module, on_progress: Callable[[int, int], None]) -> str:
+def pack_linears(
+    model: nn.Module, on_progress: Callable[[int, int], None], spared: Container[nn.Module] = ()
+) -> str:
     """Replace the model's linear layers, a few at a time. Returns the path that most weights take."""
     kernels = [kernel for kernel in (FLOAT16, FLOAT32) if _works(kernel)]
-    sizes = {n: _matrix(m).numel() for n, m in model.named_modules() if type(m) in (nn.Linear, Conv1D)}
+    sizes = {
+        n: _matrix(m).numel()
+        for n, m in model.named_modules()
+        if type(m) in (nn.Linear, Conv1D) and m not in spared
+    }
 
     def pack(name: str) -> str:
         layer = model.get_submodule(name)

@@ -9,11 +9,13 @@ import torch
 
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.runner import Chunk, Outcome, Sampled
+from workbench.engines.batching.sight import Eyes
 from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.sampling import outcomes
 from workbench.engines.runners.transformers.forward import Forward
 from workbench.engines.runners.transformers.sampler import sample, score
 from workbench.engines.text.tokenizer import Tokenizer
+from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
 
 
@@ -25,6 +27,7 @@ class TransformersRunner:
     forward: Forward
     recompute_beyond: int | None
     threads: Threads
+    eyes: Eyes | None = None
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         self.threads.adjust()
@@ -44,13 +47,20 @@ class TransformersRunner:
 
     def close(self) -> None:
         del self.forward, self.cache
-        return_freed_memory()
-        if self.info.device != "cpu":
-            torch.accelerator.empty_cache()
+        self.eyes = None
+        return_freed_memory(self.info.device)
 
 
-def return_freed_memory() -> None:
+def own_threads(plan: Plan) -> Threads:
+    """In the kernel, the number of threads is the notebook's own setting."""
+    is_ours = plan.device == "cpu" and not plan.in_kernel
+    return Threads(torch.get_num_threads() if is_ours else 1, torch.set_num_threads)
+
+
+def return_freed_memory(device: str | None = "cpu") -> None:
     """glibc keeps what was freed, which after packing or closing is as much as the weights themselves."""
     gc.collect()
     with suppress(AttributeError):  # other C libraries
         ctypes.CDLL(None).malloc_trim(0)
+    if device != "cpu":
+        torch.accelerator.empty_cache()

@@ -22,10 +22,11 @@ _loading = threading.Lock()  # the library swaps process-wide settings while it 
 
 def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -> Any:
     config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code)
+    auto = _auto_class(plan, config)
     # The library's default attention leaves soft caps out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _loading, _progress_to(telemetry):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = auto.from_pretrained(
             plan.checkpoint.path,
             config=config,
             dtype=getattr(torch, read_as or plan.dtype),
@@ -40,11 +41,12 @@ def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -
             f"{name} has the shape {tuple(stored)}, and the config makes it {tuple(expected)}.",
             "Check that config and weights belong to the same model.",
         )
-    if missing := sorted(report["missing_keys"]):
+    is_embedder = plan.pooling and plan.pooling.task == "embed"  # it has no use for BERT's own pooler
+    if missing := sorted(k for k in report["missing_keys"] if not (is_embedder and k.startswith("pooler."))):
         raise LaunchError(
             f"The checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}, so it "
             "would answer at random.",
-            "Check that it is a complete language model.",
+            "Check that it is a complete model.",
         )
     if empty := [
         name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta
@@ -73,14 +75,26 @@ def _quantization(plan: Plan) -> dict[str, Any]:
     return settings
 
 
+def _auto_class(plan: Plan, config: Any) -> Any:
+    if plan.pooling and plan.pooling.task == "rerank":
+        return transformers.AutoModelForSequenceClassification
+    if plan.pooling:
+        return transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
+    own = getattr(config, "auto_map", {}) if plan.options.trust_remote_code else {}
+    if "AutoModelForCausalLM" not in own:
+        if plan.has_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise LaunchError(
+                f"The architecture {config.model_type!r} is not a causal language model.",
+                "Choose a text generator.",
+            )
+    return transformers.AutoModelForCausalLM
+
+
 def _load_config(folder: str, with_code: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=with_code)
-    has_own_code = with_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if not has_own_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise LaunchError(
-            f"The architecture {config.model_type!r} is not a causal language model.",
-            "Choose a text generator.",
-        )
+    has_own_code = with_code and any(name.startswith("AutoModel") for name in getattr(config, "auto_map", {}))
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     if not has_own_code and rope.get("rope_type", "default") not in (
         "default",

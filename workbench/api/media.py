@@ -1,0 +1,200 @@
+"""Pictures and videos as people and clients give them."""
+
+import base64
+import os
+import sys
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+from PIL import Image
+
+from workbench.api.fetching import Hosts, fetch, is_url
+from workbench.api.files import users_file
+from workbench.engines.media import pictures, videos
+from workbench.types.errors import InputError
+from workbench.types.media import MAX_BYTES, MAX_FRAME_PIXELS, MAX_FRAMES, Media, MediaKind
+from workbench.types.units import format_bytes
+
+_FRAME_LIST = "video/jpeg"  # vLLM's type for frames with commas between
+
+
+def each_of(given: object, kind: MediaKind) -> list[Media]:
+    """For `images=` and `videos=`, which take one or several."""
+    items = [] if given is None else several(given, are_videos=kind == "video")
+    labels = [f"{kind}s[{index}]" for index in range(len(items))] if items[1:] else [f"The {kind}"]
+    return list(map(to_media, items, [kind] * len(items), labels))
+
+
+def several(given: Any, *, are_videos: bool) -> list[object]:
+    """A list of still PIL images or arrays is one video."""
+    given = given.to_list() if hasattr(given, "to_list") else given  # a Series
+    if not isinstance(given, list | tuple):
+        return [given]
+    first = given[0] if given and not isinstance(given[0], bytes | dict) else None
+    are_frames = are_videos and is_picture(first) and not getattr(first, "is_animated", False)
+    return [given] if are_frames else list(given)
+
+
+def to_media(given: Any, kind: MediaKind, label: str) -> Media:
+    """The caller is the notebook's own code, so a text may name a file or a URL."""
+    if isinstance(given, Media):
+        return given
+    if isinstance(given, dict) and given.keys() == {"bytes", "path"}:  # a column of the datasets library
+        given = given["bytes"] or given["path"]
+    if isinstance(given, str) and (is_url(given) or given[:5].lower() == "data:"):
+        return from_url(given, kind, label, None)
+    if isinstance(given, str | os.PathLike):
+        with users_file(given) as path:
+            if path.exists() and not path.is_file():
+                raise InputError(f"{given} is no file.")
+            _check_bytes(path.stat().st_size, kind, str(given))
+            return from_file(path.read_bytes(), kind, str(given))
+    if hasattr(given, "getvalue"):
+        given = given.getvalue()
+    if isinstance(given, bytes | bytearray | memoryview):
+        return from_file(bytes(given), kind, label)
+    if kind == "image":
+        return Media.of(kind, "image/png", (pictures.encode(_picture(given, label)),), label)
+    return Media.of(kind, "", tuple(map(pictures.encode, _frames(given, label))), label)
+
+
+def from_url(url: str, kind: MediaKind, label: str, hosts: Hosts | None) -> Media:
+    """It reads no file, and fetches only from `hosts`. None stands for any."""
+    if is_url(url):
+        return from_file(fetch(url, hosts, MAX_BYTES[kind], label), kind, label)
+    head, has_data, data = url.partition(",")
+    if head[:5].lower() != "data:" or not has_data:
+        raise InputError(
+            f"{label} is no data URL, and a message cannot name a local file.",
+            f"Send the file's content, as data:{kind}/…;base64,… In Python, give its path in {kind}s=.",
+        )
+    is_list = kind == "video" and head[5:].lower().startswith(_FRAME_LIST)
+    try:
+        pieces = [unquote_to_bytes(piece) for piece in (data.split(",") if is_list else [data])]
+        files = [_from_base64(piece) for piece in pieces] if head.lower().endswith(";base64") else pieces
+    except ValueError:
+        raise InputError(f"{label} is not valid base64.") from None
+    if not is_list:
+        return from_file(files[0], kind, label)
+    _check_bytes(sum(map(len, files)), kind, label)
+    return Media.of(kind, "", tuple(files[at] for at in videos.evenly(len(files), MAX_FRAMES)), label)
+
+
+def from_file(file: bytes, kind: MediaKind, label: str) -> Media:
+    """Only its header is read here. The engine decodes it, away from the kernel."""
+    _check_bytes(len(file), kind, label)
+    mime = (
+        pictures.mime_of(pictures.open_still(file, label)) if kind == "image" else videos.mime_of(file, label)
+    )
+    return Media.of(kind, mime, (file,), label)
+
+
+def kind_of(file: bytes, label: str) -> MediaKind:
+    """For a file that comes without a word."""
+    if picture := pictures.open_picture(file, label):
+        return "video" if pictures.is_animated(picture, label) else "image"
+    try:
+        videos.mime_of(file, label)
+    except InputError:
+        raise InputError(
+            f"{label} is neither a picture nor a video.",
+            "JPEG, PNG, WebP, GIF, MP4 and WebM are among those read.",
+        ) from None
+    return "video"
+
+
+def data_url(item: Media) -> str:
+    return f"data:{item.mime or _FRAME_LIST};base64," + ",".join(
+        base64.b64encode(f).decode() for f in item.files
+    )
+
+
+def thumbnail(item: Media, size: int) -> str | None:
+    """A data URL. A video file gets none, since that would take FFmpeg into the kernel."""
+    if (picture := pictures.open_picture(item.files[0], item.label)) is None:
+        return None
+    picture.draft(None, (size, size))
+    (small := pictures.to_rgb(picture, item.label)).thumbnail((size, size))
+    return "data:image/jpeg;base64," + base64.b64encode(pictures.encode(small, "JPEG")).decode()
+
+
+def is_picture(value: Any) -> bool:
+    """Whether it could hardly be meant as text."""
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
+        return True
+    if isinstance(value, bytes):
+        return value.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) or value.startswith(b"WEBP", 8)
+    shape: tuple[int, ...] = getattr(value, "shape", ())
+    return isinstance(value, Image.Image) or (len(shape) == 3 and bool({shape[0], shape[2]} & {3, 4}))
+
+
+def _from_base64(text: bytes) -> bytes:
+    text = b"".join(text.split()).rstrip(b"=")
+    return base64.b64decode(
+        text.translate(bytes.maketrans(b"-_", b"+/")) + b"=" * (-len(text) % 4), validate=True
+    )
+
+
+def _check_bytes(num_bytes: int, kind: MediaKind, label: str) -> None:
+    if num_bytes > MAX_BYTES[kind]:
+        raise InputError(
+            f"{label} has over the {format_bytes(MAX_BYTES[kind])} that one {kind} may have.",
+            "Scale it down, or compress it more.",
+        )
+
+
+def _picture(given: Any, label: str) -> Image.Image:
+    if not isinstance(given, Image.Image):
+        given = _from_array(_array(given, label), label)
+    pictures.check_size(given.size, label)
+    return pictures.to_rgb(given, label)
+
+
+def _frames(given: Any, label: str) -> list[Image.Image]:
+    if isinstance(given, Image.Image):
+        with pictures.decoding(label):
+            at, frames = given.tell(), videos.sample_animation(given, label, MAX_FRAMES).frames
+            given.seek(at)
+        return frames
+    if not isinstance(given, list | tuple) and (given := _array(given, label)).ndim != 4:
+        raise InputError(f"{label} has the shape {given.shape}, and a video's is (frames, height, width, 3).")
+    if not len(given):
+        raise InputError(f"{label} has no frames.")
+    frames = []
+    for at in videos.evenly(len(given), MAX_FRAMES):
+        frame, name = given[at], f"Frame {at} of {label}"
+        is_file = isinstance(frame, str | bytes | os.PathLike)
+        frames.append(
+            pictures.decode(to_media(frame, "image", name).files[0], name)
+            if is_file
+            else _picture(frame, name)
+        )
+        pictures.check_size(frames[-1].size, name, MAX_FRAME_PIXELS)
+    return frames
+
+
+def _array(given: Any, label: str) -> Any:
+    if (torch := sys.modules.get("torch")) and isinstance(given, torch.Tensor):
+        given = given.detach().cpu()
+        given = given.float() if given.is_floating_point() else given
+    if not hasattr(given, "__array__"):
+        raise InputError(
+            f"{label} is a {type(given).__name__}.", "Give a PIL image, an array, a path or a file's bytes."
+        )
+    return np.asarray(given)
+
+
+def _from_array(values: Any, label: str) -> Image.Image:
+    if values.ndim == 3 and values.shape[2] > 4 and values.shape[0] <= 4:  # as torch has them
+        values = values.transpose(1, 2, 0)
+    if values.ndim == 3 and values.shape[2] == 1:
+        values = values[..., 0]
+    if not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (3, 4))) or not values.size:
+        raise InputError(f"{label} has the shape {values.shape}, and a picture's is (height, width, 3).")
+    white = 65535 if values.dtype == np.uint16 else 255 if values.dtype.kind in "iu" else 1
+    if values.dtype.kind not in "biuf" or not (values.min() >= 0 and values.max() <= white):
+        raise InputError(
+            f"{label} has {values.dtype} values that are not all from 0 to {white}.", "Convert it to uint8."
+        )
+    return Image.fromarray((values if white == 255 else (values * (255 / white)).round()).astype(np.uint8))

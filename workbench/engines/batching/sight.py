@@ -1,0 +1,46 @@
+"""What the batching engine needs of a model that takes pictures."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from workbench.engines.text.tokenizer import Conversation, Variables
+from workbench.types.media import Media
+
+
+@dataclass(frozen=True)
+class Shown:
+    """One picture or video of a prompt."""
+
+    media: Media
+    key: bytes  # stands for its content, and for how it was processed
+    positions: list[int]  # of the tokens that its features replace
+
+
+@dataclass(eq=False)
+class Sight:
+    """A prompt with pictures. The runner's own subclass holds their tensors."""
+
+    token_ids: list[int]
+    shown: list[Shown]
+    wholes: list[range] = field(default_factory=list)  # tokens that attend to each other in both directions
+
+
+class Eyes(Protocol):
+    """Neither `read` nor `encode` runs on the engine's thread: either may take many seconds."""
+
+    def read(self, conversation: Conversation, variables: Variables, media: list[Media]) -> Sight:
+        """Each of `media` has its mark in the conversation."""
+
+    def recall(self, sight: Sight) -> bool:
+        """Give it the features that were encoded before. Returns whether those are all."""
+
+    def encode(self, sight: Sight, carry_on: Callable[[], None]) -> None:
+        """Give it the others. `carry_on` is called often, and raises to break the work off."""
+
+
+@runtime_checkable
+class Seer(Protocol):
+    """A Runner that may have eyes."""
+
+    eyes: Eyes | None

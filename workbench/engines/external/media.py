@@ -1,0 +1,30 @@
+"""Pictures and videos as the parts of a server's message."""
+
+import base64
+from typing import Any
+
+from workbench.engines.media import pictures, videos
+from workbench.types.media import MAX_FRAMES, Media
+
+
+def part_of(piece: str | Media) -> dict[str, Any]:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    mime, files = _picture(piece) if piece.kind == "image" else _video(piece)
+    url = f"data:{mime};base64," + ",".join(base64.b64encode(file).decode() for file in files)
+    return {"type": f"{piece.kind}_url", f"{piece.kind}_url": {"url": url}}
+
+
+def _picture(item: Media) -> tuple[str, list[bytes]]:
+    """Servers differ in what they make of rotation, transparency and rarer formats, so they get none."""
+    [file] = item.files
+    upright = pictures.decode(file, item.label)
+    if pictures.is_plain(pictures.open_still(file, item.label)):
+        return item.mime, [file]
+    return "image/png", [pictures.encode(upright)]
+
+
+def _video(item: Media) -> tuple[str, list[bytes]]:
+    if item.mime.startswith("video/"):
+        return item.mime, list(item.files)
+    return "video/jpeg", [pictures.encode(frame, "JPEG") for frame in videos.sample(item, MAX_FRAMES).frames]

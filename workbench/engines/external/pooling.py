@@ -1,0 +1,73 @@
+"""Embeddings and scores from a server."""
+
+from array import array
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from math import isfinite
+from typing import Any, Literal
+
+import httpx
+from msgspec.structs import replace
+
+from workbench.engines.external.abilities import require
+from workbench.engines.external.dialects import DIALECTS
+from workbench.engines.external.wire import error_of
+from workbench.types.errors import EngineError, NumericsError, WorkbenchError
+from workbench.types.events import Pooled
+from workbench.types.plan import Remote
+from workbench.types.requests import PoolRequest
+
+_TEXTS_PER_CALL = 256
+
+
+async def pool(
+    http: httpx.AsyncClient, remote: Remote, request: PoolRequest
+) -> AsyncIterator[tuple[Pooled, int | None]]:
+    """Some rows at a time, with the tokens that they took."""
+    dialect = DIALECTS[remote.kind]
+    options = {
+        name: value for name in ("truncate", "prompt_name", "dimensions") if (value := getattr(request, name))
+    }
+    for name in options:
+        require(name, dialect)
+    if options.pop("truncate", False):
+        options["truncate_prompt_tokens"] = -1
+    for start in range(0, len(request.texts), _TEXTS_PER_CALL):
+        texts = request.texts[start : start + _TEXTS_PER_CALL]
+        body: dict[str, Any] = {"input": texts, "encoding_format": "float"}
+        if request.query is not None:
+            body = {"query": request.query, "documents": texts, "top_n": len(texts)}
+        route = "embeddings" if request.query is None else "rerank"
+        response = await http.post(route, json={"model": remote.model, **body, **options})
+        if not response.is_success:
+            raise error_of(response.status_code, response.text)
+        answer = response.json()
+        rows = (
+            {item["index"]: item["embedding"] for item in answer["data"]}
+            if request.query is None
+            else {item["index"]: [item["relevance_score"]] for item in answer["results"]}
+        )
+        if sorted(rows) != list(range(len(texts))):
+            raise EngineError(
+                f"The server answered {len(rows)} of {len(texts)} texts.", "Its log may say why."
+            )
+        values = [value for row in rows.values() for value in row]
+        if None in values or not all(map(isfinite, values)):
+            raise NumericsError("The model's output is NaN or infinite.")
+        usage = answer.get("usage") or {}
+        pooled = Pooled([start + index for index in rows], array("f", values).tobytes())
+        yield pooled, usage.get("prompt_tokens") or usage.get("total_tokens")
+
+
+async def find_task(
+    http: httpx.AsyncClient, remote: Remote
+) -> tuple[Literal["embed", "rerank"], int | None] | None:
+    """What a model that does not chat does, and the size of its vectors."""
+    probe = PoolRequest(texts=["Hi"])
+    probes = [probe, replace(probe, query="Hi")]
+    # vLLM also ranks with an embedding model, and llama-server also embeds with a reranker.
+    for request in reversed(probes) if remote.kind == "llamacpp" else probes:
+        with suppress(WorkbenchError, httpx.HTTPError, ValueError, LookupError, TypeError):
+            [(pooled, _)] = [answer async for answer in pool(http, remote, request)]
+            return request.task, len(pooled.values) // 4 if request.task == "embed" else None
+    return None

@@ -1,0 +1,1 @@
+"""Decode pictures and videos, within limits."""

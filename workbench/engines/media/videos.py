@@ -1,0 +1,139 @@
+"""A video's evenly spaced frames."""
+
+import io
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from workbench.engines.media import pictures
+from workbench.types.errors import InputError
+from workbench.types.media import MAX_FRAME_PIXELS, MAX_SOURCE_FRAMES, Media
+
+_ASSUMED_FPS = 2.0  # of frames that come without times
+_MAX_ANIMATION_PIXELS = 2 * 10**9  # an animation has no key frames, so all of it is decoded
+# Others, such as playlists, name further files, which FFmpeg would open.
+_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,ogg,flv", "protocol_whitelist": "none"}
+_SIGNATURES = {
+    "video/mp4": (4, (b"ftyp", b"moov", b"mdat", b"wide", b"free")),
+    "video/webm": (0, (b"\x1a\x45\xdf\xa3",)),
+    "video/x-msvideo": (8, (b"AVI ",)),
+    "video/mpeg": (0, (b"\x00\x00\x01\xba", b"\x47\x40")),
+    "video/ogg": (0, (b"OggS",)),
+    "video/x-flv": (0, (b"FLV",)),
+}
+
+
+class Clip(NamedTuple):
+    frames: list[Image.Image]
+    indexes: list[int]  # among all of the video's
+    num_frames: int
+    fps: float
+
+
+def evenly(num_frames: int, most: int) -> list[int]:
+    """With the first and the last."""
+    count = min(num_frames, most)
+    return [round(step * (num_frames - 1) / max(1, count - 1)) for step in range(count)]
+
+
+def mime_of(file: bytes, label: str) -> str:
+    if animation := pictures.open_picture(file, label):
+        return pictures.mime_of(animation)
+    for mime, (offset, starts) in _SIGNATURES.items():
+        if file.startswith(starts, offset):
+            return mime
+    raise InputError(
+        f"{label} is no video.", "These are read: MP4, MOV, WebM, MKV, AVI, MPEG, Ogg, FLV, GIF, WebP, APNG."
+    )
+
+
+def sample(video: Media, most: int) -> Clip:
+    with pictures.decoding(video.label):
+        if not video.mime:
+            indexes = evenly(len(video.files), most)
+            frames = [
+                _frame(pictures.open_still(video.files[at], video.label), video.label) for at in indexes
+            ]
+            clip = Clip(frames, indexes, len(video.files), _ASSUMED_FPS)
+        elif animation := pictures.open_picture(video.files[0], video.label):
+            clip = sample_animation(animation, video.label, most)
+        else:
+            clip = _sample_container(video.files[0], video.label, most)
+    size = clip.frames[0].size  # a screen recording may change it
+    return clip._replace(
+        frames=[frame if frame.size == size else frame.resize(size) for frame in clip.frames]
+    )
+
+
+def sample_animation(animation: Image.Image, label: str, most: int) -> Clip:
+    num_frames = getattr(animation, "n_frames", 1)
+    _check_length(num_frames, label, _MAX_ANIMATION_PIXELS // (animation.width * animation.height))
+    frames, milliseconds, indexes = [], 0.0, evenly(num_frames, most)
+    for index in indexes:
+        animation.seek(index)
+        frames.append(_frame(animation, label))
+        milliseconds += animation.info.get("duration") or 0
+    return Clip(
+        frames, indexes, num_frames, 1000 * len(frames) / milliseconds if milliseconds else _ASSUMED_FPS
+    )
+
+
+def _frame(picture: Image.Image, label: str) -> Image.Image:
+    pictures.check_size(picture.size, f"A frame of {label}", MAX_FRAME_PIXELS)
+    return pictures.to_rgb(picture, label)
+
+
+def _check_length(num_frames: int, label: str, limit: int = MAX_SOURCE_FRAMES) -> None:
+    if num_frames > (limit := min(limit, MAX_SOURCE_FRAMES)):
+        raise InputError(f"{label} has more than {limit:,} frames.", "Cut it into shorter pieces.")
+
+
+def _sample_container(file: bytes, label: str, most: int) -> Clip:
+    try:
+        import av
+    except ImportError:
+        raise InputError(
+            f"{label} is a video file, and decoding one needs the vision extra.", "Run: %llm install vision"
+        ) from None
+    with av.open(io.BytesIO(file), "r", container_options=_OPTIONS) as container:
+        if not container.streams.video:
+            raise InputError(f"{label} has no video track.")
+        stream = container.streams.video[0]
+        pictures.check_size((stream.width or 1, stream.height or 1), f"A frame of {label}", MAX_FRAME_PIXELS)
+        stream.codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # a header may lie
+        # The stated count is often missing or wrong, and reading packets takes no decoding.
+        shown = (p for p in container.demux(stream) if p.size and not p.is_discard)
+        packets = [
+            (p.dts if p.pts is None else p.pts, p.is_keyframe, p.is_corrupt)
+            for p in islice(shown, MAX_SOURCE_FRAMES + 1)
+        ]
+        _check_length(len(packets), label)
+        if not packets or any(is_corrupt for *_, is_corrupt in packets):
+            raise ValueError("frames are missing")
+        times = sorted(time or 0 for time, *_ in packets)
+        keys = sorted(time or 0 for time, is_key, _ in packets if is_key)
+        indexes = evenly(len(times), most)
+        frames = list(_frames_at(container, stream, [times[at] for at in indexes], keys, label))
+        seconds = float((times[-1] - times[0]) * (stream.time_base or 0))
+    return Clip(frames, indexes, len(times), (len(times) - 1) / seconds if seconds else _ASSUMED_FPS)
+
+
+def _frames_at(
+    container: Any, stream: Any, times: list[int], keys: list[int], label: str
+) -> Iterator[Image.Image]:
+    frames: Iterator[Any] = iter(())
+    frame = None
+    for time in times:
+        # From the key frame before its own, since some formats seek inexactly.
+        start = ([key for key in keys if key <= time][-2:] or times)[0]
+        if frame is None or frame.best_effort_timestamp < start:
+            container.seek(start if start > times[0] else 0, stream=stream)
+            frames = container.decode(stream)
+        for frame in frames:
+            if frame.best_effort_timestamp >= time:
+                break
+        if frame is None:
+            raise ValueError("no frame can be decoded")
+        yield _frame(frame.to_image().rotate(frame.rotation, expand=True), label)

@@ -1,0 +1,106 @@
+"""What the vision encoder gives, and its way into a row of tokens."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.engines.batching.sequence import Sequence
+from workbench.engines.batching.sight import Sight
+
+
+@dataclass(frozen=True)
+class Features:
+    """Of one picture or video. They wait on the CPU, since no plan has room for them on a GPU."""
+
+    modality: str
+    layers: list[Tensor]  # a row for each token: its embedding, then what some models add in deeper layers
+    kind: type  # of the library's output
+    is_listed: bool  # there, the rows are a list of tensors and not one
+
+    @classmethod
+    def of(cls, modality: str, output: Any) -> "Features":
+        layers = [output.pooler_output, *(output.get("deepstack_features") or ())]
+        rows = [torch.cat([part.reshape(-1, part.shape[-1]) for part in layer]).cpu() for layer in layers]
+        return cls(modality, rows, type(output), not isinstance(output.pooler_output, Tensor))
+
+    def output_with(self, layers: list[Tensor]) -> Any:
+        first, *deeper = ([rows] if self.is_listed else rows[None] for rows in layers)
+        return self.kind(pooler_output=first, **({"deepstack_features": deeper} if deeper else {}))
+
+
+@dataclass(eq=False, kw_only=True)
+class TensorSight(Sight):
+    positions: Tensor  # by axis and token
+    tiles: bool
+    features: dict[bytes, Features] = field(default_factory=dict)
+
+
+class Piece(NamedTuple):
+    """Some of a sequence's tokens."""
+
+    sequence: Sequence
+    start: int
+    token_ids: list[int]
+
+
+def placeholder_ids(config: Any) -> dict[str, int]:
+    found = {modality: getattr(config, f"{modality}_token_id", None) for modality in ("image", "video")}
+    return {modality: token_id for modality, token_id in found.items() if token_id is not None}
+
+
+def row_inputs(model: Any, device: torch.device, pieces: list[Piece]) -> dict[str, Any]:
+    """The model's arguments for pieces that stand in one row."""
+    token_ids = [token_id for piece in pieces for token_id in piece.token_ids]
+    inputs: dict[str, Any] = {"input_ids": torch.tensor([token_ids], device=device)}
+    if not any(piece.sequence.sight for piece in pieces):
+        positions = [piece.start + at for piece in pieces for at in range(len(piece.token_ids))]
+        return inputs | {"position_ids": torch.tensor([positions], device=device)}
+    by_piece = list(map(_positions, pieces))
+    num_axes = max(map(len, by_piece))
+    by_axis = torch.cat([own.expand(num_axes, -1) for own in by_piece], dim=1).to(device)
+    inputs["position_ids"] = by_axis[:, None] if num_axes > 1 else by_axis
+    outputs = {
+        modality: output
+        for modality, token_id in placeholder_ids(model.config).items()
+        if (output := _gather(model, pieces, modality, token_id, token_ids))
+    }
+    return inputs | ({"mm_encoder_outputs": outputs} if outputs else {})
+
+
+def _positions(piece: Piece) -> Tensor:
+    plain, sight = (
+        torch.arange(piece.start, piece.start + len(piece.token_ids), device="cpu"),
+        piece.sequence.sight,
+    )
+    if not isinstance(sight, TensorSight):
+        return plain[None]
+    within = plain.clamp(max=len(sight.token_ids) - 1)  # beyond the prompt, each axis counts on
+    return sight.positions[:, within] + (plain - within)
+
+
+def _gather(model: Any, pieces: list[Piece], modality: str, token_id: int, token_ids: list[int]) -> Any:
+    """The model puts the rows that it is given in place of all the placeholders of the row, in order."""
+    shares: list[tuple[int, Features, slice]] = []
+    offset = 0
+    for sequence, start, own in pieces:
+        for shown in sequence.sight.shown if isinstance(sequence.sight, TensorSight) else ():
+            assert isinstance(sequence.sight, TensorSight)
+            low, high = (bisect_left(shown.positions, end) for end in (start, start + len(own)))
+            if low < high and (features := sequence.sight.features[shown.key]).modality == modality:
+                shares.append((offset + shown.positions[low] - start, features, slice(low, high)))
+        offset += len(own)
+    if not shares:
+        return None
+    places, form = [at for at, other in enumerate(token_ids) if other == token_id], shares[0][1]
+    layers = [rows.new_zeros((len(places), rows.shape[1])) for rows in form.layers]
+    if sum(rows.stop - rows.start for *_, rows in shares) < len(places):
+        # A model may write the placeholder itself, and a raw prompt may hold it. Then it is a token as any.
+        layers[0][:] = model.get_input_embeddings()(torch.tensor(token_id, device=model.device)).cpu()
+    for first, features, rows in shares:
+        at = bisect_left(places, first)
+        for layer, own_layer in zip(layers, features.layers, strict=True):
+            layer[at : at + rows.stop - rows.start] = own_layer[rows]
+    return form.output_with([layer.to(model.device) for layer in layers])

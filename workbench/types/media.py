@@ -1,0 +1,59 @@
+"""Pictures and videos in a message, as the files that they came as."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+MediaKind = Literal["image", "video"]
+
+MAX_BYTES: dict[MediaKind, int] = {"image": 20_000_000, "video": 200_000_000}
+MAX_PIXELS = 50_000_000  # of a picture
+MAX_FRAME_PIXELS = 9_000_000  # 4K
+MAX_REQUEST_PIXELS = 400_000_000  # all are in memory at once
+MAX_MEDIA = 64  # in a request
+MAX_FRAMES = 64  # that a model is shown of a video
+DEFAULT_FRAMES = 8
+MAX_SOURCE_FRAMES = 250_000  # over two hours
+
+_MARK = re.compile("(\ufffc[0-9a-f]{64}\ufffc)")
+
+
+class Media(Struct, frozen=True):
+    """Its `mark` stands for it in a text, and so stays in place however that is rearranged."""
+
+    kind: MediaKind
+    mime: str  # a video that is given frame by frame has none
+    files: tuple[bytes, ...]  # one, or those frames
+    digest: str
+    label: str  # for errors
+
+    @classmethod
+    def of(cls, kind: MediaKind, mime: str, files: tuple[bytes, ...], label: str) -> "Media":
+        hashes = b"".join(hashlib.sha256(file).digest() for file in files)
+        return cls(kind, mime, files, hashlib.sha256(kind.encode() + hashes).hexdigest(), label)
+
+    @property
+    def mark(self) -> str:
+        return f"\ufffc{self.digest}\ufffc"
+
+    @property
+    def tag(self) -> str:
+        """What people are shown in its place."""
+        return f"[{self.kind} {self.digest[:8]}]"
+
+    def __repr__(self) -> str:
+        return self.tag
+
+
+def split_at_marks(text: str, by_mark: Mapping[str, Media]) -> list[str | Media]:
+    """What only looks like a mark stays text."""
+    parts: list[str | Media] = []
+    for piece in filter(None, _MARK.split(text) if by_mark else [text]):
+        if piece not in by_mark and parts and isinstance(parts[-1], str):
+            parts[-1] += piece
+        else:
+            parts.append(by_mark.get(piece, piece))
+    return parts

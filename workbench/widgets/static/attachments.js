@@ -1,0 +1,114 @@
+import { button, h, onChange, percent, setText } from "./dom.js";
+
+/** @typedef {{ id: string, name: string, kind: string, thumbnail: string | null }} Attachment */
+
+const PIECE_BYTES = 1_500_000; // a Jupyter server drops the connection at a message of 10 MiB
+
+/**
+ * A row of thumbnails. With `remove`, each has a button for that.
+ * @param {((id: string) => void) | null} remove
+ */
+export function stripView(remove) {
+  const element = h("div", { class: "wb-strip" });
+  const draw = onChange((/** @type {Attachment[]} */ attachments) => {
+    element.hidden = !attachments.length;
+    element.replaceChildren(
+      ...attachments.map(({ id, name, kind, thumbnail }) => {
+        const tile = h("div", { class: "wb-attachment", title: name });
+        if (thumbnail) tile.append(h("img", { src: thumbnail, alt: name }));
+        if (kind === "video") tile.append(h("span", { class: "wb-film" }, `▶ ${name}`));
+        if (remove) {
+          tile.appendChild(button("×", () => remove(id))).setAttribute("aria-label", `Remove ${name}`);
+        }
+        return tile;
+      }),
+    );
+  });
+  return { element, draw };
+}
+
+/** @param {Blob} piece @returns {Promise<string>} */
+function inBase64(piece) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(String(reader.result).replace(/^.*?(;base64,|$)/, ""));
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(piece);
+  });
+}
+
+/**
+ * What goes with the next message: picked, pasted or dropped.
+ * @param {import("./link.js").Link} link
+ * @param {HTMLElement} zone
+ */
+export function trayView(link, zone) {
+  const strip = stripView((id) => link.send({ do: "detach", attachment: id }));
+  const progress = h("div", { class: "wb-label", role: "status", hidden: "" });
+  const problems = h("div", { class: "wb-error", role: "alert" });
+  const picker = h("input", { type: "file", accept: "image/*,video/*", multiple: "", hidden: "" });
+  const pick = button("Attach", () => picker.click());
+  pick.title = "A picture or a video. Pasting and dropping work too.";
+  let arrived = Promise.resolve();
+
+  /** @param {File} file @returns {Promise<string>} why it was refused, if it was */
+  async function upload(file) {
+    const about = { do: "attach", upload: Math.random().toString(36), name: file.name, size: file.size };
+    for (let offset = 0; offset < file.size || !offset; offset += PIECE_BYTES) {
+      setText(progress, `Attaching ${file.name}… ${offset ? percent(offset / file.size) : ""}`);
+      await link.send({ ...about, offset, piece: await inBase64(file.slice(offset, offset + PIECE_BYTES)) });
+      if (link.state?.refusedFile) return link.state.refusedFile;
+    }
+    return "";
+  }
+  /** @param {File[]} files */
+  async function uploadAll(files) {
+    progress.hidden = false;
+    setText(problems, "");
+    for (const file of files) {
+      const problem = await upload(file).catch(() => `${file.name} cannot be read.`);
+      if (problem) problems.append(h("div", {}, problem));
+    }
+    progress.hidden = true;
+  }
+  /** @param {FileList | null | undefined} list */
+  function add(list) {
+    const files = [...(list ?? [])];
+    if (files.length) arrived = arrived.then(() => uploadAll(files));
+  }
+
+  picker.addEventListener("change", () => {
+    add(picker.files);
+    picker.value = "";
+  });
+  zone.addEventListener("paste", (event) => {
+    // An office program offers a picture of the text that was copied.
+    const { files, types = [] } = event.clipboardData ?? {};
+    if (!files?.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+    event.preventDefault();
+    add(files);
+  });
+  for (const name of /** @type {const} */ (["dragover", "dragleave", "drop"])) {
+    zone.addEventListener(name, (event) => {
+      if (!event.dataTransfer?.types.includes("Files")) return;
+      event.preventDefault();
+      event.stopPropagation(); // or the notebook would take the file
+      zone.classList.toggle("wb-dropping", name === "dragover");
+      if (name === "drop") add(event.dataTransfer.files);
+    });
+  }
+
+  /** @param {import("./link.js").State} state */
+  function draw(state) {
+    strip.draw(state.tray);
+    pick.hidden = !state.sees;
+  }
+  /** Resolves once all is in, to whether any of the files on their way was refused. */
+  async function settle() {
+    const wasUploading = !progress.hidden;
+    await arrived;
+    if (!wasUploading) setText(problems, "");
+    return Boolean(problems.textContent);
+  }
+  return { elements: [strip.element, progress, problems], tools: [picker, pick], draw, settle };
+}
