@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 import workbench
-from tests.support import ROOT, command, eventually, faults, tiny
+from tests.support import ROOT, arriving_together, command, eventually, faults, tiny
 from tests.test_tools import weather
 from workbench.api import footprint
 from workbench.api.moments import Recording, percentiles
@@ -23,13 +23,9 @@ from workbench.widgets.dashboard.kv_map import KvMap
 
 def crowd(model):
     """Shared prefixes and preemptions, in a cache of 320 tokens."""
-    model._deployment.steer(Order.PAUSE)
     prompts = [f"{'All start alike, and then ' * 2}part {number}." for number in range(5)]
-    streams = [
-        model.stream(prompt, max_tokens=90, ignore_eos=True, logit_bias={70: 100}) for prompt in prompts
-    ]
-    eventually(lambda: (model.requests().phase == "queued").sum() == 5)
-    model._deployment.steer(Order.RESUME)
+    with arriving_together(model, len(prompts)):
+        streams = [model.stream(p, max_tokens=90, ignore_eos=True, logit_bias={70: 100}) for p in prompts]
     return [stream.reply for stream in streams]
 
 

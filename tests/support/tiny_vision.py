@@ -34,7 +34,8 @@ _HYBRID = {
 def _template(image, video=""):
     """As most do, it reads only parts."""
     parts = (
-        "{% for p in m.content if p is mapping %}{% if p.type == 'text' %}{{ p.text }}{% elif m.role == 'user' %}"
+        "{% for p in m.content if p is mapping %}"
+        "{% if p.type == 'text' %}{{ p.text }}{% elif m.role == 'user' %}"
         f"{{{{ '{image}' if p.type == 'image' else '{video}' }}}}{{% endif %}}{{% endfor %}}"
     )
     return tiny.TEMPLATE.replace("{{ m.content }}", parts)
