@@ -8,9 +8,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks import busy_cell, dashboard, first_token, llama_cpp_decode, memory, scaling, serving, tables
+from benchmarks import (
+    busy_cell,
+    dashboard,
+    first_token,
+    llama_cpp_decode,
+    memory,
+    pooling,
+    scaling,
+    serving,
+    tables,
+    vision,
+)
 from benchmarks.results import SMOL, Result, show
 from tests.support import checkpoints, gguf_files
+from workbench.planning.environments import is_importable
 
 
 def _measure(gguf: str, vllm: Path | None, llama_server: Path | None) -> Iterator[Result]:
@@ -26,6 +38,11 @@ def _measure(gguf: str, vllm: Path | None, llama_server: Path | None) -> Iterato
     yield from memory.measure(SMOL)
     yield from scaling.measure()
     yield from tables.measure()
+    yield from vision.measure()
+    if is_importable("sentence_transformers"):
+        yield from pooling.measure()
+    else:
+        print("| Not measured, for lack of sentence-transformers | | | |")
 
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import workbench
-from tests.support import SMOL, checkpoints, gguf_files, servers, tiny
+from tests.support import SMOL, checkpoints, gguf_files, servers, tiny, tiny_vision
 from workbench.server import keys
 from workbench.widgets import panel
 
@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_finish():
-    """Each launch and each stop collects garbage, and walking the libraries would take a third of a second."""
+    """Each launch and each stop collects garbage, and a walk through the libraries is slow."""
     import workbench.engines.runners.transformers.loading  # noqa: F401
 
     gc.collect()
@@ -64,6 +64,12 @@ def private_settings(tmp_path_factory):
 def tiny_folder(tmp_path_factory):
     """A two-layer random Llama with a byte-level tokenizer and a chat template."""
     return tiny.save("llama", tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    """The same, with a vision encoder that cuts a picture into tiles."""
+    return tiny_vision.save("idefics3", tmp_path_factory.mktemp("models") / "seeing")
 
 
 @pytest.fixture

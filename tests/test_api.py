@@ -173,7 +173,7 @@ def test_numbers_may_come_from_numpy(launch, tiny_folder):
         (["Hi"], {}, r"messages\[0\] is not a message"),
         ([{"role": "usr", "content": "Hi"}], {}, "Did you mean user"),
         ([{"role": "user", "text": "Hi"}], {}, "has no content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "part of type 'image_url'"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "part of type 'input_audio'"),
     ],
 )
 def test_a_mistake_is_named(smol, prompt, options, message):

@@ -1,5 +1,6 @@
 """The panels and cell output, in JupyterLab in Chromium."""
 
+import base64
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from playwright.sync_api import expect
 
 from tests.support import HOSTILE, SMOL, eventually, servers
 from tests.support.browser import Chat, needs_chromium
+from tests.support.drawing import file_of, noise
 from tests.support.lab import KERNEL
 
 pytestmark = needs_chromium
@@ -328,3 +330,40 @@ def test_both_panels_work_on_an_attached_server(notebook):
         server.pages["/metrics"] = metrics + "vllm:generation_tokens_total 500\n"
         expect(dashboard.locator("[data-tile=speed]")).to_have_text(re.compile(r"^[1-9]"))
     expect(dashboard.get_by_text("25.0% in use")).to_be_hidden()  # stale figures are not shown
+
+
+_DELIVER = """(element, [kind, name, content]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([Uint8Array.from(atob(content), (character) => character.charCodeAt(0))], name));
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  element.dispatchEvent(kind === "paste" ? new ClipboardEvent(kind, options) : new DragEvent(kind, options));
+}"""
+
+
+def test_pictures_are_pasted_dropped_and_picked(notebook, seeing_folder):
+    book = notebook(f"%llm launch '{seeing_folder}' --in-kernel\npanel = %llm chat --max-tokens 3")
+    book.run(1)
+    chat, name = Chat(book), "<img src=x onerror=alert(1)>.png"
+    large = file_of(noise(3, (2000, 2000)), "BMP")  # more than one message to a kernel may hold
+    for kind, file_name, file in [("paste", name, file_of(noise(1))), ("drop", "two.png", file_of(noise(2)))]:
+        chat.box.evaluate(_DELIVER, [kind, file_name, base64.b64encode(file).decode()])
+    with book.page.expect_file_chooser() as choosing:
+        chat.button("Attach").click()
+    files = {"notes.txt": b"Hi", "large.bmp": large}
+    choosing.value.set_files([{"name": key, "mimeType": "", "buffer": file} for key, file in files.items()])
+    expect(chat.root.locator(".wb-attachment img")).to_have_count(3)
+    expect(chat.root).to_contain_text("notes.txt is neither a picture nor a video")
+    chat.button("Remove two.png").click()
+    expect(chat.root.locator(".wb-attachment img")).to_have_count(2)
+    chat.ask("Well?")
+    shown = chat.root.locator(".wb-exchange img:visible")
+    assert [picture.get_attribute("alt") for picture in shown.all()] == [name, "large.bmp"]
+    sizes = "[len(str(part)) for part in panel.messages[0]['content']]"
+    assert book.python(sizes)[1] > len(large)
+
+    chat.button("Edit").click()
+    chat.button("Remove large.bmp").click()
+    chat.button("Resend").click()
+    eventually(lambda: len(book.python(sizes)) == 2)
+    expect(shown).to_have_count(1)
+    assert book.page.locator(".jp-Notebook .jp-Cell").count() == 2  # the notebook took no dropped file

@@ -217,7 +217,7 @@ def test_a_conversation_and_a_report_leave_the_notebook_and_come_back(notebook, 
         first.button("Save").click()
     download.value.save_as(saved := tmp_path / "talk.json")
     assert json.loads(saved.read_text())["messages"] == book.python("first.messages")
-    second.root.locator("[type=file]").set_input_files(
+    second.root.locator("[type=file][accept*=json]").set_input_files(
         {"name": "x.json", "mimeType": "text/plain", "buffer": b"{"}
     )
     expect(second.root.get_by_role("status")).to_contain_text("x.json is not JSON")

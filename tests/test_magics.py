@@ -273,7 +273,10 @@ def test_list_logs_stop_and_help(kernel, tiny_folder):
     [
         ("%llm l", ["%llm launch", "%llm list", "%llm logs"]),
         ("m = %llm da", ["m = %llm dashboard"]),
-        ("%llm launch x --max-", ["%llm launch x --max-batch", "%llm launch x --max-step-tokens"]),
+        (
+            "%llm launch x --max-",
+            [f"%llm launch x --max-{what}" for what in ("batch", "frames", "step-tokens")],
+        ),
         ("%llm launch x --dtype b", ["%llm launch x --dtype bfloat16"]),
         ("%llm launch HuggingFaceTB/SmolLM2-3", ["%llm launch HuggingFaceTB/SmolLM2-360M-Instruct"]),
         ("%llm launch tests/su", ["%llm launch tests/support/"]),
@@ -308,7 +311,7 @@ def test_engines_and_gguf_files_complete(kernel, tmp_path):
     (tmp_path / "model.gguf").touch()
     for typed, rest in (
         ("launch x --engine ll", "ama.cpp"),
-        ("install v", "llm"),
+        ("install vl", "lm"),
         (f"launch {tmp_path}/m", "odel.gguf"),
     ):
         assert kernel.complete(f"%llm {typed}") == [f"%llm {typed}{rest}"]

@@ -57,13 +57,13 @@ def test_a_template_is_filled_once(template, expected):
         7: "seven",
     }
     table = pd.DataFrame([cells]).assign(f=np.float32(0.1))
-    assert Prompts(table, template).prompt(0) == expected
+    assert Prompts(table, template, {}).prompt(0).content == expected
 
 
 @given(st.text("{}ab ", max_size=12), st.text("{}ab\\$\n", max_size=8))
 def test_any_template_is_refused_or_holds_the_cell_whole(text, cell):
     try:
-        prompt = Prompts(pd.DataFrame({"b": [cell]}), text + " {b}").prompt(0)
+        prompt = Prompts(pd.DataFrame({"b": [cell]}), text + " {b}", {}).prompt(0).content
     except WorkbenchError as error:
         prompt = f"{error.cause.endswith('is no column.') and ' ' + cell}"
     assert prompt.endswith(" " + cell)

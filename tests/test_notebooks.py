@@ -55,3 +55,8 @@ def test_the_quickstart_runs_from_top_to_bottom():
         assert expected in text
     assert notebook.metadata.widgets  # so the next line covers saved widget state
     assert resolve_key(None)[0] not in nbformat.writes(notebook)
+
+
+def test_three_models_on_one_endpoint_answer_from_the_passages():
+    _, text = run("retrieval", "assert '9 pm' in answer(question) and '7' in answer('How much is a ticket?')")
+    assert "embedder, reranker, writer" in text

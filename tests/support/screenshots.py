@@ -7,7 +7,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.support import SMOL, VLLM_PYTHON, screenshots_inside
+from tests.support import SMOL, VLLM_PYTHON, screenshots_inside, screenshots_media
 from tests.support.lab import open_lab
 
 CELLS = [
@@ -86,6 +86,7 @@ def main(out, only):
                 "tools": (take_tools, TOOL_CELLS),
                 "speed": (take_speed, SPEED_CELLS),
                 **screenshots_inside.SCENES,
+                **screenshots_media.SCENES,
                 **({"vllm": (take_vllm, VLLM_CELLS)} if VLLM_PYTHON else {}),
             }
             for name in only or scenes:

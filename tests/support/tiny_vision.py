@@ -18,6 +18,7 @@ _TEXT = tiny.FAMILIES["llama"][1] | {
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.2}
 _VIT = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2}
 _QWEN_VIT = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 48, "patch_size": 8}
+QWEN3_VIT = _QWEN_VIT | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64}
 _AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -162,7 +163,7 @@ FAMILIES = {
         hf.Qwen3VLProcessor,
         hf.Qwen3VLVideoProcessor,
         {"head_dim": 8},
-        {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 64},
+        QWEN3_VIT,
     ),
     "qwen3.5": lambda: _qwen(
         hf.Qwen3_5Config,

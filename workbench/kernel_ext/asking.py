@@ -47,9 +47,9 @@ def _over(
     template: str, name: str | None, over: object, look_up: Any, background: bool = False, **options: Any
 ) -> object:
     from workbench.api import running
-    from workbench.api.table.prompts import shows_media
+    from workbench.api.table.prompts import Prompts
 
-    model = running.find_model(name, "see" if shows_media(over, template, options) else "chat")
+    model = running.find_model(name, "see" if Prompts(over, template, options, look_up).has_media else "chat")
     if background:
         return show(model._start_map(over, template, options, look_up))
     model._deployment.check_can_wait()

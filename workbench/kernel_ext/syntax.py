@@ -44,9 +44,9 @@ def rescue_questions(shell: Any, run_line: Callable[[str], object]) -> None:
     raw = shell.history_manager.input_hist_raw[-1] if shell.history_manager else ""
     lost: dict[str, list[str]] = {}
     for line in raw.splitlines():
-        if line.lstrip().startswith("%llm ") and line.rstrip().endswith("?"):
+        if _LINE.match(line) and line.rstrip().endswith("?"):
             look_up = transforms.TransformerManager().transform_cell(line.strip())
-            lost.setdefault(look_up.strip(), []).append(line.strip().removeprefix("%llm"))
+            lost.setdefault(look_up.strip(), []).append(line)
     if not lost:
         return
     magics = shell.magics_manager.magics["line"]
@@ -56,7 +56,11 @@ def rescue_questions(shell: Any, run_line: Callable[[str], object]) -> None:
         def look_up(target: str, *args: Any, **kwargs: Any) -> object:
             if lines := lost.get(f"get_ipython().run_line_magic({name!r}, {target!r})"):
                 lines.append(lines.pop(0))  # the line may stand in a loop
-                return run_line(lines[-1])
+                target, _, typed = lines[-1].partition("%llm")
+                result = run_line(typed.strip())
+                if name_given := target.strip("= \t"):
+                    shell.user_ns[name_given] = result
+                return result
             return originals[name](target, *args, **kwargs)
 
         return look_up

@@ -20,11 +20,10 @@ def figures(
     zero = requests[0].submitted
     found = {"timeline": _timeline(requests, zero, now), "latency": _latency(requests)}
     if info and (steps := [step for step in records.steps if step.started >= zero]):
-        return found | {
-            "throughput": _throughput(*_step_rates(steps, zero)),
-            "batch": _batch(steps),
-            "cache": _cache(*_step_shares(steps, requests, zero, info.num_blocks)),
-        }
+        found |= {"throughput": _throughput(*_step_rates(steps, zero)), "batch": _batch(steps)}
+        if info.num_blocks:
+            found["cache"] = _cache(*_step_shares(steps, requests, zero, info.num_blocks))
+        return found
     readings = [reading for reading in records.gauges if reading.time >= zero]
     if (rates := _server_rates(readings, zero))[0]:
         found["throughput"] = _throughput(*rates)
@@ -90,7 +89,7 @@ def _step_rates(steps: list[StepRecord], zero: float) -> tuple[list[float], list
     ends = [step.started + step.duration_s - zero for step in steps]
     width_s, counts = 1 + int(max(ends) / _MAX_POINTS), Counter[int]()
     for end, step in zip(ends, steps, strict=True):
-        counts[int(end / width_s)] += step.generated_tokens
+        counts[int(end / width_s)] += step.throughput_tokens
     bins = range(min(counts), max(counts) + 1)
     return [(at + 0.5) * width_s for at in bins], [counts[at] / width_s for at in bins]
 
@@ -116,7 +115,7 @@ def _server_rates(readings: list[Gauges], zero: float) -> tuple[list[float], lis
 
 def _throughput(times: list[float], rates: list[float]) -> Any:
     bars = {"type": "bar", "x": times, "y": rates, "marker": {"color": plots.BLUE}}
-    return plots.figure([bars], "Throughput", _SECONDS, "Generated tokens per second", bargap=0.08)
+    return plots.figure([bars], "Throughput", _SECONDS, "Tokens per second", bargap=0.08)
 
 
 def _batch(steps: list[StepRecord]) -> Any:

@@ -95,7 +95,7 @@ def _text(content: object) -> str:
         if kind not in ("input_text", "output_text", "reasoning_text", "text") or not isinstance(text, str):
             raise InputError(
                 f"input has content of type {kind!r}.",
-                "Text is taken, and input_image from a user or a function.",
+                "Only text and input_image are supported.",
                 option="input",
             )
         texts.append(text)

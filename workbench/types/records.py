@@ -80,6 +80,11 @@ class StepRecord(Struct, frozen=True, kw_only=True):
     drafted_tokens: int = 0  # guesses, which are no part of decode_tokens
     accepted_tokens: int = 0
 
+    @property
+    def throughput_tokens(self) -> int:
+        """What a model generates. One that embeds or ranks has no cache, and counts what it reads."""
+        return self.generated_tokens if self.used_blocks else self.prefill_tokens
+
 
 class RequestRecord(Struct, frozen=True, kw_only=True):
     engine_id: str

@@ -133,10 +133,6 @@ class Prompts:
         return list(first.array)  # tolist() would spell a float32's 0.1 with seventeen digits
 
 
-def shows_media(data: object, template: str, options: Mapping[str, object]) -> bool:
-    return Prompts(data, template, options, lambda _: "").has_media
-
-
 def _table(data: object) -> tuple["pd.Index[Any]", dict[str, list["pd.Series[Any]"]]]:
     if isinstance(data, list | tuple | range | pd.Index) or (isinstance(data, np.ndarray) and data.ndim == 1):
         data = pd.Series(np.fromiter(data, dtype=object, count=len(data)), dtype=object)

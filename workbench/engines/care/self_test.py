@@ -1,6 +1,8 @@
 """A model is ready only once it has generated sane tokens, from short prompts and from a long one."""
 
+import math
 import re
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle, islice
@@ -57,8 +59,9 @@ class SelfTest:
         )
         if isinstance(last, Failed):
             raise last.failure.error()
-        values = b"".join(event.values for event in events if isinstance(event, Pooled))
-        if values[: len(values) // 2] == values[len(values) // 2 :] and not self._is_forced:
+        values = array("f", b"".join(event.values for event in events if isinstance(event, Pooled)))
+        one, other = values[: len(values) // 2], values[len(values) // 2 :]
+        if math.dist(one, other) <= 1e-5 * math.hypot(*one) and not self._is_forced:
             raise NumericsError(
                 "The model gives the same output for different texts.", "--force accepts that."
             )

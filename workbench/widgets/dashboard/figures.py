@@ -59,7 +59,7 @@ def current(moment: Moment) -> Gauges:
 def speed(steps: list[StepRecord], now: float) -> float:
     recent = list(takewhile(lambda step: _end(step) > now - _RATE_WINDOW_S, reversed(steps)))
     seconds = now - recent[-1].started if recent else 0
-    return sum(map(_yield, recent)) / seconds if seconds > 0 else 0
+    return sum(step.throughput_tokens for step in recent) / seconds if seconds > 0 else 0
 
 
 def speed_chart(moment: Moment, selected: RequestRecord | None) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def speed_chart(moment: Moment, selected: RequestRecord | None) -> dict[str, Any
     first = int(min(moment.time, _end(steps[-1]) + 2) if steps else moment.time) - NUM_SECONDS
     for step in takewhile(lambda step: _end(step) >= first, reversed(steps)):
         if (index := int(_end(step)) - first) < NUM_SECONDS:
-            counts[index] += _yield(step)
+            counts[index] += step.throughput_tokens
     return {
         "values": counts,
         "lit": _lit([(first + at, first + at + 1) for at in range(NUM_SECONDS)], selected),
@@ -100,11 +100,6 @@ def _lit(spans: list[tuple[float, float]], record: RequestRecord | None) -> list
     phases = record.spans(float("inf")) if record else []
     ran = [(start, end) for phase, start, end in phases if phase not in ("queued", "preempted")]
     return [at for at, (a, b) in enumerate(spans) if any(start <= b and a < end for start, end in ran)]
-
-
-def _yield(step: StepRecord) -> int:
-    """What a model generates. One that embeds or ranks has no cache, and counts what it reads."""
-    return step.generated_tokens if step.used_blocks else step.prefill_tokens
 
 
 def _end(step: StepRecord) -> float:

@@ -44,7 +44,7 @@ function inBase64(piece) {
  */
 export function trayView(link, zone) {
   const strip = stripView((id) => link.send({ do: "detach", attachment: id }));
-  const progress = h("div", { class: "wb-label", role: "status", hidden: "" });
+  const progress = h("div", { class: "wb-label", "aria-live": "polite", hidden: "" });
   const problems = h("div", { class: "wb-error", role: "alert" });
   const picker = h("input", { type: "file", accept: "image/*,video/*", multiple: "", hidden: "" });
   const pick = button("Attach", () => picker.click());

@@ -34,7 +34,7 @@ function fleetView(link) {
 export default definePanel("Dashboard", (link) => {
   const engine = h("span", { class: "wb-label" });
   const tiles = tilesView();
-  const speeds = chart("Tokens per second", "area", 60);
+  const speeds = chart("Speed, in tokens per second", "area", 60);
   const prefill = chart("Prefill tokens per step", "bars", 120);
   const decode = chart("Decode tokens per step", "bars", 120);
   const decodeKey = swatch("decode");
