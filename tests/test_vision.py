@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import workbench
-from tests.support import SMOL_VLM, checkpoints, eventually, held_blocks, tiny_vision
+from tests.support import SMOL_VLM, VLLM_PYTHON, checkpoints, eventually, held_blocks, tiny_vision
 from tests.support.drawing import file_of, film, noise, shape
 from tests.support.tiny_vision import GREEDY, VisionLibrary, ask_together, said, start, user
 from workbench.api.media import to_media
@@ -53,10 +53,20 @@ def test_smolvlm_answers_rightly_and_equals_generate_alone_and_in_a_mixed_batch(
     assert model.steps().num_requests[num_steps:].max() == 3
 
     colours = model.map(
-        [circle, square], "{item}Which colour is it?", choices=[" Red", " Blue"], probabilities=True
+        [circle, square], "{item}Which colour is it?", choices=["Red", "Blue"], probabilities=True
     )
-    assert colours.answer.tolist() == [" Red", " Blue"]
+    assert colours.answer.tolist() == ["Red", "Blue"]
+    assert model.map([circle, square], "{item}Which colour is it?", choices=["Red", "Blue"]).answer.equals(
+        colours.answer
+    )
     assert (model.requests().encoding_s > 0).sum() == 2
+
+    # The space after "Assistant:" is the template's. In the reply, it would stand twice in the next turn.
+    first = model.ask("Name a river.", max_tokens=40)
+    later = model.ask([user("Name a river."), first, user("Another.")], max_tokens=1)
+    assert first.text == first.text.lstrip()
+    assert "Assistant:  " not in model.requests(texts=True).prompt.iloc[-1]
+    assert later.usage.prompt_tokens > first.usage.total_tokens
 
 
 @pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3"])
@@ -208,3 +218,13 @@ def test_without_torchvision_the_extra_is_named_and_text_still_works(launch, tmp
     assert model.ask("Hi", max_tokens=2, **GREEDY).finish_reason == "length"
     with pytest.raises(InputError, match="needs torchvision, which is in the vision extra"):
         model.ask("Hi", images=noise(1))
+
+
+if VLLM_PYTHON:
+
+    def test_vllm_is_passed_the_pictures(launch):
+        settings = {"python": VLLM_PYTHON, "engine_arg": "--enforce-eager", "kv_tokens": 2048}
+        model = launch(SMOL_VLM, engine="vllm", in_kernel=None, processor_kwargs=ONE_TILE, **settings)
+        for kind, mode in (("circle", "RGB"), ("square", "CMYK")):
+            reply = model.ask("What shape is this?", images=file_of(shape(kind, "red").convert(mode), "JPEG"))
+            assert (kind in reply.text.lower(), reply.usage.prompt_tokens) == (True, 80)

@@ -70,7 +70,10 @@ def scoring_requests(
             deployment, [CompletionRequest(prompt=start + text) for text in ("", *texts)]
         )
     else:
-        tails = [CompletionRequest(prompt=text, add_special_tokens=False) for text in texts]
+        tails = [
+            CompletionRequest(prompt=as_reply(deployment, opening, text), add_special_tokens=False)
+            for text in texts
+        ]
         head, *wholes = tokenise(deployment, [opening, *tails])
         wholes = [head + tail for tail in wholes]
     sampling, starts = Sampling(logprobs=num_alternatives), [common_length(head, whole) for whole in wholes]
@@ -88,6 +91,13 @@ def scoring_requests(
         )
         for whole, at in zip(wholes, starts, strict=True)
     ]
+
+
+def as_reply(deployment: Deployment, request: Request, text: str) -> str:
+    """As the model would write it in answer to that."""
+    info = deployment.info
+    opening = info.reply_opening if info and text and isinstance(request, ChatRequest) else ""
+    return opening + text.removeprefix(opening)
 
 
 def perplexity(logprobs: list[float]) -> float:

@@ -16,11 +16,11 @@ _SHOWN_TEXTS, _SHOWN_CHARS = 20, 500
 
 def pool_trace(request: PoolRequest) -> Trace:
     """Only its first texts: a corpus would push out every other request's."""
-    count, noun = len(request.texts), "text" if request.query is None else "document"
+    count = len(request.texts)
     texts = [*([] if request.query is None else [f"Query: {request.query}"]), *request.texts[:_SHOWN_TEXTS]]
     lines = [text[:_SHOWN_CHARS] + "…" * (len(text) > _SHOWN_CHARS) for text in texts]
     lines += [f"… and {count - _SHOWN_TEXTS:,} more"] * (count > _SHOWN_TEXTS)
-    return Trace(prompt=["\n".join(lines).encode()], text=f"{count:,} {noun}{'s' * (count != 1)}")
+    return Trace(prompt=["\n".join(lines).encode()], num_texts=count)
 
 
 class Traces:
@@ -45,6 +45,8 @@ class Traces:
         trace.reasoning += added.reasoning
         trace.text += added.text
         trace.error += added.error
+        trace.num_texts += added.num_texts
+        trace.num_pooled += added.num_pooled
         if added.reused_blocks is not None:
             trace.reused_blocks = added.reused_blocks
 

@@ -13,6 +13,10 @@ _OF_VISION = {"processor_kwargs", "max_frames"}
 
 
 def check_able(kind: Kind, options: LaunchOptions, facts: Facts, *, is_gguf: bool) -> None:
+    if facts.pooling and kind.name != "transformers":
+        raise LaunchError(
+            f"Embedding and reranking models are not launched on {kind.name}.", "Use --engine transformers."
+        )
     if is_gguf and not kind.reads_gguf and not kind.name == options.engine == "vllm":
         raise LaunchError(
             f"Workbench does not run GGUF files on {kind.name}.",
@@ -31,15 +35,10 @@ def check_able(kind: Kind, options: LaunchOptions, facts: Facts, *, is_gguf: boo
             f"These weights are already stored as {facts.quantization}.", "Leave out --quantize."
         )
     check_supported(kind, options)
-    _check_suits(kind, options, facts)
+    _check_suits(options, facts)
 
 
-def _check_suits(kind: Kind, options: LaunchOptions, facts: Facts) -> None:
-    if facts.pooling and kind.name != "transformers":
-        raise LaunchError(
-            f"Workbench does not run embedding and reranking models on {kind.name}.",
-            "Use --engine transformers, or start a server yourself and attach it.",
-        )
+def _check_suits(options: LaunchOptions, facts: Facts) -> None:
     unfit = {
         "an embedding or reranking model": _OF_GENERATORS if facts.pooling else set(),
         "a model that reads only text": set() if facts.has_vision else _OF_VISION,
@@ -74,7 +73,12 @@ def candidates(
     if _is_mlx(facts):
         return [("mlx", "the weights are quantised for MLX")]
     if facts.pooling:
-        return [("transformers", f"it is a model to {facts.pooling.task} with")]
+        return [
+            (
+                "transformers",
+                "it is an embedding model" if facts.pooling.task == "embed" else "it is a reranker",
+            )
+        ]
     asked, kinds = options.given.keys(), registry.BUILT_IN
     if name := min(asked & (kinds["vllm"].options - kinds["transformers"].options), default=None):
         return [("vllm", f"--{name.replace('_', '-')} needs a server")]

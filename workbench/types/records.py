@@ -37,6 +37,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     tool_format: ToolFormatName | None = None
     notes: tuple[str, ...] = ()
     tokens_per_s: float | None = None  # for one request, in the self-test
+    reply_opening: str = ""  # a space, if the model writes one that its template would add again
     dimensions: int | None = None  # of an embedding
     max_frames: int | None = None  # of a video
     blindness: Failure | None = None  # why a vision model takes only text
@@ -132,6 +133,8 @@ class Trace(Struct, kw_only=True, omit_defaults=True):
     text: str = ""
     calls: list[ToolCall] = []
     error: str = ""
+    num_texts: int = 0  # to embed or to rank
+    num_pooled: int = 0  # of those
     reused_blocks: list[int] | None = None  # at its latest admission
 
 

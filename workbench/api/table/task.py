@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
 from workbench.api.requests import chat_question, completion_question
-from workbench.api.scoring import echo_in, only_tokenising, seen_in
+from workbench.api.scoring import as_reply, echo_in, only_tokenising, seen_in
 from workbench.api.table.answer import Answer
 from workbench.types.errors import InputError, suggest
 from workbench.types.events import Event
@@ -60,6 +60,7 @@ class Task:
             raise InputError("choices has one answer twice.", option="choices")
         if self.options.probabilities:
             self._check_scoring(asked)
+        self._spelt = [as_reply(deployment, self.request, choice) for choice in self.choices]
         self._choice_ids: list[list[int]] = []
 
     @property
@@ -121,7 +122,7 @@ class Task:
                 prompt=prompt, origin="map", priority=request.priority, echo=True, generate=False, **fields
             )
 
-        unknown = [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self.choices]
+        unknown = [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self._spelt]
         head, *tails = [echo_in(e).token_ids or [] for e in (yield [only_tokenising(request), *unknown])]
         tails = self._choice_ids = tails or self._choice_ids
         if not head:

@@ -31,7 +31,7 @@ class Intake:
     ) -> None:
         assert runner.info.context
         self._info, self._context = runner.info, runner.info.context
-        self._style = Style(runner.tokenizer, runner.info.tool_format)
+        self._style = Style(runner.tokenizer, runner.info.tool_format, runner.info.reply_opening)
         self._eyes = runner.eyes if isinstance(runner, Seer) else None
         self._plan, self._hand_on = plan, hand_on
         names = ["plain", "large", "grammar", "background", *["media"] * bool(self._eyes)]

@@ -23,7 +23,7 @@ from workbench.types.errors import Failure, InputError, LaunchError, WorkbenchEr
 from workbench.types.events import Failed
 from workbench.types.plan import MAX_QUEUE, Remote
 from workbench.types.records import Capability, EngineInfo, Report
-from workbench.types.requests import AnyRequest, ChatRequest, Order
+from workbench.types.requests import AnyRequest, ChatRequest, Order, PoolRequest
 
 _POLL_S = 0.2
 _METRICS_INTERVAL_S = 1
@@ -104,7 +104,13 @@ class ExternalEngine:
         stream = self._streams.open(request.id, cancel)
         info = self.loaded.result()
         try:
-            check_able(request, info)
+            # llama-server and Ollama can embed with a model that also chats, and have the last word on that.
+            if not (
+                isinstance(request, PoolRequest)
+                and isinstance(self._server, Attached)
+                and info.task == "generate"
+            ):
+                check_able(request, info)
         except InputError as error:
             stream.put(Failed(Failure.of(error)))
         if isinstance(request, ChatRequest) and request.callable_tools and "tools" in info.unsupported:

@@ -80,6 +80,7 @@ class Relay:
             if not self._stream.read(0, timeout=0):
                 self._accept()
             self._reader.usage = Usage(num_tokens and num_tokens + (self._reader.usage.prompt_tokens or 0))
+            self._report(Trace(num_pooled=len(pooled.indexes)))
             self._stream.put(pooled)
         return "stop"
 

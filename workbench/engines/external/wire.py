@@ -21,6 +21,7 @@ _TOO_LONG = re.compile(
     r"context (length|size|window)|model length|max_tokens must be at least 1, got 0"
     r"|input .*too large|does not fit the model"
 )
+_REFUSED = re.compile("input is not supported|input .*too large")  # llama-server gives these a 500
 _NOT_FINITE = "The model's log-probabilities are NaN or infinite."
 
 
@@ -177,7 +178,7 @@ def error_of(status: int, body: str) -> WorkbenchError:
         )
     if "Out of range float values are not JSON compliant" in message:
         return errors.NumericsError(_NOT_FINITE)
-    if status in (400, 413, 422):
+    if status in (400, 413, 422, 501) or _REFUSED.search(message):
         return (errors.ContextLengthError if _TOO_LONG.search(message) else InputError)(cause)
     kinds = {429: errors.QueueFullError, 404: errors.UnavailableError, 503: errors.UnavailableError}
     return kinds.get(status, errors.EngineError)(cause)

@@ -4,6 +4,7 @@ from typing import Any
 
 from workbench.engines.base import NO_TEMPLATE
 from workbench.engines.batching.slot_cache import Slots
+from workbench.engines.text.chat import reply_opening
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.engines.text.tool_formats import recognise
 from workbench.types.plan import BLOCK_TOKENS, Plan
@@ -27,6 +28,7 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -
         notes=(*plan.notes, *notes, *([] if tokenizer.template else [NO_TEMPLATE])),
         quantization=plan.quantization,
         tool_format=plan.options.tool_format or recognise(tokenizer.template),
+        reply_opening=reply_opening(tokenizer) if tokenizer.template else "",
         **facts,
     )
 

@@ -69,6 +69,15 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
     )
 
 
+def reply_opening(tokenizer: Tokenizer) -> str:
+    """After "Assistant:" a model writes a space, which is the template's and no part of the reply."""
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    with suppress(Exception):
+        if tokenizer.render_chat(turns, {}).startswith(f"{tokenizer.render_chat(turns[:1], {})} Hi"):
+            return "" if tokenizer.adds_leading_space else " "  # that kind of tokenizer sees to it
+    return ""
+
+
 def tool_as_dict(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters)}
     return {"type": "function", "function": function}

@@ -27,13 +27,16 @@ class Prepared:
 
 
 class Style:
-    def __init__(self, tokenizer: Tokenizer, tool_format: ToolFormatName | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, tool_format: ToolFormatName | None, reply_opening: str = ""
+    ) -> None:
         """A model of no known format is taught the commonest."""
         self.tokenizer, self._form, self._is_own = (
             tokenizer,
             FORMATS[tool_format or "hermes"],
             bool(tool_format),
         )
+        self._opens_with_space = tokenizer.adds_leading_space or reply_opening == " "
         self._tags = next((tags for tags in THINK_TAGS if tags[1] in tokenizer.template), None)
         self._guides = Guides(tokenizer, ReplyParser(self._form, [Tool("", "", "")]).keeps)
 
@@ -75,7 +78,7 @@ class Style:
         is_literal = constraint is not None and (
             constraint.kind == "regex" or any(value.startswith(" ") for value in constraint.values)
         )
-        drops_space = self.tokenizer.adds_leading_space and not is_literal
+        drops_space = self._opens_with_space and not is_literal
         grammar = self._grammar(request, prompt, is_parallel=is_parallel, drops_space=drops_space)
         return Prepared(prompt.token_ids, self.tokenizer.end_ids, parser, grammar, drops_space, prompt)
 

@@ -52,6 +52,11 @@ def _lane(record: RequestRecord, moment: Moment) -> dict[str, Any]:
 
 
 def _tail(record: RequestRecord, trace: Trace, moment: Moment) -> str:
+    if trace.num_texts and not trace.error:
+        if trace.num_texts == 1:
+            return trace.prompt[0][:_TAIL_CHARS].decode(errors="ignore")
+        is_partial = trace.num_pooled < trace.num_texts
+        return f"{trace.num_pooled:,} of " * is_partial + f"{trace.num_texts:,} texts"
     if moment.is_past and not record.finished:
         count = record.completion_tokens or 0
         return b"".join(trace.output[max(0, count - _TAIL_CHARS) : count]).decode(errors="ignore")

@@ -62,8 +62,8 @@ export default definePanel("Dashboard", (link) => {
     draw(state) {
       setText(engine, state.engine);
       tiles.draw(state.tiles, state.generates);
-      decodeKey.hidden = !state.generates;
-      decode.element.style.display = state.generates ? "" : "none";
+      decodeKey.hidden = decode.element.hidden = !state.generates;
+      prefill.element.style.height = state.generates ? "" : "76px";
       for (const [name, element] of Object.entries(charts)) element.hidden = !state[name];
       if (state.speeds) speeds.draw(state.speeds.values, state.speeds.lit);
       if (state.steps) prefill.draw(state.steps.prefill, state.steps.lit);

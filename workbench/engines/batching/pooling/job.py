@@ -27,6 +27,7 @@ class PoolJob:
 
     def take(self, indexes: list[int], rows: list[bytes]) -> None:
         self._events.append(Pooled(indexes, b"".join(rows)))
+        self._trace.num_pooled += len(indexes)
 
     def end(self, ending: FinishReason | Failure) -> None:
         self._finished = time.time()
