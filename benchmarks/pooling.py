@@ -15,7 +15,7 @@ from benchmarks.results import Result, ratio_of, show
 from benchmarks.workloads import words
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-_NUM_RUNS = 5
+_NUM_RUNS = 9
 
 
 def passages(count: int, most_words: int = 120) -> list[str]:

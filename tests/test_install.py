@@ -90,3 +90,15 @@ def test_install_and_the_extras_ask_for_the_same_versions():
     wanted = {item for kind in registry.BUILT_IN.values() if kind.load for item in kind.requirements}
     wanted |= {item for extra in environments.EXTRAS.values() for item in extra.values()}
     assert wanted <= {item.partition(";")[0] for item in declared}
+
+
+def test_the_vision_extra_leaves_torch_alone_and_adds_no_torchvision_that_would_break_it(monkeypatch):
+    installed = []
+    monkeypatch.setattr(environments, "is_importable", lambda module: False)
+    monkeypatch.setattr(environments, "install_here", lambda names, *_: installed.append(names))
+    monkeypatch.setattr(environments, "version", lambda _: "2.14.1")
+    workbench.install("vision")
+    monkeypatch.setattr(environments, "version", lambda _: "2.13.0+cpu")
+    with pytest.raises(workbench.WorkbenchError, match="from the index that your torch came from"):
+        workbench.install("vision")
+    assert installed == [("torchvision>=0.24,<1", "av>=18,<20", "torch==2.14.1"), ("av>=18,<20",)]

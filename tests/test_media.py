@@ -17,6 +17,7 @@ from tests.support import servers
 from tests.support.drawing import file_of, film, noise, url_of
 from workbench.api import media
 from workbench.api.prompts import to_messages, with_media
+from workbench.api.table.prompts import Prompts
 from workbench.engines.media import pictures, videos
 from workbench.types.errors import InputError
 
@@ -120,6 +121,9 @@ def test_transparency_is_on_white_and_other_modes_keep_their_colours():
         (png_header(8000, 8000), "8,000 by 8,000 pixels, and the limit is 50,000,000"),
         (png_header(90_000, 90_000), "limit is 50,000,000"),
         (file_of(PICTURE, "GIF", save_all=True, append_images=[noise(1)]), "Give it as a video"),
+        (Image.open(io.BytesIO(file_of(PICTURE, "GIF", save_all=True, append_images=[noise(1)]))), "copy"),
+        (png_header(1, 40_000), "at most 200 times the other"),
+        ("a\0b", "neither a path nor a URL"),
         (PIXELS * 1.0, "not all from 0 to 1"),
         (np.full((4, 4, 3), np.nan), "not all from 0 to 1"),
         (np.zeros((9, 9, 9)), r"shape \(9, 9, 9\)"),
@@ -162,7 +166,9 @@ def test_frames_and_animations_need_no_decoder_and_a_file_names_the_extra(monkey
     )
     for form in (frames, np.stack(frames), gif, [gif], [Image.open(io.BytesIO(gif))], listed):
         assert numbers(clip_of(form)) == list(range(0, 15, 2))
-    assert clip_of(gif).fps == 5
+    assert clip_of(gif).fps == clip_of(Image.open(io.BytesIO(gif))).fps == 5
+    long = clip_of([np.zeros((8, 8), np.uint8)] * 300)
+    assert long.num_frames / long.fps == pytest.approx(150)
     with pytest.raises(InputError, match="%llm install vision"):
         clip_of(file)
 
@@ -173,10 +179,13 @@ def test_a_phones_video_is_turned_upright():
 
 
 def test_a_bad_video_is_refused_with_its_cause(monkeypatch):
-    whole = film(numbered(30))
+    whole, frames = film(numbered(30)), [noise(seed) for seed in range(100)]
+    others = [film(frames, *form) for form in [("matroska",), ("webm", "libvpx"), ("flv", "flv"), ("avi",)]]
     for form, message in [
         (b"#EXTM3U\n#EXTINF:1,\nother.ts\n", "is no video"),
-        (whole[: len(whole) // 2], "damaged or cut short"),
+        (whole[: len(whole) // 2], "cut short"),
+        *((file[: len(file) * 3 // 5], "cut short") for file in others),
+        (b"\0\0\0\x18ftypheic" + bytes(99), "is no video"),
         (np.zeros((0, 8, 8, 3)), "has no frames"),
         (PIXELS, "a video's is"),
         ([Image.new("RGB", (4000, 3000))], "limit is 9,000,000"),
@@ -222,6 +231,24 @@ def test_parts_keep_their_order_and_given_pictures_go_before_the_last_question()
     ]
     with pytest.raises(InputError, match="may have 64 pictures and videos, and this has 65"):
         with_media(to_messages(chat), [PNG] * 64, None)
+
+
+def test_a_large_photo_stays_within_the_limits_on_its_way_to_others():
+    photo = Image.fromarray(np.random.default_rng(0).integers(90, 170, (2500, 3300, 3), np.uint8))
+    item = media.to_media(photo, "image", "It")
+    assert len(item.files[0]) > 20_000_000
+    assert media.from_url(media.data_url(item), "image", "It", ()).mime == "image/jpeg"
+
+
+def test_no_picture_in_a_table_or_a_message_passes_for_text():
+    forms = [PIXELS[..., 0], PIXELS[..., :1], file_of(PICTURE, "BMP"), io.BytesIO(PNG), (PICTURE, PICTURE)]
+    for form in forms:
+        assert Prompts([form], "{item}", {}).prompt(0).text == ""
+        with pytest.raises(InputError, match="a picture, in a column of texts"):
+            Prompts(["a", form], "{item}", {}).prompt(1)
+    assert Prompts([np.eye(2)], "{item}", {}).prompt(0).text == "[[1.0, 0.0], [0.0, 1.0]]"
+    with pytest.raises(InputError, match="images is not supported"):
+        to_messages([{"role": "user", "content": "Well?", "images": ["AAAA"]}])
 
 
 def test_no_text_in_a_message_names_a_file(tmp_path):

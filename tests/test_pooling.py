@@ -224,7 +224,9 @@ def test_reranking_over_http(reranker, http):
     answer = http.post("/v1/rerank", json=body | {"truncate_prompt_tokens": -1, "top_n": 1}).json()
     score = pytest.approx(reranker.rerank(QUERY, DOCUMENTS[1:2]).score[0], abs=1e-4)
     assert answer["results"] == [{"index": 1, "relevance_score": score, "document": {"text": DOCUMENTS[1]}}]
-    assert http.post("/v1/rerank", json=body | {"max_tokens_per_doc": 9}).status_code == 400
+    assert (
+        http.post("/v1/rerank", json=body | {"truncate": True, "rank_fields": ["title"]}).status_code == 400
+    )
 
 
 @pytest.mark.parametrize("task", ["embed", "rerank"])

@@ -46,6 +46,7 @@ def save(folder, model_type, auto=transformers.AutoModel, **settings):
         ("xlm-roberta", ("mean", "weightedmean", "cls"), False),
         ("mpnet", ("mean",), True),
         ("qwen3", ("lasttoken",), True),
+        ("t5", ("mean",), True),
     ],
 )
 def test_every_pooling_with_prompts_and_a_dense_layer_matches(

@@ -1,5 +1,7 @@
 """Vision models on the transformers engine."""
 
+import re
+import shutil
 import threading
 from contextlib import contextmanager
 from unittest import mock
@@ -8,7 +10,7 @@ import pytest
 import transformers
 
 import workbench
-from tests.support import SMOL_VLM, VLLM_PYTHON, checkpoints, eventually, held_blocks, tiny_vision
+from tests.support import SMOL_VLM, VLLM_PYTHON, checkpoints, eventually, held_blocks, tiny, tiny_vision
 from tests.support.drawing import file_of, film, noise, shape
 from tests.support.tiny_vision import GREEDY, VisionLibrary, ask_together, said, start, user
 from workbench.api.media import to_media
@@ -175,6 +177,27 @@ def test_template_variables_cannot_steer_the_processor(launch, seeing_folder, tm
     steered, plain = model.ask("Hi", chat_template_kwargs=sly, **options), model.ask("Hi", **options)
     VisionLibrary(seeing_folder).check([user(noise(1), "Hi")], steered)
     assert plain.usage.cached_tokens > 0
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content }}",
+        "{% if m.role == 'user' %}{{ m.content[0].text }}{% else %}{{ m.content }}{% endif %}",
+    ],
+)
+def test_text_reaches_a_template_in_the_form_that_it_reads(launch, seeing_folder, tmp_path, content):
+    folder = shutil.copytree(seeing_folder, tmp_path / "tuned")
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", content))
+    model = launch(folder)
+    model.ask([user("b"), said("c"), user("d")], system="a", max_tokens=1)
+    assert re.findall(r"\n(.*?)<\|im_end", model.requests(texts=True).prompt.iloc[-1]) == list("abcd")
+
+
+def test_a_model_object_says_why_it_takes_no_picture(launch, seeing_folder):
+    library = VisionLibrary(seeing_folder)
+    with pytest.raises(InputError, match="only text as a model object"):
+        launch(library.model, tokenizer=library.processor).ask("Hi", images=noise(1))
 
 
 def test_wrong_settings_are_refused_at_launch(launch, seeing_folder, tiny_folder):

@@ -31,6 +31,7 @@ def take_pictures(notebook, out):
     chat.ask("What shape is this?")
     _attach(chat, {"triangle.png": file_of(shape("triangle", "seagreen"))})
     chat.ask("And this one?")
+    chat.root.locator(".wb-log").evaluate("log => { log.style.height = '450px'; }")
     _attach(
         chat,
         {"square.png": file_of(shape("square", "royalblue")), "garden.mp4": film([shape("circle", "red")])},

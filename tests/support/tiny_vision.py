@@ -147,6 +147,79 @@ def _minicpm():
     )
 
 
+def _onevision():
+    tokenizer, grids = (
+        _tokenizer(image_token="<image>", video_token="<video>"),
+        [[32, 32], [32, 64], [64, 32]],
+    )
+    size = {"height": 32, "width": 32}
+    images, videos = (
+        hf.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=grids),
+        hf.LlavaOnevisionVideoProcessor(size=size),
+    )
+    processor = hf.LlavaOnevisionProcessor(
+        images, tokenizer, videos, 16, "full", _template("<image>", "<video>")
+    )
+    return processor, hf.LlavaOnevisionConfig(
+        text_config=_TEXT | {"model_type": "llama"},
+        vision_config=_VIT
+        | {"model_type": "siglip_vision_model", "image_size": 32, "patch_size": 8, "vision_use_head": False},
+        image_grid_pinpoints=grids,
+        image_token_index=tokenizer.image_token_id,
+        video_token_index=tokenizer.video_token_id,
+    )
+
+
+def _glm():
+    ends = {
+        f"{kind}_{end}": f"<|{word}_of_{kind}|>"
+        for kind in ("image", "video")
+        for end, word in (("start", "begin"), ("end", "end"))
+    }
+    tokenizer = _tokenizer(*ends.values(), image_token="<|image|>", video_token="<|video|>")
+    spellings = ends | {"image": "<|image|>", "video": "<|video|>"}
+    template = _template(*(f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video")))
+    sizes = {"patch_size": 8, "size": {"shortest_edge": 32**2, "longest_edge": 256**2}}
+    processor = hf.Glm4vProcessor(
+        hf.Glm4vImageProcessor(**sizes), tokenizer, hf.Glm4vVideoProcessor(**sizes), template
+    )
+    return processor, hf.Glm4vConfig(
+        text_config=_TEXT | {"rope_parameters": _HYBRID["rope_parameters"]},
+        vision_config=_QWEN_VIT | {"image_size": 64},
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(text) for name, text in spellings.items()},
+    )
+
+
+def _gemma4():
+    tokenizer = _tokenizer(
+        "<|video|>",
+        **{f"{name}_token": f"<{name}>" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")},
+    )
+    sizes = {"patch_size": 4, "max_soft_tokens": 70}
+    images, videos = hf.Gemma4ImageProcessor(**sizes), hf.Gemma4VideoProcessor(**sizes)
+    processor = hf.Gemma4Processor(
+        hf.Gemma4AudioFeatureExtractor(), images, tokenizer, videos, _template("<image>", "<|video|>")
+    )
+    layers = {
+        "sliding_window": 100,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 0,
+    }
+    return processor, hf.Gemma4Config(
+        text_config=_TEXT
+        | layers
+        | {"head_dim": 16, "global_head_dim": 16, "use_bidirectional_attention": "vision"},
+        vision_config=_VIT
+        | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "position_embedding_size": 256},
+        audio_config=None,
+        video_token_id=processor.video_token_id,
+        **{
+            f"{name}_token_id": getattr(tokenizer, f"{name}_token_id")
+            for name in ("image", "audio", "boi", "eoi")
+        },
+    )
+
+
 FAMILIES = {
     "idefics3": _idefics3,
     "llava": _llava,
@@ -173,6 +246,9 @@ FAMILIES = {
         {"num_position_embeddings": 64},
     ),
     "minicpm-v": _minicpm,
+    "onevision": _onevision,  # it tiles a picture only if that is alone
+    "glm-4v": _glm,  # a video's placeholders are those of pictures
+    "gemma4": _gemma4,  # as Gemma 3, but only in its sliding layers
 }
 
 
@@ -256,7 +332,9 @@ def check_every_way(launch, folder, cache):
         library.check(messages, reply)
     assert abs(replies[0].tokens.logprob - replies[1].tokens.logprob).max() > 0.05
     assert replies[1].usage.cached_tokens == 0  # its tokens are the first one's, and its picture is not
-    assert (replies[3].usage.cached_tokens > 0) == (cache == "paged")
+    assert (replies[3].usage.cached_tokens > 0) == (
+        cache == "paged" and "onevision" not in library.model.config.model_type
+    )
 
     chats.append([user("Compare ", second, first)])
     for messages, reply in zip(chats, ask_together(model, chats, 60), strict=True):

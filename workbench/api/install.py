@@ -27,6 +27,7 @@ def install(engine: str, *, upgrade: bool = False) -> None:
             f"The published build of {engine} needs a GPU, and this machine has no driver for one.",
             f"Build it for this machine, and launch with: --engine {engine} --python PATH",
         )
+    requirements, problem = (kind.requirements, None) if kind else environments.extra_requirements(engine)
     bar = ProgressBar(engine)
 
     def show(line: str) -> None:
@@ -36,8 +37,9 @@ def install(engine: str, *, upgrade: bool = False) -> None:
         if kind and kind.server:
             environments.install_apart(kind, upgrade, show)
         else:
-            requirements = kind.requirements if kind else environments.extra_requirements(engine)
             environments.install_here(requirements, upgrade, show)
     finally:
         bar.close()
+    if problem:
+        raise problem
     print(f"Installed {engine}.")

@@ -1,6 +1,7 @@
 """Pictures and videos as people and clients give them."""
 
 import base64
+import io
 import os
 import sys
 from typing import Any
@@ -13,7 +14,15 @@ from workbench.api.fetching import Hosts, fetch, is_url
 from workbench.api.files import users_file
 from workbench.engines.media import pictures, videos
 from workbench.types.errors import InputError
-from workbench.types.media import MAX_BYTES, MAX_FRAME_PIXELS, MAX_FRAMES, Media, MediaKind
+from workbench.types.media import (
+    ASSUMED_FPS,
+    MAX_BYTES,
+    MAX_FRAME_PIXELS,
+    MAX_FRAMES,
+    MAX_MEDIA,
+    Media,
+    MediaKind,
+)
 from workbench.types.units import format_bytes
 
 _FRAME_LIST = "video/jpeg"  # vLLM's type for frames with commas between
@@ -22,8 +31,18 @@ _FRAME_LIST = "video/jpeg"  # vLLM's type for frames with commas between
 def each_of(given: object, kind: MediaKind) -> list[Media]:
     """For `images=` and `videos=`, which take one or several."""
     items = [] if given is None else several(given, are_videos=kind == "video")
+    check_count(len(items))  # before any is read
     labels = [f"{kind}s[{index}]" for index in range(len(items))] if items[1:] else [f"The {kind}"]
     return list(map(to_media, items, [kind] * len(items), labels))
+
+
+def check_count(count: int) -> None:
+    if count > MAX_MEDIA:
+        raise InputError(
+            f"A request may have {MAX_MEDIA} pictures and videos, and this has {count}.",
+            "Send fewer.",
+            option="messages",
+        )
 
 
 def several(given: Any, *, are_videos: bool) -> list[object]:
@@ -31,9 +50,9 @@ def several(given: Any, *, are_videos: bool) -> list[object]:
     given = given.to_list() if hasattr(given, "to_list") else given  # a Series
     if not isinstance(given, list | tuple):
         return [given]
-    first = given[0] if given and not isinstance(given[0], bytes | dict) else None
-    are_frames = are_videos and is_picture(first) and not getattr(first, "is_animated", False)
-    return [given] if are_frames else list(given)
+    first = given[0] if given else None
+    is_still = isinstance(first, Image.Image) and not getattr(first, "is_animated", False)
+    return [given] if are_videos and (is_still or getattr(first, "ndim", 0) in (2, 3)) else list(given)
 
 
 def to_media(given: Any, kind: MediaKind, label: str) -> Media:
@@ -45,6 +64,10 @@ def to_media(given: Any, kind: MediaKind, label: str) -> Media:
     if isinstance(given, str) and (is_url(given) or given[:5].lower() == "data:"):
         return from_url(given, kind, label, None)
     if isinstance(given, str | os.PathLike):
+        if "\0" in str(given):
+            raise InputError(
+                f"{label} is a text, and neither a path nor a URL.", "Give a file's content as bytes."
+            )
         with users_file(given) as path:
             if path.exists() and not path.is_file():
                 raise InputError(f"{given} is no file.")
@@ -56,7 +79,8 @@ def to_media(given: Any, kind: MediaKind, label: str) -> Media:
         return from_file(bytes(given), kind, label)
     if kind == "image":
         return Media.of(kind, "image/png", (pictures.encode(_picture(given, label)),), label)
-    return Media.of(kind, "", tuple(map(pictures.encode, _frames(given, label))), label)
+    frames, seconds = _frames(given, label)
+    return Media.of(kind, "", tuple(map(pictures.encode, frames)), label, len(frames) / seconds)
 
 
 def from_url(url: str, kind: MediaKind, label: str, hosts: Hosts | None) -> Media:
@@ -78,7 +102,8 @@ def from_url(url: str, kind: MediaKind, label: str, hosts: Hosts | None) -> Medi
     if not is_list:
         return from_file(files[0], kind, label)
     _check_bytes(sum(map(len, files)), kind, label)
-    return Media.of(kind, "", tuple(files[at] for at in videos.evenly(len(files), MAX_FRAMES)), label)
+    kept = tuple(files[at] for at in videos.evenly(len(files), MAX_FRAMES))
+    return Media.of(kind, "", kept, label, ASSUMED_FPS * len(kept) / len(files))
 
 
 def from_file(file: bytes, kind: MediaKind, label: str) -> Media:
@@ -98,13 +123,18 @@ def kind_of(file: bytes, label: str) -> MediaKind:
         videos.mime_of(file, label)
     except InputError:
         raise InputError(
-            f"{label} is neither a picture nor a video.",
-            "JPEG, PNG, WebP, GIF, MP4 and WebM are among those read.",
+            f"{label} is neither a picture nor a video in a known format.",
+            "Convert it to a format such as JPEG, PNG, MP4 or WebM.",
         ) from None
     return "video"
 
 
 def data_url(item: Media) -> str:
+    if (
+        item.kind == "image" and len(item.files[0]) > MAX_BYTES["image"]
+    ):  # a PIL image, which came with no file
+        mime, file = pictures.for_others(item.files[0], item.label)
+        item = Media.of("image", mime, (file,), item.label)
     return f"data:{item.mime or _FRAME_LIST};base64," + ",".join(
         base64.b64encode(f).decode() for f in item.files
     )
@@ -121,12 +151,15 @@ def thumbnail(item: Media, size: int) -> str | None:
 
 def is_picture(value: Any) -> bool:
     """Whether it could hardly be meant as text."""
-    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
-        return True
-    if isinstance(value, bytes):
-        return value.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8")) or value.startswith(b"WEBP", 8)
+    if isinstance(value, list | tuple):
+        return bool(value) and is_picture(value[0])
+    if isinstance(value, bytes | bytearray):
+        return b"\0" in value[:512] or value.startswith(b"\xff\xd8\xff")
     shape: tuple[int, ...] = getattr(value, "shape", ())
-    return isinstance(value, Image.Image) or (len(shape) == 3 and bool({shape[0], shape[2]} & {3, 4}))
+    is_grey = len(shape) in (2, 3) and str(getattr(value, "dtype", "")).endswith("uint8")
+    is_coloured = len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4})
+    is_of_datasets = isinstance(value, dict) and value.keys() == {"bytes", "path"}
+    return isinstance(value, Image.Image | io.BytesIO) or is_grey or is_coloured or is_of_datasets
 
 
 def _from_base64(text: bytes) -> bytes:
@@ -147,16 +180,19 @@ def _check_bytes(num_bytes: int, kind: MediaKind, label: str) -> None:
 def _picture(given: Any, label: str) -> Image.Image:
     if not isinstance(given, Image.Image):
         given = _from_array(_array(given, label), label)
+    if pictures.is_animated(given, label):
+        raise InputError(f"{label} has several frames.", "Give it as a video, or give one frame's copy().")
     pictures.check_size(given.size, label)
     return pictures.to_rgb(given, label)
 
 
-def _frames(given: Any, label: str) -> list[Image.Image]:
+def _frames(given: Any, label: str) -> tuple[list[Image.Image], float]:
+    """As many as any model is shown, and the whole video's seconds."""
     if isinstance(given, Image.Image):
         with pictures.decoding(label):
-            at, frames = given.tell(), videos.sample_animation(given, label, MAX_FRAMES).frames
+            at, clip = given.tell(), videos.sample_animation(given, label, MAX_FRAMES)
             given.seek(at)
-        return frames
+        return clip.frames, clip.num_frames / clip.fps
     if not isinstance(given, list | tuple) and (given := _array(given, label)).ndim != 4:
         raise InputError(f"{label} has the shape {given.shape}, and a video's is (frames, height, width, 3).")
     if not len(given):
@@ -171,7 +207,7 @@ def _frames(given: Any, label: str) -> list[Image.Image]:
             else _picture(frame, name)
         )
         pictures.check_size(frames[-1].size, name, MAX_FRAME_PIXELS)
-    return frames
+    return frames, len(given) / ASSUMED_FPS
 
 
 def _array(given: Any, label: str) -> Any:

@@ -10,7 +10,7 @@ from workbench.api import media
 from workbench.api.fetching import Hosts
 from workbench.api.reply import Reply
 from workbench.types.errors import InputError, suggest
-from workbench.types.media import MAX_MEDIA, Media, MediaKind
+from workbench.types.media import Media, MediaKind
 from workbench.types.options import plain
 from workbench.types.requests import Message, ToolCall
 
@@ -31,7 +31,7 @@ def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> lis
         raise _wrong("The prompt must be a text, or a list of at least one message.")
     prompt = [part for item in prompt for part in (item.messages if isinstance(item, Reply) else [item])]
     contents = (item.get("content") for item in prompt if isinstance(item, Mapping))
-    _check_count(
+    media.check_count(
         sum(_kind(part) in _MEDIA for own in contents if isinstance(own, list | tuple) for part in own)
     )
     messages = [_message(item, f"messages[{index}]", hosts) for index, item in enumerate(prompt)]
@@ -40,10 +40,9 @@ def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> lis
 
 def with_media(messages: list[Message], images: object, videos: object) -> list[Message]:
     """They go before the text of the user's last message, as models are trained."""
-    _check_count(len(images) if isinstance(images, list | tuple) else 0)  # before any is read
     if not (added := (*media.each_of(images, "image"), *media.each_of(videos, "video"))):
         return messages
-    _check_count(len(added) + sum(len(message.media) for message in messages))
+    media.check_count(len(added) + sum(len(message.media) for message in messages))
     at = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
     if at is None:
         raise _wrong("A picture or a video needs a message of the user to go with.")
@@ -52,13 +51,6 @@ def with_media(messages: list[Message], images: object, videos: object) -> list[
         own, content="".join(item.mark for item in added) + own.content, media=(*added, *own.media)
     )
     return [*messages[:at], joined, *messages[at + 1 :]]
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_MEDIA:
-        raise _wrong(
-            f"A request may have {MAX_MEDIA} pictures and videos, and this has {count}.", "Send fewer."
-        )
 
 
 def to_prompt(prompt: object) -> str | list[int]:
@@ -83,6 +75,10 @@ def _message(item: Any, where: str, hosts: Hosts) -> Message:
         raise _wrong(f"{where} has the unknown role {role!r}.", suggest(role, _ROLES))
     if "content" not in fields and role != "assistant":
         raise _wrong(f"{where} has no content.")
+    if fields.get("images"):  # Ollama's own spelling
+        raise _wrong(
+            f"{where}.images is not supported.", "Put each into the content, as a part of type image_url."
+        )
     calls = fields.get("tool_calls") or []
     if not isinstance(calls, list):
         raise _wrong(f"{where}.tool_calls must be a list.")

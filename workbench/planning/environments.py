@@ -38,10 +38,19 @@ def has_extra(name: str) -> bool:
     return all(map(is_importable, EXTRAS[name]))
 
 
-def extra_requirements(name: str) -> tuple[str, ...]:
-    """Each torchvision needs one torch, and the newest would replace the one that is here."""
-    pins = [f"torch=={version('torch').partition('+')[0]}"] if name == "vision" else []
-    return (*EXTRAS[name].values(), *pins)
+def extra_requirements(name: str) -> tuple[tuple[str, ...], LaunchError | None]:
+    """What can be installed, and why that is not all."""
+    if name != "vision":
+        return tuple(EXTRAS[name].values()), None
+    release, _, build = version("torch").partition("+")
+    if not build:  # each torchvision needs one torch, and the newest would replace the one that is here
+        return (*EXTRAS[name].values(), f"torch=={release}"), None
+    problem = LaunchError(
+        f"PyAV is installed, and torchvision is not: your torch is the {build} build, and beside that the "
+        "usual torchvision would keep transformers from loading.",
+        f"Install torchvision from the index that your torch came from, with torch=={release}.",
+    )
+    return (EXTRAS[name]["av"],), None if is_importable("torchvision") else problem
 
 
 def folder_of(kind: Kind) -> Path:

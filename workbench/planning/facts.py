@@ -196,6 +196,7 @@ def cache_facts(whole: dict[str, Any], dtype: str) -> Facts:
     config = whole | (whole.get("text_config") or {})
     return Facts(
         num_parameters=0,
+        has_vision=bool(whole.get("vision_config")),
         stored_dtype=dtype,
         max_context=_max_context(config),
         kv_values_per_token=_kv_values_per_token(config),

@@ -2,13 +2,13 @@
 
 import asyncio
 import base64
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 from uuid import uuid4
 
 import msgspec
 from fastapi import Request as HttpRequest
 from fastapi.responses import Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from workbench.api import pooling, running
 from workbench.server.errors import raise_unless_whole
@@ -20,10 +20,17 @@ from workbench.types.events import Finished
 from workbench.types.requests import PoolRequest
 
 MAX_TEXTS = 2048
+# Other servers' fields that would change the result.
+_UNSUPPORTED = (
+    *("input_type", "task", "instruction", "normalize", "use_activation", "raw_scores", "embed_dtype"),
+    *("rank_fields", "max_tokens_per_doc", "max_chunks_per_doc", "truncation_side", "add_special_tokens"),
+)
 router = new_router()
 
 
 class _Body(BaseModel):
+    model_config: ClassVar[ConfigDict] = ConfigDict(extra="allow")
+
     model: str
     truncate: bool | None = None
     truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's spelling
@@ -45,7 +52,6 @@ class RerankBody(_Body):
     documents: list[Any]
     top_n: int | None = Field(None, ge=0)  # vLLM takes 0 for all
     return_documents: bool | None = None
-    max_tokens_per_doc: None = None
 
 
 @router.post("/v1/embeddings")
@@ -91,6 +97,8 @@ async def rerank(body: RerankBody, http: HttpRequest) -> Response:
 
 
 async def _run(http: HttpRequest, body: _Body, request: PoolRequest, field: str) -> tuple[pooling.Rows, Json]:
+    if name := next((name for name in _UNSUPPORTED if (body.model_extra or {}).get(name) is not None), None):
+        raise InputError(f"This route does not support {name}.", "Leave it out.", option=name)
     if not 0 < len(request.texts) <= MAX_TEXTS:
         raise InputError(f"{field} must have from 1 to {MAX_TEXTS} texts.", option=field)
     deployment = running.find_exactly(body.model)

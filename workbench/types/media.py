@@ -11,11 +11,13 @@ MediaKind = Literal["image", "video"]
 
 MAX_BYTES: dict[MediaKind, int] = {"image": 20_000_000, "video": 200_000_000}
 MAX_PIXELS = 50_000_000  # of a picture
+MAX_ASPECT = 200  # some processors scale the shorter side up, whatever becomes of the longer
 MAX_FRAME_PIXELS = 9_000_000  # 4K
 MAX_REQUEST_PIXELS = 400_000_000  # all are in memory at once
 MAX_MEDIA = 64  # in a request
 MAX_FRAMES = 64  # that a model is shown of a video
 DEFAULT_FRAMES = 8
+ASSUMED_FPS = 2.0  # of frames that come without times
 MAX_SOURCE_FRAMES = 250_000  # over two hours
 
 _MARK = re.compile("(\ufffc[0-9a-f]{64}\ufffc)")
@@ -29,11 +31,16 @@ class Media(Struct, frozen=True):
     files: tuple[bytes, ...]  # one, or those frames
     digest: str
     label: str  # for errors
+    fps: float = ASSUMED_FPS  # of frames that are given one by one
 
     @classmethod
-    def of(cls, kind: MediaKind, mime: str, files: tuple[bytes, ...], label: str) -> "Media":
+    def of(
+        cls, kind: MediaKind, mime: str, files: tuple[bytes, ...], label: str, fps: float = ASSUMED_FPS
+    ) -> "Media":
         hashes = b"".join(hashlib.sha256(file).digest() for file in files)
-        return cls(kind, mime, files, hashlib.sha256(kind.encode() + hashes).hexdigest(), label)
+        return cls(
+            kind, mime, files, hashlib.sha256(f"{kind} {fps}".encode() + hashes).hexdigest(), label, fps
+        )
 
     @property
     def mark(self) -> str:

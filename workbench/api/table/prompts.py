@@ -70,6 +70,7 @@ class Prompts:
     def prompt(self, row: int) -> Message:
         """Raises why the row has none. Its files are read on each call, so that no job holds them all."""
         shown = {name: _cell_media(name, self._cells[name][row], kind) for name, kind in self._kinds.items()}
+        media.check_count(sum(map(len, shown.values())))
         cells = (
             "".join(item.mark for item in shown[name])
             if name in shown
@@ -160,8 +161,7 @@ def _is_missing(value: Any) -> bool:
 
 
 def _holds_pictures(cells: list[object]) -> bool:
-    first = next((cell for cell in cells if not _is_missing(cell)), None)
-    return media.is_picture(first[0] if isinstance(first, list) and first else first)
+    return media.is_picture(next((cell for cell in cells if not _is_missing(cell)), None))
 
 
 def _cell_media(name: str, value: Any, kind: MediaKind) -> list[Media]:
@@ -177,4 +177,8 @@ def _cell_media(name: str, value: Any, kind: MediaKind) -> list[Media]:
 def _cell_text(name: str, value: Any) -> str:
     if _is_missing(value):
         raise InputError(f"{name} has no value.")
+    if media.is_picture(value):
+        raise InputError(
+            f"{name} is a picture, in a column of texts.", "If it holds pictures, name it in images=."
+        )
     return to_text(str(value.tolist() if isinstance(value, np.ndarray) else value), name)

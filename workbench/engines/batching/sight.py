@@ -24,6 +24,7 @@ class Sight:
     token_ids: list[int]
     shown: list[Shown]
     wholes: list[range] = field(default_factory=list)  # tokens that attend to each other in both directions
+    are_wholes_windowed: bool = False  # they do so only in layers with a sliding window
 
 
 class Eyes(Protocol):

@@ -16,12 +16,8 @@ def part_of(piece: str | Media) -> dict[str, Any]:
 
 
 def _picture(item: Media) -> tuple[str, list[bytes]]:
-    """Servers differ in what they make of rotation, transparency and rarer formats, so they get none."""
-    [file] = item.files
-    upright = pictures.decode(file, item.label)
-    if pictures.is_plain(pictures.open_still(file, item.label)):
-        return item.mime, [file]
-    return "image/png", [pictures.encode(upright)]
+    mime, file = pictures.for_others(item.files[0], item.label)
+    return mime, [file]
 
 
 def _video(item: Media) -> tuple[str, list[bytes]]:

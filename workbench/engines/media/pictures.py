@@ -8,10 +8,11 @@ from typing import cast
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from workbench.types.errors import InputError, WorkbenchError, innermost
-from workbench.types.media import MAX_PIXELS
+from workbench.types.media import MAX_ASPECT, MAX_PIXELS
 
 # Some of Pillow's other readers start programs, or are little tried against hostile files.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_MAX_SENT_BYTES = 8_000_000
 _MIME_TYPES = {"MPO": "image/jpeg"}  # a phone's JPEG, with a preview or a depth map behind it
 
 
@@ -31,7 +32,8 @@ def open_picture(file: bytes, label: str) -> Image.Image | None:
 def open_still(file: bytes, label: str) -> Image.Image:
     if (picture := open_picture(file, label)) is None:
         raise InputError(
-            f"{label} is no picture, or its header is damaged.", f"These are read: {', '.join(_FORMATS)}."
+            f"{label} is no picture in a known format, or its header is damaged.",
+            f"Convert it to one of: {', '.join(_FORMATS)}.",
         )
     if is_animated(picture, label):
         raise InputError(f"{label} has several frames.", "Give it as a video, or give one of its frames.")
@@ -56,9 +58,14 @@ def check_size(size: tuple[int, int], label: str, limit: int = MAX_PIXELS) -> No
         raise _too_large(label, f"{size[0]:,} by {size[1]:,}", limit)
     if not min(size):
         raise InputError(f"{label} has no pixels.")
+    if max(size) > MAX_ASPECT * min(size):
+        raise InputError(
+            f"{label} is {size[0]:,} by {size[1]:,}, and a side may be at most {MAX_ASPECT} times the other.",
+            "Cut it into pieces.",
+        )
 
 
-def is_plain(picture: Image.Image) -> bool:
+def _is_plain(picture: Image.Image) -> bool:
     """Whether any program would read the same pixels from it as we do."""
     is_upright = picture.getexif().get(ExifTags.Base.Orientation, 1) == 1
     is_common = picture.format in ("JPEG", "PNG") and picture.mode == "RGB"
@@ -92,6 +99,17 @@ def encode(picture: Image.Image, kind: str = "PNG") -> bytes:
     file = io.BytesIO()
     picture.save(file, kind, compress_level=1, quality=92)
     return file.getvalue()
+
+
+def for_others(file: bytes, label: str) -> tuple[str, bytes]:
+    """A type and a file. Programs differ in what they make of rotation, transparency and rarer formats, so it
+    has none of those. It stays lossless unless it was not, or would be too large for a request."""
+    upright, given = decode(file, label), open_still(file, label)
+    if not _is_plain(given):
+        file = encode(upright, "JPEG" if mime_of(given) == "image/jpeg" else "PNG")
+    if len(file) > _MAX_SENT_BYTES:
+        file = encode(upright, "JPEG")
+    return mime_of(open_still(file, label)), file
 
 
 @contextmanager

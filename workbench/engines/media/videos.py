@@ -2,19 +2,18 @@
 
 import io
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 from workbench.engines.media import pictures
 from workbench.types.errors import InputError
-from workbench.types.media import MAX_FRAME_PIXELS, MAX_SOURCE_FRAMES, Media
+from workbench.types.media import ASSUMED_FPS, MAX_FRAME_PIXELS, MAX_SOURCE_FRAMES, Media
 
-_ASSUMED_FPS = 2.0  # of frames that come without times
 _MAX_ANIMATION_PIXELS = 2 * 10**9  # an animation has no key frames, so all of it is decoded
 # Others, such as playlists, name further files, which FFmpeg would open.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,ogg,flv", "protocol_whitelist": "none"}
+_PHOTO_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
 _SIGNATURES = {
     "video/mp4": (4, (b"ftyp", b"moov", b"mdat", b"wide", b"free")),
     "video/webm": (0, (b"\x1a\x45\xdf\xa3",)),
@@ -41,8 +40,9 @@ def evenly(num_frames: int, most: int) -> list[int]:
 def mime_of(file: bytes, label: str) -> str:
     if animation := pictures.open_picture(file, label):
         return pictures.mime_of(animation)
+    is_photo = file.startswith(_PHOTO_BRANDS, 4)
     for mime, (offset, starts) in _SIGNATURES.items():
-        if file.startswith(starts, offset):
+        if file.startswith(starts, offset) and not is_photo:
             return mime
     raise InputError(
         f"{label} is no video.", "These are read: MP4, MOV, WebM, MKV, AVI, MPEG, Ogg, FLV, GIF, WebP, APNG."
@@ -56,7 +56,7 @@ def sample(video: Media, most: int) -> Clip:
             frames = [
                 _frame(pictures.open_still(video.files[at], video.label), video.label) for at in indexes
             ]
-            clip = Clip(frames, indexes, len(video.files), _ASSUMED_FPS)
+            clip = Clip(frames, indexes, len(video.files), video.fps)
         elif animation := pictures.open_picture(video.files[0], video.label):
             clip = sample_animation(animation, video.label, most)
         else:
@@ -76,7 +76,7 @@ def sample_animation(animation: Image.Image, label: str, most: int) -> Clip:
         frames.append(_frame(animation, label))
         milliseconds += animation.info.get("duration") or 0
     return Clip(
-        frames, indexes, num_frames, 1000 * len(frames) / milliseconds if milliseconds else _ASSUMED_FPS
+        frames, indexes, num_frames, 1000 * len(frames) / milliseconds if milliseconds else ASSUMED_FPS
     )
 
 
@@ -99,25 +99,37 @@ def _sample_container(file: bytes, label: str, most: int) -> Clip:
         ) from None
     with av.open(io.BytesIO(file), "r", container_options=_OPTIONS) as container:
         if not container.streams.video:
-            raise InputError(f"{label} has no video track.")
+            raise InputError(f"{label} has no video track, or is cut short.", "Check that a player opens it.")
         stream = container.streams.video[0]
         pictures.check_size((stream.width or 1, stream.height or 1), f"A frame of {label}", MAX_FRAME_PIXELS)
         stream.codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # a header may lie
-        # The stated count is often missing or wrong, and reading packets takes no decoding.
-        shown = (p for p in container.demux(stream) if p.size and not p.is_discard)
-        packets = [
-            (p.dts if p.pts is None else p.pts, p.is_keyframe, p.is_corrupt)
-            for p in islice(shown, MAX_SOURCE_FRAMES + 1)
-        ]
-        _check_length(len(packets), label)
-        if not packets or any(is_corrupt for *_, is_corrupt in packets):
-            raise ValueError("frames are missing")
-        times = sorted(time or 0 for time, *_ in packets)
-        keys = sorted(time or 0 for time, is_key, _ in packets if is_key)
+        times, keys = _read_times(container, stream, label)
         indexes = evenly(len(times), most)
         frames = list(_frames_at(container, stream, [times[at] for at in indexes], keys, label))
         seconds = float((times[-1] - times[0]) * (stream.time_base or 0))
-    return Clip(frames, indexes, len(times), (len(times) - 1) / seconds if seconds else _ASSUMED_FPS)
+    return Clip(frames, indexes, len(times), (len(times) - 1) / seconds if seconds else ASSUMED_FPS)
+
+
+def _read_times(container: Any, stream: Any, label: str) -> tuple[list[int], list[int]]:
+    """Of all frames and of the key frames, from the packets: the stated count is often missing."""
+    times: list[int] = []
+    keys, num_packets, end_s = [], 0, 0.0
+    for packet in container.demux():
+        time = (packet.dts if packet.pts is None else packet.pts) or 0
+        end_s = max(end_s, float((time + (packet.duration or 0)) * (packet.time_base or 0)))
+        num_packets += packet.stream.index == stream.index
+        if packet.stream.index == stream.index and packet.size and not packet.is_discard:
+            if packet.is_corrupt:
+                raise ValueError("a frame is incomplete")
+            times.append(time)
+            keys += [time] * packet.is_keyframe
+            _check_length(len(times), label)
+    stated_s = (container.duration or 0) / 1e6
+    # AVI leaves out a frame that repeats, so the time counts too.
+    is_short = num_packets < stream.frames and end_s < 0.95 * stream.frames / float(stream.average_rate or 1)
+    if not times or is_short or end_s < 0.95 * stated_s - 0.5:
+        raise ValueError("frames are missing")
+    return sorted(times), sorted(keys)
 
 
 def _frames_at(

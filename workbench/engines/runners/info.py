@@ -7,6 +7,7 @@ from workbench.engines.batching.slot_cache import Slots
 from workbench.engines.text.chat import reply_opening
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.engines.text.tool_formats import recognise
+from workbench.types.errors import Failure, InputError
 from workbench.types.plan import BLOCK_TOKENS, Plan
 from workbench.types.records import Capability, EngineInfo
 
@@ -17,6 +18,10 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -
         capabilities.add("chat")
     if facts.get("max_frames"):
         capabilities.add("media")
+    elif plan.has_vision and not facts.get("blindness"):
+        where = "as a model object" if plan.loan else f"on {plan.engine}"
+        remedy = "For pictures, launch its files on transformers."
+        facts["blindness"] = Failure.of(InputError(f"This model takes only text {where}.", remedy))
     facts.setdefault("dtype", plan.dtype)
     return EngineInfo(
         engine=plan.engine,

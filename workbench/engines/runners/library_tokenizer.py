@@ -1,6 +1,7 @@
 """A transformers tokenizer behind our Tokenizer protocol."""
 
 import re
+from contextlib import suppress
 from typing import Any, Self
 
 import transformers
@@ -11,6 +12,12 @@ from workbench.types.errors import LaunchError
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _SAMPLE = "a Sample, with words."
+_CHATS = {  # the shortest in which each role may speak
+    "user": ["user"],
+    "system": ["system", "user"],
+    "assistant": ["user", "assistant", "user"],
+    "tool": ["user", "assistant", "tool"],
+}
 
 
 class LibraryTokenizer:
@@ -21,7 +28,7 @@ class LibraryTokenizer:
         self.control_ids = frozenset({*special, *tokenizer.all_special_ids, *self.end_ids})
         self.template = _source(tokenizer.chat_template)
         self._tokenizer = tokenizer
-        self._takes_parts = False
+        self._roles_with_parts: set[str] = set()
         self._chat_opening: list[int] = []
         self._bytes: dict[int, bytes] = {}
 
@@ -41,12 +48,28 @@ class LibraryTokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=with_code)
         return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 
-    def follow(self, template: Any, conversation: Conversation, token_ids: list[int]) -> None:
-        """Encode a chat as a vision model's processor does, which gave `token_ids` for `conversation`."""
-        self._tokenizer.chat_template, self.template, self._takes_parts = template, _source(template), True
+    def follow(self, template: Any) -> None:
+        """Take a vision model's template. Some read a role's text only as parts, and some only as it is."""
+        self._tokenizer.chat_template, self.template = template, _source(template)
+        for role, roles in _CHATS.items():
+            self._roles_with_parts.add(role)
+            rendered = ""
+            with suppress(Exception):  # a template can raise anything
+                rendered = self.render_chat([{"role": r, "content": f"Of{r}"} for r in roles], {})
+            if f"Of{role}" not in rendered or re.search(f"""text['"]: *['"]Of{role}""", rendered):
+                self._roles_with_parts.remove(role)
+
+    def open_chats_as(self, conversation: Conversation, token_ids: list[int]) -> None:
+        """A processor may add a start token that the template lacks."""
         own = self.encode_chat(conversation, {})
-        if token_ids[-len(own) :] == own:  # it adds a start token that the template lacks
+        if token_ids[-len(own) :] == own:
             self._chat_opening = token_ids[: -len(own)]
+
+    def spell(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A message of text alone, as the template reads it."""
+        if message["role"] not in self._roles_with_parts:
+            return message
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         start = self._tokenizer.bos_token
@@ -57,14 +80,14 @@ class LibraryTokenizer:
     def render_chat(self, conversation: Conversation, variables: Variables) -> str:
         return str(
             self._tokenizer.apply_chat_template(
-                self._spelt(conversation), add_generation_prompt=True, tokenize=False, **variables
+                list(map(self.spell, conversation)), add_generation_prompt=True, tokenize=False, **variables
             )
         )
 
     def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
         return self._chat_opening + list(
             self._tokenizer.apply_chat_template(
-                self._spelt(conversation),
+                list(map(self.spell, conversation)),
                 add_generation_prompt=True,
                 sanitize_control_tokens=True,
                 return_dict=False,
@@ -85,13 +108,6 @@ class LibraryTokenizer:
         if token_id not in self._bytes:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
-
-    def _spelt(self, conversation: Conversation) -> Conversation:
-        if not self._takes_parts:
-            return conversation
-        return [
-            message | {"content": [{"type": "text", "text": message["content"]}]} for message in conversation
-        ]
 
     def _find_bytes(self, token_id: int) -> bytes:
         symbol = self._tokenizer.convert_ids_to_tokens(token_id)

@@ -60,7 +60,8 @@ class Gathered:
             query_at = torch.arange(chunk.start, chunk.end, device=device)[:, None]
             key_at = torch.arange(_first_seen(chunk, window), chunk.end, device=device)
             horizon = query_at.clone()
-            for whole in chunk.wholes:
+            is_causal = not window and chunk.sequence.sight and chunk.sequence.sight.are_wholes_windowed
+            for whole in () if is_causal else chunk.wholes:
                 horizon[max(0, whole.start - chunk.start) : whole.stop - chunk.start] = whole.stop - 1
             hidden = (key_at > horizon) | (key_at <= query_at - (window or chunk.end))
         self._mask = None  # added to the scores

@@ -1,5 +1,7 @@
 """Read a checkpoint into a transformers model."""
 
+import gc
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,12 +19,30 @@ from workbench.types.options import DType
 from workbench.types.plan import Plan
 from workbench.types.records import Progress
 
+_CAUSAL = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _loading = threading.Lock()  # the library swaps process-wide settings while it loads
 
 
 def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -> Any:
     config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code)
     auto = _auto_class(plan, config)
+    if auto is transformers.AutoModelForImageTextToText and type(config) in _CAUSAL:
+        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        if (
+            _CAUSAL[type(config)] is not whole
+        ):  # its text model has a class of its own, and fine-tunes use that
+            try:
+                if "mm_encoder_outputs" not in inspect.signature(whole.forward).parameters:
+                    raise LaunchError("Its encoder cannot run apart from its decoder.")
+                return _load_as(auto, config, plan, telemetry, read_as)
+            except LaunchError as error:
+                telemetry.log(f"Loading only its text model. With the vision encoder: {error.cause}")
+            gc.collect()
+            auto = transformers.AutoModelForCausalLM
+    return _load_as(auto, config, plan, telemetry, read_as)
+
+
+def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: DType | None) -> Any:
     # The library's default attention leaves soft caps out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _loading, _progress_to(telemetry):
@@ -79,12 +99,13 @@ def _auto_class(plan: Plan, config: Any) -> Any:
     if plan.pooling and plan.pooling.task == "rerank":
         return transformers.AutoModelForSequenceClassification
     if plan.pooling:
-        return transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
+        has_decoder = config.is_encoder_decoder or "EncoderModel" in str(config.architectures)
+        return transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
     own = getattr(config, "auto_map", {}) if plan.options.trust_remote_code else {}
     if "AutoModelForCausalLM" not in own:
         if plan.has_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) not in _CAUSAL:
             raise LaunchError(
                 f"The architecture {config.model_type!r} is not a causal language model.",
                 "Choose a text generator.",

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from workbench.types.media import MAX_REQUEST_PIXELS, Media, split_at_marks
 _FEATURE_BYTES = _PIXEL_BYTES = 256 * 10**6
 _PROMPT_BYTES = 16 * 10**6
 
+BothWays = Literal["nowhere", "in all layers", "in sliding layers"]  # a picture's tokens attend to each other
+
 
 def outside_the_decoder(model: Any) -> set[nn.Module]:
     """The encoders and their projections."""
@@ -33,13 +35,12 @@ def alone(item: Media) -> Conversation:
 
 class TransformersEyes:
     def __init__(self, model: Any, processor: Processor, context: int) -> None:
-        self.sees_both_ways = False  # within a picture
+        self.both_ways: BothWays = "nowhere"
         self._model, self._processor, self._context = model, processor, context
-        self._placeholders = set(placeholder_ids(model.config).values())
+        self._placeholders = {token: name for name, token in reversed(placeholder_ids(model.config).items())}
         self._features = Recent[Features](_FEATURE_BYTES)
-        self._pixels = Recent[Inputs](
-            _PIXEL_BYTES
-        )  # on their way to the encoder; a long queue's are made anew
+        # On their way to the encoder. Those of a long queue are made anew.
+        self._pixels = Recent[Inputs](_PIXEL_BYTES)
         self._prompts = Recent[TensorSight](_PROMPT_BYTES)
         self._carry_on: Callable[[], None] = lambda: None
         for module in outside_the_decoder(model):
@@ -59,9 +60,19 @@ class TransformersEyes:
         if (known := self._prompts.get(key)) is None:  # scoring choices reads one prompt many times
             known = self._read(conversation, variables, ordered, tiles)
             self._prompts.put(key, known, 100 * len(known.token_ids))
-        shown = [replace(own, media=item) for own, item in zip(known.shown, ordered, strict=True)]
-        wholes = _runs([at for own in shown for at in own.positions]) if self.sees_both_ways else []
-        return replace(known, shown=shown, wholes=wholes, features={})
+        shown = [replace(own, media=item) for own, item in zip(known.shown, ordered, strict=False)]
+        wholes = _runs([at for own in shown for at in own.positions]) if self.both_ways != "nowhere" else []
+
+        def remake(item: Media) -> Inputs:
+            if len(shown) == len(ordered):
+                return self.inputs_of(item, tiles=tiles)
+            decoded = {other: self._processor.decode(other) for other in ordered}
+            return self._processor.process(conversation, variables, decoded, tiles=tiles)
+
+        is_windowed = self.both_ways == "in sliding layers"
+        return replace(
+            known, shown=shown, wholes=wholes, are_wholes_windowed=is_windowed, features={}, remake=remake
+        )
 
     def recall(self, sight: Sight) -> bool:
         assert isinstance(sight, TensorSight)
@@ -76,7 +87,7 @@ class TransformersEyes:
         try:
             for shown in sight.shown:
                 if shown.key not in sight.features:
-                    sight.features[shown.key] = self._encode(shown, sight.tiles)
+                    sight.features[shown.key] = self._encode(shown, sight)
         finally:
             self._carry_on = lambda: None
 
@@ -111,6 +122,15 @@ class TransformersEyes:
             counts[ordered[0]] = len(places)
             self._check_room(len(places))
             self._keep(keys[ordered[0]], inputs)
+        elif (
+            places
+            and len(places) != sum(counts[item] for item in ordered)
+            and len({item.kind for item in ordered}) == 1
+        ):
+            # This processor treats several otherwise than each alone, so they are encoded as one.
+            joint = hashlib.sha256(b"".join(keys[item] for item in ordered)).digest()
+            ordered, keys, counts = ordered[:1], {ordered[0]: joint}, {ordered[0]: len(places)}
+            self._keep(joint, inputs)
         if not places or len(places) != sum(counts[item] for item in ordered):
             raise InputError(
                 "The model's chat template leaves out a picture or a video of these messages.",
@@ -124,7 +144,7 @@ class TransformersEyes:
         # As `generate` finds them: some models give a picture's tokens rows and columns.
         others = {name: value for name, value in inputs.items() if name != "input_ids"}
         positions = self._model._prepare_position_ids_for_generation(inputs["input_ids"], others)
-        return TensorSight(token_ids, shown, positions=positions.reshape(-1, len(token_ids)), tiles=tiles)
+        return TensorSight(token_ids, shown, positions=positions.reshape(-1, len(token_ids)))
 
     def _count(self, item: Media, decoded: Decoded, key: bytes, tiles: bool) -> int:
         if features := self._features.get(key):
@@ -147,12 +167,14 @@ class TransformersEyes:
                 "--processor-kwargs.",
             )
 
-    def _encode(self, shown: Shown, tiles: bool) -> Features:
-        inputs = self.on_device(self._pixels.pop(shown.key) or self.inputs_of(shown.media, tiles=tiles))
+    def _encode(self, shown: Shown, sight: TensorSight) -> Features:
+        assert sight.remake
+        inputs = self.on_device(self._pixels.pop(shown.key) or sight.remake(shown.media))
         with torch.inference_mode():
             prepared = self._model._prepare_multimodal_encoder_kwargs_for_generation(inputs)
-            [(modality, output)] = prepared["mm_encoder_outputs"].items()
-            features = Features.of(modality, output)
+            [output] = prepared["mm_encoder_outputs"].values()
+            # By its placeholder: some models spell a video's frames as pictures.
+            features = Features.of(self._placeholders[sight.token_ids[shown.positions[0]]], output)
         if len(features.layers[0]) != len(shown.positions):
             raise EngineError(
                 f"The encoder gives {len(features.layers[0])} features for the {len(shown.positions)} tokens "

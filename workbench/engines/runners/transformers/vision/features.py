@@ -1,6 +1,7 @@
 """What the vision encoder gives, and its way into a row of tokens."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from workbench.engines.batching.sequence import Sequence
 from workbench.engines.batching.sight import Sight
+from workbench.types.media import Media
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Features:
 @dataclass(eq=False, kw_only=True)
 class TensorSight(Sight):
     positions: Tensor  # by axis and token
-    tiles: bool
+    remake: Callable[[Media], dict[str, Any]] | None = None  # the encoder's inputs, if they were not kept
     features: dict[bytes, Features] = field(default_factory=dict)
 
 

@@ -41,10 +41,9 @@ class Opening:
         """With the model as the library has loaded it."""
         self._telemetry.advance(Progress("Checking the vision encoder"))
         with self._or_blind(), torch.inference_mode():
-            processor = Processor(self._plan)
-            greeting = [{"role": "user", "content": "Hi"}]
-            expected = processor.process(greeting, {}, {}, tiles=True)["input_ids"][0].tolist()
-            tokenizer.follow(processor.template, greeting, expected)
+            if not hasattr(model.config, "vision_config"):
+                raise ValueError("only its text model could be loaded; the log says why")
+            processor = Processor(self._plan, tokenizer)
             if not model._supports_mm_encoder_outputs():
                 raise ValueError("its encoder cannot run apart from its decoder")
             self.eyes, self.max_frames = (

@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import _get_template_variables
 from transformers.video_utils import VideoMetadata
 
 from workbench.engines.media import pictures, videos
+from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.text.tokenizer import Conversation, Variables
 from workbench.types.errors import InputError, LaunchError, innermost, suggest
 from workbench.types.media import DEFAULT_FRAMES, Media, split_at_marks
@@ -32,7 +33,7 @@ _OURS = {
 
 
 class Processor:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, tokenizer: LibraryTokenizer) -> None:
         library = self._library = transformers.AutoProcessor.from_pretrained(
             plan.checkpoint.path, trust_remote_code=plan.options.trust_remote_code
         )
@@ -45,7 +46,8 @@ class Processor:
             library.chat_template = own.chat_template or library.chat_template
         if not library.chat_template:
             raise ValueError("it has no chat template")
-        templates = self.template = library.chat_template
+        tokenizer.follow(templates := library.chat_template)
+        self._spell = tokenizer.spell
         source = templates["default"] if isinstance(templates, dict) else templates
         self.max_frames = plan.options.max_frames or DEFAULT_FRAMES
         self._takes_video = getattr(library, "video_processor", None) is not None
@@ -60,6 +62,8 @@ class Processor:
         starts = (f"{re.escape(c[0])}(?={re.escape(c[1:])})" for c in sorted(controls) if c[1:])
         self._control_starts = re.compile("|".join(starts) or "(?!)")
         self._lock = threading.Lock()  # some set their tokenizer's padding on each call
+        greeting = [{"role": "user", "content": "Hi"}]
+        tokenizer.open_chats_as(greeting, self.process(greeting, {}, {}, tiles=True)["input_ids"][0].tolist())
 
     @property
     def tiles_unasked(self) -> bool:
@@ -82,10 +86,12 @@ class Processor:
             pieces = split_at_marks(message["content"], by_mark)
             shown = [piece if isinstance(piece, str) else decoded[piece] for piece in pieces]
             clips += (piece for piece in shown if isinstance(piece, videos.Clip) and self._takes_video)
-            # The templates of vision models all take parts.
-            messages.append(
-                message | {"content": [part for piece in shown or [""] for part in self._parts(piece)]}
-            )
+            if all(isinstance(piece, str) for piece in shown):
+                messages.append(self._spell(message))
+            else:
+                messages.append(
+                    message | {"content": [part for piece in shown for part in self._parts(piece)]}
+                )
         settings = dict(self._settings)
         if not tiles and hasattr(self._library.image_processor, _TILING):
             settings.setdefault(_TILING, False)

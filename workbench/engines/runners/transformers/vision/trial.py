@@ -1,7 +1,7 @@
 """A model takes pictures only if our path gives the library's own logits for one."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from workbench.engines.runners.numpy_sampler import Row
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.checks import as_array
 from workbench.engines.runners.transformers.forward import Forward
-from workbench.engines.runners.transformers.vision.eyes import TransformersEyes, alone
+from workbench.engines.runners.transformers.vision.eyes import BothWays, TransformersEyes, alone
 from workbench.engines.runners.transformers.vision.features import Features, TensorSight
 from workbench.types.media import Media
 from workbench.types.plan import BLOCK_TOKENS
@@ -46,14 +46,14 @@ class Trial:
             raise not_finite()
 
     def settle(self, forward: Forward, *, is_paged: bool) -> None:
-        """Find how the picture's tokens attend to each other. Raises if neither way gives the logits."""
+        """Find how the picture's tokens attend to each other. Raises if no way gives the logits."""
         results = {}
-        for self._eyes.sees_both_ways in (False, True)[: 1 + is_paged]:
-            results[self._eyes.sees_both_ways] = logits = self._run(forward)
+        for self._eyes.both_ways in get_args(BothWays)[: None if is_paged else 1]:
+            results[self._eyes.both_ways] = logits = self._run(forward)
             if rehearsal.error(logits, self._logits) < 1e-4:
                 break
-        self._eyes.sees_both_ways = min(results, key=lambda way: rehearsal.error(results[way], self._logits))
-        rehearsal.compare(results[self._eyes.sees_both_ways], self._logits, self._precision)
+        self._eyes.both_ways = min(results, key=lambda way: rehearsal.error(results[way], self._logits))
+        rehearsal.compare(results[self._eyes.both_ways], self._logits, self._precision)
 
     def _read(self) -> TensorSight:
         return self._eyes.read_as(alone(self._picture), {}, [self._picture], tiles=False)
