@@ -30,7 +30,7 @@ def take_pictures(notebook, out):
     _attach(chat, {"circle.png": file_of(shape("circle", "crimson"))})
     chat.ask("What shape is this?")
     _attach(chat, {"triangle.png": file_of(shape("triangle", "seagreen"))})
-    chat.ask("And this one?")
+    chat.ask("And what is in this picture?")
     chat.root.locator(".wb-log").evaluate("log => { log.style.height = '450px'; }")
     _attach(
         chat,

@@ -21,6 +21,7 @@ PACKAGES = {
         for name in (
             *("torch", "torchvision", "torchaudio", "transformers", "tokenizers", "safetensors", "numpy"),
             *("huggingface-hub", "peft", "accelerate", "bitsandbytes", "mlx-lm", "flash-attn", "triton"),
+            *("av", "pillow"),
             *("ipykernel", "ipywidgets", "anywidget", "jupyterlab", "fastapi", "pydantic", "openai"),
         )
     },
