@@ -15,6 +15,7 @@ from benchmarks import (
     llama_cpp_decode,
     memory,
     pooling,
+    replicas,
     scaling,
     serving,
     tables,
@@ -39,6 +40,7 @@ def _measure(gguf: str, vllm: Path | None, llama_server: Path | None) -> Iterato
     yield from scaling.measure()
     yield from tables.measure()
     yield from vision.measure()
+    yield from replicas.measure()
     if is_importable("sentence_transformers"):
         yield from pooling.measure()
     else:

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support import VLLM_PYTHON, eventually, servers, tiny
+from tests.support.cluster import ray_cluster
 from workbench.engines import registry
 from workbench.engines.telemetry import Telemetry
 from workbench.planning.survey import Survey
@@ -20,6 +21,8 @@ ENGINES = {
     "llama.cpp": {"engine": "llama.cpp"},
     "mlx": {"engine": "mlx"},
     "llama-server": {"engine": "llama-server"},
+    "two replicas": {"engine": "llama.cpp", "replicas": 2},
+    "two nodes of Ray": {"engine": "llama.cpp", "replicas": 2, "ray": True, "threads": 1},
 }
 # Random bytes are seldom valid text, which a server would hold back.
 LETTERS = {"temperature": 0, "logit_bias": dict.fromkeys(range(66, 92), 50)}
@@ -27,10 +30,19 @@ if VLLM_PYTHON:
     ENGINES["vllm"] = {"engine": "vllm", "python": VLLM_PYTHON, "engine_arg": "--enforce-eager"}
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    servers.need("ray")
+    with ray_cluster(2, 2) as started:  # with room for the engine that one test closes
+        yield started
+
+
 @pytest.fixture(scope="module", params=ENGINES)
 def plan(request, tiny_folder, tiny_gguf, plugins, tmp_path_factory):
     options = LaunchOptions(name="tiny", max_batch=2, **ENGINES[request.param])
     servers.need(options.engine)
+    if options.ray:
+        options = replace(options, ray=request.getfixturevalue("cluster").address)
     path = tiny_gguf if options.engine.startswith("llama") else tiny_folder
     if options.engine == "vllm":  # it has no kernel for heads so small
         path = tiny.save("llama", tmp_path_factory.mktemp("wide"), sizes={"head_dim": 64})

@@ -157,11 +157,15 @@ def test_an_engine_argument_cannot_open_the_server_up(argument, start, launch, t
 def on_three_gpus(engine, folder, **options):
     gpus = tuple(Device(f"cuda:{n}", free * GB, True, 80 * GB) for n, free in enumerate((10, 60, 70)))
     machine, asked = Hardware(Device("cpu", 64 * GB), 8, gpus), LaunchOptions(**options)
-    plan = make_plan(Checkpoint("m", str(folder), ""), THREE_B, machine, asked, engine)
+    return command_of(make_plan(Checkpoint("m", str(folder), ""), THREE_B, machine, asked, engine))
+
+
+def command_of(plan):
+    folder = plan.checkpoint.path
     launch = ServerLaunch(
         python="python", path="/m", name="m", port=1234, api_key="KEY", folder=folder, options={}, _plan=plan
     )
-    server = registry.find(engine).server
+    server = registry.find(plan.engine).server
     command = server.command(launch)
     assert "KEY" not in command
     return dict(pairwise([*command, ""])), server.environment(launch)

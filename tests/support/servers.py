@@ -16,7 +16,9 @@ from workbench.planning.environments import is_importable
 
 def need(name):
     """Skip the test if an optional engine is absent."""
-    module = {"llama.cpp": "llama_cpp", "mlx": "mlx_lm", "bitsandbytes": "bitsandbytes"}.get(name)
+    module = {"llama.cpp": "llama_cpp", "mlx": "mlx_lm", "bitsandbytes": "bitsandbytes", "ray": "ray"}.get(
+        name
+    )
     if (module and not is_importable(module)) or (name == "llama-server" and not shutil.which(name)):
         pytest.skip(f"{name} is not installed")
 

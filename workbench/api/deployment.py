@@ -15,7 +15,7 @@ from workbench.engines.worker.kept import KeptModel
 from workbench.render.cards import engine_facts
 from workbench.types.errors import InputError, UnavailableError
 from workbench.types.plan import Plan, Remote
-from workbench.types.records import EngineInfo, Progress, Report, State
+from workbench.types.records import EngineInfo, Progress, Replica, Report, State
 from workbench.types.requests import AnyRequest, Order
 
 Status = Literal["loading", "ready", "failed", "stopped"]
@@ -67,6 +67,16 @@ class Deployment:
         return None if self._stopped else self.telemetry.condition.pid
 
     @property
+    def replicas(self) -> list[Replica]:
+        return [replica for _, replica in sorted(self.telemetry.replicas.items())]
+
+    @property
+    def pids(self) -> list[int]:
+        """Of all its engines on this machine."""
+        own = [replica.condition.pid for replica in self.replicas if not self._stopped]
+        return list(filter(None, [self.pid, *own]))
+
+    @property
     def kept(self) -> KeptModel | None:
         return self._service if isinstance(self._service, KeptModel) else None
 
@@ -84,6 +94,12 @@ class Deployment:
         if isinstance(self.plan, Remote):
             return f"at {self.plan.address.url}"
         where = f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
+        if count := len(self.plan.replicas):
+            num_ready = sum(replica.condition.state == "ready" for replica in self.replicas)
+            where = f"in {count} replica{'s' * (count > 1)}" + f" on Ray at {self.plan.options.ray}" * bool(
+                self.plan.options.ray
+            )
+            where += f", {num_ready} of them ready" * (self.state == "ready" and num_ready < count)
         parts = (
             "in this process" if self.plan.in_kernel and self.pid else where,
             "on the object's own weights" if self.loan else "",

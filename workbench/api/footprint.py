@@ -14,11 +14,13 @@ _QUERY = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits
 
 def footprint(deployment: Deployment) -> tuple[int | None, int | None]:
     """The bytes of its processes in main memory, and on NVIDIA GPUs. None is what cannot be told."""
-    plan, pid = deployment.plan, deployment.pid
-    if isinstance(plan, Plan) and pid:
+    plan = deployment.plan
+    if isinstance(plan, Plan) and deployment.pids:
         with suppress(psutil.Error):
-            process = psutil.Process(pid)
-            family = [process, *(process.children(recursive=True) if plan.python else ())]
+            family = list(map(psutil.Process, deployment.pids))
+            family += [
+                child for process in family if plan.python for child in process.children(recursive=True)
+            ]
             on_gpus = (
                 _gpu_bytes({member.pid for member in family}) if plan.device.startswith("cuda") else None
             )

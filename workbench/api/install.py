@@ -12,7 +12,7 @@ def installable() -> list[str]:
 
 
 def install(engine: str, *, upgrade: bool = False) -> None:
-    """Install an engine, or one of the extras bitsandbytes, modelscope and vision, for the next launch.
+    """Install an engine, or one of the extras bitsandbytes, modelscope, ray and vision, for the next launch.
 
     A server such as vLLM gets an environment of its own; the others go into this one.
     """

@@ -32,7 +32,7 @@ class LaunchArguments(TypedDict, total=False):
     name: str | None
     engine: str
     in_kernel: bool | None
-    device: str | None
+    device: str | Sequence[str] | None
     dtype: DType | None
     quantize: Literal["4bit", "8bit"] | None
     context: int | None
@@ -44,6 +44,11 @@ class LaunchArguments(TypedDict, total=False):
     speculate: bool
     gpu_layers: int | None
     tensor_parallel: int | None
+    pipeline_parallel: int | None
+    hosts: str | Sequence[str] | None
+    replicas: int | None
+    ray: str | None
+    threads: int | None
     python: str | os.PathLike[str] | None
     engine_arg: str | Sequence[str] | None
     revision: str | None
@@ -64,9 +69,10 @@ def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArgumen
     """Run a model from a Hub id, a folder or a GGUF file, and return it once it has passed a self-test.
 
     Options: name, engine, in_kernel, device, dtype, quantize, context, memory, kv_tokens, max_batch,
-    max_step_tokens, prefix_cache, speculate, gpu_layers, tensor_parallel, python, engine_arg, revision, hub,
-    adapter, trust_remote_code, tool_format, processor_kwargs, max_frames, force, keep, idle, record.
-    A running model of the same name is reused if its options and files are unchanged, and else replaced.
+    max_step_tokens, prefix_cache, speculate, gpu_layers, tensor_parallel, pipeline_parallel, hosts, replicas,
+    ray, threads, python, engine_arg, revision, hub, adapter, trust_remote_code, tool_format,
+    processor_kwargs, max_frames, force, keep, idle, record. A running model of the same name is reused if its
+    options and files are unchanged, and replaced otherwise.
 
     `source` may also be a transformers or PEFT model, with its `tokenizer`. Its weights are not copied.
     """
@@ -97,6 +103,9 @@ class Intent:
     def __init__(self, source: object, options: Mapping[str, object]) -> None:
         given = dict(options)
         tokenizer = given.pop("tokenizer", None)
+        for name in ("device", "hosts"):
+            if isinstance(several := given.get(name), list | tuple):
+                given[name] = ",".join(map(str, several))
         self._loan: Loan | None = None
         if is_object(source):
             self._loan, self.options = settle_object(source, tokenizer, check_options(LaunchOptions, given))
@@ -182,7 +191,7 @@ def deploy(name: str, plan: Plan | Remote, bar: Watcher) -> Model:
 
 
 def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:
-    if not (old and old.pid and old.info and isinstance(plan := old.plan, Plan) and plan.devices):
+    if not (old and old.pids and old.info and isinstance(plan := old.plan, Plan) and plan.devices):
         return machine
     if old.is_used_elsewhere:  # and so it stays
         return machine

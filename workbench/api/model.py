@@ -89,7 +89,7 @@ class Model:
 
     @property
     def pid(self) -> int | None:
-        """The process that holds the weights, or whose descendants do. None if attached or unloaded."""
+        """The process that holds the weights, or its ancestor. None if attached, unloaded or in replicas."""
         return self._deployment.pid
 
     @property

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
+import msgspec
+
 from workbench.engines.base import Engine, Service
 from workbench.engines.batching.engine import BatchingEngine, Load
 from workbench.engines.batching.pooling.pooler import Pooler
@@ -14,9 +16,11 @@ from workbench.engines.batching.runner import Runner
 from workbench.engines.care.caretaker import Caretaker
 from workbench.engines.external.gpu_servers import Sglang, Vllm
 from workbench.engines.external.recipe import ServerEngine
+from workbench.engines.replicas.replica_set import ReplicaSet
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker.client import WorkerEngine
 from workbench.engines.worker.kept import KeptModel
+from workbench.engines.worker.messages import PROTOCOL_VERSION
 from workbench.types.errors import InputError, LaunchError, innermost, suggest
 from workbench.types.plan import Plan, Remote
 from workbench.types.records import Progress
@@ -86,9 +90,14 @@ def _load_llama_cpp(plan: Plan, telemetry: Telemetry) -> Runner:
 def _load_mlx(plan: Plan, telemetry: Telemetry) -> Runner:
     telemetry.advance(Progress("Importing MLX"))
     with _importing(plan):
+        from workbench.engines.runners.mlx.pipeline import Followers
         from workbench.engines.runners.mlx.runner import MlxRunner
 
-    return MlxRunner(plan, telemetry)
+    if not plan.options.hosts:
+        return MlxRunner(plan, telemetry)
+    telemetry.advance(Progress("Waiting for the other hosts"))
+    followers = Followers(plan, PROTOCOL_VERSION, telemetry.log)
+    return MlxRunner(plan, telemetry, group=followers.group, followers=followers)
 
 
 def _server(name: str, server: ServerEngine) -> Kind:
@@ -106,13 +115,18 @@ BUILT_IN = {
             "transformers",
             "transformers",
             ("transformers>=5.27,<6",),
-            _TYPED | {"adapter", "processor_kwargs", "max_frames"},
+            _TYPED | {"adapter", "processor_kwargs", "max_frames", "threads"},
             load=_load_transformers,
         ),
         Kind(
-            "llama.cpp", "llama_cpp", _LLAMA_CPP, frozenset({*_BATCHING, "gpu_layers"}), True, _load_llama_cpp
+            "llama.cpp",
+            "llama_cpp",
+            _LLAMA_CPP,
+            frozenset({*_BATCHING, "gpu_layers", "threads"}),
+            True,
+            _load_llama_cpp,
         ),
-        Kind("mlx", "mlx_lm", _MLX, _TYPED, load=_load_mlx),
+        Kind("mlx", "mlx_lm", _MLX, _TYPED | {"hosts"}, load=_load_mlx),
         _server("vllm", Vllm()),
         _server("sglang", Sglang()),
     )
@@ -146,6 +160,12 @@ def start_here(plan: Plan, telemetry: Telemetry) -> Engine:
 
 
 def start(plan: Plan | Remote, telemetry: Telemetry) -> Engine:
+    if isinstance(plan, Plan) and plan.replicas:
+        return ReplicaSet(plan, telemetry, serve_here)
+    if isinstance(plan, Plan) and plan.options.ray and not plan.uses_ray_executor:
+        age = "later" if telemetry.condition.info else "first"
+        bridge = ["workbench.engines.replicas.ray_bridge", msgspec.json.encode(plan.options).decode(), age]
+        return WorkerEngine(plan, telemetry, bridge)
     if isinstance(plan, Plan) and find(plan.engine).load:
         return start_here(plan, telemetry) if plan.in_kernel else WorkerEngine(plan, telemetry)
     from workbench.engines.external.engine import Attached, ExternalEngine

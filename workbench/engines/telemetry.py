@@ -16,6 +16,7 @@ from workbench.types.records import (
     Condition,
     Gauges,
     Progress,
+    Replica,
     Report,
     RequestRecord,
     StepRecord,
@@ -33,6 +34,7 @@ class Telemetry:
         """A relay, as in a worker, passes the bulky parts on and holds none of them."""
         self._is_relay = is_relay
         self.condition = Condition()
+        self.replicas: dict[int, Replica] = {}  # replaced on each change, so that a reader needs no lock
         self.progress: Progress | None = None
         self.version = 0  # rises with each report, so that a view can tell when nothing changed
         self._totals = Totals()
@@ -53,6 +55,7 @@ class Telemetry:
             self._log.extend(report.log)
             self.progress = report.progress or self.progress
             self.condition = report.condition or self.condition
+            self.replicas = self.replicas | report.replicas if report.replicas else self.replicas
             for request_id, added in () if self._is_relay else report.traces.items():
                 self._traces.extend(request_id, added)
             for record in report.requests:
@@ -118,6 +121,7 @@ class Telemetry:
             blocks=dict(self._blocks.now),
             log=list(self._log),
             progress=self.progress,
+            replicas=self.replicas,
             condition=None if self._is_relay else self.condition,  # only the caretaker knows it
         )
 

@@ -80,6 +80,8 @@ def candidates(
             )
         ]
     asked, kinds = options.given.keys(), registry.BUILT_IN
+    if options.hosts:
+        return [("mlx", "--hosts needs it")]
     if name := min(asked & (kinds["vllm"].options - kinds["transformers"].options), default=None):
         return [("vllm", f"--{name.replace('_', '-')} needs a server")]
     for kind, reason in (

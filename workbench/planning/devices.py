@@ -9,18 +9,62 @@ _LLAMA_CPP_MAX_SEQUENCES = 256
 
 def choose_devices(hardware: Hardware, options: LaunchOptions, engine: str) -> tuple[Device, ...]:
     """The freest first."""
-    asked, count = options.device, options.tensor_parallel or 1
+    asked, count = options.device, options.num_parts
     gpus = [gpu for gpu in hardware.accelerators if gpu.id != "mps" or engine not in ("vllm", "sglang")]
     if asked == "cpu" or (asked is None and (not gpus or options.gpu_layers == 0)):
         return (hardware.cpu,)
-    matching = [gpu for gpu in gpus if asked in (None, gpu.id, gpu.id.partition(":")[0])]
-    if not matching:
+    listed = asked.split(",") if asked and "," in asked else []
+    matching = [gpu for gpu in gpus if gpu.id in listed or asked in (None, gpu.id, gpu.id.partition(":")[0])]
+    if len(set(listed)) < len(listed):
+        raise InputError(f"--device names a card twice: {asked}.", "Name each once.")
+    if not matching or len(matching) < len(listed):
+        asked = min(set(listed) - {gpu.id for gpu in gpus}, default=asked)
         available = ", ".join(device.id for device in (hardware.cpu, *gpus))
         raise LaunchError(f"{engine} finds no device {asked} on this machine.", f"Choose from: {available}.")
+    if listed and not options.replicas:
+        _check_listed(len(listed), options, engine)
+        count = len(listed)
     if len(matching) < count:
         found = ", ".join(gpu.id for gpu in matching)
-        raise LaunchError(f"{count} GPUs are needed, and {engine} has {found}.", "Lower --tensor-parallel.")
+        raise LaunchError(
+            f"{count} GPUs are needed, and {engine} has {found}.",
+            "Lower --tensor-parallel or --pipeline-parallel.",
+        )
     return tuple(sorted(matching, key=lambda gpu: -gpu.free_bytes)[:count])
+
+
+def _check_listed(count: int, options: LaunchOptions, engine: str) -> None:
+    if engine not in ("transformers", "vllm", "sglang"):
+        raise LaunchError(
+            f"{engine} runs on one card here.", "Name one, or give each a model with --replicas."
+        )
+    if count % options.num_parts or (options.tensor_parallel and count != options.num_parts):
+        raise InputError(
+            f"--device names {count} cards, and the model is split into {options.num_parts} parts.",
+            "Make --tensor-parallel times --pipeline-parallel their number.",
+        )
+
+
+def check_divisible(facts: Facts, tensor_parallel: int, pipeline_parallel: int) -> None:
+    """Each card needs whole attention heads, and each stage a layer."""
+
+    def fits(count: int) -> bool:
+        kv_heads = facts.num_kv_heads or count
+        return (facts.num_heads or count) % count == 0 and 0 in (kv_heads % count, count % kv_heads)
+
+    if not fits(tensor_parallel):
+        possible = [str(count) for count in range(2, 17) if fits(count)]
+        kv_heads = f" and {facts.num_kv_heads} KV heads" * bool(facts.num_kv_heads)
+        raise InputError(
+            f"Its {facts.num_heads} attention heads{kv_heads} cannot be divided among {tensor_parallel}.",
+            "Divide its layers with --pipeline-parallel"
+            + f", or use --tensor-parallel {' or '.join(possible)}" * bool(possible)
+            + ".",
+        )
+    if pipeline_parallel > facts.num_layers:
+        raise InputError(
+            f"The model has {facts.num_layers} layers, too few for {pipeline_parallel} stages.", "Use fewer."
+        )
 
 
 def split_layers(

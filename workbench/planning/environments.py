@@ -30,6 +30,7 @@ _LOCATE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1
 EXTRAS = {
     "bitsandbytes": {"bitsandbytes": "bitsandbytes>=0.50,<1"},
     "modelscope": {"modelscope_hub": "modelscope-hub>=0.5,<1"},
+    "ray": {"ray": "ray>=2.61,<3"},
     "vision": {"torchvision": "torchvision>=0.24,<1", "av": "av>=18,<20"},
 }
 

@@ -99,6 +99,8 @@ def _read_facts(files: Files) -> Facts:
         pooling=pooling,
         max_context=_longest_text(config, pooling) if pooling else _max_context(config),
         kv_values_per_token=0 if pooling else _kv_values_per_token(config),
+        num_layers=_num_layers(config),
+        num_heads=_first(config, "num_attention_heads", "n_head", "num_heads", "n_heads"),
         num_kv_heads=_num_kv_heads(config),
         has_experts=bool(_first(config, "num_experts", "num_local_experts", "n_routed_experts")),
         stored_bytes=sum(map(files.size, names)),
@@ -149,8 +151,12 @@ def _num_kv_heads(config: dict[str, Any]) -> int | None:
     return max(heads) if isinstance(heads, list) else heads
 
 
+def _num_layers(config: dict[str, Any]) -> int:
+    return int(_first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers") or 1)
+
+
 def _kv_values_per_token(config: dict[str, Any]) -> int:
-    num_layers = _first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers") or 1
+    num_layers = _num_layers(config)
     if kinds := config.get("layer_types"):
         num_layers = max(1, sum(kind not in ("linear_attention", "conv", "mamba") for kind in kinds))
     num_heads = _first(config, "num_attention_heads", "n_head", "num_heads", "n_heads") or 1

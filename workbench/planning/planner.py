@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from workbench.planning import memory
-from workbench.planning.devices import check_engine_limits, check_quantize, choose_devices, split_layers
+from workbench.planning.devices import (
+    check_divisible,
+    check_engine_limits,
+    check_quantize,
+    choose_devices,
+    split_layers,
+)
 from workbench.types.errors import InputError, TooLargeError
 from workbench.types.options import DType, LaunchOptions
 from workbench.types.plan import BLOCK_TOKENS, Checkpoint, Device, Facts, Hardware, Plan
@@ -30,9 +36,12 @@ class _Room:
     def budget(self) -> int:
         return min(self.free, self.cap or self.free)
 
-    def describe(self, device: Device) -> str:
+    def describe(self, devices: tuple[Device, ...]) -> str:
         limit = "under --memory" if self.budget < self.free else "free"
-        return f"{device.id} has {format_bytes(self.budget)} {limit}"
+        if len(devices) == 1:
+            return f"{devices[0].id} has {format_bytes(self.budget)} {limit}"
+        each = f"{format_bytes(self.budget / len(devices))} each"
+        return f"{len(devices)} cards have {each} {limit}, as the fullest of them, {devices[-1].id}, allows"
 
 
 def make_plan(
@@ -72,7 +81,7 @@ def make_plan(
         device=device.id,
         dtype=dtype,
         read_as=memory.narrow_dtype(facts, options) if packs else None,
-        num_threads=hardware.num_cores,
+        num_threads=options.threads or hardware.num_cores,
         context=_choose_context(facts, options),
         weights_bytes=weights_bytes,
         runtime_bytes=runtime_bytes * len(devices),
@@ -88,6 +97,8 @@ def make_plan(
         has_vision=facts.has_vision,
         pooling=facts.pooling,
     )
+    if engine in ("vllm", "sglang"):
+        check_divisible(facts, plan.tensor_parallel, options.pipeline_parallel or 1)
     plan, shortage = (_without_cache if facts.pooling else _with_cache)(plan, facts, room, loading_bytes)
     if shortage and not options.force:
         raise shortage
@@ -99,7 +110,7 @@ def _without_cache(
     plan: Plan, facts: Facts, room: _Room, loading_bytes: int
 ) -> tuple[Plan, TooLargeError | None]:
     assert facts.pooling
-    shortage = TooLargeError(f"{_weights_need(plan, loading_bytes)}, and {room.describe(plan.devices[0])}.")
+    shortage = TooLargeError(f"{_weights_need(plan, loading_bytes)}, and {room.describe(plan.devices)}.")
     sized = replace(
         plan,
         max_batch=plan.options.max_batch or _POOLED_REQUESTS,
@@ -121,7 +132,8 @@ def _with_cache(
     options, devices, device = plan.options, plan.devices, plan.devices[0]
     context, weights_bytes, notes = plan.context, plan.weights_bytes, list(plan.notes)
     token_bytes = facts.kv_values_per_token * memory.width(plan.dtype)
-    token_bytes *= max(1, len(devices) // (facts.num_kv_heads or len(devices)))  # each GPU needs a whole head
+    if plan.engine != "transformers":  # each GPU needs a whole head
+        token_bytes *= max(1, plan.tensor_parallel // (facts.num_kv_heads or plan.tensor_parallel))
 
     max_batch = options.max_batch or (64 if device.id.startswith("cuda") else 32)
     least = min(options.kv_tokens or context, context, _LEAST_KV_TOKENS)
@@ -132,7 +144,7 @@ def _with_cache(
         cache = f" and the smallest cache {format_bytes(least * token_bytes)}" * (
             loading_bytes <= room.budget
         )
-        shortage = TooLargeError(f"{weights}{cache}, and {room.describe(device)}.")
+        shortage = TooLargeError(f"{weights}{cache}, and {room.describe(devices)}.")
         kv_tokens = _whole_blocks(options.kv_tokens or options.context or min(context, _FORCED_KV_TOKENS))
     else:
         # Machines are shared: without a cap, leave half of what the weights leave.

@@ -29,6 +29,13 @@ def settle(given: object, options: LaunchOptions) -> tuple[str, LaunchOptions]:
         raise InputError(f"{source} is on this machine, and needs no hub.", "Leave out --hub.")
     if options.keep and options.in_kernel:
         raise InputError("A model in the kernel cannot outlive it.", "Leave out --keep or --in-kernel.")
+    for name in ("replicas", "ray", "threads", "hosts"):
+        if options.in_kernel and getattr(options, name):
+            raise InputError(f"--{name} needs processes beside the kernel.", "Leave out --in-kernel.")
+    if options.hosts and (options.replicas or options.ray):
+        raise InputError("--hosts makes one engine of several machines.", "Leave out --replicas and --ray.")
+    if options.ray and options.device not in (None, "cpu", "cuda"):
+        raise InputError("On a cluster, Ray picks the cards.", "Give --device cuda or --device cpu.")
     return source, replace(
         options,
         name=options.name or "+".join(map(default_name, filter(None, (source, adapter)))),

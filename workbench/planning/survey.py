@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from workbench.engines import registry
 from workbench.engines.external.arguments import engine_arguments, has_flag
 from workbench.engines.registry import Kind
-from workbench.planning import environments, gguf_names, hardware, versions
+from workbench.planning import environments, gguf_names, hardware, replicas, spreading, versions
 from workbench.planning.adapters import open_adapter
 from workbench.planning.alternatives import with_alternatives
 from workbench.planning.architectures import check_architecture
@@ -29,10 +29,15 @@ from workbench.types.records import Progress
 def check_early(source: str, options: LaunchOptions) -> None:
     """What can be refused without a look at the model."""
     engine_arguments(options.engine_arg)
+    if options.ray and (options.replicas or options.num_parts == 1) and not environments.has_extra("ray"):
+        raise LaunchError(
+            "Ray is not installed.", "Run: %llm install ray. Its version must be the cluster's."
+        )
     name = "llama.cpp" if options.engine == "auto" and names_gguf(source) else options.engine
     if name != "auto":
         check_supported(kind := registry.find(name), options)
-        environments.require(kind, options.python)
+        if not options.ray:
+            environments.require(kind, options.python)
 
 
 class Survey:
@@ -76,6 +81,8 @@ class Survey:
         """Whether a running model's files and engine are the ones that are there now."""
         parts = zip((plan.checkpoint, plan.adapter), self._checkpoints(self._options.engine), strict=True)
         is_same = all(old.fingerprint == new.fingerprint for old, new in parts if old and new)
+        if plan.options.ray:
+            return is_same
         return is_same and plan.version == self._installed(registry.find(plan.engine))[1]
 
     def download_bytes(self, engine: str) -> int:
@@ -99,6 +106,12 @@ class Survey:
         kind, files, options = registry.find(engine), self._files_for(engine), self._options
         facts = self._facts(files.is_gguf)
         check_able(kind, options, facts, is_gguf=files.is_gguf)
+        if options.ray:
+            plan = replicas.on_ray(files.checkpoint, facts, options, engine)
+            own_python = self._python(kind) if plan.uses_ray_executor else None
+            return _throughout(
+                plan, lambda p: replace(p, adapter=self._checkpoints(engine)[1], python=own_python)
+            )
         python = self._python(kind)
         package, version = self._installed(kind)
         check_architecture(engine, package, version, facts, options)
@@ -121,6 +134,8 @@ class Survey:
 
     def download(self, plan: Plan, on_progress: Callable[[Progress], None]) -> Plan:
         """The same plan, with its files in place."""
+        if plan.options.ray and not plan.uses_ray_executor:  # each node fetches its own
+            return plan
         for files in self._all_files(plan.engine):
             files.download(on_progress)
         checkpoint, adapter = self._checkpoints(plan.engine)
@@ -133,6 +148,10 @@ class Survey:
     def _sized(self, kind: Kind, files: Files, facts: Facts) -> Plan:
         checkpoint = files.checkpoint
         if kind.name not in registry.BUILT_IN:
+            if (self._options.replicas or 1) > 1:
+                raise LaunchError(
+                    f"{kind.name} chooses its own devices, so they cannot be divided.", "Use --ray."
+                )
             return Plan(
                 checkpoint=checkpoint,
                 engine=kind.name,
@@ -140,8 +159,19 @@ class Survey:
                 num_parameters=facts.num_parameters,
             )
         tune, machine = os.environ.get("WORKBENCH_TUNING") != "off", self._machine(kind)
+
+        def plan(facts: Facts, options: LaunchOptions) -> Plan:
+            def on(share: Hardware, own: LaunchOptions) -> Plan:
+                return make_plan(checkpoint, facts, share, own, kind.name, tune=tune)
+
+            if options.replicas:
+                return replicas.divide(on, machine, options, kind.name)
+            return spreading.over_gpus(partial(on, machine), machine, options, kind.name)
+
+        if hosts := self._options.hosts:
+            facts = spreading.share_of_this_host(facts, hosts)
         return with_alternatives(
-            lambda facts, options: make_plan(checkpoint, facts, machine, options, kind.name, tune=tune),
+            plan,
             facts,
             self._options,
             kind.options,
@@ -159,9 +189,14 @@ class Survey:
         return self._files_for(engine).checkpoint, self._adapter.checkpoint if self._adapter else None
 
     def _runs_on_gpu(self, kind: Kind) -> bool:
+        if self._options.ray:  # this machine says nothing about the nodes
+            return False
         suits = hardware.has_gpu_driver() if kind.server else hardware.is_apple_silicon()
         return suits and bool(environments.interpreter(kind) and self._machine(kind).accelerators)
 
 
 def _throughout(plan: Plan, change: Callable[[Plan], Plan]) -> Plan:
-    return replace(change(plan), fallback=_throughout(plan.fallback, change) if plan.fallback else None)
+    each = tuple(map(change, plan.replicas))
+    return replace(
+        change(plan), replicas=each, fallback=_throughout(plan.fallback, change) if plan.fallback else None
+    )

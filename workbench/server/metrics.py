@@ -14,6 +14,7 @@ from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.server.routing import new_router
 from workbench.server.traffic import Traffic, traffic_of
+from workbench.types.records import RUNNING
 
 router = new_router()
 _COUNTERS = {
@@ -24,7 +25,7 @@ _COUNTERS = {
 }
 _GAUGES = {
     "model_up": "Whether the model takes requests and is not being restarted",
-    "requests_running": "Requests in prefill or decode",
+    "requests_running": "Requests that are being computed",
     "requests_waiting": "Requests that are queued or preempted",
     "kv_cache_usage_ratio": "Share of the KV cache that open requests hold",
 }
@@ -52,7 +53,7 @@ class _Collector(Collector):
 
 def _gauges(deployment: Deployment) -> dict[str, float | None]:
     report, info = deployment.telemetry.snapshot(last=0), deployment.info
-    num_running = sum(record.phase in ("prefill", "decode") for record in report.requests)
+    num_running = sum(record.phase in RUNNING for record in report.requests)
     usage = report.gauges[-1].kv_usage if report.gauges else None
     if info and info.num_blocks:
         usage = sum(block.state != "idle" for block in report.blocks.values()) / info.num_blocks

@@ -33,7 +33,7 @@ ToolFormatName = Literal[
     "gpt-oss",
     "smollm",
 ]
-_FOR_ANY_ENGINE = ("name", "engine", "revision", "hub", "force", "keep", "idle", "record")
+_FOR_ANY_ENGINE = ("name", "engine", "revision", "hub", "force", "keep", "idle", "record", "replicas", "ray")
 _COUNT = "a whole number of at least 1"
 
 
@@ -145,8 +145,11 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
     ] = "auto"
     in_kernel: Annotated[bool | None, about("Run on a thread of this process", "True or False")] = None
     device: Annotated[
-        Annotated[str, Meta(pattern=r"^(cpu|mps|(cuda|gpu)(:\d+)?)$")] | None,
-        about("Where to run; by default the freest GPU", "one of cpu, mps, cuda, cuda:N and gpu:N"),
+        Annotated[str, Meta(pattern=r"^(cpu|mps|(cuda|gpu)(:\d+)?|cuda:\d+(,cuda:\d+)+)$")] | None,
+        about(
+            "Where to run; by default the freest GPU",
+            "one of cpu, mps, cuda, cuda:N and gpu:N, or several as cuda:0,cuda:1",
+        ),
     ] = None
     dtype: Annotated[DType | None, about("Type of the arithmetic", "float32, bfloat16 or float16")] = None
     quantize: Annotated[
@@ -169,6 +172,18 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
         about("Layers that llama.cpp puts on the GPU; by default all that fit", "a whole number"),
     ] = None
     tensor_parallel: Annotated[Count | None, about("GPUs that a server splits the model over", _COUNT)] = None
+    pipeline_parallel: Annotated[Count | None, about("Stages that vLLM divides the layers into", _COUNT)] = (
+        None
+    )
+    hosts: Annotated[
+        Word | None, about("IP addresses of the Macs that share an MLX model, this one first", "a text")
+    ] = None
+    replicas: Annotated[
+        Annotated[int, Meta(ge=1, le=256)] | None,
+        about("Engines that share the requests", "a whole number from 1 to 256"),
+    ] = None
+    ray: Annotated[Word | None, about("Run them on the Ray cluster at this address", "an address")] = None
+    threads: Annotated[Count | None, about("CPU cores for each engine; by default its share", _COUNT)] = None
     python: Annotated[Word | None, about("The interpreter that has the server installed", "a path")] = None
     engine_arg: Annotated[
         Word | list[Word] | None, about("Passed to the server's command line", "a text or a list of texts")
@@ -204,6 +219,11 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
         about("Unload the model when unused for this long, such as 10m", "a duration such as '10m'"),
     ] = None
     record: Recording = True
+
+    @property
+    def num_parts(self) -> int:
+        """Into which a server is asked to split one engine's model."""
+        return (self.tensor_parallel or 1) * (self.pipeline_parallel or 1)
 
     @property
     def given(self) -> dict[str, Any]:

@@ -84,6 +84,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     max_context: int | None
     kv_values_per_token: int
     num_layers: int = 1
+    num_heads: int | None = None
     num_kv_heads: int | None = None
     has_experts: bool = False
     stored_bytes: int = 0
@@ -135,6 +136,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     pooling: Pooling | None = None  # then it has no KV cache
     adapter: Checkpoint | None = None
     loan: Loan | None = None  # in place of the checkpoint's files
+    node: str | None = None  # of a Ray cluster, where this plan was made
+    replicas: tuple["Plan", ...] = ()  # each engine's own; the sizes above are then their sum
     fallback: "Plan | None" = None  # in a wider dtype, for when this one overflows
 
     @property
@@ -145,6 +148,19 @@ class Plan(Struct, frozen=True, kw_only=True):
     def tokenizer_folder(self) -> str:
         """Fine-tuning often adds a chat template or tokens, and saves them with the adapter."""
         return (self.adapter if self.adapter and self.adapter.has_tokenizer else self.checkpoint).path
+
+    @property
+    def tensor_parallel(self) -> int:
+        """A server that is only given several cards splits each layer over them."""
+        return self.options.tensor_parallel or max(
+            1, len(self.devices) // (self.options.pipeline_parallel or 1)
+        )
+
+    @property
+    def uses_ray_executor(self) -> bool:
+        """vLLM then runs here, and puts its own parts on the cluster."""
+        options = self.options
+        return bool(self.engine == "vllm" and options.ray and not options.replicas and options.num_parts > 1)
 
     @property
     def memory_bytes(self) -> int:

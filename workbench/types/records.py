@@ -38,6 +38,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     tokens_per_s: float | None = None  # for one request, in the self-test
     reply_opening: str = ""  # a space, if the model writes one that its template would add again
+    node: str | None = None  # of a Ray cluster
     dimensions: int | None = None  # of an embedding
     max_frames: int | None = None  # of a video
     blindness: Failure | None = None  # why a vision model takes only text
@@ -56,6 +57,11 @@ class Condition(Struct, frozen=True):
     info: EngineInfo | None = None
     problem: Failure | None = None
     is_paused: bool = False
+
+
+class Replica(Struct, frozen=True):
+    name: str  # the engine_id of its records
+    condition: Condition
 
 
 class Progress(Struct, frozen=True):
@@ -175,3 +181,4 @@ class Report(Struct, kw_only=True, omit_defaults=True):
     log: list[str] = []
     progress: Progress | None = None
     condition: Condition | None = None
+    replicas: dict[int, Replica] = {}

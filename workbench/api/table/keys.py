@@ -23,7 +23,7 @@ def model_key(deployment: Deployment) -> str:
     assert info
     if not isinstance(plan, Plan):
         return digest(plan.address.url, plan.model, plan.kind)
-    files = [part.fingerprint for part in (plan.checkpoint, plan.adapter) if part]
+    files = [part.fingerprint or part.path for part in (plan.checkpoint, plan.adapter) if part]
     return digest(files, plan.engine, info.dtype, info.quantization, plan.options.engine_arg)
 
 

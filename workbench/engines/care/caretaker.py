@@ -122,7 +122,8 @@ class Caretaker:
             if changed := self._changed_files():
                 raise LaunchError(changed, "Launch it again.")
             engine = self._engine = self._start(self._plan, self._telemetry)
-            self._watchdog = Watchdog(self._plan, engine.pid) if isinstance(self._plan, Plan) else None
+            if isinstance(self._plan, Plan) and not self._plan.replicas:  # each of those has its own
+                self._watchdog = Watchdog(self._plan, engine.pid)
             self._publish(state, problem)
         while not wait([engine.loaded], timeout=_TICK_S).done:
             self._watch("load" if self._desk.is_awaited else None)

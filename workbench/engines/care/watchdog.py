@@ -48,7 +48,11 @@ class Watchdog:
         self._stopped_s = self._stopped_s + seconds if is_stopped else 0
         if not self._stalled_s or abs(work - self._work) > _SIGN_OF_LIFE:
             self._work, self._asleep_s = work, 0
-        elif self._process and self._plan.device == "cpu" and not self._plan.python:
+        elif (
+            self._process
+            and self._plan.device == "cpu"
+            and not (self._plan.python or self._plan.options.hosts)
+        ):
             self._asleep_s += seconds  # elsewhere, a process sleeps while its GPU or its children work
         # In the kernel, a busy cell can slow a step a hundred times, and a wrong verdict is final.
         is_timed = awaited == "step" and self._longest_step_s and not self._plan.in_kernel

@@ -63,10 +63,23 @@ def _lora_flags(name: str, adapter: Checkpoint) -> dict[str, object]:
     }
 
 
+def _memory_flags(plan: Plan) -> dict[str, object]:
+    if not plan.devices or has_flag(plan.options.engine_arg, "--gpu-memory-utilization"):
+        return {}  # a size in bytes would override that
+    num_parts = plan.tensor_parallel * (plan.options.pipeline_parallel or 1)
+    smallest = min(device.total_bytes or 0 for device in plan.devices)
+    return {
+        # It keeps a block for itself, and on a CPU a block has 128 tokens.
+        "--kv-cache-memory-bytes": plan.kv_bytes * (plan.kv_tokens + 256) // plan.kv_tokens // num_parts,
+        # On a GPU it refuses to start unless this share is free, and by default wants all.
+        "--gpu-memory-utilization": _share((plan.weights_bytes + plan.kv_bytes) / num_parts, smallest),
+    }
+
+
 class Vllm(ServerEngine):
     module = "vllm"
     requirements = ("vllm>=0.32",)
-    options = (*_OPTIONS, "adapter", "processor_kwargs", "max_frames")
+    options = (*_OPTIONS, "adapter", "processor_kwargs", "max_frames", "pipeline_parallel")
     stages: ClassVar[Mapping[str, str]] = {
         r"Resolved architecture": "Starting vLLM's engine",
         r"Starting to load model|Loading \w+ checkpoint shards": "Loading weights",
@@ -78,17 +91,18 @@ class Vllm(ServerEngine):
 
     def command(self, launch: ServerLaunch) -> list[str]:
         plan, asked = launch._plan, launch._plan.options
-        num_parts = asked.tensor_parallel or 1
         flags = {
             "--served-model-name": launch.name,
             "--uds": Path(launch.folder, str(self._socket_name)),
-            "--dtype": plan.dtype,
+            "--dtype": plan.dtype if plan.devices else asked.dtype,
             "--quantization": {"8bit": "fp8", "4bit": "nvfp4_weight_only"}.get(asked.quantize or ""),
-            "--max-model-len": plan.context,
+            "--max-model-len": plan.context or asked.context,
             "--max-num-seqs": plan.max_batch,
             "--max-num-batched-tokens": asked.max_step_tokens,
-            "--tensor-parallel-size": asked.tensor_parallel,
-            "--no-enable-prefix-caching": not plan.prefix_cache,
+            "--tensor-parallel-size": plan.tensor_parallel > 1 and plan.tensor_parallel,
+            "--pipeline-parallel-size": asked.pipeline_parallel,
+            "--distributed-executor-backend": plan.uses_ray_executor and "ray",
+            "--no-enable-prefix-caching": not asked.prefix_cache,
             "--trust-remote-code": asked.trust_remote_code,
             "--enable-prompt-tokens-details": True,
             "--disable-uvicorn-access-log": True,
@@ -96,18 +110,10 @@ class Vllm(ServerEngine):
             "--media-io-kwargs": plan.has_vision
             and json.dumps({"video": {"num_frames": asked.max_frames or DEFAULT_FRAMES}}),
             **parser_flags(plan),
-            # It keeps a block for itself, and on a CPU a block has 128 tokens.
-            "--kv-cache-memory-bytes": plan.kv_bytes * (plan.kv_tokens + 256) // plan.kv_tokens // num_parts,
+            **_memory_flags(plan),
         }
         if plan.adapter:
             flags |= _lora_flags(launch.name, plan.adapter)
-        if plan.device != "cpu":  # it refuses to start unless this share is free, and by default wants all
-            smallest = min(device.total_bytes or 0 for device in plan.devices)
-            flags["--gpu-memory-utilization"] = _share(
-                (plan.weights_bytes + plan.kv_bytes) / num_parts, smallest
-            )
-        if has_flag(asked.engine_arg, "--gpu-memory-utilization"):  # a size in bytes would override it
-            flags |= {"--kv-cache-memory-bytes": None, "--gpu-memory-utilization": None}
         return [launch.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", launch.path, *_flags(flags)]
 
     def environment(self, launch: ServerLaunch) -> dict[str, str]:
@@ -116,6 +122,12 @@ class Vllm(ServerEngine):
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_API_KEY": launch.api_key,
         }
+        if launch._plan.uses_ray_executor:  # its parts must reach each other across the cluster's network
+            del environment["VLLM_HOST_IP"]
+            return environment | {
+                "RAY_ADDRESS": str(launch._plan.options.ray),
+                "RAY_USAGE_STATS_ENABLED": "0",
+            }
         if launch._plan.device == "cpu":
             # Its CPU build is tuned for Intel's OpenMP, and would leave a core to its own front end.
             library = Path(launch.python).parents[1] / "lib" / "libiomp5.so"
@@ -152,7 +164,7 @@ class Sglang(ServerEngine):
             "--max-total-tokens": plan.kv_tokens,  # caps the share of the GPU that it would take
             "--max-running-requests": plan.max_batch,
             "--chunked-prefill-size": asked.max_step_tokens,
-            "--tp-size": asked.tensor_parallel,
+            "--tp-size": plan.tensor_parallel > 1 and plan.tensor_parallel,
             "--disable-radix-cache": not plan.prefix_cache,
             "--trust-remote-code": asked.trust_remote_code,
             "--enable-metrics": True,

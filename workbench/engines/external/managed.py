@@ -67,18 +67,19 @@ class Managed:
                 raise self._explain_end(LaunchError, " while starting")
         plan = self._plan
         name = self._launch.name if plan.adapter else None  # the server lists the base model too
-        is_planned = bool(plan.devices)
+        is_planned, is_ours = bool(plan.devices), bool(plan.devices or plan.uses_ray_executor)
         info = EngineInfo(
             engine=plan.engine,
             # A GGUF model's vision encoder is a second file, of which we know nothing.
-            capabilities=frozenset({"media"} if plan.has_vision or not is_planned else ()),
+            capabilities=frozenset({"media"} if plan.has_vision or not is_ours else ()),
             device=", ".join(device.id for device in plan.devices) or None,
+            node=plan.node,
             dtype=plan.dtype if is_planned else None,
             quantization=plan.quantization,
             # Left alone, a server samples even where `generate` would not.
             defaults=Sampling(temperature=0.0 if plan.is_greedy else None),
             notes=plan.notes,
-            unsupported=frozenset({"tools"} if is_planned and not takes_tools(plan) else ()),
+            unsupported=frozenset({"tools"} if is_ours and not takes_tools(plan) else ()),
         )
         return discover(self._address, name, first=True), info
 

@@ -25,7 +25,8 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -
     facts.setdefault("dtype", plan.dtype)
     return EngineInfo(
         engine=plan.engine,
-        device=plan.device,
+        device=", ".join(device.id for device in plan.devices) or plan.device,
+        node=plan.node,
         context=plan.context,
         capabilities=frozenset(capabilities),
         num_blocks=plan.kv_tokens // BLOCK_TOKENS,

@@ -13,6 +13,11 @@ Incoming = TypeVar("Incoming")
 Outgoing = TypeVar("Outgoing")
 
 
+def frame(message: object) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4, "big") + body
+
+
 class Channel(Generic[Incoming, Outgoing]):
     """A thread does the writing: a slow peer then stalls nobody, and an interrupt cannot cut a frame."""
 
@@ -24,8 +29,7 @@ class Channel(Generic[Incoming, Outgoing]):
         threading.Thread(target=self._write, name="workbench-channel", daemon=True).start()
 
     def send(self, message: Outgoing) -> None:
-        body = msgspec.msgpack.encode(message)
-        self._outbox.put(len(body).to_bytes(4, "big") + body)
+        self._outbox.put(frame(message))
 
     def __iter__(self) -> Iterator[Incoming]:
         """Messages, until either side closes."""

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 from workbench.engines.base import STOPPED
@@ -19,9 +20,9 @@ from workbench.types.records import EngineInfo
 from workbench.types.requests import AnyRequest, Order
 
 
-def _environment(plan: Plan) -> dict[str, str]:
-    defaults = {
-        "OMP_NUM_THREADS": str(plan.num_threads),
+def thread_settings(num_threads: int) -> dict[str, str]:
+    return {
+        "OMP_NUM_THREADS": str(num_threads),
         # OpenMP threads that spin for long make a step many times slower when a cell takes one core.
         "GOMP_SPINCOUNT": "5000",
         "KMP_BLOCKTIME": "0",
@@ -30,22 +31,31 @@ def _environment(plan: Plan) -> dict[str, str]:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "PYTORCH_ENABLE_MPS_FALLBACK": "1",
     }
-    return defaults | dict(os.environ)
+
+
+def _environment(plan: Plan) -> dict[str, str]:
+    is_set = plan.options.threads or plan.options.replicas
+    own = {"OMP_NUM_THREADS": str(plan.num_threads)} if is_set else {}
+    return thread_settings(plan.num_threads or 1) | dict(os.environ) | own
 
 
 class WorkerEngine:
-    """A fresh interpreter, reached through a socket pair that has no name and no port."""
+    """A fresh interpreter, reached through a socket pair that has no name and no port.
 
-    def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
+    `bridge` is a module and its arguments, which stands in for a worker that is on another machine.
+    """
+
+    def __init__(self, plan: Plan, telemetry: Telemetry, bridge: Sequence[str] = ()) -> None:
         self.loaded: Future[EngineInfo] = Future()
         self._plan = plan
         self._telemetry = telemetry
         self._streams = OpenStreams()
         ours, theirs = socket.socketpair()
         with theirs:
-            command = our_module("workbench.engines.worker.main", str(theirs.fileno()))
+            module, *arguments = bridge or ["workbench.engines.worker.main"]
+            command = our_module(module, str(theirs.fileno()), *arguments)
             self._child = Child(command, _environment(plan), telemetry.log, pass_fds=[theirs.fileno()])
-        self.pid = self._child.pid
+        self.pid = None if bridge else self._child.pid
         self._channel: Channel[messages.FromWorker, messages.ToWorker] = Channel(ours, messages.FromWorker)
         self._reader = threading.Thread(target=self._read_messages, name="workbench-worker", daemon=True)
         self._reader.start()
@@ -64,8 +74,9 @@ class WorkerEngine:
         self._channel.send(messages.Steer(order))
 
     def log_stacks(self) -> None:
-        self._child.send(signal.SIGUSR1)
-        self._child.wait(0.3)
+        if self.pid:
+            self._child.send(signal.SIGUSR1)
+            self._child.wait(0.3)
 
     def close(self) -> None:
         self._streams.close(STOPPED)

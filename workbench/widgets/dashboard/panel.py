@@ -19,6 +19,7 @@ from workbench.types.units import format_bytes
 from workbench.widgets import assets
 from workbench.widgets.dashboard import figures, lanes, request
 from workbench.widgets.dashboard.kv_map import KvMap
+from workbench.widgets.dashboard.replicas import replica_rows
 from workbench.widgets.model_panel import ModelPanel
 from workbench.widgets.panel import State
 
@@ -27,7 +28,7 @@ _SLOW_INTERVAL_S = 2
 
 class DashboardPanel(ModelPanel):
     _esm = assets.script("dashboard.js")
-    _css = assets.styles("dashboard.css", "lanes.css", "request.css")
+    _css = assets.styles("dashboard.css", "lanes.css", "request.css", "replicas.css")
     _pace_s = 0.12
 
     def __init__(self, deployment: Deployment, selected: str | None) -> None:
@@ -97,6 +98,7 @@ class DashboardPanel(ModelPanel):
         about = (info.engine, info.device, info.quantization or info.dtype) if info else ()
         return lanes.timeline(moment, selected) | {
             "engine": " · ".join(filter(None, about)),
+            "replicas": replica_rows(deployment.replicas, moment),
             "hasSteps": has_steps,
             "generates": deployment.generates,
             "sees": deployment.can_see,

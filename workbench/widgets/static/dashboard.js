@@ -3,6 +3,7 @@ import { button, h, heading, setText, swatch } from "./dom.js";
 import { definePanel } from "./frame.js";
 import { kvMapView } from "./kvmap.js";
 import { lanesView } from "./lanes.js";
+import { replicasView } from "./replicas.js";
 import { requestView } from "./request.js";
 import { tilesView } from "./tiles.js";
 import { transportView } from "./transport.js";
@@ -48,6 +49,7 @@ export default definePanel("Dashboard", (link) => {
       decode.element,
     ),
   };
+  const replicas = replicasView();
   const above = [fleetView(link), transportView(link)];
   // The map comes first, since the lanes grow and would move it under the pointer.
   const below = [kvMapView(link), lanesView(link), requestView(link)];
@@ -56,6 +58,7 @@ export default definePanel("Dashboard", (link) => {
     body: [
       ...above.map(({ element }) => element),
       tiles.element,
+      replicas.element,
       h("div", { class: "wb-charts" }, ...Object.values(charts)),
       ...below.map(({ element }) => element),
     ],
@@ -68,7 +71,7 @@ export default definePanel("Dashboard", (link) => {
       if (state.speeds) speeds.draw(state.speeds.values, state.speeds.lit);
       if (state.steps) prefill.draw(state.steps.prefill, state.steps.lit);
       if (state.steps) decode.draw(state.steps.decode, state.steps.lit);
-      for (const view of [...above, ...below]) view.draw(state);
+      for (const view of [...above, replicas, ...below]) view.draw(state);
     },
   };
 });

@@ -1,6 +1,7 @@
 """The MLX runner."""
 
 import gc
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from workbench.engines.runners.info import describe, slot_notes
 from workbench.engines.runners.library_defaults import load_generation_config, read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.mlx.forward import Forward
+from workbench.engines.runners.mlx.pipeline import Eager, Followers, LeadingForward, obey
 from workbench.engines.runners.numpy_sampler import judge
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.telemetry import Telemetry
@@ -36,11 +38,14 @@ _GROUP_SIZES = (64, 32)
 class MlxRunner:
     recompute_beyond: int | None = None
 
-    def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
+    def __init__(
+        self, plan: Plan, telemetry: Telemetry, *, group: Any = None, followers: Followers | None = None
+    ) -> None:
+        """In a pipeline every rank has the `group`, and rank 0 its `followers`."""
         telemetry.log(f"mlx {version('mlx')}, mlx-lm {version('mlx-lm')}")
         self._device = mx.cpu if plan.device == "cpu" else mx.gpu
         with mx.stream(self._device):
-            model, config = _load(plan, telemetry)
+            model, config = _load(plan, telemetry, group)
             plan = _within_window(plan, model, config)
             generation = load_generation_config(plan.checkpoint.path)
             self.tokenizer: Tokenizer = LibraryTokenizer.load(
@@ -52,13 +57,21 @@ class MlxRunner:
             defaults, notes = read_defaults(generation)
             telemetry.advance(Progress("Checking the model"))
             is_batched = _can_batch(model, rehearsal.token_ids(self.tokenizer), plan.dtype, notes)
-        self._forward = Forward(model, batched=is_batched)
+        self._forward = (
+            LeadingForward(model, followers, batched=is_batched)
+            if followers
+            else Forward(model, batched=is_batched)
+        )
         slots = self._forward.slots(plan.max_batch)
         self.cache: KVCache = SlotCache(plan.kv_tokens // BLOCK_TOKENS, BLOCK_TOKENS, slots)
         self.info = describe(
             plan,
             self.tokenizer,
-            [*notes, *slot_notes(slots)],
+            [
+                *notes,
+                *slot_notes(slots),
+                *[f"Its layers are on {plan.options.hosts}. The sizes are this host's."] * bool(group),
+            ],
             defaults=defaults,
             weights_bytes=sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values()),
             kv_bytes=plan.kv_bytes,
@@ -69,13 +82,18 @@ class MlxRunner:
         with mx.stream(self._device):
             return judge(map(np.asarray, self._forward(chunks)), chunks)
 
+    def follow(self, calls: Iterable[bytes]) -> None:
+        with mx.stream(self._device):
+            for call in calls:
+                obey(self._forward, call)
+
     def close(self) -> None:
         del self._forward, self.cache
         gc.collect()
         mx.clear_cache()
 
 
-def _load(plan: Plan, telemetry: Telemetry) -> tuple[Any, dict[str, Any]]:
+def _load(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict[str, Any]]:
     try:
         folder = Path(plan.checkpoint.path)
         respelt = _with_older_spellings(load_config(folder))
@@ -85,6 +103,13 @@ def _load(plan: Plan, telemetry: Telemetry) -> tuple[Any, dict[str, Any]]:
     except (ValueError, TypeError, LookupError, FileNotFoundError) as error:
         remedy = "Try --engine transformers, or upgrade: %llm install mlx --upgrade"
         raise diagnose(LaunchError, "mlx-lm cannot load this model", error, plan.engine, remedy) from None
+    if group:
+        if not hasattr(getattr(model, "model", None), "pipeline"):
+            raise LaunchError(
+                f"mlx-lm cannot divide a {config.get('model_type')} model into a pipeline.",
+                "It can for Qwen2, Qwen3-MoE, DeepSeek and GLM-4-MoE, among others.",
+            )
+        model.model.pipeline(group)  # the other ranks' layers are never read
     may_cast = getattr(model, "cast_predicate", lambda _path: True)  # some tensors must stay in float32
 
     def cast(path: str, array: mx.array) -> mx.array:
@@ -99,7 +124,7 @@ def _load(plan: Plan, telemetry: Telemetry) -> tuple[Any, dict[str, Any]]:
         telemetry.advance(Progress("Loading weights", done, len(arrays)))
         mx.eval(array)
     mx.clear_cache()
-    return model, config
+    return Eager(model) if group else model, config
 
 
 def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:

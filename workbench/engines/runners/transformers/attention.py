@@ -42,9 +42,11 @@ class PackedStep:
     ) -> Tensor:
         """`queries` and the result are by row, KV head and its query heads; the others by KV head and row."""
         layer, self.num_layers_seen = self.num_layers_seen, self.num_layers_seen + 1
+        if keys.device != self._new_slots.device:  # its layers are spread over several
+            self._new_slots = self._new_slots.to(keys.device)
         keys, values = self._pages.store(layer, self._new_slots, keys, values)
         window = self._windows[layer_index]
-        kind = (window, queries.shape, values.shape, keys.dtype, scores.is_plain)
+        kind = (window, queries.shape, values.shape, keys.dtype, keys.device, scores.is_plain)
         if (parts := self._parts.get(kind)) is None:
             parts = self._parts[kind] = self._divide(window, keys, values, queries.shape[2], scores)
         if len(parts) == 1:

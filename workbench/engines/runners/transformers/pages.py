@@ -19,7 +19,7 @@ class Pages:
         self.num_slots = num_blocks * block_tokens
         self._layers: list[tuple[Tensor, Tensor]] = []
         self._flat: list[tuple[Tensor, Tensor]] = []
-        self._scratch: Tensor | None = None
+        self._scratch: dict[torch.device, Tensor] = {}
 
     @property
     def num_bytes(self) -> int:
@@ -53,7 +53,8 @@ class Pages:
     def scratch(self, keys: Tensor, values: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
         """Room to gather rows in, shared by all: a fresh buffer costs more in page faults than the copy."""
         sizes = [num_rows * keys.shape[1], num_rows * values.shape[1]]
-        if self._scratch is None or len(self._scratch) < sum(sizes) or self._scratch.dtype != keys.dtype:
-            self._scratch = keys.new_empty(sum(sizes) * 5 // 4)
-        for_keys, for_values = torch.split(self._scratch[: sum(sizes)], sizes)
+        room = self._scratch.get(keys.device)
+        if room is None or len(room) < sum(sizes) or room.dtype != keys.dtype:
+            room = self._scratch[keys.device] = keys.new_empty(sum(sizes) * 5 // 4)
+        for_keys, for_values = torch.split(room[: sum(sizes)], sizes)
         return for_keys.view(num_rows, -1), for_values.view(num_rows, -1)

@@ -52,6 +52,7 @@ class TransformersPooler:
             engine=plan.engine,
             capabilities=frozenset({task, "steps"}),
             device=plan.device,
+            node=plan.node,
             dtype=plan.dtype,
             quantization=plan.quantization,
             context=plan.context,

@@ -54,6 +54,7 @@ def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: 
             trust_remote_code=plan.options.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # its own error does not name them
+            **_placement(plan),
             **_quantization(plan),
         )
     for name, stored, expected in sorted(report["mismatched_keys"]):
@@ -80,12 +81,19 @@ def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: 
     if plan.adapter:
         telemetry.advance(Progress("Loading the adapter"))
         model = with_adapter(model, plan)
-    return (model if plan.quantization else model.to(plan.device)).eval().requires_grad_(False)
+    return (model if _placement(plan) else model.to(plan.device)).eval().requires_grad_(False)
+
+
+def _placement(plan: Plan) -> dict[str, Any]:
+    """Quantised weights cannot be moved, and spread ones fit nowhere else, so both load in place."""
+    if len(plan.devices) > 1:  # in equal shares, as the plan has counted them: a layer's KV lies beside it
+        cards = {int(device.id.partition(":")[2]): plan.devices[-1].free_bytes for device in plan.devices}
+        return {"device_map": "balanced", "max_memory": cards}
+    return {"device_map": plan.device} if plan.quantization else {}
 
 
 def _quantization(plan: Plan) -> dict[str, Any]:
-    """Quantised weights cannot be moved afterwards, so they load straight onto the device."""
-    settings: dict[str, Any] = {"device_map": plan.device} if plan.quantization else {}
+    settings: dict[str, Any] = {}
     if plan.options.quantize == "8bit":
         settings["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
     elif plan.options.quantize == "4bit":

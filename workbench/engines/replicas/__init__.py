@@ -1,0 +1,1 @@
+"""Several engines as one, here or on a Ray cluster."""

@@ -1,0 +1,82 @@
+"""The replicas' reports as those of one engine."""
+
+import threading
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec.structs import replace
+
+from workbench.engines.telemetry import Telemetry
+from workbench.types.records import Replica, Report, RequestRecord, Trace
+
+
+@dataclass
+class _Open:
+    number: int
+    replica: int
+    has_trace: bool = False
+    failed: RequestRecord | None = None  # held back, since it may yet move
+
+
+class Merger:
+    """A request that moves keeps one record. The blocks of the caches are interleaved, as each fills from its
+    start. What a replica does for its own self-test is left out."""
+
+    def __init__(self, telemetry: Telemetry, num_replicas: int) -> None:
+        self._telemetry, self._num_replicas = telemetry, num_replicas
+        self._open: dict[str, _Open] = {}
+        self._numbers, self._steps = count(1), count(1)
+        self._ready: set[int] = set()
+        self._lock = threading.Lock()
+
+    def assign(self, request_id: str, replica: int) -> None:
+        with self._lock:
+            if request_id not in self._open:
+                self._open[request_id] = _Open(next(self._numbers), replica)
+            self._open[request_id].replica = replica
+
+    def end(self, request_id: str) -> None:
+        """Before its stream ends: whoever has seen that finds its record."""
+        with self._lock:
+            if (own := self._open.pop(request_id, None)) and own.failed:
+                self._telemetry.apply(Report(requests=[own.failed]))
+
+    def hear(self, replica: int, report: Report) -> None:
+        name = f"replica {replica + 1}"
+        with self._lock:
+            if report.condition:
+                (self._ready.add if report.condition.state == "ready" else self._ready.discard)(replica)
+            steps = report.steps if replica in self._ready else []
+            merged = Report(
+                steps=[replace(step, engine_id=name, step=next(self._steps)) for step in steps],
+                requests=list(filter(None, (self._record(replica, name, r) for r in report.requests))),
+                traces={
+                    request_id: self._trace(own, trace)
+                    for request_id, trace in report.traces.items()
+                    if (own := self._open.get(request_id)) and own.replica == replica
+                },
+                blocks={self._block(replica, index): block for index, block in report.blocks.items()},
+                blocks_at=report.blocks_at,
+                log=[f"[{name}] {line}" for line in report.log],
+                progress=report.progress,
+                replicas={replica: Replica(name, report.condition)} if report.condition else {},
+            )
+            self._telemetry.apply(merged)
+
+    def _record(self, replica: int, name: str, record: RequestRecord) -> RequestRecord | None:
+        if (own := self._open.get(record.request_id)) is None or own.replica != replica:
+            return None
+        record = replace(record, engine_id=name, number=own.number)
+        own.failed = record if record.finish_reason == "error" else None
+        return None if own.failed else record
+
+    def _trace(self, own: _Open, trace: Trace) -> Trace:
+        if own.has_trace and (trace.prompt or trace.sent):
+            trace = replace(trace, prompt=[], sent="", num_texts=0)
+        own.has_trace |= bool(trace.prompt or trace.sent)
+        if trace.reused_blocks:
+            trace = replace(trace, reused_blocks=[self._block(own.replica, at) for at in trace.reused_blocks])
+        return trace
+
+    def _block(self, replica: int, index: int) -> int:
+        return index * self._num_replicas + replica

@@ -1,0 +1,62 @@
+"""Which replica gets a request: the one that has its prefix, unless that is overloaded."""
+
+from collections import OrderedDict
+from itertools import count, takewhile
+
+from workbench.types.requests import AnyRequest, ChatRequest, PoolRequest
+
+_PIECE_CHARS = 64  # about a block of the KV cache
+_CHARS_PER_TOKEN = 4
+_MAX_PIECES = 2048
+
+
+class Router:
+    """It remembers where it has sent what. That takes no tokenizer, and so suits every engine."""
+
+    def __init__(self, num_replicas: int, max_batch: int) -> None:
+        self._max_batch = max_batch  # of each
+        self._seen = [OrderedDict[int, None]() for _ in range(num_replicas)]  # least recently used first
+        self._room = [_MAX_PIECES] * num_replicas
+        self._chosen_at, self._clock = [0] * num_replicas, count(1)
+
+    def reset(self, replica: int, kv_tokens: int | None) -> None:
+        """It has started, with an empty cache of that size."""
+        self._seen[replica].clear()
+        self._room[replica] = (kv_tokens or 2**17) * _CHARS_PER_TOKEN // _PIECE_CHARS
+
+    def choose(self, request: AnyRequest, loads: dict[int, int]) -> int:
+        """`loads` has the number of open requests of each replica that may be chosen."""
+        pieces, least = _pieces(request), min(loads.values())
+
+        def rank(replica: int) -> tuple[int, int, int]:
+            load = loads[replica]
+            is_overloaded = load > 2 * least + 2 or least < self._max_batch <= load
+            known = 0 if is_overloaded else len(list(takewhile(self._seen[replica].__contains__, pieces)))
+            return -known, load, self._chosen_at[replica]
+
+        chosen = min(loads, key=rank)
+        self._chosen_at[chosen], seen = next(self._clock), self._seen[chosen]
+        for piece in reversed(pieces):  # as in the cache, a tail goes before the prefix that it needs
+            seen[piece] = None
+            seen.move_to_end(piece)
+        while len(seen) > self._room[chosen]:
+            seen.popitem(last=False)
+        return chosen
+
+
+def _pieces(request: AnyRequest) -> list[int]:
+    """A hash of each longer start of its prompt."""
+    if isinstance(request, PoolRequest) or not request.reuse_prefix:
+        return []
+    if isinstance(request, ChatRequest):
+        tools = (tool.name + tool.description + tool.parameters for tool in request.tools)
+        text = "\0".join([*tools, *(message.content for message in request.messages)])
+    elif isinstance(request.prompt, str):
+        text = request.prompt
+    else:
+        token_ids = request.prompt[: _MAX_PIECES * _PIECE_CHARS // _CHARS_PER_TOKEN]
+        text = "".join(f"{token_id & 0xFFFF:04x}" for token_id in token_ids)
+    hashes = [0]
+    for end in range(_PIECE_CHARS, min(len(text), _MAX_PIECES * _PIECE_CHARS) + 1, _PIECE_CHARS):
+        hashes.append(hash((hashes[-1], text[end - _PIECE_CHARS : end])))
+    return hashes[1:]

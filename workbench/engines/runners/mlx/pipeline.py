@@ -1,0 +1,175 @@
+"""One model's layers on several machines, by mlx-lm's pipelining over MLX's ring.
+
+Every rank must make the same calls in the same order. So rank 0 alone has a scheduler, and tells the others
+each call to its Forward.
+"""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import IO, Any
+
+import mlx.core as mx
+import msgspec
+from msgspec import Struct
+
+from workbench.engines.batching.runner import Chunk
+from workbench.engines.batching.slot_cache import Slots
+from workbench.engines.runners.mlx.forward import Forward
+from workbench.types.errors import LaunchError
+from workbench.types.plan import Plan
+
+READY = "workbench: ready to join"
+_MODULE = "workbench.api.rank"
+
+
+class Start(Struct):
+    plan: Plan
+    rank: int
+    ring: list[list[str]]
+
+
+class Work(Struct, array_like=True):
+    """As much of a Chunk as Forward reads."""
+
+    location: tuple[int, ...]
+    token_ids: list[int]
+    end: int
+    num_logits: int
+
+    @property
+    def logit_positions(self) -> range:
+        return range(self.end - self.num_logits, self.end)
+
+
+def write(pipe: IO[bytes], message: object) -> None:
+    pipe.write(msgspec.json.encode(message) + b"\n")
+    pipe.flush()
+
+
+def join(ring: list[list[str]], rank: int) -> Any:
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(json.dumps(ring))
+        file.flush()
+        os.environ |= {"MLX_HOSTFILE": file.name, "MLX_RANK": str(rank)}
+        return mx.distributed.init(strict=True, backend="ring")
+
+
+class Eager:
+    """Left lazy, the ranks could send and receive the passes of one step in different orders."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, *arguments: Any, **options: Any) -> mx.array:
+        logits: mx.array = self._model(*arguments, **options)
+        mx.eval(logits)
+        return logits
+
+
+class _Follower:
+    """It ends when its input does, and so with this process."""
+
+    def __init__(self, host: str, log: Callable[[str], None]) -> None:
+        self.host, self._log = host, log
+        command = [sys.executable, "-P", "-m", _MODULE]
+        if host != "127.0.0.1":
+            command = ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", host, shlex.join(command)]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        self._last: deque[str] = deque(["it said nothing"], maxlen=1)
+
+    def tell(self, message: object) -> None:
+        assert self._process.stdin
+        with suppress(OSError):  # its output tells why
+            write(self._process.stdin, message)
+
+    def await_ready(self) -> None:
+        if READY not in self._lines():
+            raise LaunchError(
+                f"The host {self.host} cannot take part.",
+                f"It needs ssh without a password, the model, and Workbench with mlx in {sys.executable}.",
+                detail=self._last[0],
+            )
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        deque(self._lines(), maxlen=0)
+        # This rank would wait for it for ever, inside MLX. As a dead worker it is restarted.
+        print(f"RuntimeError: the host {self.host} was lost ({self._last[0]})", flush=True)
+        os._exit(1)
+
+    def _lines(self) -> Iterator[str]:
+        assert self._process.stdout
+        for raw in iter(self._process.stdout.readline, b""):
+            if (line := raw.decode(errors="replace").strip()) and line != READY:
+                self._last.append(line)
+                self._log(f"[{self.host}] {line}")
+            yield line
+
+
+class Followers:
+    def __init__(self, plan: Plan, version: int, log: Callable[[str], None]) -> None:
+        hosts = str(plan.options.hosts).split(",")
+        with ExitStack() as stack:  # a port that is free here is likely to be so elsewhere
+            ports = [stack.enter_context(socket.create_server((hosts[0], 0))).getsockname()[1] for _ in hosts]
+        ring = [[f"{host}:{port}"] for host, port in zip(hosts, ports, strict=True)]
+        self._all = [_Follower(host, log) for host in hosts[1:]]
+        for rank, follower in enumerate(self._all, 1):
+            follower.tell(version)
+            follower.tell(Start(plan, rank, ring))
+        for follower in self._all:
+            follower.await_ready()
+        self.group = join(ring, 0)
+
+    def tell(self, call: str, *arguments: object) -> None:
+        for follower in self._all:
+            follower.tell((call, arguments))
+
+
+class LeadingForward(Forward):
+    """The slots' own functions are told only when the cache calls them, and not when a step does."""
+
+    def __init__(self, model: Any, followers: Followers, *, batched: bool) -> None:
+        super().__init__(model, batched=batched)
+        self._followers = followers
+
+    def slots(self, count: int) -> Slots:
+        def told(name: str, call: Callable[..., None]) -> Callable[..., None]:
+            def both(*arguments: int) -> None:
+                self._followers.tell(name, *arguments)
+                call(*arguments)
+
+            return both
+
+        own = super().slots(count)
+        trim, copy = own.trim and told("trim", own.trim), own.copy and told("copy", own.copy)
+        return replace(own, drop=told("drop", own.drop), trim=trim, copy=copy)
+
+    def __call__(self, chunks: list[Chunk]) -> list[mx.array]:
+        self._followers.tell(
+            "run", *(Work(c.location, c.token_ids, c.end, len(c.logit_positions)) for c in chunks)
+        )
+        return super().__call__(chunks)
+
+
+def obey(forward: Forward, line: bytes) -> None:
+    call, arguments = json.loads(line)
+    if call == "run":
+        work: Any = msgspec.convert(arguments, list[Work])
+        forward(work)
+    else:
+        getattr(forward.slots(0), call)(*arguments)
