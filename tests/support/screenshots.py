@@ -45,6 +45,11 @@ SPEED_CELLS = [
     "%llm bench --max-tokens 32",
     "%llm dashboard",
 ]
+REPLICA_CELLS = [
+    "%load_ext workbench",
+    f"%llm plan {SMOL} --replicas 2\n%llm launch {SMOL} --replicas 2 --into model\n%llm list",
+    "%llm dashboard",
+]
 # No model that is small enough here both reasons and calls tools, so these replies are scripted.
 SCRIPT = """
 from pathlib import Path
@@ -85,6 +90,7 @@ def main(out, only):
                 "launching": (take_launching, LAUNCH_CELLS),
                 "tools": (take_tools, TOOL_CELLS),
                 "speed": (take_speed, SPEED_CELLS),
+                "replicas": (take_replicas, REPLICA_CELLS),
                 **screenshots_inside.SCENES,
                 **screenshots_media.SCENES,
                 **({"vllm": (take_vllm, VLLM_CELLS)} if VLLM_PYTHON else {}),
@@ -173,6 +179,21 @@ def take_speed(notebook, out):
         notebook.set_theme(theme)
         notebook.cell(2).screenshot(path=out / f"bench-{theme.lower()}.png")
         notebook.cell(3).screenshot(path=out / f"guesses-{theme.lower()}.png")
+
+
+def take_replicas(notebook, out):
+    screenshots_inside.run_all(notebook, len(REPLICA_CELLS))
+    dashboard = notebook.page.locator(".wb-dashboard")
+    for theme in ("Light", "Dark"):
+        notebook.set_theme(theme)
+        notebook.cell(1).screenshot(path=out / f"cards-replicas-{theme.lower()}.png")
+        notebook.python(LOAD)
+        notebook.page.wait_for_timeout(11_000)
+        if theme == "Dark":
+            notebook.python("import os\nos.kill(model._deployment.pids[0], 9)")
+            expect(dashboard).to_contain_text("restarting")
+        dashboard.screenshot(path=out / f"dashboard-replicas-{theme.lower()}.png")
+        expect(dashboard.locator("[data-tile=running]")).to_have_text("0")
 
 
 def take_vllm(notebook, out):

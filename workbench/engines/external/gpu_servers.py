@@ -133,6 +133,9 @@ class Vllm(ServerEngine):
             library = Path(launch.python).parents[1] / "lib" / "libiomp5.so"
             defaults = {"LD_PRELOAD": str(library)} if library.exists() else {}
             defaults["VLLM_CPU_NUM_OF_RESERVED_CPU"] = "0"
+            if (num_parts := launch._plan.options.num_parts) > 1:  # or each would want a NUMA node of its own
+                share = max(1, launch._plan.num_threads // num_parts)
+                defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(share)}
             environment |= {name: value for name, value in defaults.items() if name not in os.environ}
         return environment | _environment(launch._plan)
 
