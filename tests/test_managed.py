@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import workbench
-from tests.support import ROOT, SMOL, VLLM_PYTHON, eventually, is_gone, servers
+from tests.support import ROOT, SMOL, VLLM_PYTHON, eventually, is_gone, servers, tiny
 from tests.test_planner import GB, THREE_B
 from tests.test_structured import Part
 from workbench.engines import registry
@@ -28,6 +28,18 @@ STUBBORN = """
 import signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 subprocess.run("sleep 300 &", shell=True, start_new_session=True)
+running = serve()
+time.sleep(300)
+"""
+# It drops each request, and exits a moment after the first.
+DYING = """
+import os, threading, time
+from tests.support.servers import _Handler
+def drop(handler):
+    print("KeyError: the scheduler lost it", flush=True)
+    threading.Timer(2, os._exit, [1]).start()
+    handler.close_connection = True
+_Handler.do_POST = drop
 running = serve()
 time.sleep(300)
 """
@@ -118,6 +130,11 @@ def test_a_failed_start_shows_the_first_error_of_its_log(start, tiny_folder):
     ):
         start(tiny_folder, "script", engine_arg=code)
     assert "See above" in workbench.get().logs()
+
+
+def test_a_server_that_dies_of_the_self_test_is_quoted(start, tiny_folder):
+    with pytest.raises(workbench.WorkbenchError, match=r"status 1 \(KeyError: the scheduler lost it\)"):
+        start(tiny_folder, "script", engine_arg=DYING)
 
 
 def test_a_server_that_dies_later_is_started_again(start, tiny_folder):
@@ -253,6 +270,15 @@ if VLLM_PYTHON:
         for prompt in ("The capital of France is", [{"role": "user", "content": "Hi"}]):
             theirs, ours = (m.score(" Paris, I think", prompt).logprob[0] for m in (model, smol))
             assert theirs == pytest.approx(ours, abs=0.01)
+
+    def test_real_vllm_on_two_ranks_gives_our_tokens(start, launch, tmp_path):
+        sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+        folder = tiny.save("llama", tmp_path, sizes=sizes)
+        options = {"python": VLLM_PYTHON, "engine_arg": "--enforce-eager", "kv_tokens": 2048}
+        split = start(folder, "vllm", name="split", tensor_parallel=2, **options)
+        theirs, ours = (m.ask("Count.", max_tokens=20, temperature=0) for m in (split, launch(folder)))
+        assert theirs.token_ids == ours.token_ids
+        assert listening(tree(split.pid)) <= {"127.0.0.1"}
 
     def test_real_vllm_starts_in_private_and_goes_whole(start, stages):
         model = start(SMOL, "vllm", name="served", python=VLLM_PYTHON, engine_arg="--enforce-eager")

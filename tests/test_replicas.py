@@ -3,8 +3,10 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -13,11 +15,14 @@ import workbench
 from tests.support import EMBEDDER, ROOT, arriving_together, command, eventually, is_gone, servers
 from tests.support.cluster import ray_cluster
 from workbench.engines import registry
+from workbench.engines.care.caretaker import Caretaker
+from workbench.engines.replicas.merger import Merger
 from workbench.engines.replicas.router import Router
 from workbench.engines.telemetry import Telemetry
 from workbench.planning.survey import Survey
 from workbench.types.errors import InputError, LaunchError, UnavailableError
 from workbench.types.options import LaunchOptions
+from workbench.types.records import Condition, Gauges, Report
 from workbench.types.requests import CompletionRequest, Order
 
 LETTERS = {"temperature": 0, "logit_bias": dict.fromkeys(range(66, 92), 50)}
@@ -116,6 +121,48 @@ def test_a_death_moves_what_has_no_output_and_fails_what_has(replicated):
     assert len(model.ask("Hi", max_tokens=2, **LETTERS).text) == 2  # it waits for the first that is back
 
 
+def test_a_waiting_request_goes_to_the_first_that_is_back_and_a_launch_mends_the_rest(
+    replicated, monkeypatch
+):
+    model, held, load = replicated(), threading.Event(), Caretaker._load
+    late = model._deployment._service._engine._replicas[1]
+
+    def load_late(caretaker, *arguments):
+        if caretaker is late:
+            held.wait(60)
+            raise LaunchError("It cannot come back.")
+        load(caretaker, *arguments)
+
+    monkeypatch.setattr(Caretaker, "_load", load_late)
+    for pid in model._deployment.pids:
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: "ready" not in states(model))
+    streams = [model.stream(letter, max_tokens=2, **LETTERS) for letter in "abcd"]
+    assert [len(stream.reply.text) for stream in streams] == [2] * 4
+    assert states(model) == ["ready", "restarting"]
+    held.set()
+    eventually(lambda: states(model) == ["ready", "failed"])
+    assert states(replicated()) == ["ready"] * 2
+
+
+def test_servers_metrics_add_up():
+    merger = Merger(telemetry := Telemetry(), 2)
+    for replica in (1, 0):
+        reading = Gauges(time=5 - replica, running=2 + replica, kv_usage=replica / 2)
+        merger.hear(replica, Report(condition=Condition("ready")))
+        merger.hear(replica, Report(gauges=[reading]))
+    assert telemetry.snapshot().gauges[-1] == Gauges(time=5, running=5, kv_usage=0.25)
+
+
+def test_an_exit_with_running_replicas_is_quiet(tiny_gguf):
+    servers.need("llama.cpp")
+    script = "import sys, workbench; workbench.launch(sys.argv[1], replicas=2)"
+    ended = subprocess.run(
+        [sys.executable, "-c", script, tiny_gguf], capture_output=True, text=True, check=True
+    )
+    assert "Traceback" not in ended.stderr
+
+
 def test_an_embedding_model_has_replicas_and_each_its_share_of_the_cores(launch):
     model = launch(EMBEDDER, in_kernel=None, replicas=2)
     assert abs(model.embed("a") - model.embed("a")).max() < 1e-6
@@ -173,6 +220,26 @@ def test_actors_end_with_a_killed_kernel_that_never_imported_ray(cluster, tiny_g
         assert (kernel.stdout.readline(), len(cluster.actors())) == ("False\n", 1)
         kernel.kill()
     eventually(lambda: not cluster.actors())
+
+
+def test_a_hubs_model_on_ray_does_not_depend_on_the_kernels_copy(cluster, launch):
+    model = launch(EMBEDDER, in_kernel=None, ray=cluster.address)
+    before = model.embed("a")
+    assert not model._deployment.plan.checkpoint.fingerprint
+    model._deployment.steer(Order.RESTART)
+    assert abs(model.embed("a") - before).max() < 1e-6
+    assert launch(EMBEDDER, in_kernel=None, ray=cluster.address) is model
+
+
+def test_a_full_or_absent_cluster_is_not_waited_for(cluster, replicated, monkeypatch):
+    replicated(ray=cluster.address, replicas=1, name="first")
+    monkeypatch.setattr(registry, "RAY_PATIENCE_S", 4)
+    with pytest.raises(LaunchError, match="Other work holds the cluster: no node had 2 CPUs free"):
+        replicated(ray=cluster.address, replicas=1)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        with pytest.raises(LaunchError, match=r"No Ray cluster answers at 127\.0\.0\.1"):
+            replicated(ray=f"127.0.0.1:{silent.getsockname()[1]}", replicas=1)
 
 
 def test_what_a_cluster_lacks_is_named(cluster, replicated, tiny_gguf, tmp_path):

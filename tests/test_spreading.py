@@ -46,6 +46,7 @@ def test_transformers_takes_more_cards_only_when_one_is_too_small(plan):
     assert (ids(spread), "spread over 2" in spread.notes[-1]) == (["cuda:1", "cuda:3"], True)
     assert weights._placement(spread) == {"device_map": "balanced", "max_memory": {1: 24 * GB, 3: 24 * GB}}
     assert spread.memory_bytes <= 48 * GB
+    assert ids(plan(replicas=1)) == ids(spread)
     assert ids(plan(facts=THREE_B, device="cuda:2,cuda:1")) == ["cuda:1", "cuda:2"]
     with pytest.raises(TooLargeError, match=r"2 cards have 7.0 GB each free, as the fullest of them, cuda:0"):
         plan(device="cuda:0,cuda:1")
@@ -73,6 +74,7 @@ def test_transformers_takes_more_cards_only_when_one_is_too_small(plan):
         ("transformers", {"device": "cuda:1,cuda:7"}, "no device cuda:7"),
         ("transformers", {"device": "cuda:1,cuda:1"}, "names a card twice"),
         ("transformers", {"pipeline_parallel": 2}, "use vllm"),
+        ("vllm", {"replicas": 2, "device": "cuda:1,cuda:2,cuda:3"}, "3 cards, and 2 replicas would use 2"),
         ("transformers", {"replicas": 5}, "5 replicas need 5 GPUs"),
         ("transformers", {"replicas": 2}, "For each of 2 replicas: The weights need 40.0 GB"),
     ],

@@ -134,6 +134,8 @@ class Intent:
         """The running model's, if it was asked for in the same words."""
         model = self._previous
         if model and model.status != "failed" and isinstance(plan := model._deployment.plan, Plan):
+            if any(replica.condition.state == "failed" for replica in model._deployment.replicas):
+                return None
             asked = (plan.checkpoint.source, replace(plan.options, force=self.options.force))
             return plan if asked == (self.source, self.options) else None
         return None

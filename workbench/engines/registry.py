@@ -107,6 +107,7 @@ def _server(name: str, server: ServerEngine) -> Kind:
 
 _TYPED = frozenset({*_BATCHING, "dtype", "quantize", "trust_remote_code"})
 _MLX = ("mlx-lm>=0.32,<0.33", "mlx>=0.32,<1" if sys.platform == "darwin" else "mlx[cpu]>=0.32,<1")
+RAY_PATIENCE_S = 30  # for a cluster's answer, and for room in it
 _LLAMA_CPP = ("llama-cpp-python>=0.3.38,<0.4",)
 BUILT_IN = {
     kind.name: kind
@@ -164,7 +165,8 @@ def start(plan: Plan | Remote, telemetry: Telemetry) -> Engine:
         return ReplicaSet(plan, telemetry, serve_here)
     if isinstance(plan, Plan) and plan.options.ray and not plan.uses_ray_executor:
         age = "later" if telemetry.condition.info else "first"
-        bridge = ["workbench.engines.replicas.ray_bridge", msgspec.json.encode(plan.options).decode(), age]
+        options = msgspec.json.encode(plan.options).decode()
+        bridge = ["workbench.engines.replicas.ray_bridge", options, str(RAY_PATIENCE_S), age]
         return WorkerEngine(plan, telemetry, bridge)
     if isinstance(plan, Plan) and find(plan.engine).load:
         return start_here(plan, telemetry) if plan.in_kernel else WorkerEngine(plan, telemetry)

@@ -1,10 +1,13 @@
 """Divide this machine among several engines, or leave the planning to a cluster's nodes."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
 from workbench.planning.devices import check_divisible, choose_devices
+from workbench.planning.source import is_local
+from workbench.planning.spreading import over_gpus
 from workbench.types.errors import InputError, LaunchError, TooLargeError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Facts, Hardware, Plan
@@ -18,7 +21,8 @@ def divide(
 ) -> Plan:
     """`plan` plans one engine."""
     if (count := options.replicas or 1) == 1:
-        return replace(plan(machine, replace(options, replicas=None)), options=options)
+        alone = over_gpus(partial(plan, machine), machine, replace(options, replicas=None), engine)
+        return replace(alone, options=options)
     own = _of_each(options)
     try:
         plans = [plan(share, own) for share in _shares(machine, options, engine, count)]
@@ -41,6 +45,11 @@ def divide(
         notes=(*plans[0].notes, *notes),
         replicas=tuple(plans),
     )
+
+
+def on_a_node(part: Checkpoint) -> Checkpoint:
+    """This machine's copy of a hub's files, which may come and go, says nothing about a node's."""
+    return part if is_local(part.source) else replace(part, fingerprint="")
 
 
 def on_ray(checkpoint: Checkpoint, facts: Facts, options: LaunchOptions, engine: str) -> Plan:
@@ -102,6 +111,11 @@ def _shares(machine: Hardware, options: LaunchOptions, engine: str, count: int) 
         gpu for gpu in machine.accelerators if (gpu.id in listed if listed[1:] else gpu.id.startswith(kind))
     )
     gpus = sorted(usable, key=lambda gpu: -gpu.free_bytes)
+    if len(listed) > count * width:
+        raise InputError(
+            f"--device names {len(listed)} cards, and {count} replicas would use {count * width}.",
+            "Name as many, raise --replicas, or give each several with --tensor-parallel.",
+        )
     if len(gpus) < count * width:
         raise LaunchError(
             f"{count} replicas need {count * width} GPUs, and {engine} finds {len(gpus)}.",

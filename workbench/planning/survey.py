@@ -80,7 +80,11 @@ class Survey:
     def is_current(self, plan: Plan) -> bool:
         """Whether a running model's files and engine are the ones that are there now."""
         parts = zip((plan.checkpoint, plan.adapter), self._checkpoints(self._options.engine), strict=True)
-        is_same = all(old.fingerprint == new.fingerprint for old, new in parts if old and new)
+        is_same = all(
+            old.fingerprint == new.fingerprint if old.fingerprint else old.path == new.path
+            for old, new in parts
+            if old and new
+        )
         if plan.options.ray:
             return is_same
         return is_same and plan.version == self._installed(registry.find(plan.engine))[1]
@@ -107,11 +111,11 @@ class Survey:
         facts = self._facts(files.is_gguf)
         check_able(kind, options, facts, is_gguf=files.is_gguf)
         if options.ray:
-            plan = replicas.on_ray(files.checkpoint, facts, options, engine)
+            checkpoint, adapter = (part and replicas.on_a_node(part) for part in self._checkpoints(engine))
+            assert checkpoint
+            plan = replicas.on_ray(checkpoint, facts, options, engine)
             own_python = self._python(kind) if plan.uses_ray_executor else None
-            return _throughout(
-                plan, lambda p: replace(p, adapter=self._checkpoints(engine)[1], python=own_python)
-            )
+            return _throughout(plan, lambda p: replace(p, adapter=adapter, python=own_python))
         python = self._python(kind)
         package, version = self._installed(kind)
         check_architecture(engine, package, version, facts, options)

@@ -26,6 +26,7 @@ from workbench.types.units import format_seconds, parse_seconds
 MAX_RESTARTS = 3
 HEALTHY_S = 600  # after this long without a fault, the count starts anew
 _TICK_S = 0.25
+_DYING_S = 10
 _FOLDED_LINES = 80
 _RESTARTED = Failure.of(UnavailableError("The model was restarted.", "Send the request again."))
 _HAS_A_LOG = ("LaunchError", "EngineError", "NumericsError")
@@ -122,23 +123,37 @@ class Caretaker:
             if changed := self._changed_files():
                 raise LaunchError(changed, "Launch it again.")
             engine = self._engine = self._start(self._plan, self._telemetry)
-            if isinstance(self._plan, Plan) and not self._plan.replicas:  # each of those has its own
+            if isinstance(self._plan, Plan):
                 self._watchdog = Watchdog(self._plan, engine.pid)
             self._publish(state, problem)
         while not wait([engine.loaded], timeout=_TICK_S).done:
             self._watch("load" if self._desk.is_awaited else None)
         info = engine.loaded.result()
+        if isinstance(self._plan, Plan) and self._plan.replicas:
+            self._watchdog = None  # from here on, each has its own
         self._telemetry.advance(Progress("Self-test"))
-        speed = SelfTest(self._plan, info, lambda request: self._await(engine.submit(request))).perform()
+        speed = self._test(engine, info)
         self._info = replace(info, tokens_per_s=speed, notes=(*self._notes, *info.notes))
         self._publish("ready")
         self._desk.open(engine)
+
+    def _test(self, engine: Engine, info: EngineInfo) -> float | None:
+        try:
+            return SelfTest(self._plan, info, lambda request: self._await(engine.submit(request))).perform()
+        except UnavailableError:
+            # A dying server stops answering seconds before it exits, and only its exit tells why.
+            deadline = time.monotonic() + _DYING_S * bool(isinstance(self._plan, Plan) and self._plan.python)
+            while not engine.failure and time.monotonic() < deadline:
+                time.sleep(_TICK_S)
+            if engine.failure and time.monotonic() < deadline:
+                raise engine.failure.error() from None
+            raise
 
     def _changed_files(self) -> str | None:
         """A name must not come to stand for other weights unasked."""
         if self._info and isinstance(self._plan, Plan) and not self._plan.loan:
             for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
-                if fingerprint(part.files) != part.fingerprint:
+                if part.fingerprint and fingerprint(part.files) != part.fingerprint:
                     return f"The files of {part.source} have changed or gone."
         return None
 

@@ -4,10 +4,10 @@ import threading
 from dataclasses import dataclass
 from itertools import count
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from workbench.engines.telemetry import Telemetry
-from workbench.types.records import Replica, Report, RequestRecord, Trace
+from workbench.types.records import Gauges, Replica, Report, RequestRecord, Trace
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Merger:
         self._open: dict[str, _Open] = {}
         self._numbers, self._steps = count(1), count(1)
         self._ready: set[int] = set()
+        self._gauges: dict[int, Gauges] = {}
         self._lock = threading.Lock()
 
     def assign(self, request_id: str, replica: int) -> None:
@@ -57,11 +58,25 @@ class Merger:
                 },
                 blocks={self._block(replica, index): block for index, block in report.blocks.items()},
                 blocks_at=report.blocks_at,
+                gauges=self._total(replica, report.gauges),
                 log=[f"[{name}] {line}" for line in report.log],
                 progress=report.progress,
                 replicas={replica: Replica(name, report.condition)} if report.condition else {},
             )
             self._telemetry.apply(merged)
+
+    def _total(self, replica: int, readings: list[Gauges]) -> list[Gauges]:
+        """At the pace of one server's readings."""
+        if readings:
+            self._gauges[replica] = readings[-1]
+        if not readings or replica != min(self._ready, default=None):
+            return []
+        latest = [asdict(reading) for index, reading in self._gauges.items() if index in self._ready]
+        known = {name: [each[name] for each in latest if each[name] is not None] for name in latest[0]}
+        totals = {name: sum(values) for name, values in known.items() if values}
+        if usage := known["kv_usage"]:
+            totals["kv_usage"] /= len(usage)
+        return [Gauges(**totals | {"time": readings[-1].time})]
 
     def _record(self, replica: int, name: str, record: RequestRecord) -> RequestRecord | None:
         if (own := self._open.get(record.request_id)) is None or own.replica != replica:

@@ -21,7 +21,6 @@ from workbench.types.errors import Failure, LaunchError, UnavailableError, Workb
 from workbench.types.options import LaunchOptions
 from workbench.types.records import Progress, Report
 
-_CONNECT_S = 30
 _PIECE_BYTES = 1 << 20
 _GPU_CPUS = 4  # at most, beside a GPU
 
@@ -53,9 +52,11 @@ def _actor_class() -> type:
 
 
 class _Bridge:
-    def __init__(self, connection: socket.socket, options: LaunchOptions, *, is_first: bool) -> None:
+    def __init__(
+        self, connection: socket.socket, options: LaunchOptions, patience_s: float, *, is_first: bool
+    ) -> None:
         self._connection, self._options, self._is_first = connection, options, is_first
-        self._node = "its node"
+        self._patience_s, self._node = patience_s, "its node"
 
     def run(self) -> None:
         self._tell(messages.Reported(Report(progress=Progress("Connecting to Ray"))))
@@ -87,7 +88,7 @@ class _Bridge:
             self.end(LaunchError(cause, remedy))
             end_group()
 
-        (patience := threading.Timer(_CONNECT_S, give_up)).start()  # Ray would try for many minutes
+        (patience := threading.Timer(self._patience_s, give_up)).start()  # Ray would try for many minutes
         try:
             self._ray.init(address=self._options.ray, logging_level="warning")
         except Exception as error:
@@ -131,6 +132,11 @@ class _Bridge:
             .remote()
         )
         self._tell(messages.Reported(Report(progress=Progress(f"Waiting for {wish} of the cluster"))))
+        if self._is_first and not ray.wait([actor.__ray_ready__.remote()], timeout=self._patience_s)[0]:
+            raise LaunchError(
+                f"Other work holds the cluster: no node had {wish} free within {self._patience_s:.0f} s.",
+                "Stop some of it, or launch this and your other models there with fewer --threads.",
+            )
         self._node, problem = ray.get(actor.open.remote(messages.PROTOCOL_VERSION, _PIECE_BYTES))
         if problem:
             raise LaunchError(
@@ -164,13 +170,16 @@ class _Bridge:
 
 
 def main() -> None:
-    parent_pid, descriptor, options, is_first = sys.argv[1:]
+    parent_pid, descriptor, options, patience_s, is_first = sys.argv[1:]
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
     threading.Thread(target=end_with_parent, args=(int(parent_pid),), daemon=True).start()
     bridge = _Bridge(
-        connection, msgspec.json.decode(options, type=LaunchOptions), is_first=is_first == "first"
+        connection,
+        msgspec.json.decode(options, type=LaunchOptions),
+        float(patience_s),
+        is_first=is_first == "first",
     )
     try:
         bridge.run()

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -29,9 +29,10 @@ _MAX_MOVES = 2  # a request may be what kills its replicas
 class _Ticket:
     request: AnyRequest
     outer: EventStream
-    replica: int | None = None
+    replica: int = 0
     inner: EventStream | None = None
     num_moves: int = 0
+    is_parked: bool = False  # at a replica that is not ready
     is_accepted: bool = False
     has_output: bool = False
 
@@ -91,8 +92,8 @@ class ReplicaSet:
     def _run(self) -> None:
         while chore := self._chores.get():
             chore()
-        with ThreadPoolExecutor(len(self._replicas)) as pool:  # a server takes seconds to stop
-            list(pool.map(lambda replica: replica.close(), self._replicas))
+        for replica in self._replicas:  # one by one: no thread can be started at the interpreter's exit
+            replica.close()
         self._telemetry.abandon()
 
     def _hear(self, index: int, report: Report) -> None:
@@ -110,6 +111,8 @@ class ReplicaSet:
                 )
             if self._is_paused:
                 self._replicas[index].steer(Order.PAUSE)
+            for ticket in list(self._tickets.values()):
+                self._recall(ticket)
         conditions = list(self._conditions)
         problems = [c.problem for c in conditions if c.state == "failed" and c.problem]
         if problems and (len(problems) == len(conditions) or not self.loaded.done()):
@@ -118,6 +121,17 @@ class ReplicaSet:
             with self._lock:
                 if not self.loaded.done():
                     self.loaded.set_result(_together([c.info for c in conditions if c.info]))
+
+    def _recall(self, ticket: _Ticket) -> None:
+        """Its own replica may be long in coming back."""
+        with self._lock:
+            inner, parked_at = ticket.inner, ticket.replica
+            if not (ticket.is_parked and inner) or self._conditions[parked_at].state == "ready":
+                return
+            ticket.inner = None
+            self._loads[parked_at] -= 1
+        inner.cancel()
+        self._place(ticket)
 
     def _fail(self, failure: Failure) -> None:
         self._streams.close(failure)
@@ -132,14 +146,19 @@ class ReplicaSet:
             best = next((state for state in ("ready", "restarting") if state in states), states[0])
             loads = {index: self._loads[index] for index, state in enumerate(states) if state == best}
             ticket.replica = index = self._router.choose(ticket.request, loads)
+            ticket.inner, ticket.is_parked = None, best != "ready"
             self._loads[index] += 1
         self._merger.assign(ticket.request.id, index)
         ticket.inner = inner = self._replicas[index].submit(ticket.request)
-        inner.listen(partial(self._relay, ticket, index))
+        inner.listen(partial(self._relay, ticket, inner, index))
         if ticket.outer.cancelled:
             inner.cancel()
 
-    def _relay(self, ticket: _Ticket, index: int, event: Event) -> None:
+    def _relay(self, ticket: _Ticket, inner: EventStream, index: int, event: Event) -> None:
+        with self._lock:
+            if ticket.inner is not inner:  # it was recalled
+                return
+            ticket.is_parked = False
         if isinstance(event, Finished | Failed):
             self._chores.put(
                 partial(self._conclude, ticket, index, event, self._conditions[index].state != "ready")

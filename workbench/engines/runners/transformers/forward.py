@@ -50,6 +50,7 @@ class PagedForward:
         self._in_place = in_place
         self._model, self._pages, self._long_rope = model, pages, long_rope
         self._device = model.device
+        self._is_spread = len({weight.device for weight in model.parameters()}) > 1
         self._windows = attention_windows(model.config.get_text_config())
         self._can_skip_logits = _skips_logits(model)
 
@@ -58,7 +59,9 @@ class PagedForward:
         inputs = row_inputs(
             self._model, self._device, [Piece(c.sequence, c.start, c.token_ids) for c in step.row]
         )
-        wanted = torch.tensor(step.wanted or [0], device=self._device)
+        wanted: Tensor | list[int] = step.wanted or [0]
+        if not self._is_spread:  # on the first card, it could not index the last layer's states
+            wanted = torch.tensor(wanted, device=self._device)
         self._long_rope.prepare(step.row)
         token = current_step.set(step)
         try:

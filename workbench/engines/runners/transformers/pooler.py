@@ -31,7 +31,7 @@ class TransformersPooler:
         telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
         self._plan, self._pooling, self._threads = plan, plan.pooling, own_threads(plan)
         self._model = model = load_model(plan, telemetry)
-        self._head = Head(plan.pooling, plan.checkpoint.path, plan.device)
+        self._head = Head(plan.pooling, plan.checkpoint.path, str(model.device))
         self._accepted = set(inspect.signature(model.forward).parameters)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             plan.checkpoint.path, trust_remote_code=plan.options.trust_remote_code
