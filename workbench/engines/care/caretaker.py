@@ -62,6 +62,7 @@ class Caretaker:
             if self._engine is None or self._telemetry.condition.state != "ready":
                 return
             if order is Order.RESTART:
+                self._desk.pause()  # what is sent from now on waits for the next engine
                 self._publish("restarting")
                 self._is_to_restart = True
                 self._woken.set()
