@@ -21,7 +21,9 @@ import pytest
 import workbench
 from tests.support import SMOL, eventually, faults, held_blocks, is_gone
 from workbench.engines.batching.stepper import Stepper
+from workbench.engines.stream import EventStream
 from workbench.server import keys, listener
+from workbench.types.events import Accepted, Delta, Token
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 RIVERS = [{"role": "user", "content": "Describe three rivers."}]
@@ -197,6 +199,19 @@ def test_a_hang_up_cancels(endpoint, launch, tiny_folder, stream, phase):
         other.cancel()
         assert other.reply.finish_reason == "cancelled"  # so it was still running
     assert held_blocks(model) == []
+
+
+def test_a_hang_up_during_a_backlog_logs_nothing(endpoint, http, launch, tiny_folder, caplog, monkeypatch):
+    backlog = EventStream(lambda: None)
+    for event in (Accepted(1), *[Delta("word", [Token(1, b"word")], 0)] * 5000):
+        backlog.put(event)
+    monkeypatch.setattr(launch(tiny_folder)._deployment._service, "submit", lambda _: backlog)
+    with http.stream(
+        "POST", "/v1/completions", json={"model": "tiny", "prompt": "x", "stream": True}
+    ) as reply:
+        next(reply.iter_bytes())
+    eventually(lambda: backlog.cancelled)
+    assert not [record for record in caplog.records if record.name == "asyncio"]
 
 
 def test_stopping_the_endpoint_ends_its_requests_and_spares_the_model(endpoint, client, launch, tiny_folder):

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import Response, StreamingResponse
 from fastapi.routing import APIRoute
-from starlette.types import Send
+from starlette.types import Message, Send
 
 from workbench.api.json_values import is_deeper
 from workbench.api.requests import chat_question
@@ -51,9 +51,13 @@ class _EventResponse(StreamingResponse):
                 await asyncio.sleep(KEEP_ALIVE_S)
                 await send({"type": "http.response.body", "body": b": waiting\n\n", "more_body": True})
 
+        async def send_and_yield(message: Message) -> None:
+            await send(message)
+            await asyncio.sleep(0)  # or a backlog would hold up other clients, and hide this one's hang-up
+
         beat = asyncio.create_task(keep_alive())
         try:
-            await super().stream_response(send)
+            await super().stream_response(send_and_yield)
         finally:
             beat.cancel()
 
