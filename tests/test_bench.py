@@ -19,7 +19,7 @@ def test_it_keeps_each_number_of_requests_open_and_draws_them(launch, tiny_folde
 
 def test_a_server_that_counts_no_tokens_gets_blanks(launch):
     with servers.scripted() as server:
-        result = workbench.bench(workbench.attach(server.url).name, concurrency=2)
+        result = workbench.bench(workbench.attach(server.url), concurrency=2)
     assert (result.frame.tokens_per_s.isna().all(), result.frame.requests_per_s[2] > 0) == (True, True)
     assert result.figure.layout.yaxis.title.text.startswith("Requests")
 

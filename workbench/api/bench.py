@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.api import running
 from workbench.api.deployment import Deployment
+from workbench.api.model import Model
 from workbench.api.reply import Reply
 from workbench.api.stream import EventStream, raise_if_failed
 from workbench.render.bench import curve
@@ -46,7 +47,7 @@ class Benchmark:
 
 
 def bench(
-    model: str | None = None,
+    model: str | Model | None = None,
     *,
     concurrency: int | Sequence[int] = (1, 2, 4, 8, 16),
     prompt_words: int = 64,

@@ -166,7 +166,7 @@ def _deployments(models: object, job: running.Job, *, is_varied: bool) -> list[D
     given = [models] if isinstance(models, str | Model) else plain(models)
     if not isinstance(given, list) or not all(isinstance(item, str | Model) and item for item in given):
         raise InputError("models must be a list of models, or of their names.", option="models")
-    return [item._deployment if isinstance(item, Model) else running.find(item) for item in given]
+    return [running.find(item) for item in given]
 
 
 def compare(

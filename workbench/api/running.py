@@ -51,12 +51,14 @@ def not_of_other_kernels() -> list[Model]:
     ]
 
 
-def find(name: str | None, job: Job = "any") -> Deployment:
+def find(name: str | Model | None, job: Job = "any") -> Deployment:
     return find_model(name, job)._deployment
 
 
-def find_model(name: str | None, job: Job = "any") -> Model:
+def find_model(name: str | Model | None, job: Job = "any") -> Model:
     """As `get`, in order to use it. Without a name, the latest model that can do the job."""
+    if isinstance(name, Model):
+        return name
     candidates = _candidates(name)
     if name is None:
         fitness = {model: _fitness(model._deployment, job) for model in candidates}

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from workbench.api import conversation, running
 from workbench.api.conversation import SETTINGS, Conversation
 from workbench.api.deployment import Deployment
-from workbench.api.model import ChatOptions
+from workbench.api.model import ChatOptions, Model
 from workbench.api.requests import chat_question
 from workbench.api.turn import Turn
 from workbench.render.cards import badge
@@ -194,7 +194,7 @@ def _plain(text: str) -> str:
 
 
 def chat(
-    model: str | None = None,
+    model: str | Model | None = None,
     *,
     system: str | None = None,
     load: str | os.PathLike[str] | Sequence[Any] | None = None,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from workbench.api import media, running
 from workbench.api.branches import ORIGIN, Branch, spelling
 from workbench.api.deployment import Deployment
-from workbench.api.model import Prompt, SamplingOptions
+from workbench.api.model import Model, Prompt, SamplingOptions
 from workbench.api.prompts import to_messages, to_text
 from workbench.api.reply import Reply
 from workbench.api.requests import chat_question, completion_question
@@ -240,7 +240,7 @@ def _footer(branch: Branch) -> str:
 def inspect(
     prompt: Prompt | None = None,
     *,
-    model: str | None = None,
+    model: str | Model | None = None,
     score: str | Reply | None = None,
     system: str | None = None,
     images: Any = None,

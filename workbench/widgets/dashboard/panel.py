@@ -7,6 +7,7 @@ from typing import Any
 from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.footprint import footprint
+from workbench.api.model import Model
 from workbench.api.moments import Moment, Recording, totals
 from workbench.render.cards import card
 from workbench.render.page import Bundle
@@ -153,7 +154,7 @@ def _fleet(now: float) -> list[dict[str, Any]]:
     return fleet
 
 
-def dashboard(model: str | None = None, *, request: int | None = None) -> DashboardPanel:
+def dashboard(model: str | Model | None = None, *, request: int | None = None) -> DashboardPanel:
     """A live view of a model's requests, steps and KV cache, for a notebook.
 
     `request` selects the one with that `number` in `model.requests()`.
