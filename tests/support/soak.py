@@ -1,0 +1,184 @@
+"""Mixed requests on a tiny model with a small cache, with hang-ups, bad input, kills and panels."""
+
+import argparse
+import gc
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import httpx
+import psutil
+
+import workbench
+from tests.support import command, eventually, held_blocks, tiny
+from workbench.engines.care import caretaker
+from workbench.types.errors import InputError, UnavailableError
+from workbench.widgets import panel
+
+NUM_CLIENTS, NUM_ROUNDS = 64, 5
+MAX_GROWTH_MB = 20  # over the last two rounds, by when the bounded records are full
+BAD = [
+    {"temperature": -1},
+    {"max_tokens": "many"},
+    {"messages": []},
+    {"model": "absent"},
+    {"top_p": 7},
+]
+
+
+class Clients:
+    def __init__(self, model, http):
+        self._model, self._http = model, http
+
+    def one(self, number):
+        """How it ended. Anything but an answer or a clear error is raised."""
+        rng = random.Random(number)
+        prompt = rng.choice(["", "A shared start. " * 4, "Another one. " * 8]) + str(number) * rng.randint(
+            1, 12
+        )
+        kind = rng.choice(
+            [self.python, self.shaped, self.cancelled, self.post, self.streamed, self.hung_up, self.bad]
+        )
+        try:
+            kind(prompt, rng)
+        except UnavailableError:
+            return "lost to a kill"
+        return kind.__name__
+
+    def python(self, prompt, rng):
+        length = rng.randint(1, 48)
+        assert self._model.ask(prompt, max_tokens=length, ignore_eos=True).usage.completion_tokens == length
+
+    def shaped(self, prompt, _rng):
+        assert self._model.ask(prompt, choices=["yes", "no"]).text in ("yes", "no")
+
+    def cancelled(self, prompt, rng):
+        stream = self._model.stream(prompt, max_tokens=200, ignore_eos=True)
+        time.sleep(rng.random() / 5)
+        stream.cancel()
+        assert stream.reply.finish_reason in ("cancelled", "length")
+
+    def post(self, prompt, rng):
+        response = self._http.post(rng.choice(["chat/completions", "messages"]), json=self._body(prompt))
+        assert self._checked(response).json()["usage"]
+
+    def streamed(self, prompt, _rng):
+        response = self._http.post("chat/completions", json=self._body(prompt, stream=True))
+        if '"error"' in self._checked(response).text:
+            assert "was killed" in response.text, response.text
+            raise UnavailableError("In mid-reply.")
+        assert response.text.endswith("data: [DONE]\n\n")
+
+    def hung_up(self, prompt, rng):
+        body = self._body(prompt, stream=rng.random() < 0.5, max_tokens=200)
+        with (
+            suppress(httpx.ReadTimeout),
+            self._http.stream(
+                "POST", "chat/completions", json=body, timeout=httpx.Timeout(60, read=0.2)
+            ) as reply,
+        ):
+            next(reply.iter_bytes())
+
+    def bad(self, prompt, rng):
+        response = self._http.post("chat/completions", json=self._body(prompt, **rng.choice(BAD)))
+        assert self._checked(response, 400, 404).json()["error"]["message"]
+        with suppress(InputError):
+            raise AssertionError(self._model.ask(prompt * 2000))
+
+    def _body(self, prompt, **fields):
+        return {"model": "soak", "messages": [{"role": "user", "content": prompt}], "max_tokens": 24} | fields
+
+    def _checked(self, response, *expected):
+        if response.status_code == 503 and "was killed" in response.text:
+            raise UnavailableError("Before a reply.")
+        assert response.status_code in (expected or [200]), response.text
+        return response
+
+
+def open_and_close_panels(model):
+    dashboard, chat = workbench.dashboard(model), workbench.chat(model)
+    command(dashboard, "watch", watching=True)
+    dashboard.close()
+    chat.close()
+
+
+def one_round(model, numbers, *, kills):
+    endpoint = workbench.serve()
+    limits = httpx.Limits(max_connections=NUM_CLIENTS)
+    with (
+        httpx.Client(base_url=endpoint.url, limits=limits, timeout=120, trust_env=False) as http,
+        ThreadPoolExecutor(NUM_CLIENTS) as pool,
+    ):
+        ends = Counter()
+        for count, end in enumerate(pool.map(Clients(model, http).one, numbers)):
+            ends[end] += 1
+            if count % 50 == 0:
+                open_and_close_panels(model)
+            if kills and count == len(numbers) // 3:
+                os.kill(model._deployment.pids[0], signal.SIGKILL)
+    return ends
+
+
+def held(model):
+    """What the process holds once all is quiet."""
+    eventually(lambda: all(each.condition.state == "ready" for each in model._deployment.replicas), 120)
+    eventually(lambda: model.status == "ready" and (model.requests().phase == "done").all(), 120)
+    eventually(lambda: not held_blocks(model))
+    time.sleep(1)
+    gc.collect()
+    kernel = psutil.Process()
+    workers = kernel.children(recursive=True)
+    # The endpoint's pool lets an idle thread go only when it is next used.
+    threads = [thread for thread in threading.enumerate() if not thread.name.startswith(("AnyIO", "asyncio"))]
+    return {
+        "threads": len(threads),
+        "descriptors": kernel.num_fds(),
+        "processes": len(workers),
+        "kernel MB": kernel.memory_info().rss // 10**6,
+        "worker MB": sum(worker.memory_info().rss for worker in workers) // 10**6,
+    }
+
+
+def main(num_requests, replicas):
+    size, states = num_requests // NUM_ROUNDS, []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(panel, "in_notebook", return_value=True),
+        mock.patch.object(caretaker, "HEALTHY_S", 0),
+    ):
+        source = tiny.save("llama", Path(folder))
+        model = workbench.launch(
+            source, name="soak", device="cpu", kv_tokens=2048, context=512, replicas=replicas
+        )
+        endpoint = workbench.serve(port=0, api_key=False)
+        for at in range(NUM_ROUNDS):
+            ends = one_round(model, range(at * size, (at + 1) * size), kills=at < NUM_ROUNDS - 2)
+            states.append(held(model))
+            print(f"Round {at + 1}: {dict(sorted(ends.items()))}\n  {states[-1]}", flush=True)
+        print(f"Preemptions in the last records: {model.requests().num_preemptions.sum()}")
+        endpoint.stop()
+        model.stop()
+    first, settled, last = states[0], states[-3], states[-1]
+    leaks = [
+        name
+        for name in last
+        if (last[name] > settled[name] + MAX_GROWTH_MB if name.endswith("MB") else last[name] > first[name])
+    ]
+    leaks += ["processes after the stop"] * bool(psutil.Process().children())
+    sys.exit(f"These grew: {', '.join(leaks)}." if leaks else 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", dest="num_requests", type=int, default=5000)
+    parser.add_argument("--replicas", type=int)
+    main(**vars(parser.parse_args()))
