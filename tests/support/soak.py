@@ -24,7 +24,7 @@ from workbench.engines.care import caretaker
 from workbench.types.errors import InputError, UnavailableError
 from workbench.widgets import panel
 
-NUM_CLIENTS, NUM_ROUNDS = 64, 5
+NUM_CLIENTS, NUM_ROUNDS, ROUND_SIZE = 64, 5, 1000
 MAX_GROWTH_MB = 20  # over the last two rounds, by when the bounded records are full
 BAD = [
     {"temperature": -1},
@@ -76,7 +76,7 @@ class Clients:
         if '"error"' in self._checked(response).text:
             assert "was killed" in response.text, response.text
             raise UnavailableError("In mid-reply.")
-        assert response.text.endswith("data: [DONE]\n\n")
+        assert response.text.endswith("data: [DONE]\n\n"), response.text
 
     def hung_up(self, prompt, rng):
         body = self._body(prompt, stream=rng.random() < 0.5, max_tokens=200)
@@ -148,8 +148,8 @@ def held(model):
     }
 
 
-def main(num_requests, replicas):
-    size, states = num_requests // NUM_ROUNDS, []
+def main(replicas):
+    states = []
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(panel, "in_notebook", return_value=True),
@@ -161,7 +161,7 @@ def main(num_requests, replicas):
         )
         endpoint = workbench.serve(port=0, api_key=False)
         for at in range(NUM_ROUNDS):
-            ends = one_round(model, range(at * size, (at + 1) * size), kills=at < NUM_ROUNDS - 2)
+            ends = one_round(model, range(at * ROUND_SIZE, (at + 1) * ROUND_SIZE), kills=at < NUM_ROUNDS - 2)
             states.append(held(model))
             print(f"Round {at + 1}: {dict(sorted(ends.items()))}\n  {states[-1]}", flush=True)
         print(f"Preemptions in the last records: {model.requests().num_preemptions.sum()}")
@@ -179,6 +179,5 @@ def main(num_requests, replicas):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", dest="num_requests", type=int, default=5000)
     parser.add_argument("--replicas", type=int)
     main(**vars(parser.parse_args()))
