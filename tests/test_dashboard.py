@@ -231,7 +231,7 @@ def test_gpu_memory_is_that_of_the_models_own_processes(launch, tiny_folder, tmp
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     plan = replace(launch(tiny_folder)._deployment.plan, device="cuda:0")
-    assert footprint.footprint(SimpleNamespace(plan=plan, pid=os.getpid()))[1] == 512 * 2**20
+    assert footprint.footprint(SimpleNamespace(plan=plan, pids=[os.getpid()]))[1] == 512 * 2**20
 
 
 def test_the_columns_are_documented(launch, tiny_folder):
