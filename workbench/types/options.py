@@ -348,7 +348,7 @@ def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
         try:
             values[name] = msgspec.convert(plain(value), options[name].type)
             msgspec.msgpack.encode(values[name])  # refuses half a surrogate pair
-        except (ValueError, OverflowError):
+        except (msgspec.ValidationError, ValueError, OverflowError):
             raise InputError(
                 f"{name} must be {options[name].expects}, not {reprlib.repr(value)}.", option=name
             ) from None
