@@ -1,12 +1,11 @@
 """LoRA adapters, and models that bring their own code."""
 
-import peft
 import pytest
-import torch
 
 import workbench
 from tests.support import VLLM_PYTHON, library, servers, tiny
 from tests.support.checkpoints import edit_config, edit_weights
+from tests.support.library import train
 
 PROMPT = library.prompt_of(20, 0)
 OWN_CODE = """
@@ -19,18 +18,6 @@ class Config(transformers.LlamaConfig):
 class Model(transformers.LlamaForCausalLM):
     config_class = Config
 """
-
-
-def train(base, folder):
-    """Returns the library's yardstick, with the adapter on."""
-    torch.manual_seed(0)
-    yardstick = library.Library(base)
-    config = peft.LoraConfig(
-        r=4, lora_alpha=16, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False
-    )
-    yardstick.model = peft.get_peft_model(yardstick.model, config).eval()
-    yardstick.model.save_pretrained(folder)
-    return yardstick
 
 
 @pytest.fixture

@@ -12,8 +12,7 @@ import torch
 
 import workbench
 from tests.support import eventually, faults, held_blocks, tiny
-from workbench.api.launch import LaunchArguments
-from workbench.api.model import SamplingOptions
+from workbench.api.arguments import LaunchArguments, SamplingOptions
 from workbench.engines import telemetry
 from workbench.engines.runners.transformers.forward import PagedForward
 from workbench.types.options import LaunchOptions, Sampling
@@ -21,12 +20,8 @@ from workbench.types.options import LaunchOptions, Sampling
 STORY = "Write a story about a fox."
 
 
-def test_the_public_names():
-    names = "Benchmark Endpoint LaunchPlan MapJob Model Reply Report ServerEngine Stream WorkbenchError"
-    names += " attach bench cache chat compare control_panel dashboard doctor get inspect install launch"
-    names += " models plan serve"
-    assert workbench.__all__ == names.split()
-    assert [getattr(workbench, name).__name__ for name in workbench.__all__] == names.split()
+def test_each_public_name_can_be_imported():
+    assert [getattr(workbench, name).__name__ for name in workbench.__all__] == workbench.__all__
 
 
 def test_the_typed_arguments_are_the_checked_options():

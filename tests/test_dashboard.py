@@ -16,7 +16,7 @@ from workbench.api import footprint
 from workbench.api.moments import Recording, percentiles
 from workbench.engines import history
 from workbench.engines.care import watchdog
-from workbench.types.records import Block, Condition, Report, Trace
+from workbench.types.records import Block, Condition, EngineReport, Trace
 from workbench.types.requests import Order
 from workbench.widgets.dashboard.kv_map import KvMap
 
@@ -201,13 +201,15 @@ def test_size_and_rate_are_bounded_with_256_requests_and_100000_blocks(launch, t
     traces = {r.request_id: Trace(prompt=[b"word "] * 6000, text="word " * 9000) for r in records}
     blocks = {index: Block("owned", f"r{index % 256}", index // 256) for index in range(100_000)}
     telemetry.apply(
-        Report(requests=records, traces=traces, blocks=blocks, condition=Condition("ready", None, info))
+        EngineReport(requests=records, traces=traces, blocks=blocks, condition=Condition("ready", None, info))
     )
     panels.append(panel := workbench.dashboard(request=255))
     sent, started = [], time.monotonic()
     panel.send = sent.append
     for count in range(400):
-        telemetry.apply(Report(requests=[replace(record, completion_tokens=count) for record in records]))
+        telemetry.apply(
+            EngineReport(requests=[replace(record, completion_tokens=count) for record in records])
+        )
         panel._commands.put({"do": "peek", "cell": count})
         time.sleep(0.005)
     state = command(panel, "watch", watching=True)

@@ -93,9 +93,8 @@ def test_a_revision_is_another_model_and_a_moved_branch_replaces(hub, name, laun
     if name == "huggingface":
         hub.repos["org/tiny"]["main"] = versions[1]
         assert workbench.plan("org/tiny").engine == "transformers"
-        assert huggingface_hub.try_to_load_from_cache("org/tiny", WEIGHTS).startswith(
-            first
-        )  # for other programs
+        seen_by_others = huggingface_hub.try_to_load_from_cache("org/tiny", WEIGHTS)
+        assert seen_by_others.startswith(first)
         assert answer() == second
 
 

@@ -22,7 +22,7 @@ from workbench.engines.telemetry import Telemetry
 from workbench.planning.survey import Survey
 from workbench.types.errors import InputError, LaunchError, UnavailableError
 from workbench.types.options import LaunchOptions
-from workbench.types.records import Condition, Gauges, Report
+from workbench.types.records import Condition, EngineReport, Gauges
 from workbench.types.requests import CompletionRequest, Order
 
 LETTERS = {"temperature": 0, "logit_bias": dict.fromkeys(range(66, 92), 50)}
@@ -149,8 +149,8 @@ def test_servers_metrics_add_up():
     merger = Merger(telemetry := Telemetry(), 2)
     for replica in (1, 0):
         reading = Gauges(time=5 - replica, running=2 + replica, kv_usage=replica / 2)
-        merger.hear(replica, Report(condition=Condition("ready")))
-        merger.hear(replica, Report(gauges=[reading]))
+        merger.hear(replica, EngineReport(condition=Condition("ready")))
+        merger.hear(replica, EngineReport(gauges=[reading]))
     assert telemetry.snapshot().gauges[-1] == Gauges(time=5, running=5, kv_usage=0.25)
 
 

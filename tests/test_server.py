@@ -20,6 +20,7 @@ import pytest
 
 import workbench
 from tests.support import SMOL, eventually, faults, held_blocks, is_gone
+from workbench import __main__ as terminal
 from workbench.engines.batching.stepper import Stepper
 from workbench.engines.stream import EventStream
 from workbench.server import keys, listener
@@ -313,6 +314,10 @@ def test_serving_from_a_terminal(tiny_folder):
             server.send_signal(signal.SIGTERM)
     assert (reply.usage.total_tokens, server.returncode, is_gone(worker.pid)) == (64, 0, True)
     assert "opensesame" not in "".join(lines)
+
+
+def test_the_version_in_a_terminal(capsys):
+    assert (terminal.main(["--version"]), capsys.readouterr().out) == (0, f"{workbench.__version__}\n")
 
 
 def test_a_mistake_in_a_terminal_is_one_line():

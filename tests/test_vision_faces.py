@@ -189,7 +189,7 @@ from tests.support.drawing import noise
 photo, table = noise(1), pd.DataFrame({{"file": [{str(path)!r}]}})
 by_file = %llm ask --max-tokens 12 --image '{path}' Well?
 by_name = %llm ask --max-tokens 12 --image photo Well?
-both = %llm ask --max-tokens 1 --image {{photo}} --image '{path}' Well?
+both = %llm ask --max-tokens 1 --image {{photo}} --images '{path}' Well?
 rows = %llm ask --max-tokens 12 --over table --image file Well?
 """)
         assert kernel.value("by_file.text, by_name.text, rows.answer[0]") == (

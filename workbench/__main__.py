@@ -8,7 +8,7 @@ import time
 import workbench
 from workbench.kernel_ext.commands import LAUNCH_FLAGS, SERVE_FLAGS
 from workbench.kernel_ext.flags import Words, describe_flags, in_flag_terms, parse
-from workbench.kernel_ext.variables import look_up
+from workbench.kernel_ext.look_ups import look_up
 from workbench.render.page import printable
 from workbench.types.errors import InputError, UnavailableError, WorkbenchError
 
@@ -18,9 +18,7 @@ _USAGE = "python -m workbench serve SOURCE [FLAGS]"
 
 def _serve(argv: list[str]) -> None:
     arguments, options = parse(Words(shlex.join(argv)), _FLAGS)
-    for flag in _FLAGS:
-        if flag.kind == "object" and flag.name in options:
-            options[flag.name] = look_up(flag, options[flag.name], {})
+    options = look_up(_FLAGS, options, {})
     if len(arguments) != 2 or arguments[0] != "serve":
         raise InputError(f"Use it as: {_USAGE}.", "--help lists the flags.")
     # The port comes first: finding it busy after minutes of loading would waste them.
@@ -41,6 +39,9 @@ def _serve(argv: list[str]) -> None:
 def main(argv: list[str]) -> int:
     if not argv or {"-h", "--help"} & set(argv):
         print(f"{_USAGE}\n\nLaunch a model and serve it on an OpenAI endpoint.\n\n{describe_flags(_FLAGS)}")
+        return 0
+    if argv == ["--version"]:
+        print(workbench.__version__)
         return 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

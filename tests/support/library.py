@@ -128,3 +128,17 @@ def check_joining_and_leaving(model, library):
     for (prompt, _), stream in zip(jobs, streams, strict=True):
         library.check(prompt, Stream(stream).reply)
     assert model.steps().num_requests.max() > 1
+
+
+def train(base, folder):
+    """Returns the library's yardstick, with the adapter on."""
+    import peft  # slow, and few tests need it
+
+    torch.manual_seed(0)
+    yardstick = Library(base)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=16, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False
+    )
+    yardstick.model = peft.get_peft_model(yardstick.model, config).eval()
+    yardstick.model.save_pretrained(folder)
+    return yardstick

@@ -1,13 +1,22 @@
-"""Every public name, argument, flag and route, one to a line. Run it to print them."""
+"""Every public name, argument, column, flag, route and metric, one to a line. Run it to print them."""
 
 import inspect
 import re
 from typing import get_args, get_type_hints
 
 import workbench
+from tests.support import ROOT
+from workbench import __main__ as terminal
+from workbench.api import frames
+from workbench.api.reply import Call
+from workbench.engines.external.recipe import ServerLaunch
 from workbench.kernel_ext.commands import COMMANDS
+from workbench.server import metrics
 from workbench.server.app import make_app
 from workbench.server.traffic import Traffic
+from workbench.types.events import Usage
+from workbench.widgets.chat import ChatPanel
+from workbench.widgets.inspector import InspectorPanel
 
 
 def _call(name, function):
@@ -34,13 +43,28 @@ def _members(kind):
         yield from _call(whole, member) if inspect.isfunction(member) else [whole]
 
 
+def _beside_the_calls():
+    """What a program reaches without importing it."""
+    for kind in (Call, ServerLaunch, Usage):
+        yield from _members(kind)
+    for panel in (ChatPanel, InspectorPanel):
+        yield from (f"{panel.__name__}.{name}" for name in vars(panel) if not name.startswith("_"))
+    yield from (f"Model.requests column {name}" for name in frames.requests_frame([], {}))
+    yield from (f"Model.steps column {name}" for name in frames.steps_frame([]))
+    yield from (f"python -m workbench serve {flag.spelling}" for flag in terminal._FLAGS)
+    yield from (f"metric {family.name}" for family in metrics._Collector(Traffic()).collect())
+    source = "".join(path.read_text() for path in ROOT.glob("workbench/**/*.py"))
+    yield from (f"variable {name}" for name in set(re.findall(r"WORKBENCH_[A-Z_]+", source)))
+
+
 def surface():
-    lines = []
+    lines = list(_beside_the_calls())
     for name in workbench.__all__:
         value = getattr(workbench, name)
         lines += [name, *_members(value)] if inspect.isclass(value) else _call(name, value)
     for name, command in COMMANDS.items():
-        lines += [command.usage(name), *(f"%llm {name} {flag.spelling}" for flag in command.flags)]
+        spellings = (spelling for flag in command.flags for spelling in flag.spellings)
+        lines += [command.usage(name), *(f"%llm {name} {spelling}" for spelling in spellings)]
     paths = make_app(None, (), (), Traffic())._app.openapi()["paths"]
     return sorted([*lines, *(f"{verb.upper()} {path}" for path, verbs in paths.items() for verb in verbs)])
 

@@ -9,8 +9,9 @@ from workbench.api.launch import deploy, starting
 from workbench.api.model import Model
 from workbench.engines.external.discovery import discover
 from workbench.planning.source import default_name
+from workbench.types.checking import check_key, check_options
 from workbench.types.errors import InputError
-from workbench.types.options import AttachOptions, check_key, check_options
+from workbench.types.options import AttachOptions
 from workbench.types.plan import Address, Remote
 
 

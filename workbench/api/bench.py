@@ -14,8 +14,9 @@ from workbench.api.stream import EventStream, raise_if_failed
 from workbench.render.bench import curve
 from workbench.render.page import in_notebook
 from workbench.render.progress import ProgressBar
+from workbench.types.checking import check_options
 from workbench.types.events import Delta, Event, Failed, Finished, tokens_per_second
-from workbench.types.options import BenchOptions, check_options
+from workbench.types.options import BenchOptions
 from workbench.types.records import Progress
 
 if TYPE_CHECKING:

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.api import running
-from workbench.api.launch import explaining_files
+from workbench.api.files import explaining_files
 from workbench.planning.environments import has_extra
 from workbench.planning.repositories.base import Cached
 from workbench.planning.source import find_hub
+from workbench.types.checking import check_options
 from workbench.types.errors import InputError, suggest
-from workbench.types.options import CacheOptions, HubName, check_options
+from workbench.types.options import CacheOptions, HubName
 from workbench.types.plan import Plan
 from workbench.types.units import format_bytes
 

@@ -8,17 +8,18 @@ from itertools import islice, product
 from typing import TYPE_CHECKING, Any, Unpack
 
 from workbench.api import running
+from workbench.api.arguments import ChatOptions
 from workbench.api.deployment import Deployment
-from workbench.api.model import ChatOptions, Model, Prompt
+from workbench.api.model import Model, Prompt
 from workbench.api.reply import Reply, summary
 from workbench.api.requests import Question, chat_question
 from workbench.api.turn import Turn
 from workbench.render.compare import Column, comparison_bundle
 from workbench.render.live import LiveOutput
 from workbench.render.page import Bundle, in_notebook
+from workbench.types.checking import plain
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import Delta, Event, Failed, Finished, Usage, rounds_of, tokens_per_second
-from workbench.types.options import plain
 
 if TYPE_CHECKING:
     import pandas as pd

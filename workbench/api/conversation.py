@@ -7,8 +7,9 @@ from typing import Any
 from workbench.api import media
 from workbench.api.files import users_file, write_whole
 from workbench.api.prompts import to_messages
+from workbench.types.checking import check_options
 from workbench.types.errors import InputError
-from workbench.types.options import Sampling, check_options
+from workbench.types.options import Sampling
 
 FORMAT, VERSION = "workbench-conversation", 1
 SETTINGS = ("temperature", "top_p", "top_k", "max_tokens", "seed")

@@ -15,7 +15,7 @@ from workbench.engines.worker.kept import KeptModel
 from workbench.render.cards import engine_facts
 from workbench.types.errors import InputError, UnavailableError
 from workbench.types.plan import Plan, Remote
-from workbench.types.records import EngineInfo, Progress, Replica, Report, State
+from workbench.types.records import EngineInfo, EngineReport, Progress, Replica, State
 from workbench.types.requests import AnyRequest, Order
 
 Status = Literal["loading", "ready", "failed", "stopped"]
@@ -210,7 +210,7 @@ class Deployment:
             return condition.info
         if self._service:  # a keeper need not stay for a model that has failed
             self._service.close()
-            self.telemetry.apply(Report(condition=condition))
+            self.telemetry.apply(EngineReport(condition=condition))
         raise (condition.problem or STOPPED).error()
 
     def stop(self) -> None:

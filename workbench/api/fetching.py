@@ -1,13 +1,13 @@
 """Fetch a picture by its URL. A client of the endpoint must not reach whatever this machine can."""
 
-import ipaddress
 import re
 import time
-from contextlib import suppress
 
 import httpx
 
+from workbench.types.checking import one_or_several
 from workbench.types.errors import InputError, innermost
+from workbench.types.hosts import is_loopback
 from workbench.types.units import format_bytes
 
 Hosts = tuple[str, ...]  # each NAME, for the scheme's own port, or NAME:PORT
@@ -21,7 +21,7 @@ def is_url(text: str) -> bool:
 
 
 def check_hosts(given: str | list[str] | None) -> Hosts:
-    hosts = tuple(host.lower() for host in ([given] if isinstance(given, str) else given or ()))
+    hosts = tuple(host.lower() for host in one_or_several(given))
     for host in hosts:
         if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?", host):
             raise InputError(
@@ -42,7 +42,7 @@ def fetch(url: str, hosts: Hosts | None, max_bytes: int, label: str) -> bytes:
             # Without compression, what is counted is what takes memory.
             headers = {"Accept-Encoding": "identity", "User-Agent": "jupyter-llm-workbench"}
             with httpx.stream(
-                "GET", target, headers=headers, timeout=_SILENCE_S, trust_env=not _is_local(target)
+                "GET", target, headers=headers, timeout=_SILENCE_S, trust_env=not is_loopback(target.host)
             ) as response:
                 if response.next_request is None:
                     return _read(response, max_bytes, deadline, label)
@@ -62,13 +62,6 @@ def _check_listed(url: httpx.URL, hosts: Hosts | None, label: str) -> None:
             f"{label} is at {min(spellings, key=len)}, and nothing is fetched from there.",
             "Send its content as a data URL. Or list that host: %llm serve --media-hosts HOST",
         )
-
-
-def _is_local(url: httpx.URL) -> bool:
-    """A proxy has no business with local traffic."""
-    with suppress(ValueError):
-        return ipaddress.ip_address(url.host).is_loopback
-    return url.host == "localhost"
 
 
 def _read(response: httpx.Response, max_bytes: int, deadline: float, label: str) -> bytes:

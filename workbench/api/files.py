@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
-from workbench.types.errors import InputError, innermost
+from workbench.types.errors import InputError, LaunchError, innermost
 
 
 @contextmanager
@@ -31,3 +31,13 @@ def write_whole(path: Path, text: str) -> None:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def explaining_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LaunchError(
+            f"A file cannot be used ({innermost(error)}).", "Check its path and its permissions."
+        ) from None

@@ -3,6 +3,7 @@
 from workbench.engines import registry
 from workbench.planning import environments, hardware
 from workbench.render.progress import ProgressBar
+from workbench.types.checking import refuse_unknown
 from workbench.types.errors import InputError, LaunchError
 from workbench.types.records import Progress
 
@@ -11,11 +12,12 @@ def installable() -> list[str]:
     return [*registry.names(), *environments.EXTRAS]
 
 
-def install(engine: str, *, upgrade: bool = False) -> None:
+def install(engine: str, *, upgrade: bool = False, **unknown: object) -> None:
     """Install an engine, or one of the extras bitsandbytes, modelscope, ray and vision, for the next launch.
 
     A server such as vLLM gets an environment of its own; the others go into this one.
     """
+    refuse_unknown(unknown, ["upgrade"])
     kind = None if engine in environments.EXTRAS else registry.find(engine)
     if not upgrade and (environments.interpreter(kind) if kind else environments.has_extra(engine)):
         print(f"{engine} is already installed.")

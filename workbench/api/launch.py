@@ -2,15 +2,17 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Unpack
 
 from msgspec.structs import replace
 
 from workbench.api import running
+from workbench.api.arguments import LaunchArguments
 from workbench.api.deployment import Deployment
+from workbench.api.files import explaining_files
 from workbench.api.model import Model
 from workbench.engines import registry
 from workbench.engines.worker import rendezvous
@@ -19,50 +21,14 @@ from workbench.planning.settling import settle
 from workbench.planning.survey import Survey, check_early
 from workbench.render.failure import fold_logs_below_errors
 from workbench.render.progress import ProgressBar, Watcher
-from workbench.types.errors import InputError, LaunchError, innermost
+from workbench.types.checking import check_options
+from workbench.types.errors import InputError
 from workbench.types.loan import Loan
-from workbench.types.options import DType, HubName, LaunchOptions, ToolFormatName, check_options
+from workbench.types.options import LaunchOptions
 from workbench.types.plan import Hardware, Plan, Remote
 from workbench.types.records import Progress
 
 _launching = threading.Lock()  # each plan must see the memory that the one before it took
-
-
-class LaunchArguments(TypedDict, total=False):
-    name: str | None
-    engine: str
-    in_kernel: bool | None
-    device: str | Sequence[str] | None
-    dtype: DType | None
-    quantize: Literal["4bit", "8bit"] | None
-    context: int | None
-    memory: str | int | None
-    kv_tokens: int | None
-    max_batch: int | None
-    max_step_tokens: int | None
-    prefix_cache: bool
-    speculate: bool
-    gpu_layers: int | None
-    tensor_parallel: int | None
-    pipeline_parallel: int | None
-    hosts: str | Sequence[str] | None
-    replicas: int | None
-    ray: str | None
-    threads: int | None
-    python: str | os.PathLike[str] | None
-    engine_arg: str | Sequence[str] | None
-    revision: str | None
-    hub: HubName
-    adapter: str | os.PathLike[str] | None
-    trust_remote_code: bool
-    tool_format: ToolFormatName | None
-    processor_kwargs: Mapping[str, Any] | None
-    max_frames: int | None
-    force: bool
-    keep: bool
-    idle: str | float | None
-    record: bool
-    tokenizer: Any
 
 
 def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArguments]) -> Model:
@@ -156,16 +122,6 @@ class Intent:
     @cached_property
     def _previous(self) -> Model | None:
         return running.named(self.name)
-
-
-@contextmanager
-def explaining_files() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LaunchError(
-            f"A file cannot be used ({innermost(error)}).", "Check its path and its permissions."
-        ) from None
 
 
 def engine_names() -> list[str]:

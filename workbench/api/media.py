@@ -130,9 +130,8 @@ def kind_of(file: bytes, label: str) -> MediaKind:
 
 
 def data_url(item: Media) -> str:
-    if (
-        item.kind == "image" and len(item.files[0]) > MAX_BYTES["image"]
-    ):  # a PIL image, which came with no file
+    # Only a PIL image, which came with no file, can be that large.
+    if item.kind == "image" and len(item.files[0]) > MAX_BYTES["image"]:
         mime, file = pictures.for_others(item.files[0], item.label)
         item = Media.of("image", mime, (file,), item.label)
     return f"data:{item.mime or _FRAME_LIST};base64," + ",".join(

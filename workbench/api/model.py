@@ -1,12 +1,12 @@
 """The handle to a launched model."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
 from workbench.api import frames, pooling
+from workbench.api.arguments import ChatOptions, MapArguments, ShapeOptions
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
 from workbench.api.report import Report
@@ -24,51 +24,6 @@ if TYPE_CHECKING:
 
 Prompt = str | Reply | Sequence[Any]
 Table: TypeAlias = "pd.DataFrame | pd.Series[Any] | Sequence[Any]"
-
-
-class SamplingOptions(TypedDict, total=False):
-    max_tokens: int | None
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    logprobs: bool | int | None
-    ignore_eos: bool
-
-
-class ShapeOptions(SamplingOptions, total=False):
-    schema: Any
-    choices: Sequence[str] | None
-    regex: str | None
-
-
-class ChatOptions(ShapeOptions, total=False):
-    images: Any
-    videos: Any
-    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
-    tool_choice: str | Callable[..., Any] | Mapping[str, Any] | None
-    parallel_tool_calls: bool
-    run_tools: bool
-    max_rounds: int
-    reasoning_effort: str | None
-    chat_template_kwargs: dict[str, Any] | None
-
-
-class MapArguments(ShapeOptions, total=False):
-    system: str | None
-    images: str | Sequence[str] | None
-    videos: str | Sequence[str] | None
-    probabilities: bool
-    checkpoint: str | os.PathLike[str] | None
-    concurrency: int | None
-    reasoning_effort: str | None
-    chat_template_kwargs: dict[str, Any] | None
 
 
 class Model:

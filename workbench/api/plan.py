@@ -3,7 +3,9 @@
 import os
 from typing import TYPE_CHECKING, Any, Unpack
 
-from workbench.api.launch import Intent, LaunchArguments, explaining_files
+from workbench.api.arguments import LaunchArguments
+from workbench.api.files import explaining_files
+from workbench.api.launch import Intent
 from workbench.engines import registry
 from workbench.render.page import Bundle
 from workbench.render.plan import Verdict, plan_card

@@ -1,6 +1,5 @@
 """Embeddings and reranking."""
 
-import reprlib
 import threading
 import time
 from collections.abc import Mapping
@@ -9,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench.api.deployment import Deployment
-from workbench.api.prompts import to_text
+from workbench.api.prompts import to_text, to_texts
 from workbench.api.stream import raise_if_failed
 from workbench.render.page import in_notebook
 from workbench.render.progress import ProgressBar
-from workbench.types.errors import InputError, UnavailableError
+from workbench.types.checking import check_options
+from workbench.types.errors import UnavailableError
 from workbench.types.events import Event, Finished, Pooled
-from workbench.types.options import EmbedOptions, RerankOptions, check_options, plain
+from workbench.types.options import EmbedOptions, RerankOptions
 from workbench.types.records import Progress
 from workbench.types.requests import PoolRequest
 
@@ -31,7 +31,7 @@ def embed_request(
 ) -> PoolRequest:
     asked = check_options(EmbedOptions, options)
     return PoolRequest(
-        texts=_texts(texts, where),
+        texts=to_texts(texts, where),
         origin=origin,
         truncate=asked.truncate,
         prompt_name=asked.prompt_name,
@@ -41,7 +41,10 @@ def embed_request(
 
 def rerank_request(query: object, documents: object, *, truncate: bool, origin: str) -> PoolRequest:
     return PoolRequest(
-        texts=_texts(documents, "documents"), query=to_text(query, "query"), truncate=truncate, origin=origin
+        texts=to_texts(documents, "documents"),
+        query=to_text(query, "query"),
+        truncate=truncate,
+        origin=origin,
     )
 
 
@@ -81,15 +84,6 @@ def rows_in(events: list[Event], deployment: Deployment, request: PoolRequest) -
     for piece in pieces:
         rows[piece.indexes] = np.frombuffer(piece.values, np.float32).reshape(len(piece.indexes), -1)
     return rows
-
-
-def _texts(given: object, where: str) -> list[str]:
-    items = [given] if isinstance(given, str) else plain(given)
-    if not isinstance(items, list):
-        raise InputError(
-            f"{where} must be a text or a list of texts, not {reprlib.repr(given)}.", option=where
-        )
-    return [to_text(item, f"{where}[{index}]") for index, item in enumerate(items)]
 
 
 def _run(deployment: Deployment, request: PoolRequest) -> Rows:

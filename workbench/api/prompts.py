@@ -1,6 +1,7 @@
 """Prompts as people and clients give them, checked and in one shape."""
 
 import json
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +10,9 @@ from msgspec.structs import replace
 from workbench.api import media
 from workbench.api.fetching import Hosts
 from workbench.api.reply import Reply
+from workbench.types.checking import plain
 from workbench.types.errors import InputError, suggest
 from workbench.types.media import Media, MediaKind
-from workbench.types.options import plain
 from workbench.types.requests import Message, ToolCall
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -154,3 +155,12 @@ def to_text(value: object, where: str) -> str:
             f"{where} has half a surrogate pair at position {error.start}.", option=where
         ) from None
     return text
+
+
+def to_texts(given: object, where: str) -> list[str]:
+    items = [given] if isinstance(given, str) else plain(given)
+    if not isinstance(items, list):
+        raise InputError(
+            f"{where} must be a text or a list of texts, not {reprlib.repr(given)}.", option=where
+        )
+    return [to_text(item, f"{where}[{index}]") for index, item in enumerate(items)]

@@ -11,8 +11,9 @@ from workbench.api.fetching import Hosts
 from workbench.api.json_values import MAX_SCHEMA_CHARS, object_text
 from workbench.api.prompts import to_messages, to_prompt, to_text, with_media
 from workbench.api.tools import Function, to_tools
+from workbench.types.checking import check_options, describe, plain, refuse_unknown
 from workbench.types.errors import InputError, innermost, suggest
-from workbench.types.options import Sampling, ToolOptions, check_options, describe, plain
+from workbench.types.options import Sampling, ToolOptions
 from workbench.types.requests import ChatRequest, CompletionRequest, Constraint, Tool
 
 Parse = Callable[[str], Any]
@@ -76,9 +77,7 @@ def completion_question(prompt: object, options: Mapping[str, object], *, origin
 def _common(
     options: Mapping[str, object], others: tuple[str, ...]
 ) -> tuple[Sampling, Constraint | None, Parse | None]:
-    known = (*describe(Sampling), *_SHAPES, *others)
-    if name := next((name for name in options if name not in known), None):
-        raise InputError(f"There is no option {name}.", suggest(name, known), option=name)
+    refuse_unknown(options, (*describe(Sampling), *_SHAPES, *others))
     given = {name: value for name, value in options.items() if name in describe(Sampling)}
     shapes = [name for name in _SHAPES if options.get(name) is not None]
     if len(shapes) > 1:

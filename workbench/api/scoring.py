@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from workbench.api.deployment import Deployment
-from workbench.api.prompts import to_messages, to_text
+from workbench.api.prompts import to_messages, to_text, to_texts
 from workbench.api.stream import raise_if_failed
 from workbench.engines.stream import EventStream
-from workbench.types.errors import InputError, UnavailableError
+from workbench.types.errors import UnavailableError
 from workbench.types.events import Echo, Event
-from workbench.types.options import Sampling, plain
+from workbench.types.options import Sampling
 from workbench.types.requests import ChatRequest, CompletionRequest, Request
 
 if TYPE_CHECKING:
@@ -42,10 +42,7 @@ def echo_in(events: list[Event]) -> Echo:
 def score(deployment: Deployment, given: object, prompt: object) -> "pd.DataFrame":
     import pandas as pd
 
-    items = [given] if isinstance(given, str) else plain(given)
-    if not isinstance(items, list):
-        raise InputError("texts must be a text or a list of texts.", option="texts")
-    texts = [to_text(item, f"texts[{index}]") for index, item in enumerate(items)]
+    texts = to_texts(given, "texts")
     opening = (
         CompletionRequest(prompt=to_text(prompt or "", "prompt"))
         if prompt is None or isinstance(prompt, str)

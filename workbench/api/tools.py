@@ -47,10 +47,7 @@ class Function:
                 elif parameter.default is not parameter.empty:
                     about["default"] = parameter.default
                 # Under aliases, since pydantic keeps names such as `json` and `schema` for itself.
-                fields[f"p{index}"] = (
-                    hint,
-                    pydantic.Field(alias=parameter.name, **about),
-                )
+                fields[f"p{index}"] = (hint, pydantic.Field(alias=parameter.name, **about))
             self._model = pydantic.create_model(
                 self.name, __config__=pydantic.ConfigDict(extra="forbid"), **fields
             )
@@ -87,9 +84,8 @@ class Function:
                 },
             )
             if inspect.iscoroutine(result):
-                with ThreadPoolExecutor(
-                    1
-                ) as pool:  # a notebook's own loop is running, and is blocked by this call
+                # A notebook's own loop is running, and is blocked by this call.
+                with ThreadPoolExecutor(1) as pool:
                     result = pool.submit(asyncio.run, result).result()
             text = (
                 result if isinstance(result, str) else pydantic_core.to_json(result, fallback=_plain).decode()

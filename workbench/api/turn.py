@@ -2,7 +2,6 @@
 
 import threading
 import time
-from uuid import uuid4
 
 from msgspec.structs import replace
 
@@ -12,7 +11,7 @@ from workbench.api.stream import Stream
 from workbench.engines.stream import EventStream
 from workbench.types.errors import Failure, WorkbenchError
 from workbench.types.events import Accepted, Delta, Event, Failed, Finished, ToolResult, Usage, rounds_of
-from workbench.types.requests import ChatRequest, Message
+from workbench.types.requests import ChatRequest, Message, new_request_id
 
 
 class Turn:
@@ -67,7 +66,7 @@ class Turn:
         # A call that stayed required would leave the model no way to answer.
         self._request = replace(
             request,
-            id=uuid4().hex[:16],
+            id=new_request_id(),
             messages=[*request.messages, *messages],
             tool_choice="auto",
             tool_name=None,

@@ -14,10 +14,10 @@ from workbench.engines.totals import Totals
 from workbench.types.records import (
     Block,
     Condition,
+    EngineReport,
     Gauges,
     Progress,
     Replica,
-    Report,
     RequestRecord,
     StepRecord,
     Trace,
@@ -46,9 +46,9 @@ class Telemetry:
         self._traces = Traces()
         self._blocks = Blocks(0 if is_relay else MAX_BLOCK_CHANGES)
         self._log: deque[str] = deque(maxlen=MAX_LOG_LINES)
-        self._listeners: list[Callable[[Report], None]] = []
+        self._listeners: list[Callable[[EngineReport], None]] = []
 
-    def apply(self, report: Report) -> None:
+    def apply(self, report: EngineReport) -> None:
         with self._lock:
             self._steps.extend(report.steps)
             self._gauges.extend(report.gauges)
@@ -68,7 +68,7 @@ class Telemetry:
                 listener(report)
 
     def log(self, text: str) -> None:
-        self.apply(Report(log=f"{time.strftime('%H:%M:%S')} {text}".splitlines()))
+        self.apply(EngineReport(log=f"{time.strftime('%H:%M:%S')} {text}".splitlines()))
 
     def totals(self) -> Totals:
         with self._lock:
@@ -79,16 +79,16 @@ class Telemetry:
             return list(islice(reversed(self._log), count))[::-1]
 
     def advance(self, progress: Progress) -> None:
-        self.apply(Report(progress=progress))
+        self.apply(EngineReport(progress=progress))
 
     def abandon(self) -> None:
         """The engine is gone: so are its cache and its open requests."""
         left, now = self.snapshot(last=0), time.time()
         freed = dict.fromkeys(left.blocks, Block("free"))
         ended = [replace(r, phase="done", finished=now, finish_reason="error") for r in left.requests]
-        self.apply(Report(requests=ended, blocks=freed, blocks_at=now))
+        self.apply(EngineReport(requests=ended, blocks=freed, blocks_at=now))
 
-    def snapshot(self, last: int | None = None) -> Report:
+    def snapshot(self, last: int | None = None) -> EngineReport:
         """All so far but the traces, or with only the `last` steps and finished requests."""
         with self._lock:
             return self._snapshot(last)
@@ -97,24 +97,24 @@ class Telemetry:
         with self._lock:
             return dict(self._traces.by_request)
 
-    def freeze(self) -> tuple[Report, Blocks]:
+    def freeze(self) -> tuple[EngineReport, Blocks]:
         """A snapshot with its traces, and the past of its blocks."""
         with self._lock:
             return replace(self._snapshot(None), traces=dict(self._traces.by_request)), self._blocks.frozen()
 
-    def follow(self, listener: Callable[[Report], None]) -> None:
+    def follow(self, listener: Callable[[EngineReport], None]) -> None:
         """Give `listener` a snapshot, then every report. It must not block."""
         with self._lock:
             listener(replace(self._snapshot(None), traces=self._traces.copies()))
             self._listeners.append(listener)
 
-    def unfollow(self, listener: Callable[[Report], None]) -> None:
+    def unfollow(self, listener: Callable[[EngineReport], None]) -> None:
         with self._lock:
             self._listeners = [other for other in self._listeners if other != listener]
 
-    def _snapshot(self, last: int | None) -> Report:
+    def _snapshot(self, last: int | None) -> EngineReport:
         requests = [*list(islice(reversed(self._finished), last))[::-1], *self._open.values()]
-        return Report(
+        return EngineReport(
             steps=list(islice(reversed(self._steps), last))[::-1],
             requests=requests,
             gauges=list(self._gauges),

@@ -4,8 +4,9 @@ from typing import Any
 
 from workbench.kernel_ext.output import Interrupted, show
 from workbench.render.page import in_notebook, printable
+from workbench.types.checking import describe
 from workbench.types.errors import InputError
-from workbench.types.options import MapOptions, describe
+from workbench.types.options import MapOptions
 
 
 def ask(prompt: str, model: str | None = None, system: str | None = None, **options: Any) -> object:

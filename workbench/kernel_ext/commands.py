@@ -5,14 +5,12 @@ They import that function late, so that loading the extension stays instant.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import workbench
-from workbench.kernel_ext import asking
+from workbench.kernel_ext import asking, managing
 from workbench.kernel_ext.flags import Flag, describe_flags, flags_of
-from workbench.kernel_ext.output import show, show_bundle
-from workbench.render import cards
-from workbench.render.page import printable
+from workbench.kernel_ext.output import show
 from workbench.types.errors import InputError, suggest
 from workbench.types.options import (
     AttachOptions,
@@ -24,8 +22,6 @@ from workbench.types.options import (
     ServeOptions,
     ToolOptions,
 )
-from workbench.types.plan import Remote
-from workbench.types.units import format_bytes
 
 MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
 INTO = Flag("into", "Store the result in this variable")
@@ -88,75 +84,6 @@ class Command:
     def usage(self, name: str) -> str:
         argument = (self.argument or "").upper()
         return f"%llm {name} {argument if self.needs_argument or not argument else f'[{argument}]'}".strip()
-
-
-def _list() -> None:
-    from workbench.api import running
-    from workbench.server import endpoint
-
-    rows = []
-    for deployment in (model._deployment for model in running.models()):
-        info = deployment.info
-        facts = (
-            (info.engine, info.device, info.dtype, info.context and f"{info.context:,}") if info else [""] * 4
-        )
-        rows.append(
-            [deployment.name, deployment.shown_state, *(str(fact or "") for fact in facts), deployment.place]
-        )
-    if rows:
-        show_bundle(cards.table(["Name", "Status", "Engine", "Device", "Type", "Context", "Runs"], rows))
-    else:
-        print("No model is running. Start one with %llm launch.")
-    if serving := endpoint.current():
-        print(f"Serving at {serving.url}")
-
-
-def _running_endpoint() -> "workbench.Endpoint":
-    from workbench.server import endpoint
-
-    if serving := endpoint.current():
-        return serving
-    raise InputError("No endpoint is running.", "Start one with %llm serve.")
-
-
-def _stop(model: str | None = None, all: bool = False, endpoint: bool = False) -> None:
-    if model and all:
-        raise InputError("A model's name and --all contradict each other.", "Keep one of the two.")
-    from workbench.api import running
-
-    models = (
-        running.not_of_other_kernels() if all else [workbench.get(model)] if model or not endpoint else []
-    )
-    if endpoint:
-        _running_endpoint().stop()
-        print("Stopped the endpoint.")
-    for stopped in models:
-        stopped.stop()
-        print(f"{'Detached' if isinstance(stopped._deployment.plan, Remote) else 'Stopped'} {stopped.name}.")
-
-
-def _logs(model: str | None = None, endpoint: bool = False) -> None:
-    if model and endpoint:
-        raise InputError("A model's name and --endpoint contradict each other.", "Keep one of the two.")
-    print(
-        printable((_running_endpoint() if endpoint else workbench.get(model)).logs()) or "The log is empty."
-    )
-
-
-def _cache(**options: Any) -> object:
-    found = workbench.cache(**options)
-    rows = [
-        [model, hub, format_bytes(size), f"{used:%Y-%m-%d}"]
-        for model, hub, size, used, _ in found.itertuples(index=False)
-    ]
-    if rows:
-        show_bundle(cards.table(["Model", "Hub", "Size", "Last used"], rows))
-    print(f"{format_bytes(found['size_bytes'].sum())} in all." if rows else "No model is downloaded.")
-    return found
-
-
-def _doctor() -> None:
-    print(workbench.doctor())
 
 
 def _help(command: str | None = None) -> None:
@@ -250,10 +177,10 @@ COMMANDS = {
         lambda **options: show(workbench.serve(**options)),
         flags=[*SERVE_FLAGS, INTO],
     ),
-    "list": Command("Show the running models", _list),
+    "list": Command("Show the running models", managing.list_models),
     "stop": Command(
         "Stop a model and free its memory",
-        _stop,
+        managing.stop,
         "model",
         [
             MODEL,
@@ -262,12 +189,12 @@ COMMANDS = {
         ],
     ),
     "logs": Command(
-        "Show a model's log", _logs, "model", [MODEL, Flag("endpoint", "The endpoint's log", "on")]
+        "Show a model's log", managing.logs, "model", [MODEL, Flag("endpoint", "The endpoint's log", "on")]
     ),
     "cache": Command(
-        "List the downloaded models, or remove one", _cache, flags=[*flags_of(CacheOptions), INTO]
+        "List the downloaded models, or remove one", managing.cache, flags=[*flags_of(CacheOptions), INTO]
     ),
-    "doctor": Command("Describe this installation, for a bug report", _doctor),
+    "doctor": Command("Describe this installation, for a bug report", lambda: print(workbench.doctor())),
     "help": Command("Show the commands, or one command's flags", _help, "command"),
 }
 

@@ -17,8 +17,8 @@ from workbench.kernel_ext.launcher import Form, Launch, Planner
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.server import endpoint
+from workbench.types.checking import changed
 from workbench.types.errors import InputError, UnknownModelError
-from workbench.types.options import changed
 from workbench.types.plan import Plan
 from workbench.types.requests import Order
 from workbench.widgets import assets

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from msgspec import Struct
 
+from workbench.types.checking import as_flag, describe
 from workbench.types.errors import InputError, suggest
-from workbench.types.options import describe
 
 _ESCAPED = "stop"  # a line has no other way to hold a line break
 _REPEATED = ("texts", "settings", "media")
@@ -40,8 +40,13 @@ class Flag:
     @property
     def spelling(self) -> str:
         if self.kind == "media":  # each use adds one to the list
-            return f"--{self.name.removesuffix('s')}"
-        return ("--no-" if self.kind == "off" else "--") + self.name.replace("_", "-")
+            return as_flag(self.name.removesuffix("s"))
+        return as_flag(f"no_{self.name}" if self.kind == "off" else self.name)
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        """The Python argument's own name always works."""
+        return (self.spelling, as_flag(self.name)) if self.kind == "media" else (self.spelling,)
 
     @property
     def takes_value(self) -> bool:
@@ -130,7 +135,7 @@ def _read_flag(
     word: str, words: Words, flags: list[Flag], fill: Callable[[str], str], into: dict[str, Any]
 ) -> None:
     spelling, has_value, value = word.partition("=")
-    known = {flag.spelling: flag for flag in flags}
+    known = {each: flag for flag in flags for each in flag.spellings}
     if (flag := known.get(spelling)) is None:
         raise InputError(
             f"There is no flag {spelling}.", suggest(spelling, known) or "This command has none."
@@ -172,7 +177,7 @@ def read_value(text: str) -> object:
 
 def describe_flags(flags: list[Flag]) -> str:
     usages = [
-        flag.spelling + (f" {'|'.join(flag.choices) or 'VALUE'}" if flag.takes_value else "")
+        ", ".join(flag.spellings) + (f" {'|'.join(flag.choices) or 'VALUE'}" if flag.takes_value else "")
         for flag in flags
     ]
     width = max(map(len, usages), default=0)

@@ -12,6 +12,7 @@ from workbench.api.plan import plan
 from workbench.kernel_ext import variables
 from workbench.kernel_ext.commands import LAUNCH_FLAGS
 from workbench.kernel_ext.flags import Words, in_flag_terms, parse
+from workbench.kernel_ext.look_ups import look_up
 from workbench.render.progress import amount_done
 from workbench.types.errors import InputError, WorkbenchError, innermost
 from workbench.types.records import Progress
@@ -34,7 +35,7 @@ class Form:
         sources, options = parse(Words(self._words), LAUNCH_FLAGS)
         if len(sources) != 1:
             raise InputError("More flags takes only flags, such as --keep.", "%llm help launch lists them.")
-        return sources[0], options
+        return sources[0], look_up(LAUNCH_FLAGS, options, {})
 
     @property
     def _words(self) -> str:

@@ -4,22 +4,17 @@ import keyword
 import os
 import re
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from workbench.kernel_ext import variables
 from workbench.kernel_ext.commands import COMMANDS, Command, find_command
-from workbench.kernel_ext.flags import Flag, Words, in_flag_terms, parse
+from workbench.kernel_ext.flags import Words, in_flag_terms, parse
+from workbench.kernel_ext.look_ups import look_up
 from workbench.kernel_ext.output import Echo, Interrupted, warn
 from workbench.render.page import in_notebook
 from workbench.types.errors import InputError
-
-_LOOK_UPS: dict[str, Callable[[Flag, Any, Mapping[str, object]], object]] = {
-    **dict.fromkeys(("variable", "object", "objects", "list"), variables.look_up),
-    "settings": variables.look_up_settings,
-    "media": variables.look_up_media,
-}
 
 
 class LlmMagic:
@@ -65,7 +60,7 @@ class LlmMagic:
 
         is_prompt_line = command.argument == "prompt" and cell is None
         arguments, options = parse(words, command.flags, fill, ends_in_text=is_prompt_line)
-        _look_up_objects(command, options, scope)
+        options = look_up(command.flags, options, scope)
         if "system" in options:  # a column's name is left for `map` to refuse
             columns = set(map(str, getattr(options.get("over"), "columns", ())))
             options["system"] = variables.fill(
@@ -91,14 +86,6 @@ class LlmMagic:
         """Such as `exit` and `Out`. The last result, `_`, is the user's."""
         hidden = self._shell.user_ns_hidden
         return name != "_" and name in hidden and hidden[name] is value
-
-
-def _look_up_objects(command: Command, options: dict[str, Any], scope: Mapping[str, object]) -> None:
-    for flag in command.flags:
-        if flag.kind == "media" and flag.name in options and "over" in options:  # they name columns
-            options[flag.name] = [word.strip("{}") for word in options[flag.name]]
-        elif flag.name in options and flag.kind in _LOOK_UPS:
-            options[flag.name] = _LOOK_UPS[flag.kind](flag, options[flag.name], scope)
 
 
 def _name_argument(
@@ -130,6 +117,6 @@ def _find_key(variable: str, scope: Mapping[str, object]) -> object:
 
 
 def _warn_of_late_flags(prompt: str, command: Command) -> None:
-    spellings = {flag.spelling for flag in command.flags}
+    spellings = {each for flag in command.flags for each in flag.spellings}
     if late := [word for word in re.findall(r"(?<=\s)--[a-z-]+", prompt) if word in spellings]:
         warn(f"{late[0]} is part of the prompt here. Flags go before it.")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from workbench.engines import registry
 from workbench.engines.registry import Kind
+from workbench.types.checking import as_flag
 from workbench.types.errors import InputError, LaunchError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Facts
@@ -45,14 +46,14 @@ def _check_suits(options: LaunchOptions, facts: Facts) -> None:
     }
     for what, names in unfit.items():
         if name := min(options.given.keys() & names, default=None):
-            raise InputError(f"--{name.replace('_', '-')} does not apply to {what}.", "Leave it out.")
+            raise InputError(f"{as_flag(name)} does not apply to {what}.", "Leave it out.")
 
 
 def check_supported(kind: Kind, options: LaunchOptions) -> None:
     if name := min(options.given.keys() - kind.options, default=None):
         able = [other.name for other in registry.BUILT_IN.values() if name in other.options]
         raise InputError(
-            f"--{name.replace('_', '-')} does not apply to {kind.name}.",
+            f"{as_flag(name)} does not apply to {kind.name}.",
             f"Leave it out, or use {' or '.join(able)}.",
         )
 
@@ -83,7 +84,7 @@ def candidates(
     if options.hosts:
         return [("mlx", "--hosts needs it")]
     if name := min(asked & (kinds["vllm"].options - kinds["transformers"].options), default=None):
-        return [("vllm", f"--{name.replace('_', '-')} needs a server")]
+        return [("vllm", f"{as_flag(name)} needs a server")]
     for kind, reason in (
         (kinds["vllm"], "it is the fastest on a GPU"),
         (kinds["mlx"], "it is made for this Mac"),

@@ -30,9 +30,8 @@ class _Header:
             self.num_parameters += math.prod(self._numbers("Q", self._number("I")))
             self._number("I")
             last_start = max(last_start, self._number("Q"))
-        if (
-            min(size, _MAX_HEADER_BYTES) - self._room + last_start > size
-        ):  # llama.cpp finds a cut within the last tensor
+        # llama.cpp finds a cut within the last tensor.
+        if min(size, _MAX_HEADER_BYTES) - self._room + last_start > size:
             raise ValueError
 
     def _value(self, kind: int) -> Any:

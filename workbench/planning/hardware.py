@@ -56,6 +56,10 @@ def is_apple_silicon() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
+def is_tuning_on() -> bool:
+    return os.environ.get("WORKBENCH_TUNING") != "off"
+
+
 def has_gpu_driver() -> bool:
     return any(Path(file).exists() for file in _GPU_DRIVER_FILES)
 

@@ -1,7 +1,6 @@
 """A Plan for a model object of the notebook. Only its KV cache needs room."""
 
 import hashlib
-import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -13,9 +12,10 @@ from msgspec.structs import replace
 from workbench.planning import hardware
 from workbench.planning.facts import cache_facts
 from workbench.planning.planner import make_plan
+from workbench.types.checking import changed
 from workbench.types.errors import InputError, LaunchError, TooLargeError
 from workbench.types.loan import Loan
-from workbench.types.options import DType, LaunchOptions, changed
+from workbench.types.options import DType, LaunchOptions
 from workbench.types.plan import Checkpoint, Hardware, Plan
 from workbench.types.records import Progress
 from workbench.types.units import parse_bytes
@@ -86,7 +86,7 @@ class ObjectSurvey:
         return replace(
             plan,
             loan=loan,
-            tune=os.environ.get("WORKBENCH_TUNING") != "off",
+            tune=hardware.is_tuning_on(),
             version=version("transformers"),
             num_parameters=sum(parameter.numel() for parameter in loan.base.parameters()),
         )

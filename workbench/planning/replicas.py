@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from workbench.planning.devices import check_divisible, choose_devices
 from workbench.planning.source import is_local
 from workbench.planning.spreading import over_gpus
+from workbench.types.checking import as_flag
 from workbench.types.errors import InputError, LaunchError, TooLargeError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Facts, Hardware, Plan
@@ -66,7 +67,7 @@ def on_ray(checkpoint: Checkpoint, facts: Facts, options: LaunchOptions, engine:
         return replace(each, options=options, replicas=(each,) * count)
     if name := min(options.given.keys() & {"memory", "kv_tokens"}, default=None):
         raise InputError(
-            f"--{name.replace('_', '-')} needs the cards' sizes, which only vLLM learns on a cluster.",
+            f"{as_flag(name)} needs the cards' sizes, which only vLLM learns on a cluster.",
             "Use --engine-arg '--gpu-memory-utilization 0.5'.",
         )
     note = "vLLM takes the cluster's cards whole, and checks their memory itself."

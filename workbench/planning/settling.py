@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from workbench.planning.source import default_name, is_local, normalise, pasted_options
+from workbench.types.checking import changed
 from workbench.types.errors import InputError
-from workbench.types.options import LaunchOptions, changed
+from workbench.types.options import LaunchOptions
 from workbench.types.units import parse_bytes, parse_seconds
 
 

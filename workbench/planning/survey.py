@@ -1,8 +1,7 @@
 """From a source and this machine to a Plan for each engine. No weights are downloaded until one is taken."""
 
-import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from workbench.planning.choice import candidates, check_able, check_supported
 from workbench.planning.facts import read_facts
 from workbench.planning.files import Files
 from workbench.planning.gguf_facts import read_gguf_facts
+from workbench.planning.marks import without_marks
 from workbench.planning.planner import make_plan
 from workbench.planning.source import Source, names_gguf
 from workbench.types.errors import LaunchError, WorkbenchError
@@ -29,7 +29,7 @@ from workbench.types.records import Progress
 def check_early(source: str, options: LaunchOptions) -> None:
     """What can be refused without a look at the model."""
     engine_arguments(options.engine_arg)
-    if options.ray and (options.replicas or options.num_parts == 1) and not environments.has_extra("ray"):
+    if options.ray and not options.is_split_over_ray and not environments.has_extra("ray"):
         raise LaunchError(
             "Ray is not installed.", "Run: %llm install ray. Its version must be the cluster's."
         )
@@ -142,7 +142,7 @@ class Survey:
             return plan
         for files in self._all_files(plan.engine):
             files.download(on_progress)
-        checkpoint, adapter = self._checkpoints(plan.engine)
+        checkpoint, adapter = (part and without_marks(part) for part in self._checkpoints(plan.engine))
         return _throughout(plan, lambda p: replace(p, checkpoint=checkpoint, adapter=adapter))
 
     def _installed(self, kind: Kind) -> tuple[Path | None, str | None]:
@@ -162,15 +162,13 @@ class Survey:
                 options=self._options,
                 num_parameters=facts.num_parameters,
             )
-        tune, machine = os.environ.get("WORKBENCH_TUNING") != "off", self._machine(kind)
+        tune, machine = hardware.is_tuning_on(), self._machine(kind)
 
         def plan(facts: Facts, options: LaunchOptions) -> Plan:
             def on(share: Hardware, own: LaunchOptions) -> Plan:
                 return make_plan(checkpoint, facts, share, own, kind.name, tune=tune)
 
-            if options.replicas:
-                return replicas.divide(on, machine, options, kind.name)
-            return spreading.over_gpus(partial(on, machine), machine, options, kind.name)
+            return replicas.divide(on, machine, options, kind.name)
 
         if hosts := self._options.hosts:
             facts = spreading.share_of_this_host(facts, hosts)

@@ -4,11 +4,11 @@ from html import escape
 from typing import Any
 
 # Okabe and Ito's colour-blind-safe palette, as in the panels.
-BLUE, ORANGE, GREEN, RED, GREY = "#2378c9", "#e69f00", "#009e73", "#d55e00", "#a8a8a8"
+BLUE, ORANGE, GREEN, GREY = "#2378c9", "#e69f00", "#009e73", "#a8a8a8"
 PHASE_COLOURS = {
     "queued": GREY,
     "sent": ORANGE,
-    "encoding": "#009e73",
+    "encoding": GREEN,
     "prefill": ORANGE,
     "decode": BLUE,
     "preempted": "#cc79a7",

@@ -5,14 +5,14 @@ from itertools import pairwise
 from typing import Any
 
 from workbench.render import plots
-from workbench.types.records import EngineInfo, Gauges, Report, RequestRecord, StepRecord
+from workbench.types.records import EngineInfo, EngineReport, Gauges, RequestRecord, StepRecord
 
 _SECONDS = "Seconds since the first request"
 _MAX_POINTS = 600
 
 
 def figures(
-    requests: list[RequestRecord], records: Report, info: EngineInfo | None, now: float
+    requests: list[RequestRecord], records: EngineReport, info: EngineInfo | None, now: float
 ) -> dict[str, Any]:
     if not requests:
         return {}

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from uuid import uuid4
 
 from fastapi import Request as HttpRequest
 from fastapi.responses import Response
@@ -16,7 +15,7 @@ from workbench.server.schemas import MAX_CHOICES, Body, ChatBody, CompletionBody
 from workbench.server.shapes import ChatShape, CompletionShape, Shape
 from workbench.server.traffic import traffic_of
 from workbench.types.errors import InputError
-from workbench.types.requests import Request
+from workbench.types.requests import Request, new_request_id
 
 router = new_router()
 
@@ -51,7 +50,7 @@ async def completions(body: CompletionBody, http: HttpRequest) -> Response:
 async def _generate(http: HttpRequest, body: Body, shape: Shape, prompts: list[Request]) -> Response:
     deployment, sampling, n = running.find_exactly(body.model), prompts[0].sampling, body.n or 1
     requests = [
-        replace(request, id=uuid4().hex[:16], sampling=replace(sampling, seed=seed))
+        replace(request, id=new_request_id(), sampling=replace(sampling, seed=seed))
         for request in prompts
         for seed in _seeds(sampling.seed, n)
     ]

@@ -19,8 +19,9 @@ from workbench.server.app import make_app
 from workbench.server.card import snippets
 from workbench.server.keys import resolve_key
 from workbench.server.traffic import Traffic
+from workbench.types.checking import check_options, one_or_several
 from workbench.types.errors import InputError, WorkbenchError
-from workbench.types.options import ServeOptions, check_options
+from workbench.types.options import ServeOptions
 
 if TYPE_CHECKING:
     import openai
@@ -168,7 +169,7 @@ def current() -> Endpoint | None:
 
 
 def _check_origins(given: str | list[str] | None) -> tuple[str, ...]:
-    origins = tuple(origin.rstrip("/") for origin in ([given] if isinstance(given, str) else given or ()))
+    origins = tuple(origin.rstrip("/") for origin in one_or_several(given))
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z-]+://[^/\s]+", origin):
             raise InputError(

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import platformdirs
 
+from workbench.types.checking import check_key
 from workbench.types.errors import WorkbenchError
-from workbench.types.options import check_key
 
 KEY_VARIABLE = "WORKBENCH_API_KEY"
 _FORMAT_VERSION = 1

@@ -1,15 +1,11 @@
 """What users can set. Python arguments, magic flags and HTTP fields are all checked against these."""
 
-import os
-import reprlib
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, Literal, get_args
 
-import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from workbench.types.errors import InputError, suggest
+from workbench.types.checking import changed, one_or_several
 from workbench.types.media import DEFAULT_FRAMES, MAX_FRAMES
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -107,7 +103,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
     @property
     def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return one_or_several(self.stop)
 
     @property
     def num_alternatives(self) -> int | None:
@@ -226,6 +222,11 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
         return (self.tensor_parallel or 1) * (self.pipeline_parallel or 1)
 
     @property
+    def is_split_over_ray(self) -> bool:
+        """One engine's parts go onto the cluster, and not whole replicas."""
+        return bool(self.ray and not self.replicas and self.num_parts > 1)
+
+    @property
     def given(self) -> dict[str, Any]:
         """The options that ask something of the engine."""
         return {name: value for name, value in changed(self).items() if name not in _FOR_ANY_ENGINE}
@@ -308,67 +309,3 @@ class CacheOptions(Struct, frozen=True, kw_only=True):
 
     remove: Annotated[Word | None, about("Delete the model with this id", "a text")] = None
     hub: Annotated[HubName | None, about("Only this hub's models", "huggingface or modelscope")] = None
-
-
-Options = TypeVar("Options", bound=Struct)
-
-
-class Option(Struct, frozen=True):
-    name: str
-    type: Any
-    default: Any
-    purpose: str
-    expects: str
-
-
-_described: dict[type[Struct], dict[str, Option]] = {}
-
-
-def describe(kind: type[Struct]) -> dict[str, Option]:
-    if kind not in _described:
-        defaults, options = kind(), {}
-        for name, hint in get_type_hints(kind, include_extras=True).items():
-            meta = get_args(hint)[-1]
-            options[name] = Option(name, hint, getattr(defaults, name), meta.description, meta.title)
-        _described[kind] = options
-    return _described[kind]
-
-
-def changed(options: Struct) -> dict[str, Any]:
-    """The options that differ from their defaults."""
-    known = describe(type(options))
-    return {name: value for name in known if (value := getattr(options, name)) != known[name].default}
-
-
-def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
-    options, values = describe(kind), {}
-    for name, value in given.items():
-        if name not in options:
-            raise InputError(f"There is no option {name}.", suggest(name, options), option=name)
-        try:
-            values[name] = msgspec.convert(plain(value), options[name].type)
-            msgspec.msgpack.encode(values[name])  # refuses half a surrogate pair
-        except (msgspec.ValidationError, ValueError, OverflowError):
-            raise InputError(
-                f"{name} must be {options[name].expects}, not {reprlib.repr(value)}.", option=name
-            ) from None
-    return kind(**values)
-
-
-def check_key(key: object, where: str) -> str:
-    if not (isinstance(key, str) and key and all("!" <= character <= "~" for character in key)):
-        raise InputError(
-            f"{where} must be a text of ASCII characters with no spaces, since it travels in a header."
-        )
-    return key
-
-
-def plain(value: object) -> object:
-    """Numbers out of arrays, tensors and DataFrames, as Python's own."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value

@@ -14,9 +14,8 @@ from workbench.types.options import DType, LaunchOptions
 BLOCK_TOKENS = 16
 MAX_QUEUE = 1024
 LEAN_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-_PART_OF_A_MODEL = re.compile(
-    "config|token|vocab|merges|template|index|modules"
-)  # and not a trainer's results
+# A trainer's results often lie beside these.
+_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules")
 
 
 class Device(Struct, frozen=True):
@@ -159,8 +158,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def uses_ray_executor(self) -> bool:
         """vLLM then runs here, and puts its own parts on the cluster."""
-        options = self.options
-        return bool(self.engine == "vllm" and options.ray and not options.replicas and options.num_parts > 1)
+        return self.engine == "vllm" and self.options.is_split_over_ray
 
     @property
     def memory_bytes(self) -> int:

@@ -169,7 +169,7 @@ class Block(Struct, frozen=True, array_like=True):
     position: int = 0  # among its owner's blocks
 
 
-class Report(Struct, kw_only=True, omit_defaults=True):
+class EngineReport(Struct, kw_only=True, omit_defaults=True):
     """All that changed since the last report."""
 
     steps: list[StepRecord] = []

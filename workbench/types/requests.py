@@ -57,8 +57,12 @@ class Constraint(Struct, frozen=True):
     values: tuple[str, ...]  # one, except for choices
 
 
+def new_request_id() -> str:
+    return uuid4().hex[:16]
+
+
 class _Request(Struct, frozen=True, kw_only=True):
-    id: str = field(default_factory=lambda: uuid4().hex[:16])
+    id: str = field(default_factory=new_request_id)
     sampling: Sampling = Sampling()
     origin: str = "python"  # python, cell, chat, inspect, compare, map, http, bench or trial
     priority: int = 0  # a higher one is admitted sooner, and may preempt a lower one; below 0 is background

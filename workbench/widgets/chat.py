@@ -8,18 +8,20 @@ from typing import Any, Unpack
 from msgspec.structs import asdict
 
 from workbench.api import conversation, running
+from workbench.api.arguments import ChatOptions
 from workbench.api.conversation import SETTINGS, Conversation
 from workbench.api.deployment import Deployment
-from workbench.api.model import ChatOptions, Model
+from workbench.api.model import Model
 from workbench.api.requests import chat_question
 from workbench.api.turn import Turn
 from workbench.render.cards import badge
 from workbench.render.page import Bundle, bundle
 from workbench.render.reply import reply_html, reply_text
+from workbench.types.checking import check_options, plain
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import Round
 from workbench.types.media import Media
-from workbench.types.options import Sampling, check_options, plain
+from workbench.types.options import Sampling
 from workbench.widgets import assets
 from workbench.widgets.attachments import Attachment, Tray
 from workbench.widgets.exchange import Exchange, exchanges_of

@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any, Unpack
 from msgspec.structs import replace
 
 from workbench.api import media, running
+from workbench.api.arguments import SamplingOptions
 from workbench.api.branches import ORIGIN, Branch, spelling
 from workbench.api.deployment import Deployment
-from workbench.api.model import Model, Prompt, SamplingOptions
+from workbench.api.model import Model, Prompt
 from workbench.api.prompts import to_messages, to_text
 from workbench.api.reply import Reply
 from workbench.api.requests import chat_question, completion_question
 from workbench.render.cards import card
 from workbench.render.page import Bundle
+from workbench.types.checking import check_options
 from workbench.types.errors import InputError
 from workbench.types.events import Token
-from workbench.types.options import Sampling, check_options
+from workbench.types.options import Sampling
 from workbench.types.requests import ChatRequest
 from workbench.widgets import assets
 from workbench.widgets.model_panel import ModelPanel

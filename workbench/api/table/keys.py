@@ -4,7 +4,7 @@ import hashlib
 import json
 
 from workbench.api.deployment import Deployment
-from workbench.types.options import changed
+from workbench.types.checking import changed
 from workbench.types.plan import Plan
 from workbench.types.requests import ChatRequest, Request
 

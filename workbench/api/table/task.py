@@ -5,7 +5,6 @@ import math
 import reprlib
 from collections.abc import Generator, Mapping
 from typing import Any
-from uuid import uuid4
 
 import pydantic
 from msgspec.structs import replace
@@ -16,10 +15,11 @@ from workbench.api.reply import Reply
 from workbench.api.requests import chat_question, completion_question
 from workbench.api.scoring import as_reply, echo_in, only_tokenising, seen_in
 from workbench.api.table.answer import Answer
-from workbench.types.errors import InputError, suggest
+from workbench.types.checking import changed, check_options, describe, refuse_unknown
+from workbench.types.errors import InputError
 from workbench.types.events import Event
-from workbench.types.options import MapOptions, Sampling, changed, check_options, describe
-from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request
+from workbench.types.options import MapOptions, Sampling
+from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request, new_request_id
 
 Work = Generator[list[Request], list[list[Event]], Answer]
 
@@ -34,8 +34,7 @@ _OF_A_REQUEST = (
 class Task:
     def __init__(self, deployment: Deployment, options: Mapping[str, object]) -> None:
         known = ("system", "images", "videos", *_OF_A_REQUEST, *describe(MapOptions))
-        if name := next((name for name in options if name not in known), None):
-            raise InputError(f"There is no option {name} for a table.", suggest(name, known), option=name)
+        refuse_unknown(options, known, " for a table")
         given = {name: value for name, value in options.items() if value is not None}
         self.options = check_options(
             MapOptions, {k: v for k, v in given.items() if k in describe(MapOptions)}
@@ -73,7 +72,7 @@ class Task:
         return bool(self.request.sampling.temperature) and self.request.sampling.seed is None
 
     def work(self, prompt: Message) -> Work:
-        request = replace(self.request, id=uuid4().hex[:16], sampling=self._asked)
+        request = replace(self.request, id=new_request_id(), sampling=self._asked)
         if isinstance(request, ChatRequest):
             request = replace(request, messages=[*request.messages[:-1], prompt])
         else:
@@ -161,7 +160,7 @@ def _as_json(parsed: Any) -> Any:
 
 
 def _shares(logprobs: list[float], token_ids: list[list[int]]) -> list[float]:
-    """ "good" must not get the credit for "good enough"."""
+    """A choice such as "good" must not get the credit for "good enough"."""
     top = max(logprobs)
     weights = [math.exp(logprob - top) for logprob in logprobs]
     longest_first = sorted(range(len(weights)), key=lambda at: -len(token_ids[at]))

@@ -16,7 +16,7 @@ from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import EngineError, Failure, LaunchError, WorkbenchError
 from workbench.types.events import FinishReason
 from workbench.types.plan import Plan
-from workbench.types.records import Report, StepRecord
+from workbench.types.records import EngineReport, StepRecord
 
 
 class Stepper:
@@ -202,7 +202,7 @@ class Stepper:
         news = {request_id: job.drain() for request_id, job in jobs.items()}
         # Records go first: whoever has seen a reply end finds it in the telemetry.
         self._telemetry.apply(
-            Report(
+            EngineReport(
                 steps=list(steps),
                 requests=[job.record(self._engine_id) for job in jobs.values()],
                 traces={request_id: trace for request_id, (_, trace) in news.items()},

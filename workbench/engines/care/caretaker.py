@@ -19,7 +19,7 @@ from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import Failure, LaunchError, NumericsError, UnavailableError, WorkbenchError
 from workbench.types.events import Event
 from workbench.types.plan import MAX_QUEUE, Plan, Remote, fingerprint
-from workbench.types.records import Condition, EngineInfo, Progress, Report, State
+from workbench.types.records import Condition, EngineInfo, EngineReport, Progress, State
 from workbench.types.requests import AnyRequest, Order
 from workbench.types.units import format_seconds, parse_seconds
 
@@ -277,7 +277,7 @@ class Caretaker:
                 self._is_paused = self._is_lent = self._is_to_restart = False
             if not self._is_closed:
                 condition = Condition(state, pid, self._info, problem, self._is_paused or self._is_lent)
-                self._telemetry.apply(Report(condition=condition))
+                self._telemetry.apply(EngineReport(condition=condition))
 
     def _explain(self, failure: Failure) -> Failure:
         if failure.kind == "NumericsError":
@@ -291,7 +291,7 @@ class Caretaker:
         if watchdog := self._watchdog:
             watchdog.feed()
 
-    def _hear(self, report: Report) -> None:
+    def _hear(self, report: EngineReport) -> None:
         if watchdog := self._watchdog:
             if report.progress:
                 watchdog.feed()

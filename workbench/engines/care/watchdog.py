@@ -73,8 +73,7 @@ class Watchdog:
                 for process in (self._process, *children):
                     is_stopped |= process.status() == psutil.STATUS_STOPPED
                     work += sum(process.cpu_times()[:2])
-                    with suppress(
-                        AttributeError, psutil.AccessDenied
-                    ):  # mapped weights come in from the disk
+                    # Mapped weights come in from the disk. macOS does not count that.
+                    with suppress(AttributeError, psutil.AccessDenied):
                         work += process.io_counters().read_bytes / 1e7
         return is_stopped, work

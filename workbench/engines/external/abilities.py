@@ -65,9 +65,8 @@ def _tool_fields(request: ChatRequest, dialect: Dialect) -> Json:
         # Without it, vLLM enforces only the name of a required call.
         if tool.strict or (request.tool_choice == "required" and dialect.title == "vLLM"):
             described["function"]["strict"] = True
-    if (
-        request.tool_choice == "required"
-    ):  # a named tool is the only one offered: not every server takes a name
+    # A named tool is the only one offered: not every server takes a name.
+    if request.tool_choice == "required":
         require("tool_choice", dialect)
         fields["tool_choice"] = "required"
     if not request.parallel_tool_calls or request.tool_name:

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+from workbench.types.checking import one_or_several
 from workbench.types.errors import InputError
 
 _OURS = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--config")
@@ -11,7 +12,7 @@ _OURS = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--con
 def engine_arguments(given: str | list[str] | None) -> list[str]:
     """One item may hold several words, "--seed 3", or a flag and its JSON."""
     arguments: list[str] = []
-    for item in [given] if isinstance(given, str) else given or []:
+    for item in one_or_several(given):
         if pair := re.fullmatch(r"(-[\w.-]+)\s+([{\[].*)", item, re.DOTALL):
             arguments += pair.groups()
         elif re.match(r"-[\w.-]+(=[^\s{\[]+)?\s", item):

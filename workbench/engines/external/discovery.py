@@ -1,6 +1,5 @@
 """Reach a server, and find out what it is and what it serves."""
 
-import ipaddress
 from contextlib import suppress
 from typing import Any
 
@@ -9,20 +8,17 @@ import httpx
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.wire import error_of
 from workbench.types.errors import InputError, LaunchError, UnavailableError, innermost, suggest
+from workbench.types.hosts import is_loopback
 from workbench.types.plan import Address, Remote
 
 TIMEOUT_S = 10
 
 
 def _settings(address: Address) -> dict[str, Any]:
-    host = httpx.URL(address.url).host
-    is_local = host == "localhost"
-    with suppress(ValueError):
-        is_local = ipaddress.ip_address(host).is_loopback
     return {
         "base_url": address.url,
         "headers": {"Authorization": f"Bearer {address.api_key}"} if address.api_key else {},
-        "trust_env": not is_local,  # a proxy has no business with local traffic
+        "trust_env": not is_loopback(httpx.URL(address.url).host),
     }
 
 

@@ -22,7 +22,7 @@ from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import Failure, InputError, LaunchError, WorkbenchError, innermost
 from workbench.types.events import Failed
 from workbench.types.plan import MAX_QUEUE, Remote
-from workbench.types.records import Capability, EngineInfo, Report
+from workbench.types.records import Capability, EngineInfo, EngineReport
 from workbench.types.requests import AnyRequest, ChatRequest, Order, PoolRequest
 
 _POLL_S = 0.2
@@ -197,7 +197,9 @@ class ExternalEngine:
                 if page.status_code in (401, 403, 404, 501):
                     self._telemetry.log(f"The server gives no metrics (HTTP {page.status_code}).")
                     return
-                self._telemetry.apply(Report(gauges=[read_gauges(page.raise_for_status().text, dialect)]))
+                self._telemetry.apply(
+                    EngineReport(gauges=[read_gauges(page.raise_for_status().text, dialect)])
+                )
             await asyncio.sleep(_METRICS_INTERVAL_S)
 
     async def _find_abilities(self) -> tuple[set[Capability], int | None]:

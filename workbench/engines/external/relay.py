@@ -22,7 +22,7 @@ from workbench.engines.text.reply_parser import Parts
 from workbench.types.errors import ContextLengthError, EngineError, Failure, WorkbenchError, innermost
 from workbench.types.events import Accepted, Delta, Echo, Failed, Finished, FinishReason, Token, Usage
 from workbench.types.plan import Remote
-from workbench.types.records import Phase, Report, RequestRecord, Trace
+from workbench.types.records import EngineReport, Phase, RequestRecord, Trace
 from workbench.types.requests import AnyRequest, PoolRequest, Request
 
 _FILE = re.compile(r"(?<=;base64,)[A-Za-z0-9+/=,]{64,}")
@@ -165,7 +165,7 @@ class Relay:
             phases=tuple((phase, start) for phase, start in starts.items() if start),
         )
         traces = {self._request.id: added} if self._is_recorded else {}
-        self._telemetry.apply(Report(requests=[record], traces=traces))
+        self._telemetry.apply(EngineReport(requests=[record], traces=traces))
 
 
 async def _count_room(http: httpx.AsyncClient, remote: Remote, prompt: str | list[int]) -> int:

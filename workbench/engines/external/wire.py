@@ -11,9 +11,9 @@ from workbench.engines.external.dialects import Dialect
 from workbench.engines.text.reply_parser import Parts, ReplyParser
 from workbench.engines.text.tool_formats import FORMATS
 from workbench.types import errors
+from workbench.types.checking import changed
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import FinishReason, Token, Usage
-from workbench.types.options import changed
 from workbench.types.requests import AnyRequest, ChatRequest, Request, ToolCall, new_call_id
 
 Json = dict[str, Any]
@@ -121,9 +121,8 @@ class ChunkReader:
     def _add_fragment(self, fragment: Json) -> None:
         function, index = fragment.get("function") or {}, fragment.get("index")
         call = next((call for call in reversed(self._calls) if call["index"] == index), None)
-        if call is None or (
-            function.get("name") and fragment.get("id") not in (None, "", call["id"])
-        ):  # some give all one index
+        # Some servers give every call the same index.
+        if call is None or (function.get("name") and fragment.get("id") not in (None, "", call["id"])):
             self._calls.append(
                 call := {"index": index, "id": fragment.get("id"), "name": "", "arguments": ""}
             )

@@ -7,7 +7,7 @@ from itertools import count
 from msgspec.structs import asdict, replace
 
 from workbench.engines.telemetry import Telemetry
-from workbench.types.records import Gauges, Replica, Report, RequestRecord, Trace
+from workbench.types.records import EngineReport, Gauges, Replica, RequestRecord, Trace
 
 
 @dataclass
@@ -40,15 +40,15 @@ class Merger:
         """Before its stream ends: whoever has seen that finds its record."""
         with self._lock:
             if (own := self._open.pop(request_id, None)) and own.failed:
-                self._telemetry.apply(Report(requests=[own.failed]))
+                self._telemetry.apply(EngineReport(requests=[own.failed]))
 
-    def hear(self, replica: int, report: Report) -> None:
+    def hear(self, replica: int, report: EngineReport) -> None:
         name = f"replica {replica + 1}"
         with self._lock:
             if report.condition:
                 (self._ready.add if report.condition.state == "ready" else self._ready.discard)(replica)
             steps = report.steps if replica in self._ready else []
-            merged = Report(
+            merged = EngineReport(
                 steps=[replace(step, engine_id=name, step=next(self._steps)) for step in steps],
                 requests=list(filter(None, (self._record(replica, name, r) for r in report.requests))),
                 traces={

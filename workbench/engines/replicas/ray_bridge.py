@@ -19,7 +19,7 @@ from workbench.engines.worker.client import thread_settings
 from workbench.engines.worker.lifeline import end_group, end_with_parent
 from workbench.types.errors import Failure, LaunchError, UnavailableError, WorkbenchError, innermost
 from workbench.types.options import LaunchOptions
-from workbench.types.records import Progress, Report
+from workbench.types.records import EngineReport, Progress
 
 _PIECE_BYTES = 1 << 20
 _GPU_CPUS = 4  # at most, beside a GPU
@@ -34,7 +34,7 @@ def _actor_class() -> type:
             import socket
 
             try:
-                node = importlib.import_module("workbench.api.node")
+                node = importlib.import_module("workbench.api.ray_node")
             except ImportError as error:
                 return socket.gethostname(), f"cannot import Workbench ({error})"
             if version != node.PROTOCOL_VERSION:
@@ -59,7 +59,7 @@ class _Bridge:
         self._patience_s, self._node = patience_s, "its node"
 
     def run(self) -> None:
-        self._tell(messages.Reported(Report(progress=Progress("Connecting to Ray"))))
+        self._tell(messages.Reported(EngineReport(progress=Progress("Connecting to Ray"))))
         import ray
 
         self._ray: Any = ray
@@ -131,7 +131,7 @@ class _Bridge:
             .options(max_concurrency=2, scheduling_strategy="SPREAD", **settings)
             .remote()
         )
-        self._tell(messages.Reported(Report(progress=Progress(f"Waiting for {wish} of the cluster"))))
+        self._tell(messages.Reported(EngineReport(progress=Progress(f"Waiting for {wish} of the cluster"))))
         if self._is_first and not ray.wait([actor.__ray_ready__.remote()], timeout=self._patience_s)[0]:
             raise LaunchError(
                 f"Other work holds the cluster: no node had {wish} free within {self._patience_s:.0f} s.",

@@ -19,7 +19,7 @@ from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import Failure, UnavailableError
 from workbench.types.events import Accepted, Event, Failed, Finished
 from workbench.types.plan import Plan
-from workbench.types.records import Condition, EngineInfo, Report
+from workbench.types.records import Condition, EngineInfo, EngineReport
 from workbench.types.requests import AnyRequest, Order
 
 _MAX_MOVES = 2  # a request may be what kills its replicas
@@ -96,7 +96,7 @@ class ReplicaSet:
             replica.close()
         self._telemetry.abandon()
 
-    def _hear(self, index: int, report: Report) -> None:
+    def _hear(self, index: int, report: EngineReport) -> None:
         self._merger.hear(index, report)
         if condition := report.condition:
             is_new = condition.state == "ready" and self._conditions[index].state != "ready"

@@ -5,7 +5,8 @@ from typing import Any
 
 import transformers
 
-from workbench.types.options import Sampling, check_options
+from workbench.types.checking import check_options
+from workbench.types.options import Sampling
 
 _NOT_APPLIED = {
     "num_beams": 1,

@@ -20,7 +20,7 @@ from workbench.engines.worker import messages, rendezvous
 from workbench.engines.worker.answers import Answers
 from workbench.engines.worker.channel import Channel
 from workbench.types.plan import Plan
-from workbench.types.records import Report
+from workbench.types.records import EngineReport
 from workbench.types.requests import Order
 
 _POLL_S = 0.25
@@ -35,7 +35,7 @@ class _Visitor:
         self.has_paused = False
         self.process: psutil.Process | None = None
 
-    def report(self, report: Report) -> None:
+    def report(self, report: EngineReport) -> None:
         self.channel.send(messages.Reported(report))
 
     @property

@@ -23,7 +23,7 @@ from workbench.engines.worker.channel import Channel
 from workbench.types.errors import Failure, UnavailableError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Plan
-from workbench.types.records import Report, State
+from workbench.types.records import EngineReport, State
 from workbench.types.requests import AnyRequest, Order
 
 LINGER_S = 30 * 60
@@ -127,7 +127,7 @@ class KeptModel:
         lines: list[str] = []
         with suppress(OSError):
             lines = self.path.with_suffix(".log").read_text(errors="replace").splitlines()
-        self.telemetry.apply(Report(log=lines))
+        self.telemetry.apply(EngineReport(log=lines))
         dead = diagnose(
             UnavailableError, "The process that kept the model has ended", lines, "", "Launch it again."
         )
@@ -167,5 +167,5 @@ class KeptModel:
         if not self._streams.failure:
             problem = failure if state == "failed" else None
             ended = replace(self.telemetry.condition, state=state, pid=None, problem=problem, is_paused=False)
-            self.telemetry.apply(Report(condition=ended))
+            self.telemetry.apply(EngineReport(condition=ended))
         self._streams.close(failure)

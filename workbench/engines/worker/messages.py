@@ -8,7 +8,7 @@ from msgspec import Struct
 from workbench.types.errors import Failure
 from workbench.types.events import Event
 from workbench.types.plan import Plan
-from workbench.types.records import EngineInfo, Report
+from workbench.types.records import EngineInfo, EngineReport
 from workbench.types.requests import AnyRequest, Order
 
 # A kept model can outlive an upgrade, and a number that is raised by hand would be forgotten.
@@ -53,7 +53,7 @@ class Answered(Struct, tag=True):
 
 
 class Reported(Struct, tag=True):
-    report: Report
+    report: EngineReport
 
 
 class Greeting(Struct, tag=True):

@@ -12,6 +12,7 @@ from workbench.api.moments import Moment, Recording, totals
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.render.timeline import timeline_html
+from workbench.types.checking import refuse_unknown
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.plan import is_recorded
 from workbench.types.records import RequestRecord
@@ -154,11 +155,14 @@ def _fleet(now: float) -> list[dict[str, Any]]:
     return fleet
 
 
-def dashboard(model: str | Model | None = None, *, request: int | None = None) -> DashboardPanel:
+def dashboard(
+    model: str | Model | None = None, *, request: int | None = None, **unknown: object
+) -> DashboardPanel:
     """A live view of a model's requests, steps and KV cache, for a notebook.
 
     `request` selects the one with that `number` in `model.requests()`.
     """
+    refuse_unknown(unknown, ["model", "request"])
     deployment = running.find(model)
     found = [record for record in deployment.telemetry.snapshot().requests if record.number == request]
     if request is not None and not found:

@@ -12,7 +12,7 @@ from workbench.engines.telemetry import Telemetry
 from workbench.types.errors import EngineError, Failure
 from workbench.types.events import FinishReason
 from workbench.types.plan import Plan
-from workbench.types.records import Report, StepRecord
+from workbench.types.records import EngineReport, StepRecord
 
 _Shares = dict[PoolJob, list[int]]
 
@@ -74,7 +74,7 @@ class PoolStepper:
         records = [job.record(self._engine_id) for job in jobs]
         traces = {job.id: trace for job, (_, trace) in zip(jobs, news, strict=True)}
         # Records go first: whoever has seen a reply end finds it in the telemetry.
-        self._telemetry.apply(Report(steps=list(steps), requests=records, traces=traces))
+        self._telemetry.apply(EngineReport(steps=list(steps), requests=records, traces=traces))
         for job, (events, _) in zip(jobs, news, strict=True):
             for event in events:
                 job.stream.put(event)

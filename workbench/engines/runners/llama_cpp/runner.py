@@ -11,8 +11,9 @@ from workbench.engines.runners.llama_cpp.tokenizer import GgufTokenizer
 from workbench.engines.runners.numpy_sampler import judge
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.text.tokenizer import Tokenizer
+from workbench.types.checking import check_options
 from workbench.types.errors import LaunchError
-from workbench.types.options import Sampling, check_options
+from workbench.types.options import Sampling
 from workbench.types.plan import BLOCK_TOKENS, Plan
 
 # Our options, by their names under general.sampling.

@@ -29,7 +29,7 @@ from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
 
 READY = "workbench: ready to join"
-_MODULE = "workbench.api.rank"
+_MODULE = "workbench.api.mlx_rank"
 
 
 class Start(Struct):

@@ -29,9 +29,8 @@ def shadow_of(model: nn.Module) -> Any:
     for module in model.modules():
         state = {name: carried(value) for name, value in vars(module).items()}
         state["_modules"] = {name: carried(child) for name, child in module._modules.items()}
-        for (
-            name
-        ) in module._non_persistent_buffers_set:  # such as rotary frequencies, which a pass may rewrite
+        # Such as rotary frequencies, which a pass may rewrite.
+        for name in module._non_persistent_buffers_set:
             state["_buffers"][name] = deepcopy(module._buffers.get(name))
         state |= {"training": False, "_compiled_call_impl": None}
         if "_original_forward" in state:  # without the autocast that accelerate adds for training

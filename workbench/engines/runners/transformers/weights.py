@@ -28,9 +28,8 @@ def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -
     auto = _auto_class(plan, config)
     if auto is transformers.AutoModelForImageTextToText and type(config) in _CAUSAL:
         whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        if (
-            _CAUSAL[type(config)] is not whole
-        ):  # its text model has a class of its own, and fine-tunes use that
+        # Its text model may have a class of its own, which fine-tunes use.
+        if _CAUSAL[type(config)] is not whole:
             try:
                 if "mm_encoder_outputs" not in inspect.signature(whole.forward).parameters:
                     raise LaunchError("Its encoder cannot run apart from its decoder.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from workbench.api.launch import explaining_files
+from workbench.api.files import explaining_files
 from workbench.engines import registry
 from workbench.engines.base import Engine
 from workbench.engines.telemetry import Telemetry

@@ -1,0 +1,75 @@
+"""A model's files as Windows saves them, in a folder with a name that is not ASCII."""
+
+import shutil
+
+import pytest
+
+from tests.support import servers, tiny
+from tests.support.drawing import noise
+from tests.support.library import train
+from workbench.planning import marks
+
+GREEDY = {"max_tokens": 8, "ignore_eos": True}
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(marks.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+
+
+def resaved(folder, copy, encoding="utf-8-sig"):
+    for path in shutil.copytree(folder, copy).iterdir():
+        if path.suffix in (".json", ".txt", ".jinja"):
+            path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    return copy
+
+
+def seen(model, **options):
+    reply = model.ask("Hi", **GREEDY | options)
+    return reply.usage.prompt_tokens, reply.token_ids
+
+
+@pytest.mark.parametrize(
+    ("engine", "encoding"),
+    [
+        ("transformers", "utf-8"),
+        ("transformers", "utf-8-sig"),
+        ("transformers", "utf-16"),
+        ("mlx", "utf-8-sig"),
+    ],
+)
+def test_a_model_answers_the_same_and_its_files_stay(launch, tmp_path, engine, encoding):
+    servers.need(engine)
+    plain = tiny.save("llama", tmp_path / "plain", repetition_penalty=50.0)
+    copy = resaved(plain, tmp_path / "Zoë 模型", encoding)
+    saved = {path: path.read_bytes() for path in copy.iterdir()}
+    model, yardstick = launch(copy, engine=engine), launch(plain, engine=engine)
+    assert seen(model, max_tokens=40) == seen(yardstick, max_tokens=40)
+    assert seen(model, max_tokens=40) != seen(yardstick, max_tokens=40, repetition_penalty=1)
+    assert launch(copy, engine=engine) is model
+    assert {path: path.read_bytes() for path in copy.iterdir()} == saved
+
+
+def test_an_edit_reaches_the_next_launch(launch, tiny_folder, tmp_path):
+    copy = resaved(tiny_folder, tmp_path / "copy")
+    before, _ = seen(launch(copy))
+    assert seen(launch(copy, name="second"))[0] == before
+    (copy / "chat_template.jinja").write_text(f"abc{tiny.TEMPLATE}", "utf-8-sig")
+    assert seen(launch(copy))[0] == before + 3
+
+
+def test_an_adapter(launch, tiny_folder, tmp_path):
+    train(tiny_folder, plain := tmp_path / "plain")
+    copy = resaved(plain, tmp_path / "Zoë 模型")
+    assert seen(launch(tiny_folder, adapter=copy)) == seen(launch(tiny_folder, adapter=plain))
+
+
+def test_a_vision_model(launch, seeing_folder, tmp_path):
+    noise(0).save(picture := tmp_path / "café 图.png")
+    copy = resaved(seeing_folder, tmp_path / "Zoë 模型")
+    assert seen(launch(copy), images=picture) == seen(launch(seeing_folder), images=noise(0))
+
+
+def test_a_gguf_file(launch, tiny_gguf, tmp_path):
+    servers.need("llama.cpp")
+    assert seen(launch(shutil.copy(tiny_gguf, tmp_path / "Zoë 模型.gguf"))) == seen(launch(tiny_gguf))

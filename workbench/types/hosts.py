@@ -1,0 +1,10 @@
+"""Which requests go around a proxy: it has no business with local traffic."""
+
+import ipaddress
+from contextlib import suppress
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
