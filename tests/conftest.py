@@ -14,12 +14,28 @@ from workbench.widgets import panel
 
 pytest_plugins = ["tests.support.browser"]
 
+_SLOW = {
+    "browser",
+    "browser_inside",
+    "checkpoint",
+    "equivalence",
+    "examples",
+    "notebooks",
+    "replicas",
+    "vision",
+}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_collection_modifyitems(items):
+    """A slow file that came last would leave the other core idle."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOW)
 
 
 def pytest_collection_finish():
