@@ -102,3 +102,9 @@ def test_the_vision_extra_leaves_torch_alone_and_adds_no_torchvision_that_would_
     with pytest.raises(workbench.WorkbenchError, match="from the index that your torch came from"):
         workbench.install("vision")
     assert installed == [("torchvision>=0.24,<1", "av>=18,<20", "torch==2.14.1"), ("av>=18,<20",)]
+
+
+def test_windows_is_told_where_to_go():
+    script = "import sys; sys.platform = 'win32'; import workbench"
+    said = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stderr
+    assert "run Jupyter in WSL 2" in said.splitlines()[-1]

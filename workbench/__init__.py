@@ -1,5 +1,6 @@
 """Launch, chat with, watch and serve open language models from a notebook."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
     from workbench.widgets.chat import chat
     from workbench.widgets.dashboard.panel import dashboard
     from workbench.widgets.inspector import inspect
+
+if sys.platform == "win32":
+    raise ImportError(
+        "Workbench needs Linux or macOS. On Windows, run Jupyter in WSL 2 and install it there."
+    )
 
 __version__ = "0.1.0"
 __all__ = [

@@ -28,8 +28,11 @@ def find_browser():
 
 
 @contextmanager
-def open_lab(folder, scale=1, app="jupyterlab"):
-    """Yields a function that opens a notebook of the given cells. The other app is "notebook"."""
+def open_lab(folder, scale=1, app="jupyterlab", python=None):
+    """Yields a function that opens a notebook of the given cells. The other app is "notebook".
+
+    Another `python` runs what is installed in it, and does not see the checkout.
+    """
     for plugin, values in _SETTINGS.items():
         path = folder / ".settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,11 +45,11 @@ def open_lab(folder, scale=1, app="jupyterlab"):
         "JUPYTER_DATA_DIR": str(folder / ".data"),
         "JUPYTERLAB_SETTINGS_DIR": str(folder / ".settings"),
         "JUPYTERLAB_WORKSPACES_DIR": str(folder / ".workspaces"),
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": "" if python else str(ROOT),
     }
     flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     offline = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
-    command = [sys.executable, "-m", app, *flags, *(offline if app == "jupyterlab" else ())]
+    command = [python or sys.executable, "-m", app, *flags, *(offline if app == "jupyterlab" else ())]
     with (
         sync_playwright() as playwright,
         (folder / ".log").open("w") as log,
