@@ -69,6 +69,8 @@ def test_a_bare_list_or_a_requests_body_loads_too(chat, tmp_path, body, encoding
         ("", "is not JSON"),
         ('{"cells": []}', "holds no conversation"),
         ('{"format": "workbench-conversation", "version": 2, "messages": []}', "version 2.*Upgrade"),
+        ('{"format": "workbench-conversation", "version": "1", "messages": []}', "is a number"),
+        ('[{"role": "assistant", "tool_calls": [{"function": {}}]}]', r"tool_calls\[0\].function.name"),
         ('[{"role": "robot", "content": "Hi"}]', r"messages\[0\] has the unknown role"),
         ('{"messages": [], "temperature": "hot"}', "temperature must be"),
     ],

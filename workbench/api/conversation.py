@@ -59,10 +59,10 @@ def parse(text: str | bytes, where: str) -> Conversation:
         raise InputError(f"{where} is not JSON ({error}).", _EXAMPLE) from None
     body = {"messages": body} if isinstance(body, list) else body
     is_known = isinstance(body, dict) and body.get("format", FORMAT) == FORMAT
-    if is_known and "format" in body and body.get("version") != VERSION:
+    if is_known and "format" in body and (version := body.get("version")) != VERSION:
         raise InputError(
-            f"{where} has the format version {body.get('version')!r}, and this Workbench reads {VERSION}.",
-            "Upgrade Workbench.",
+            f"{where} has the format version {version!r}, and this Workbench reads {VERSION}.",
+            "Upgrade Workbench." if isinstance(version, int) else "The version is a number, without quotes.",
         )
     if not is_known or not isinstance(body.get("messages"), list):
         raise InputError(f"{where} holds no conversation.", _EXAMPLE)

@@ -89,7 +89,7 @@ def _message(item: Any, where: str, hosts: Hosts) -> Message:
         _ROLES[role],
         content,
         None if name is None else to_text(name, f"{where}.name"),
-        tuple(_tool_call(call, f"{where}.tool_calls") for call in calls),
+        tuple(_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
         None if call_id is None else to_text(call_id, f"{where}.tool_call_id"),
         to_text(fields.get("reasoning_content") or fields.get("reasoning") or "", f"{where}.reasoning"),
         shown,
@@ -135,12 +135,14 @@ def _media(part: Mapping[str, Any], key: str, where: str, hosts: Hosts) -> Media
 
 def _tool_call(call: object, where: str) -> ToolCall:
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
-        raise _wrong(f"Each of {where} needs a function.")
+        raise _wrong(f"{where} needs a function.")
     arguments = function.get("arguments") or "{}"
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False, default=str)
     return ToolCall(
-        to_text(call.get("id") or "", where), to_text(function.get("name"), where), to_text(arguments, where)
+        to_text(call.get("id") or "", f"{where}.id"),
+        to_text(function.get("name"), f"{where}.function.name"),
+        to_text(arguments, f"{where}.function.arguments"),
     )
 
 

@@ -74,6 +74,7 @@ class Watchdog:
                     is_stopped |= process.status() == psutil.STATUS_STOPPED
                     work += sum(process.cpu_times()[:2])
                     # Mapped weights come in from the disk. macOS does not count that.
-                    with suppress(AttributeError, psutil.AccessDenied):
-                        work += process.io_counters().read_bytes / 1e7
+                    if hasattr(process, "io_counters"):
+                        with suppress(psutil.AccessDenied):
+                            work += process.io_counters().read_bytes / 1e7
         return is_stopped, work
