@@ -21,9 +21,9 @@ LABEL = """
 import sys, workbench
 model = workbench.launch(sys.argv[1], in_kernel=True, device="cpu")
 job = model.start_map(range(10_000), "{item}", max_tokens=2, checkpoint=sys.argv[2])
-while job.done < 5_000:
+while job.num_done < 5_000:
     __import__("time").sleep(0.01)
-print(job.done, flush=True)
+print(job.num_done, flush=True)
 job.wait()
 """
 

@@ -93,6 +93,7 @@ def test_several_models_are_told_apart_by_name(launch, tiny_folder):
     one, two, other = (launch(tiny_folder, name=name) for name in ("Model-1", "Model-12", "Other"))
     assert workbench.models()[-3:] == [one, two, other]
     assert [workbench.get(name) for name in ("model-1", "MODEL-12", "o", None)] == [one, two, other, other]
+    assert workbench.get(one) is one
     with pytest.raises(workbench.WorkbenchError, match="could be Model-1 or Model-12"):
         workbench.get("mod")
     with pytest.raises(workbench.WorkbenchError, match="Did you mean Other"):

@@ -240,6 +240,7 @@ def test_a_result_shows_once_and_again_when_asked_for(kernel):
         ("%llm stop tiny --all", "contradict"),
         ("%llm stop --endpoint", "No endpoint is running"),
         ("%llm serve --api-key 'my secret'", "no spaces"),
+        ("%llm serve --api-key-from HOME --no-api-key", "a second time"),
         ("model.ask('Hi', seeed=1)", "Did you mean seed?"),
     ],
     ids=lambda value: value[:30],
@@ -291,7 +292,8 @@ def test_tab_completion(kernel, typed, expected):
 
 
 def test_attach_takes_its_key_from_a_variable_and_never_shows_it(kernel):
-    kernel.ok("import os\nendpoint = workbench.serve(port=0)\nkey = os.environ['FAR'] = endpoint.api_key")
+    kernel.ok("import os\nkey = os.environ['FAR'] = 'wb-' + 'far' * 8")
+    kernel.ok("endpoint = %llm serve --port 0 --api-key-from FAR")
     key, attach = kernel.value("key"), "%llm attach {endpoint.url} --model tiny --name far"
     results = [kernel.ok(f"{attach} --api-key-from {variable}\n%llm list") for variable in ("key", "FAR")]
     assert all("far: ready" in result.text and "Workbench" in result.text for result in results)

@@ -222,7 +222,7 @@ def test_the_batch_is_full_but_for_one_place_and_shares_the_instruction(model):
 
 def test_a_question_goes_ahead_of_a_job_which_can_be_cancelled(model):
     job = model.start_map(range(5000), "{item}", max_tokens=20, ignore_eos=True)
-    eventually(lambda: job.done)
+    eventually(lambda: job.num_done)
     model.ask("Hello", max_tokens=2)
     asked = model.requests().query("origin == 'python'").iloc[-1]
     with pytest.raises(TimeoutError):
@@ -230,8 +230,8 @@ def test_a_question_goes_ahead_of_a_job_which_can_be_cancelled(model):
     job.cancel()
     steps = model.steps()
     assert steps.started.between(asked.submitted, asked.first_token).sum() <= 3
-    assert (job.status, job.total) == ("cancelled", 5000)
-    assert (job.wait().error == "Not run.").sum() == 5000 - job.done > 0
+    assert (job.status, job.num_rows) == ("cancelled", 5000)
+    assert (job.wait().error == "Not run.").sum() == 5000 - job.num_done > 0
     eventually(lambda: not held_blocks(model))
 
 
@@ -259,16 +259,16 @@ def test_an_interrupt_keeps_the_rows_and_the_next_run_goes_on(model, request):
 def test_a_killed_worker_costs_no_row_and_a_stop_keeps_the_finished(launch, tiny_folder, model):
     worker, options = launch(tiny_folder, in_kernel=False, max_batch=4), {"max_tokens": 8, "ignore_eos": True}
     job = worker.start_map(range(300), "{item}", **options)
-    eventually(lambda: job.done)
+    eventually(lambda: job.num_done)
     os.kill(worker.pid, signal.SIGKILL)
     assert job.wait().answer.tolist() == model.map(range(300), "{item}", **options).answer.tolist()
 
     job = worker.start_map(range(5000), "{item}", **options)
-    eventually(lambda: job.done)
+    eventually(lambda: job.num_done)
     worker.stop()
     with pytest.raises(WorkbenchError, match=r"stopped.*finished rows are in"):
         job.wait()
-    assert job.frame.answer.notna().sum() == job.done
+    assert job.frame.answer.notna().sum() == job.num_done
 
 
 def test_the_card_shows_the_latest_rows_as_text(model):
@@ -282,11 +282,11 @@ def test_the_card_shows_the_latest_rows_as_text(model):
 
 def test_a_job_in_between_does_not_cost_an_unfinished_one_its_rows(model):
     job = model.start_map(range(5000), "{item}", max_tokens=2)
-    eventually(lambda: job.done)
+    eventually(lambda: job.num_done)
     job.cancel()
     model.map(["other"], "{item}", max_tokens=2)
-    model.map(range(job.done + 40), "{item}", max_tokens=2)
-    assert model.last_map._counts["reused"] == job.done
+    model.map(range(job.num_done + 40), "{item}", max_tokens=2)
+    assert model.last_map._counts["reused"] == job.num_done
 
 
 def test_one_answer_that_breaks_its_grammar_spares_the_others(model):

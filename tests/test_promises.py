@@ -58,6 +58,8 @@ def test_a_stored_key_and_a_servers_environment_open(read, tmp_path, monkeypatch
     [
         (lambda: workbench.install("mlx", upgade=True), "upgrade"),
         (lambda: workbench.dashboard(reqest=1), "request"),
+        (lambda: workbench.Model.score(None, "Hi", promt=""), "prompt"),
+        (lambda: workbench.Model.requests(None, text=True), "texts"),
     ],
 )
 def test_a_misspelt_argument_gets_the_nearest(call, nearest):

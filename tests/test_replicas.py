@@ -193,9 +193,9 @@ def test_killing_a_node_during_a_map_loses_and_repeats_no_row(cluster, replicate
     assert {connection.laddr.ip.removeprefix("::ffff:") for connection in listening} == {"127.0.0.1"}
     rows, options = [f"{number} is this row." for number in range(400)], {"regex": "[a-z]{24}"}
     job = model.start_map(rows, "{item}", **options)
-    eventually(lambda: job.done > 20, 60)
+    eventually(lambda: job.num_done > 20, 60)
     cluster.kill(node)
-    assert job.done < job.total
+    assert job.num_done < job.num_rows
     frame = job.wait()
     assert frame.error.isna().all()
     assert (

@@ -191,12 +191,14 @@ by_file = %llm ask --max-tokens 12 --image '{path}' Well?
 by_name = %llm ask --max-tokens 12 --image photo Well?
 both = %llm ask --max-tokens 1 --image {{photo}} --images '{path}' Well?
 rows = %llm ask --max-tokens 12 --over table --image file Well?
+sides = %llm compare --max-tokens 12 --vary 'image={path},{{photo}}' Well?
 """)
         assert kernel.value("by_file.text, by_name.text, rows.answer[0]") == (
             answers[0],
             answers[1],
             answers[0],
         )
+        assert kernel.value("sides.text.tolist()") == answers[:2]
         assert kernel.value("both.usage.prompt_tokens - by_file.usage.prompt_tokens") > 80
         assert "--image photo" in kernel.run("%llm ask What is {photo}?").error
     finally:
@@ -226,3 +228,12 @@ def test_a_server_gets_pictures_upright_and_videos_as_they_are(launch):
 def test_an_attached_workbench_sees_the_same(model, answers, endpoint, launch):
     remote = workbench.attach(endpoint.url, model="seer", name="remote", api_key=endpoint.api_key)
     assert remote.ask("Well?", images=noise(2), **BRIEF).text == answers[2]
+
+
+def test_a_checkpoint_does_not_answer_for_a_model_that_sees_otherwise(model, launch, seeing_folder, tmp_path):
+    options = {"checkpoint": tmp_path / "rows.db", **BRIEF}
+    model.map([noise(0)], "{item}Well?", **options)
+    for sight, num_asked in (({}, 0), ({"processor_kwargs": {"do_image_splitting": False}}, 1)):
+        other = launch(seeing_folder, name="other", **sight)
+        other.map([noise(0)], "{item}Well?", **options)
+        assert (other.requests().origin == "map").sum() == num_asked

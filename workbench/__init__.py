@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from workbench.api.running import get, models
     from workbench.api.stream import Stream
     from workbench.api.table.job import MapJob
-    from workbench.engines.external.recipe import ServerEngine
+    from workbench.engines.external.recipe import ServerEngine, ServerLaunch
     from workbench.kernel_ext.control import control_panel
     from workbench.server.endpoint import Endpoint, serve
     from workbench.types.errors import WorkbenchError
@@ -44,6 +44,7 @@ __all__ = [
     "Reply",
     "Report",
     "ServerEngine",
+    "ServerLaunch",
     "Stream",
     "WorkbenchError",
     "attach",
@@ -73,6 +74,7 @@ _HOMES = {
     "Reply": "api.reply",
     "Report": "api.report",
     "ServerEngine": "engines.external.recipe",
+    "ServerLaunch": "engines.external.recipe",
     "Stream": "api.stream",
     "WorkbenchError": "types.errors",
     "attach": "api.attach",

@@ -38,7 +38,8 @@ def _serve(argv: list[str]) -> None:
 
 def main(argv: list[str]) -> int:
     if not argv or {"-h", "--help"} & set(argv):
-        print(f"{_USAGE}\n\nLaunch a model and serve it on an OpenAI endpoint.\n\n{describe_flags(_FLAGS)}")
+        usage = f"{_USAGE}\npython -m workbench --version"
+        print(f"{usage}\n\nLaunch a model and serve it on an OpenAI endpoint.\n\n{describe_flags(_FLAGS)}")
         return 0
     if argv == ["--version"]:
         print(workbench.__version__)

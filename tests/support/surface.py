@@ -9,7 +9,6 @@ from tests.support import ROOT
 from workbench import __main__ as terminal
 from workbench.api import frames
 from workbench.api.reply import Call
-from workbench.engines.external.recipe import ServerLaunch
 from workbench.kernel_ext.commands import COMMANDS
 from workbench.server import metrics
 from workbench.server.app import make_app
@@ -45,7 +44,7 @@ def _members(kind):
 
 def _beside_the_calls():
     """What a program reaches without importing it."""
-    for kind in (Call, ServerLaunch, Usage):
+    for kind in (Call, Usage):
         yield from _members(kind)
     for panel in (ChatPanel, InspectorPanel):
         yield from (f"{panel.__name__}.{name}" for name in vars(panel) if not name.startswith("_"))

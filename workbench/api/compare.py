@@ -92,7 +92,10 @@ class Comparison:
 
     def __init__(self, prompt: object, models: object, vary: object, options: Mapping[str, object]) -> None:
         variations = _variations(vary, options)
-        deployments = _deployments(models, running.job_for(options), is_varied=len(variations) > 1)
+        given = {name: value for each in variations for name, value in each.items() if value is not None}
+        deployments = _deployments(
+            models, running.job_for({**options, **given}), is_varied=len(variations) > 1
+        )
         if (count := len(deployments) * len(variations)) < 2:
             remedy = "Name several models, or vary an option: --vary temperature=0,1"
             raise InputError("There is nothing to compare one answer with.", remedy)

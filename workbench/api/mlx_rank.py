@@ -14,7 +14,7 @@ from workbench.engines.runners.mlx.pipeline import READY, Start, join
 from workbench.engines.runners.mlx.runner import MlxRunner
 from workbench.engines.telemetry import Telemetry
 from workbench.engines.worker.messages import PROTOCOL_VERSION
-from workbench.planning.marks import without_marks
+from workbench.planning.encodings import in_utf8
 from workbench.planning.source import Source, is_local
 from workbench.types.errors import LaunchError, WorkbenchError
 from workbench.types.plan import Plan
@@ -46,10 +46,10 @@ def _with_own_files(plan: Plan) -> Plan:
         )
     if not is_local(source):
         found = Source(source, options.hub, options.revision, with_code=options.trust_remote_code)
-        return replace(plan, checkpoint=without_marks(found.files().download(tell)))
+        return replace(plan, checkpoint=in_utf8(found.files().download(tell)))
     if not all(map(os.path.exists, plan.checkpoint.files)):
         raise LaunchError(f"It does not have {source}.")
-    return replace(plan, checkpoint=without_marks(plan.checkpoint))
+    return replace(plan, checkpoint=in_utf8(plan.checkpoint))
 
 
 def main() -> None:

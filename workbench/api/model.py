@@ -16,6 +16,7 @@ from workbench.api.stream import Stream
 from workbench.api.turn import Turn
 from workbench.render import cards
 from workbench.render.page import Bundle
+from workbench.types.checking import refuse_unknown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,9 +89,12 @@ class Model:
         question = completion_question(prompt, {**options, "suffix": suffix}, origin="python")
         return Turn(self._deployment, question).stream().reply
 
-    def score(self, texts: str | Sequence[str], prompt: Prompt | None = None) -> "pd.DataFrame":
+    def score(
+        self, texts: str | Sequence[str], prompt: Prompt | None = None, **unknown: object
+    ) -> "pd.DataFrame":
         """How likely each text is, after a prompt or a list of messages: a row with text, logprob,
         num_tokens, perplexity and tokens. With nothing before it, a first token cannot be scored."""
+        refuse_unknown(unknown, ["texts", "prompt"])
         return score(self._deployment, texts, prompt)
 
     def embed(
@@ -149,11 +153,12 @@ class Model:
         """
         return self._deployment.lent()
 
-    def requests(self, *, texts: bool = False) -> "pd.DataFrame":
+    def requests(self, *, texts: bool = False, **unknown: object) -> "pd.DataFrame":
         """A row for each recent request, from any cell, panel or client.
 
         `texts` adds the prompt after its template, and the output before any parsing.
         """
+        refuse_unknown(unknown, ["texts"])
         telemetry = self._deployment.telemetry
         return frames.requests_frame(telemetry.snapshot().requests, telemetry.traces() if texts else None)
 

@@ -33,9 +33,9 @@ def models() -> list[Model]:
     return _alive()
 
 
-def get(name: str | None = None) -> Model:
+def get(name: str | Model | None = None) -> Model:
     """The model with this name, or with a unique prefix of it in any letter case; by default the latest."""
-    return _select(name, _candidates(name))
+    return name if isinstance(name, Model) else _select(name, _candidates(name))
 
 
 def deployments() -> list[Deployment]:

@@ -25,6 +25,7 @@ from workbench.types.options import (
 
 MODEL = Flag("model", "Its name, or the start of it; by default the last one launched")
 INTO = Flag("into", "Store the result in this variable")
+KEY_FROM = Flag("api_key_from", "The notebook's or the environment's variable that holds the key")
 SYSTEM = Flag("system", "The system prompt", "verbatim")
 MEDIA_FLAGS = [
     Flag("images", "A picture's file or URL, a variable, or with --over a column; may be repeated", "media"),
@@ -118,7 +119,7 @@ COMMANDS = {
         "url",
         [
             *flags_of(AttachOptions),
-            Flag("api_key_from", "The notebook's or the environment's variable that holds the key"),
+            KEY_FROM,
             INTO,
         ],
     ),
@@ -175,7 +176,7 @@ COMMANDS = {
     "serve": Command(
         "Serve every model on an OpenAI endpoint",
         lambda **options: show(workbench.serve(**options)),
-        flags=[*SERVE_FLAGS, INTO],
+        flags=[*SERVE_FLAGS, KEY_FROM, INTO],
     ),
     "list": Command("Show the running models", managing.list_models),
     "stop": Command(

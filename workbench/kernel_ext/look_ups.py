@@ -12,6 +12,7 @@ from workbench.kernel_ext.output import warn
 from workbench.kernel_ext.variables import NAME, fill
 from workbench.types.errors import InputError, suggest
 
+_PLURALS = {"image": "images", "video": "videos"}
 _BRACED = re.compile(rf"\{{{NAME}\}}")
 
 
@@ -37,7 +38,7 @@ def _settings(flag: Flag, texts: list[str], variables: Mapping[str, object]) -> 
     settings: dict[str, object] = {}
     for text in texts:
         name, has_values, values = text.partition("=")
-        if not has_values or (name := name.replace("-", "_")) in settings:
+        if not has_values or (name := _PLURALS.get(name, name.replace("-", "_"))) in settings:
             raise InputError(f"{flag.spelling} takes each option once, with its values.", f"{flag.purpose}.")
         if _BRACED.fullmatch(values):
             settings[name] = _objects(replace(flag, kind="list"), values, variables)
@@ -65,7 +66,7 @@ def _media(flag: Flag, words: list[str], variables: Mapping[str, object]) -> lis
 def _setting(name: str, word: str, flag: Flag, variables: Mapping[str, object]) -> object:
     if name == "schema" or _BRACED.fullmatch(word):
         return _objects(replace(flag, kind="variable"), word, variables)
-    if name in ("system", "stop"):
+    if name in ("system", "stop", *_PLURALS.values()):
         return fill(word, variables, warn)
     return word if name == "regex" else read_value(word)
 

@@ -67,6 +67,8 @@ class LlmMagic:
                 options["system"], {k: scope[k] for k in scope.keys() - columns}, warn
             )
         if "api_key_from" in options:
+            if "api_key" in options:
+                raise InputError("--api-key-from sets the key a second time.", "Keep one of the two.")
             options["api_key"] = _find_key(options.pop("api_key_from"), scope)
         if is_prompt_line:
             _warn_of_late_flags(words.rest, command)

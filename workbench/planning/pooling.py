@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from workbench.planning.files import Files
+from workbench.types.checking import one_or_several
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Pooling
 
@@ -71,7 +72,7 @@ def _embedder(files: Files, modules: list[tuple[str, str]]) -> Pooling:
     modes = config.get("pooling_mode") or [
         m for key, m in _MODES.items() if config.get(f"pooling_mode_{key}")
     ]
-    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+    modes = one_or_several(modes) or ["mean"]
     if unknown := set(modes) - set(_MODES.values()):
         raise _unsupported(f"it pools by {min(unknown)}")
     return Pooling(

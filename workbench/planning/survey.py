@@ -14,10 +14,10 @@ from workbench.planning.adapters import open_adapter
 from workbench.planning.alternatives import with_alternatives
 from workbench.planning.architectures import check_architecture
 from workbench.planning.choice import candidates, check_able, check_supported
+from workbench.planning.encodings import files_with_a_bom, in_utf8
 from workbench.planning.facts import read_facts
 from workbench.planning.files import Files
 from workbench.planning.gguf_facts import read_gguf_facts
-from workbench.planning.marks import without_marks
 from workbench.planning.planner import make_plan
 from workbench.planning.source import Source, names_gguf
 from workbench.types.errors import LaunchError, WorkbenchError
@@ -142,7 +142,14 @@ class Survey:
             return plan
         for files in self._all_files(plan.engine):
             files.download(on_progress)
-        checkpoint, adapter = (part and without_marks(part) for part in self._checkpoints(plan.engine))
+        parts = self._checkpoints(plan.engine)
+        for part in filter(None, parts) if plan.uses_ray_executor else ():
+            if marked := files_with_a_bom(part):
+                raise LaunchError(
+                    f"{marked[0]} starts with a byte-order mark, and the other nodes would misread it.",
+                    "Save it as UTF-8 without one, on every node.",
+                )
+        checkpoint, adapter = (part and in_utf8(part) for part in parts)
         return _throughout(plan, lambda p: replace(p, checkpoint=checkpoint, adapter=adapter))
 
     def _installed(self, kind: Kind) -> tuple[Path | None, str | None]:

@@ -52,7 +52,7 @@ def stale_imports(names: Iterable[str] = PACKAGES) -> list[str]:
 
 def check_fresh(engine: str) -> None:
     """Half of the old version and half of the new one fail in any number of ways."""
-    if stale := stale_imports(_BY_ENGINE[engine]):
+    if stale := stale_imports(_BY_ENGINE.get(engine, _SHARED)):
         raise LaunchError(
             f"{'; '.join(stale)}.", "Restart the kernel, or leave out --in-kernel: a worker needs no restart."
         )

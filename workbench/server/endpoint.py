@@ -115,7 +115,11 @@ class Endpoint:
         shown = max(reversed(served), key=lambda deployment: deployment.generates, default=None)
         statuses, is_serving = dict(self._traffic.statuses), self._status == "serving"
         num_refused = sum(count for status, count in statuses.items() if status >= 400)
-        notes = [] if listener.is_loopback(self._host) else [f"It listens on {self._host}, over plain HTTP."]
+        notes = (
+            []
+            if listener.resolves_to_loopback(self._host)
+            else [f"It listens on {self._host}, over plain HTTP."]
+        )
         notes += [f"Clients may have it fetch pictures from {host}." for host in self._media_hosts]
         return {
             "status": self._status,
@@ -213,7 +217,7 @@ def serve(
             raise InputError(
                 "With no key, cors='*' would let any web page use the models.", "Name the origins."
             )
-        if key is None and not listener.is_loopback(host):
+        if key is None and not listener.resolves_to_loopback(host):
             raise InputError(f"Serving on {host} needs a key.", "Only a loopback address may go without one.")
         if old and port == old._port:
             listener.bind(host, 0).close()  # a wrong host must not cost the running endpoint

@@ -9,7 +9,7 @@ from workbench.types.errors import InputError
 DEFAULT_PORT = 8000
 
 
-def is_loopback(host: str) -> bool:
+def resolves_to_loopback(host: str) -> bool:
     return ipaddress.ip_address(_resolve(host)[1]).is_loopback
 
 

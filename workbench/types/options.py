@@ -179,7 +179,9 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
         about("Engines that share the requests", "a whole number from 1 to 256"),
     ] = None
     ray: Annotated[Word | None, about("Run them on the Ray cluster at this address", "an address")] = None
-    threads: Annotated[Count | None, about("CPU cores for each engine; by default its share", _COUNT)] = None
+    threads: Annotated[
+        Count | None, about("CPU cores for transformers or llama.cpp; by default its share", _COUNT)
+    ] = None
     python: Annotated[Word | None, about("The interpreter that has the server installed", "a path")] = None
     engine_arg: Annotated[
         Word | list[Word] | None, about("Passed to the server's command line", "a text or a list of texts")

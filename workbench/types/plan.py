@@ -15,7 +15,7 @@ BLOCK_TOKENS = 16
 MAX_QUEUE = 1024
 LEAN_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 # A trainer's results often lie beside these.
-_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules")
+_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules|tekken")
 
 
 class Device(Struct, frozen=True):
@@ -44,11 +44,15 @@ class Checkpoint(Struct, frozen=True):
         return any(Path(file).name in ("tokenizer.json", "tokenizer.model") for file in self.files)
 
 
+def is_part_of_a_model(file: Path) -> bool:
+    return file.suffix not in (".json", ".txt") or bool(_PART_OF_A_MODEL.search(file.name))
+
+
 def fingerprint(files: Sequence[str], copies: Iterable[Path] | None = None) -> str:
     """Empty if one is missing. `copies` are where the same files lie, if not yet under their own names."""
     stamps = []
     for file, copy in zip(map(Path, files), copies or map(Path, files), strict=True):
-        if file.suffix not in (".json", ".txt") or _PART_OF_A_MODEL.search(file.name):
+        if is_part_of_a_model(file):
             try:
                 stamps.append(
                     (file.name, str(copy.resolve()), (stat := copy.stat()).st_size, stat.st_mtime_ns)

@@ -70,14 +70,14 @@ class MapJob:
     def status(self) -> Literal["running", "done", "cancelled", "failed"]:
         if not self._ended.is_set():
             return "running"
-        return "failed" if self._failure else "done" if self.done == self.total else "cancelled"
+        return "failed" if self._failure else "done" if self.num_done == self.num_rows else "cancelled"
 
     @property
-    def total(self) -> int:
+    def num_rows(self) -> int:
         return len(self._answers)
 
     @property
-    def done(self) -> int:
+    def num_done(self) -> int:
         """The rows that have an answer or an error."""
         return self._counts["done"]
 
@@ -115,8 +115,8 @@ class MapJob:
             raise TimeoutError(f"The job is still running: {summary(self._standing())}")
         if self._failure:
             error = self._failure.error()
-            if self.done:
-                error.remedy += f" The {self.done:,} finished rows are in {where}.frame."
+            if self.num_done:
+                error.remedy += f" The {self.num_done:,} finished rows are in {where}.frame."
             raise Failure.of(error).error()
         return self.frame
 
@@ -153,7 +153,7 @@ class MapJob:
         finally:
             if self._checkpoint:
                 self._checkpoint.close()
-            for key in self._own_keys if self.done == self.total and not self._failure else ():
+            for key in self._own_keys if self.num_done == self.num_rows and not self._failure else ():
                 self._kept.pop(key, None)
             self._own_keys = []
             self._ended_at = time.monotonic()
@@ -163,7 +163,7 @@ class MapJob:
         """Settles the rows that need no request. Returns each other prompt's digest and rows."""
         rows_by_prompt: dict[str, list[int]] = {}
         repeats = Counter[str]()
-        for row in range(self.total):
+        for row in range(self.num_rows):
             if self._is_cancelled:  # reading many pictures takes a while
                 break
             try:
@@ -248,7 +248,7 @@ class MapJob:
         return Standing(
             title=self._deployment.name,
             status=status,
-            total=self.total,
+            total=self.num_rows,
             seconds=(self._ended_at or time.monotonic()) - self._started,
             latest=[
                 Row(

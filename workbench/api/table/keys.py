@@ -8,6 +8,8 @@ from workbench.types.checking import changed
 from workbench.types.plan import Plan
 from workbench.types.requests import ChatRequest, Request
 
+_CHANGE_WHAT_IT_SEES = ("processor_kwargs", "max_frames")
+
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -24,7 +26,9 @@ def model_key(deployment: Deployment) -> str:
     if not isinstance(plan, Plan):
         return digest(plan.address.url, plan.model, plan.kind)
     files = [part.fingerprint or part.path for part in (plan.checkpoint, plan.adapter) if part]
-    return digest(files, plan.engine, info.dtype, info.quantization, plan.options.engine_arg)
+    sight = {name: value for name, value in changed(plan.options).items() if name in _CHANGE_WHAT_IT_SEES}
+    parts = (files, plan.engine, info.dtype, info.quantization, plan.options.engine_arg)
+    return digest(*parts, sight) if sight else digest(*parts)
 
 
 def options_key(request: Request, *, with_probabilities: bool) -> str:

@@ -7,14 +7,16 @@ import pytest
 from tests.support import servers, tiny
 from tests.support.drawing import noise
 from tests.support.library import train
-from workbench.planning import marks
+from workbench.planning import encodings
+from workbench.types.errors import LaunchError
+from workbench.types.plan import Plan
 
 GREEDY = {"max_tokens": 8, "ignore_eos": True}
 
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(marks.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(encodings.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
 
 
 def resaved(folder, copy, encoding="utf-8-sig"):
@@ -56,6 +58,26 @@ def test_an_edit_reaches_the_next_launch(launch, tiny_folder, tmp_path):
     assert seen(launch(copy, name="second"))[0] == before
     (copy / "chat_template.jinja").write_text(f"abc{tiny.TEMPLATE}", "utf-8-sig")
     assert seen(launch(copy))[0] == before + 3
+
+
+def test_a_copy_that_a_cleaner_removed_is_made_again(launch, tiny_folder, tmp_path):
+    model = launch(copy := resaved(tiny_folder, tmp_path / "copy"))
+    [template] = tmp_path.glob("cache/*/*/chat_template.jinja")
+    template.unlink()
+    assert seen(launch(copy, name="second")) == seen(model)
+
+
+def test_a_note_beside_the_model_needs_no_copy(launch, tiny_folder, tmp_path):
+    copy = shutil.copytree(tiny_folder, tmp_path / "copy")
+    (copy / "requirements.txt").write_text("torch", "utf-16")
+    assert launch(copy).status == "ready"
+    assert not (tmp_path / "cache").exists()
+
+
+def test_other_nodes_would_not_see_a_copy(launch, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "uses_ray_executor", True)
+    with pytest.raises(LaunchError, match="starts with a byte-order mark"):
+        launch(resaved(tiny_folder, tmp_path / "copy"))
 
 
 def test_an_adapter(launch, tiny_folder, tmp_path):

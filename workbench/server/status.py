@@ -1,0 +1,52 @@
+"""Which models there are, and how they fare."""
+
+from collections import Counter
+from typing import Any
+
+from fastapi.responses import JSONResponse, Response
+
+from workbench.api import running
+from workbench.api.deployment import Deployment
+from workbench.server.routing import new_router
+from workbench.server.shapes import Json
+
+router = new_router()
+
+
+def _describe(deployment: Deployment) -> Json:
+    return {
+        "id": deployment.name,
+        "object": "model",
+        "created": int(deployment.created),
+        "owned_by": "workbench",
+        "max_model_len": deployment.info.context if deployment.info else None,
+    }
+
+
+@router.get("/v1/models")
+async def _list_models() -> dict[str, Any]:
+    return {"object": "list", "data": [_describe(d) for d in running.deployments() if d.takes_requests]}
+
+
+@router.get("/v1/models/{name:path}")
+async def _get_model(name: str) -> dict[str, Any]:
+    return _describe(running.find_exactly(name))
+
+
+@router.get("/health")
+async def _health() -> Response:
+    """It needs no key, so it gives counts and no names."""
+    states = Counter("idle" if (state := d.state) == "waking" else state for d in running.deployments())
+    counts = {state: states[state] for state in ("ready", "idle", "loading", "restarting", "failed")}
+    is_ailing = counts["failed"] or counts["restarting"]
+    is_down = is_ailing and not (counts["ready"] or counts["idle"])
+    status = (
+        "ok"
+        if not is_ailing
+        else "degraded"
+        if not is_down
+        else "restarting"
+        if counts["restarting"]
+        else "failed"
+    )
+    return JSONResponse({"status": status, "models": counts}, 503 if is_down else 200)
