@@ -5,7 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support import HOSTILE, SMOL, eventually
+from tests.support import HOSTILE, SMOL, eventually, servers
 from tests.support.browser import Chat, needs_chromium
 
 pytestmark = needs_chromium
@@ -152,6 +152,7 @@ def test_the_inspector_branches_and_scores_and_a_comparison_streams(notebook):
 
 
 def test_the_control_panel_plans_launches_restarts_and_serves(notebook, folder):
+    servers.need("bitsandbytes")
     book = notebook("import workbench\n%llm")
     book.run(1)
     panel = book.page.locator(".wb-workbench")

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import workbench
-from tests.support import eventually, library, tiny
+from tests.support import eventually, library, servers, tiny
 from tests.test_adapters import train
 from workbench import WorkbenchError
 from workbench.engines.runners.transformers.pages import Pages
@@ -230,6 +230,7 @@ def test_only_an_object_can_be_lent_back(launch, tiny_folder):
 
 
 def test_a_quantised_model_with_an_adapter_trains_and_is_served(serve, tmp_path):
+    servers.need("bitsandbytes")
     folder = tiny.save("llama", tmp_path / "wide", sizes={"hidden_size": 192, "intermediate_size": 128})
     config = transformers.BitsAndBytesConfig(load_in_8bit=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(

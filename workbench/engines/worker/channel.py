@@ -37,7 +37,11 @@ class Channel(Generic[Incoming, Outgoing]):
             while size := int.from_bytes(reader.read(4), "big"):
                 if len(body := reader.read(size)) < size:
                     return
-                yield self._decoder.decode(body)
+                try:
+                    message = self._decoder.decode(body)
+                except UnicodeDecodeError as error:  # older versions of msgspec let it through
+                    raise msgspec.DecodeError(str(error)) from None
+                yield message
 
     def close(self) -> None:
         """Hang up once all that was sent has been written."""
