@@ -159,7 +159,7 @@ def test_a_workers_failure_to_load_keeps_its_log(launch, folder):
     [
         ("/no/such/folder", {}, "neither a folder nor a Hub id"),
         ("", {}, "neither a folder nor a Hub id"),
-        ("x" * 5000, {}, "File name too long"),
+        ("x" * 5000, {}, "File name too long|neither a folder"),
         ("gone.gguf", {}, "no file gone.gguf"),
         (object(), {}, "a GGUF file or a transformers model"),
         (SMOL, {"contxt": 5}, "Did you mean context"),

@@ -101,7 +101,11 @@ def _sample_container(file: bytes, label: str, most: int) -> Clip:
         if not container.streams.video:
             raise InputError(f"{label} has no video track, or is cut short.", "Check that a player opens it.")
         stream = container.streams.video[0]
-        pictures.check_size((stream.width or 1, stream.height or 1), f"A frame of {label}", MAX_FRAME_PIXELS)
+        pictures.check_size(
+            (stream.codec_context.width or 1, stream.codec_context.height or 1),
+            f"A frame of {label}",
+            MAX_FRAME_PIXELS,
+        )
         stream.codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # a header may lie
         times, keys = _read_times(container, stream, label)
         indexes = evenly(len(times), most)
