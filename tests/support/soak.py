@@ -24,7 +24,7 @@ from workbench.engines.care import caretaker
 from workbench.types.errors import InputError, UnavailableError
 from workbench.widgets import panel
 
-NUM_CLIENTS, NUM_ROUNDS, ROUND_SIZE = 64, 5, 1000
+NUM_CLIENTS, ROUND_SIZE, ROUNDS_PER_REPLICA, ROUNDS_WITH_A_KILL = 64, 1000, 5, 3
 MAX_GROWTH_MB = 20  # over the last two rounds, by when the bounded records are full
 BAD = [
     {"temperature": -1},
@@ -128,6 +128,12 @@ def one_round(model, numbers, *, kills):
     return ends
 
 
+def own_megabytes(process):
+    """Without mapped libraries: the system drops their pages as it likes, which could hide a leak."""
+    memory = process.memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) // 10**6
+
+
 def held(model):
     """What the process holds once all is quiet."""
     eventually(lambda: all(each.condition.state == "ready" for each in model._deployment.replicas), 120)
@@ -143,8 +149,8 @@ def held(model):
         "threads": len(threads),
         "descriptors": kernel.num_fds(),
         "processes": len(workers),
-        "kernel MB": kernel.memory_info().rss // 10**6,
-        "worker MB": sum(worker.memory_info().rss for worker in workers) // 10**6,
+        "kernel MB": own_megabytes(kernel),
+        "worker MB": sum(map(own_megabytes, workers)),
     }
 
 
@@ -160,8 +166,10 @@ def main(replicas):
             source, name="soak", device="cpu", kv_tokens=2048, context=512, replicas=replicas
         )
         endpoint = workbench.serve(port=0, api_key=False)
-        for at in range(NUM_ROUNDS):
-            ends = one_round(model, range(at * ROUND_SIZE, (at + 1) * ROUND_SIZE), kills=at < NUM_ROUNDS - 2)
+        for at in range(ROUNDS_PER_REPLICA * (replicas or 1)):
+            ends = one_round(
+                model, range(at * ROUND_SIZE, (at + 1) * ROUND_SIZE), kills=at < ROUNDS_WITH_A_KILL
+            )
             states.append(held(model))
             print(f"Round {at + 1}: {dict(sorted(ends.items()))}\n  {states[-1]}", flush=True)
         print(f"Preemptions in the last records: {model.requests().num_preemptions.sum()}")

@@ -14,7 +14,7 @@ from workbench.types.options import HubName
 
 _HUB_ID = re.compile(
     r"(?P<site>(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co|(?P<modelscope>modelscope\.cn/models))/)?"
-    r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)"
+    r"(?P<id>\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?)"
     r"(?::(?P<tag>\w[\w./-]*)"
     r"|/(?:tree|blob|resolve)/(?P<revision>[\w.%-]+)(?:/(?P<file>[^?]+\.gguf)|/[\w.-]+\.\w+)?"
     r"|(?(site)/(?:summary|files|discussions|commits)\b[\w/.-]*|(?!)))?"
