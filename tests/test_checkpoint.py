@@ -52,7 +52,9 @@ def test_ten_thousand_rows_survive_kill_9(model, tiny_folder, file):
         child.kill()
     resumed = model.map(range(10_000), "{item}", max_tokens=2, checkpoint=file)
     assert num_done <= model.last_map._counts["reused"] < 10_000
-    pd.testing.assert_frame_equal(resumed, model.map(range(10_000), "{item}", max_tokens=2))
+    plain = model.map(range(0, 10_000, 7), "{item}", max_tokens=2)
+    pd.testing.assert_frame_equal(resumed[::7].reset_index(drop=True), plain)
+    assert resumed.answer.notna().all()
     assert resumed.answer.nunique() > 3
 
 

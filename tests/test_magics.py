@@ -291,9 +291,15 @@ def test_tab_completion(kernel, typed, expected):
     assert sorted(kernel.complete(typed)) == expected
 
 
+def test_serve_takes_its_key_from_a_variable(kernel):
+    shown = kernel.ok(
+        "own = 'wb-' + 'mine' * 8\nserving = %llm serve --port 0 --api-key-from own\nserving.stop()"
+    )
+    assert kernel.value("serving.api_key") == kernel.value("own") not in str(shown)
+
+
 def test_attach_takes_its_key_from_a_variable_and_never_shows_it(kernel):
-    kernel.ok("import os\nkey = os.environ['FAR'] = 'wb-' + 'far' * 8")
-    kernel.ok("endpoint = %llm serve --port 0 --api-key-from FAR")
+    kernel.ok("import os\nendpoint = workbench.serve(port=0)\nkey = os.environ['FAR'] = endpoint.api_key")
     key, attach = kernel.value("key"), "%llm attach {endpoint.url} --model tiny --name far"
     results = [kernel.ok(f"{attach} --api-key-from {variable}\n%llm list") for variable in ("key", "FAR")]
     assert all("far: ready" in result.text and "Workbench" in result.text for result in results)
