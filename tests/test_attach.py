@@ -278,3 +278,29 @@ def test_our_own_endpoint_passes_everything_through(endpoint, launch, tiny_folde
         "Hm",
         True,
     )
+
+
+def test_a_server_that_is_down_is_not_called_ready(http):
+    with servers.scripted() as server:
+        model = workbench.attach(server.url)
+    with pytest.raises(workbench.WorkbenchError, match="does not answer"):
+        model.ask("Hi")
+    card = model._repr_mimebundle_()["text/plain"]
+    assert (model.status, "unreachable" in card, "Check that it is running" in card) == ("failed", True, True)
+    assert http.get("/health").json()["models"]["failed"] == 1
+    assert 'workbench_model_up{model="scripted"} 0' in http.get("/metrics").text
+
+    with servers.scripted(server.server_port):
+        eventually(lambda: model.status == "ready")
+        assert model.ask("Hi").text == "Hi"
+        assert "does not answer" not in model._repr_mimebundle_()["text/plain"]
+        assert [model.logs().count(words) for words in ("does not answer", "answers again")] == [1, 1]
+
+
+def test_a_server_with_metrics_is_missed_without_a_request():
+    with servers.scripted(owned_by="vllm") as server:
+        server.pages["/metrics"] = ""
+        model = workbench.attach(server.url)
+    eventually(lambda: model.status == "failed")
+    with servers.scripted(server.server_port, owned_by="vllm"):
+        assert (workbench.attach(server.url), model.status) == (model, "ready")

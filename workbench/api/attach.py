@@ -39,6 +39,7 @@ def attach(
         previous = running.named(name)
         if previous and previous._deployment.takes_requests:
             if previous._deployment.plan in (remote, replace(remote, force=not remote.force)):
+                previous._deployment.telemetry.set_outage(None)
                 running.register(previous)
                 return previous
             if not isinstance(previous._deployment.plan, Remote):  # it may be the very model behind the URL

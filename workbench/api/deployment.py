@@ -38,7 +38,8 @@ class Deployment:
 
     @property
     def state(self) -> State:
-        return "stopped" if self._stopped else self.telemetry.condition.state
+        state = "stopped" if self._stopped else self.telemetry.condition.state
+        return "unreachable" if state == "ready" and self.telemetry.outage else state
 
     @property
     def shown_state(self) -> str:
@@ -46,7 +47,8 @@ class Deployment:
 
     @property
     def status(self) -> Status:
-        state = self.state
+        if (state := self.state) == "unreachable":
+            return "failed"
         return "ready" if state in ("idle", "waking") else "loading" if state == "restarting" else state
 
     @property
@@ -60,7 +62,7 @@ class Deployment:
     @property
     def problem(self) -> str | None:
         failure = self.telemetry.condition.problem
-        return failure.message if failure and not self._stopped else None
+        return None if self._stopped else failure.message if failure else self.telemetry.outage
 
     @property
     def pid(self) -> int | None:

@@ -40,7 +40,10 @@ class Model:
 
     @property
     def status(self) -> Literal["loading", "ready", "failed", "stopped"]:
-        """A model that is being restarted is "loading". One that `idle` has unloaded is "ready"."""
+        """A model that is being restarted is "loading". One that `idle` has unloaded is "ready".
+
+        An attached one is "failed" for as long as its server cannot be reached.
+        """
         return self._deployment.status
 
     @property

@@ -34,6 +34,7 @@ class Telemetry:
         """A relay, as in a worker, passes the bulky parts on and holds none of them."""
         self._is_relay = is_relay
         self.condition = Condition()
+        self.outage: str | None = None  # why an attached server cannot be reached
         self.replicas: dict[int, Replica] = {}  # replaced on each change, so that a reader needs no lock
         self.progress: Progress | None = None
         self.version = 0  # rises with each report, so that a view can tell when nothing changed
@@ -69,6 +70,11 @@ class Telemetry:
 
     def log(self, text: str) -> None:
         self.apply(EngineReport(log=f"{time.strftime('%H:%M:%S')} {text}".splitlines()))
+
+    def set_outage(self, outage: str | None) -> None:
+        was_reached, self.outage = self.outage is None, outage
+        if was_reached != (outage is None):
+            self.log(outage or "The server answers again.")
 
     def totals(self) -> Totals:
         with self._lock:

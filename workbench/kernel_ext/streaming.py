@@ -17,7 +17,7 @@ _INTERVAL_S = 0.08
 def stream_into_cell(turn: Turn, deployment: Deployment) -> Reply:
     events, view = turn.events, _Cell(turn) if in_notebook() else _Terminal(turn)
     try:
-        if deployment.state != "ready":
+        if deployment.state not in ("ready", "unreachable"):
             view.paint("loading the model…")
         stream = turn.stream()
         while not events.ended:

@@ -11,6 +11,7 @@ from workbench.server.routing import new_router
 from workbench.server.shapes import Json
 
 router = new_router()
+_COUNTED_AS = {"waking": "idle", "unreachable": "failed"}
 
 
 def _describe(deployment: Deployment) -> Json:
@@ -36,7 +37,7 @@ async def _get_model(name: str) -> dict[str, Any]:
 @router.get("/health")
 async def _health() -> Response:
     """It needs no key, so it gives counts and no names."""
-    states = Counter("idle" if (state := d.state) == "waking" else state for d in running.deployments())
+    states = Counter(_COUNTED_AS.get(d.state, d.state) for d in running.deployments())
     counts = {state: states[state] for state in ("ready", "idle", "loading", "restarting", "failed")}
     is_ailing = counts["failed"] or counts["restarting"]
     is_down = is_ailing and not (counts["ready"] or counts["idle"])

@@ -13,7 +13,7 @@ Capability = Literal["chat", "media", "embed", "rerank", "steps", "kv_map"]
 Phase = Literal["queued", "encoding", "prefill", "decode", "preempted", "sent", "done"]
 RUNNING: tuple[Phase, ...] = ("encoding", "prefill", "decode")
 BlockState = Literal["free", "idle", "owned", "shared"]
-State = Literal["loading", "ready", "idle", "waking", "restarting", "failed", "stopped"]
+State = Literal["loading", "ready", "idle", "waking", "restarting", "unreachable", "failed", "stopped"]
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Reach a server, and find out what it is and what it serves."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from workbench.types.hosts import is_loopback
 from workbench.types.plan import Address, Remote
 
 TIMEOUT_S = 10
+OnContact = Callable[[Exception | None], None]  # hears of each try to connect, and why it failed
 
 
 def _settings(address: Address) -> dict[str, Any]:
@@ -22,17 +24,32 @@ def _settings(address: Address) -> dict[str, Any]:
     }
 
 
+class _Client(httpx.AsyncClient):
+    def __init__(self, on_contact: OnContact, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._on_contact = on_contact
+
+    async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        try:
+            response = await super().send(request, **options)
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:  # any other may be one request's own
+            self._on_contact(error)
+            raise
+        self._on_contact(None)
+        return response
+
+
 class Clients:
     """Short requests have connections of their own, so that they never wait behind streams."""
 
-    def __init__(self, address: Address, max_streams: int) -> None:
+    def __init__(self, address: Address, max_streams: int, on_contact: OnContact) -> None:
         def client(max_connections: int, timeout: httpx.Timeout) -> httpx.AsyncClient:
             # Some servers drop a kept-alive connection after a stream, and a POST cannot safely be repeated.
             limits = httpx.Limits(max_connections=max_connections, max_keepalive_connections=0)
             file = address.socket_file
             transport = httpx.AsyncHTTPTransport(uds=file, limits=limits) if file else None
-            return httpx.AsyncClient(
-                transport=transport, limits=limits, timeout=timeout, **_settings(address)
+            return _Client(
+                on_contact, transport=transport, limits=limits, timeout=timeout, **_settings(address)
             )
 
         # A queue may take any time.

@@ -12,8 +12,8 @@ import httpx
 from msgspec.structs import replace
 
 from workbench.engines.base import NO_TEMPLATE, STOPPED, check_able
-from workbench.engines.external.dialects import DIALECTS
-from workbench.engines.external.discovery import Clients, beside
+from workbench.engines.external.dialects import DIALECTS, Dialect
+from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.metrics import read_gauges
 from workbench.engines.external.pooling import find_task
 from workbench.engines.external.relay import Relay
@@ -26,7 +26,7 @@ from workbench.types.records import Capability, EngineInfo, EngineReport
 from workbench.types.requests import AnyRequest, ChatRequest, Order, PoolRequest
 
 _POLL_S = 0.2
-_METRICS_INTERVAL_S = 1
+_WATCH_INTERVAL_S = 1
 _MAX_CONNECTIONS = 256  # later requests wait for one: a kernel may have only 1,024 open files
 _NO_TOOLS = Failure.of(
     InputError(
@@ -149,7 +149,7 @@ class ExternalEngine:
 
     async def _serve(self, remote: Remote, info: EngineInfo) -> None:
         self._loop, self._remote = asyncio.get_running_loop(), remote
-        self._http = Clients(remote.address, max(_MAX_CONNECTIONS, self._max_batch))
+        self._http = Clients(remote.address, max(_MAX_CONNECTIONS, self._max_batch), self._note_contact)
         async with self._http.streams, self._http.short:
             background = asyncio.create_task(self._greet_and_watch(info))
             try:
@@ -162,6 +162,10 @@ class ExternalEngine:
                 for task in (tasks := [background, *self._tasks.values()]):
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _note_contact(self, error: Exception | None) -> None:
+        if isinstance(self._server, Attached):  # one of our own is restarted instead
+            self._telemetry.set_outage(str(unreachable(self._remote.address, error)) if error else None)
 
     def _start(self, request_id: str, relay: Relay) -> None:
         def forget(task: asyncio.Task[None]) -> None:
@@ -191,16 +195,23 @@ class ExternalEngine:
                 notes=(*info.notes, *([] if capabilities else [NO_TEMPLATE])),
             )
         )
-        while dialect.metrics:
+        has_metrics = bool(dialect.metrics)
+        while True:
             with suppress(httpx.HTTPError, ValueError):  # the dashboard shows a gap
-                page = await self._http.short.get(beside(remote.address, "metrics"))
-                if page.status_code in (401, 403, 404, 501):
-                    self._telemetry.log(f"The server gives no metrics (HTTP {page.status_code}).")
-                    return
-                self._telemetry.apply(
-                    EngineReport(gauges=[read_gauges(page.raise_for_status().text, dialect)])
-                )
-            await asyncio.sleep(_METRICS_INTERVAL_S)
+                if has_metrics:
+                    has_metrics = await self._read_metrics(dialect)
+                elif self._telemetry.outage:  # else it is left alone, since it may log or count each request
+                    await self._http.short.get("models")
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+
+    async def _read_metrics(self, dialect: Dialect) -> bool:
+        """Whether the server gives any."""
+        page = await self._http.short.get(beside(self._remote.address, "metrics"))
+        if page.status_code in (401, 403, 404, 501):
+            self._telemetry.log(f"The server gives no metrics (HTTP {page.status_code}).")
+            return False
+        self._telemetry.apply(EngineReport(gauges=[read_gauges(page.raise_for_status().text, dialect)]))
+        return True
 
     async def _find_abilities(self) -> tuple[set[Capability], int | None]:
         """No server lists them. Any other trouble is left for the self-test to report."""
