@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import workbench
-from tests.support import eventually, faults, servers
+from tests.support import SMOL, checkpoints, eventually, faults, gguf_files, servers
 from tests.support.servers import chunk
 from tests.test_structured import Part
 from tests.test_tools import weather
@@ -24,11 +24,13 @@ def detach(launch):
 
 
 @pytest.fixture(scope="module")
-def llama_server(smol_gguf):
+def llama_server(tmp_path_factory):
     servers.need("llama-server")
+    path = tmp_path_factory.mktemp("gguf") / "smol-F32.gguf"  # a generic build is half as fast on F16
+    gguf_files.convert(checkpoints.fetch(SMOL).path, path, "F32", "smollm")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = servers.llama_server_command(smol_gguf, port, context=512)
+    command = servers.llama_server_command(path, port, context=512)
     with subprocess.Popen(
         command, env=os.environ | {"LLAMA_API_KEY": KEY}, stderr=subprocess.DEVNULL
     ) as server:
@@ -52,7 +54,7 @@ def scripted():
 
 def test_llama_server_answers_like_our_own_engine_and_outlives_stop(llama_server, smol):
     model = workbench.attach(llama_server, api_key=KEY)
-    assert (model.name, model.status, model.pid) == ("smol-F16", "ready", None)
+    assert (model.name, model.status, model.pid) == ("smol-F32", "ready", None)
     assert workbench.attach(f"{llama_server}/v1/", api_key=KEY) is model
     card = model._repr_mimebundle_()["text/plain"]
     assert ("llama-server" in card, "512 tokens" in card, KEY in card + model.logs()) == (True, True, False)

@@ -34,10 +34,16 @@ def notebook(lab, request):
 
 @pytest.fixture
 def tiny_cell(tiny_folder):
-    """Launches the tiny model where `faults` can script it."""
-    return (
-        f"import workbench\nfrom tests.support import faults\nmodel = %llm launch '{tiny_folder}' --in-kernel"
-    )
+    """Launches the tiny model where `faults` can script it.
+
+    Walking through torch's objects would cost the collector seconds, at the import and again at the exit.
+    """
+    return f"""import gc, workbench
+gc.disable()
+from tests.support import faults
+gc.freeze()
+gc.enable()
+model = %llm launch '{tiny_folder}' --in-kernel"""
 
 
 class Chat:
