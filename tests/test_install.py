@@ -101,7 +101,7 @@ def test_the_vision_extra_leaves_torch_alone_and_adds_no_torchvision_that_would_
     monkeypatch.setattr(environments, "version", lambda _: "2.13.0+cpu")
     with pytest.raises(workbench.WorkbenchError, match="from the index that your torch came from"):
         workbench.install("vision")
-    assert installed == [("torchvision>=0.24,<1", "av>=18,<20", "torch==2.14.1"), ("av>=18,<20",)]
+    assert installed == [("torchvision>=0.24,<1", "av>=18.1.1,<20", "torch==2.14.1"), ("av>=18.1.1,<20",)]
 
 
 def test_windows_is_told_where_to_go():

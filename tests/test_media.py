@@ -173,6 +173,13 @@ def test_frames_and_animations_need_no_decoder_and_a_file_names_the_extra(monkey
         clip_of(file)
 
 
+def test_an_old_pyav_is_blamed_and_not_the_video(monkeypatch):
+    file = film([PICTURE])
+    monkeypatch.setattr("av.VideoFrame", object)
+    with pytest.raises(InputError, match=r"PyAV \S+ is too old.*--upgrade av"):
+        clip_of(file)
+
+
 def test_a_phones_video_is_turned_upright():
     [frame] = clip_of(film([PICTURE.transpose(Image.Transpose.ROTATE_90)], rotation=-90)).frames
     assert abs(np.asarray(frame).astype(int) - PIXELS).mean() < 12

@@ -28,8 +28,9 @@ def notebook(lab, request):
         return opened[0]
 
     yield new
-    opened[0].close()
-    assert opened[0].problems == []
+    for book in opened:  # none, if the test was skipped
+        book.close()
+        assert book.problems == []
 
 
 @pytest.fixture

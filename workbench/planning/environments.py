@@ -31,7 +31,7 @@ EXTRAS = {
     "bitsandbytes": {"bitsandbytes": "bitsandbytes>=0.50,<1"},
     "modelscope": {"modelscope_hub": "modelscope-hub>=0.5,<1"},
     "ray": {"ray": "ray>=2.61,<3"},
-    "vision": {"torchvision": "torchvision>=0.24,<1", "av": "av>=18,<20"},
+    "vision": {"torchvision": "torchvision>=0.24,<1", "av": "av>=18.1.1,<20"},
 }
 
 

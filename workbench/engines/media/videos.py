@@ -90,14 +90,23 @@ def _check_length(num_frames: int, label: str, limit: int = MAX_SOURCE_FRAMES) -
         raise InputError(f"{label} has more than {limit:,} frames.", "Cut it into shorter pieces.")
 
 
-def _sample_container(file: bytes, label: str, most: int) -> Clip:
+def _import_av(label: str) -> Any:
     try:
         import av
     except ImportError:
         raise InputError(
             f"{label} is a video file, and decoding one needs the vision extra.", "Run: %llm install vision"
         ) from None
-    with av.open(io.BytesIO(file), "r", container_options=_OPTIONS) as container:
+    if not hasattr(av.VideoFrame, "best_effort_timestamp"):  # another package may have brought it
+        raise InputError(
+            f"{label} cannot be decoded, because PyAV {av.__version__} is too old.",
+            "Run %pip install --upgrade av, and restart the kernel.",
+        )
+    return av
+
+
+def _sample_container(file: bytes, label: str, most: int) -> Clip:
+    with _import_av(label).open(io.BytesIO(file), "r", container_options=_OPTIONS) as container:
         if not container.streams.video:
             raise InputError(f"{label} has no video track, or is cut short.", "Check that a player opens it.")
         stream = container.streams.video[0]
