@@ -1,4 +1,4 @@
-"""A real Ray cluster on loopback, with its dashboard and usage statistics off."""
+"""This module starts a real Ray cluster that reaches nothing beyond loopback."""
 
 import os
 import secrets
@@ -8,12 +8,16 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+from huggingface_hub import constants
 
 from tests.support import ROOT
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it then listens on 127.0.0.1 alone
+    # With statistics off, the head still posts one report that says so.
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    # On any system, Ray then takes 127.0.0.1 as its address, and does not find one by way of a public host.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_health_check_initial_delay_ms": "2000",  # a dead node is noticed in seconds
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_failure_threshold": "3",
@@ -34,7 +38,8 @@ class Cluster:
 
     def add_node(self, num_cpus, python_path=ROOT):
         head = {} if self.nodes else {"include_dashboard": False, "temp_dir": self._folder}
-        with mock.patch.dict(os.environ, PYTHONPATH=str(python_path)):
+        own = {"PYTHONPATH": str(python_path), "HOME": self._folder, "HF_HOME": constants.HF_HOME}
+        with mock.patch.dict(os.environ, own):
             self.nodes.append(self._ray.add_node(num_cpus=num_cpus, node_ip_address="127.0.0.1", **head))
         return self.nodes[-1]
 
@@ -73,6 +78,8 @@ def ray_cluster(*cpus):
     ):
         os.environ["RAY_TMPDIR"] = folder
         Path(folder, "ray").mkdir()  # where it notes the address of the current cluster
+        # Without this file in its HOME, the head asks the clouds' metadata addresses where it runs.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         cluster = Cluster(folder)
         try:
             for num_cpus in cpus:
