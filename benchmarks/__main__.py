@@ -23,7 +23,7 @@ from benchmarks import (
 )
 from benchmarks.results import SMOL, Result, show
 from tests.support import checkpoints, gguf_files
-from workbench.planning.environments import is_importable
+from workbench.engines.environments import is_importable
 
 
 def _measure(gguf: str, vllm: Path | None, llama_server: Path | None) -> Iterator[Result]:

@@ -20,9 +20,9 @@ import workbench
 from benchmarks.results import SMOL, Result, ratio_of, show
 from benchmarks.workloads import words
 from tests.support import tiny
-from workbench.engines.care.desk import Desk
 from workbench.engines.replicas.router import Router
 from workbench.engines.stream import EventStream
+from workbench.engines.supervisor.request_queue import RequestQueue
 from workbench.types.events import Accepted, Delta, Finished, Token, Usage
 
 _rng = random.Random(0)
@@ -76,7 +76,7 @@ def measure() -> Iterator[Result]:
         model.stop()
 
 
-def _instantly(_desk: Desk, request: object) -> EventStream:
+def _instantly(_queue: RequestQueue, request: object) -> EventStream:
     stream, length = EventStream(lambda: None), request.sampling.max_tokens
     deltas = [Delta(" word", [Token(1, b" word")], 0)] * length
     for event in (Accepted(8), *deltas, Finished("length", Usage(8, length, 0))):
@@ -123,7 +123,7 @@ def ceiling() -> None:
             tiny.save("llama", Path(folder)), name="instant", in_kernel=True, device="cpu"
         )
         endpoint = workbench.serve(port=0, api_key=False)
-        with mock.patch.object(Desk, "submit", _instantly):
+        with mock.patch.object(RequestQueue, "submit", _instantly):
             for num_tokens, stream in ((1, False), (1, True), (256, False), (256, True)):
                 rate = clients.submit(_load, endpoint._port, num_tokens, stream).result()
                 print(f"{num_tokens=}, {stream=}: {rate:,.0f} requests/s, {rate * num_tokens:,.0f} tokens/s")

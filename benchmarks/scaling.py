@@ -17,7 +17,7 @@ from benchmarks.results import Result, ratio_of, show
 from tests.support import tiny
 from workbench.engines.batching.runner import Sampled
 from workbench.engines.runners.transformers.runner import TransformersRunner
-from workbench.engines.telemetry import MAX_FINISHED_REQUESTS
+from workbench.engines.telemetry.store import MAX_FINISHED_REQUESTS
 
 _rng = random.Random(0)
 

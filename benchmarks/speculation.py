@@ -9,7 +9,7 @@ from statistics import median
 
 import workbench
 
-_CODE = '''def summarise(orders, tax_rate):
+_CODE = '''def summarize(orders, tax_rate):
     """Totals for each customer, with tax."""
     totals = {}
     for order in orders:

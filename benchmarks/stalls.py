@@ -17,7 +17,7 @@ _DISTURBANCES = {
     "nothing": None,
     "the first grammar, which indexes the vocabulary": {"extra_body": {"structured_outputs": {"regex": "a"}}},
     "a schema of 2,000 patterns": {"extra_body": {"structured_outputs": {"json": {"properties": _FIELDS}}}},
-    "a prompt of 900 kB, tokenised and refused": {"prompt": "some word " * 90_000},
+    "a prompt of 900 kB, tokenized and refused": {"prompt": "some word " * 90_000},
     "a prompt of 30 MB, refused by its size": {"prompt": "some word " * 3_000_000},
 }
 

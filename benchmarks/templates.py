@@ -10,12 +10,12 @@ from os.path import commonprefix
 from pathlib import Path
 
 from tests.support import tiny
-from workbench.api.requests import chat_question
+from workbench.api.inputs.requests import prepare_chat
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
+from workbench.engines.text.prompt_renderer import PromptRenderer
 from workbench.engines.text.reply_parser import ReplyParser
-from workbench.engines.text.style import Style
 from workbench.engines.text.tokenizer import spell
-from workbench.engines.text.tool_formats import FORMATS, ToolFormat, recognise
+from workbench.engines.text.tool_formats import FORMATS, ToolFormat, recognize
 
 _FAMILIES = re.compile("Hermes|Qwen-|Qwen3-Coder|Qwen3.5|meta-llama|istral|GLM|deepseek|gpt-oss|SmolLM")
 _ARGUMENTS = [{"city": "Oslo", "days": 2, "tags": ["a", "b"]}, {"city": "1234"}]
@@ -31,16 +31,16 @@ def _check(template: str) -> str:
     """Raises if it fails."""
     raw = tiny.byte_tokenizer(template)
     raw.bos_token = tiny.SPECIALS[0]
-    tokenizer, name = LibraryTokenizer(raw, vocab_size=len(raw), end_ids=set()), recognise(template)
+    tokenizer, name = LibraryTokenizer(raw, vocab_size=len(raw), end_ids=set()), recognize(template)
     form = FORMATS[name or "hermes"]
-    style, expected = Style(tokenizer, name), _ARGUMENTS[: 1 if form.between is None else 2]
+    style, expected = PromptRenderer(tokenizer, name), _ARGUMENTS[: 1 if form.between is None else 2]
     calls = [
         {"id": f"call_{n}", "function": {"name": "weather", "arguments": a}} for n, a in enumerate(expected)
     ]
     asked = [{"role": "user", "content": "Cold?"}]
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "Snow"} for call in calls]
     requests = [
-        chat_question(messages, {"tools": [weather]}, origin="python").request
+        prepare_chat(messages, {"tools": [weather]}, origin="python").request
         for messages in (asked, [*asked, {"role": "assistant", "tool_calls": calls}, *results])
     ]
     before, after = (spell(tokenizer, style.prepare(request).token_ids) for request in requests)
@@ -75,7 +75,7 @@ def main() -> None:
             num_right += 1
         except Exception as error:
             verdict = f"FAIL: {error}"
-        print(f"{path.stem:50}{recognise(template) or 'unknown':15}{verdict[:200]}")
+        print(f"{path.stem:50}{recognize(template) or 'unknown':15}{verdict[:200]}")
     print(f"{num_right} of {len(paths)}")
 
 

@@ -1,4 +1,4 @@
-"""Questions about a picture against the library's `generate`, and a text stream beside the encoder.
+"""Questions about an image against the library's `generate`, and a text stream beside the encoder.
 
 python -m benchmarks.vision
 """
@@ -17,7 +17,7 @@ from tests.support.tiny_vision import user
 
 _SETTINGS = {"size": {"longest_edge": 1024}}  # five tiles
 _OPTIONS = {"max_tokens": 32, "temperature": 0, "ignore_eos": True}
-_QUESTIONS = ("Describe this picture.", "Which colours does it have?")
+_QUESTIONS = ("Describe this image.", "Which colours does it have?")
 
 
 def measure() -> Iterator[Result]:
@@ -42,7 +42,7 @@ def measure() -> Iterator[Result]:
 
     runs = [[pair([user(noise(seed, (640, 480)), question)]) for question in _QUESTIONS] for seed in range(3)]
     for title, pairs in zip(
-        ("A new picture", "A second question about it"), zip(*runs, strict=True), strict=True
+        ("A new image", "A second question about it"), zip(*runs, strict=True), strict=True
     ):
         yield ratio_of(f"{title}, against `generate`", pairs, "{1:.1f} s against {0:.1f}")
 
@@ -57,7 +57,7 @@ def measure() -> Iterator[Result]:
             speeds.append((speed(), idle))
         time.sleep(1)
     yield ratio_of(
-        "A text stream while a picture is encoded, against idle", speeds, "{:.0f} tokens/s against {:.0f}"
+        "A text stream while an image is encoded, against idle", speeds, "{:.0f} tokens/s against {:.0f}"
     )
     model.stop()
 

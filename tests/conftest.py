@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import workbench
 from tests.support import SMOL, checkpoints, gguf_files, servers, tiny, tiny_vision
-from workbench.server import keys
+from workbench.server.http import keys
 from workbench.widgets import panel
 
 pytest_plugins = ["tests.support.browser"]
@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     """Each launch and each stop collects garbage, and a walk through the libraries is slow."""
-    import workbench.engines.runners.transformers.loading  # noqa: F401
+    import workbench.engines.runners.transformers.loading.load  # noqa: F401
 
     gc.collect()
     gc.freeze()
@@ -84,7 +84,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def seeing_folder(tmp_path_factory):
-    """The same, with a vision encoder that cuts a picture into tiles."""
+    """The same, with a vision encoder that cuts an image into tiles."""
     return tiny_vision.save("idefics3", tmp_path_factory.mktemp("models") / "seeing")
 
 

@@ -12,9 +12,9 @@ import torch
 
 import workbench
 from tests.support import eventually, faults, held_blocks, tiny
-from workbench.api.arguments import LaunchArguments, SamplingOptions
-from workbench.engines import telemetry
+from workbench.api.inputs.arguments import LaunchArguments, SamplingOptions
 from workbench.engines.runners.transformers.forward import PagedForward
+from workbench.engines.telemetry import store
 from workbench.types.options import LaunchOptions, Sampling
 
 STORY = "Write a story about a fox."
@@ -204,8 +204,8 @@ def test_a_failed_step_leaves_nothing_in_the_cache_and_spares_the_model(launch, 
 
 
 def test_history_is_bounded(launch, tiny_folder, monkeypatch):
-    monkeypatch.setattr(telemetry, "MAX_FINISHED_REQUESTS", 3)
-    monkeypatch.setattr(telemetry, "MAX_STEPS", 5)
+    monkeypatch.setattr(store, "MAX_FINISHED_REQUESTS", 3)
+    monkeypatch.setattr(store, "MAX_STEPS", 5)
     model = launch(tiny_folder)
     for _ in range(6):
         model.ask("Hi", max_tokens=2, ignore_eos=True)

@@ -253,7 +253,7 @@ def test_what_a_server_would_ignore_is_refused_by_name(owner, options, name):
             model.ask("Hi", **options)
 
 
-def test_llama_server_keeps_to_a_shape_and_tokenises(llama_server, smol, http):
+def test_llama_server_keeps_to_a_shape_and_tokenizes(llama_server, smol, http):
     model = workbench.attach(llama_server, api_key=KEY)
     assert isinstance(model.ask("A part?", schema=Part, max_tokens=60).parsed, Part)
     assert isinstance(model.complete("A part:", schema=Part, max_tokens=60).parsed, Part)

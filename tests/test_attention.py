@@ -7,10 +7,10 @@ import torch
 
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.sequence import Sequence
-from workbench.engines.runners.transformers import in_place
-from workbench.engines.runners.transformers.attention import PackedStep
-from workbench.engines.runners.transformers.gathered import Scores
-from workbench.engines.runners.transformers.pages import Pages
+from workbench.engines.runners.transformers.attention import in_place
+from workbench.engines.runners.transformers.attention.forward_batch import ForwardBatch
+from workbench.engines.runners.transformers.attention.kv_pool import KVPool
+from workbench.engines.runners.transformers.attention.sdpa import AttentionParams
 
 BLOCKS, HEADS, FAN, SIZE = 400, 2, 3, 8
 
@@ -33,16 +33,16 @@ def random_chunks(rng):
 
 
 def attend(chunks, window, *, is_in_place, poisoned=(), spread=1.0, device="cpu"):
-    generator, pages = torch.Generator().manual_seed(0), Pages(BLOCKS, 16)
+    generator, pages = torch.Generator().manual_seed(0), KVPool(BLOCKS, 16)
     keys, values = torch.randn(2, HEADS, BLOCKS * 16, SIZE, generator=generator).to(device)
     for block in poisoned:
         keys[:, 16 * block : 16 * block + 16] = values[:, 16 * block : 16 * block + 16] = torch.nan
-    step = PackedStep(pages, chunks, [window] * 2, torch.device(device), in_place=is_in_place)
+    step = ForwardBatch(pages, chunks, [window] * 2, torch.device(device), in_place=is_in_place)
     new = torch.cat([torch.from_numpy(pages.slots(chunk)[chunk.start :]) for chunk in step.row]).to(device)
     queries = spread * torch.randn(len(new), HEADS, FAN, SIZE, generator=generator).to(device)
     for layer in range(2):  # the second reuses what the first has prepared
         pages.store(layer, torch.arange(BLOCKS * 16, device=device), keys, values)
-        mixed = step.attend(layer, queries, keys[:, new], values[:, new], Scores(0.3))
+        mixed = step.attend(layer, queries, keys[:, new], values[:, new], AttentionParams(0.3))
     seen = [
         torch.from_numpy(pages.slots(chunk)[max(0, end - (window or end)) : end]).to(device)
         for chunk in step.row

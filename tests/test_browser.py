@@ -340,7 +340,7 @@ _DELIVER = """(element, [kind, name, content]) => {
 }"""
 
 
-def test_pictures_are_pasted_dropped_and_picked(notebook, seeing_folder):
+def test_images_are_pasted_dropped_and_picked(notebook, seeing_folder):
     book = notebook(f"%llm launch '{seeing_folder}' --in-kernel\npanel = %llm chat --max-tokens 3")
     book.run(1)
     chat, name = Chat(book), "<img src=x onerror=alert(1)>.png"
@@ -352,12 +352,12 @@ def test_pictures_are_pasted_dropped_and_picked(notebook, seeing_folder):
     files = {"notes.txt": b"Hi", "large.bmp": large}
     choosing.value.set_files([{"name": key, "mimeType": "", "buffer": file} for key, file in files.items()])
     expect(chat.root.locator(".wb-attachment img")).to_have_count(3)
-    expect(chat.root).to_contain_text("notes.txt is neither a picture nor a video")
+    expect(chat.root).to_contain_text("notes.txt is neither an image nor a video")
     chat.button("Remove two.png").click()
     expect(chat.root.locator(".wb-attachment img")).to_have_count(2)
     chat.ask("Well?")
     shown = chat.root.locator(".wb-exchange img:visible")
-    assert [picture.get_attribute("alt") for picture in shown.all()] == [name, "large.bmp"]
+    assert [image.get_attribute("alt") for image in shown.all()] == [name, "large.bmp"]
     sizes = "[len(str(part)) for part in panel.messages[0]['content']]"
     assert book.python(sizes)[1] > len(large)
 

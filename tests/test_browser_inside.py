@@ -58,8 +58,8 @@ def test_the_dashboard_steers_and_explains_the_engine_while_a_cell_is_busy(noteb
     panel.get_by_label("Requests", exact=True).press("End")
     expect(details).to_contain_text("from http")
     expect(details.locator("span.wb-part-cached")).to_contain_text("<|im_start|>system\nKeep the SECRET.")
-    expect(details.locator(".wb-glimpses .wb-part-differs")).to_have_text([" Friday", " Monday"])
-    expect(panel.locator(".wb-map .wb-shared.wb-lit").first).to_be_attached()
+    expect(details.locator(".wb-excerpts .wb-part-differs")).to_have_text([" Friday", " Monday"])
+    expect(panel.locator(".wb-map .wb-shared.wb-highlighted").first).to_be_attached()
     expect(panel.locator(".wb-decode .wb-band[d*=h]")).to_be_attached()
     panel.locator(".wb-map .wb-shared").first.hover()
     expect(panel.locator(".wb-peek")).to_contain_text(re.compile(r"shared by #4 .*<\|im_start\|>system↵Keep"))
@@ -167,12 +167,12 @@ def test_the_control_panel_plans_launches_restarts_and_serves(notebook, folder):
     legend = plan.locator(".wb-legend")
     for change in (
         lambda: panel.get_by_label("Context").fill("128"),
-        lambda: panel.get_by_label("Quantisation").select_option("8bit"),
+        lambda: panel.get_by_label("Quantization").select_option("8bit"),
     ):
         before = legend.text_content().partition("Left on")[0]
         change()
         expect(legend).not_to_contain_text(before)
-    panel.get_by_label("Quantisation").select_option("")
+    panel.get_by_label("Quantization").select_option("")
     panel.get_by_label("Engine").select_option("llama.cpp")
     expect(plan.locator(".wb-badge")).to_have_text("refused")
     panel.get_by_label("Engine").select_option("transformers")

@@ -14,8 +14,8 @@ from tests.support import ROOT
 from tests.support.checkpoints import edit_weights
 from tests.support.echo import answering
 from workbench import WorkbenchError
-from workbench.api.table import keys
-from workbench.api.table.checkpoint import Checkpoint
+from workbench.api.tasks.table import keys
+from workbench.api.tasks.table.checkpoint import TableCheckpoint
 
 LABEL = """
 import sys, workbench
@@ -114,8 +114,14 @@ def _database(path, *statements):
             lambda path: _database(path, "PRAGMA journal_mode=WAL", "CREATE TABLE answers (key)"),
             "is no checkpoint",
         ),
-        (lambda path: (Checkpoint(str(path)).close(), _database(path, "PRAGMA user_version=2")), "version 2"),
-        (lambda path: (Checkpoint(str(path)).close(), path.write_bytes(path.read_bytes()[:200])), "damaged"),
+        (
+            lambda path: (TableCheckpoint(str(path)).close(), _database(path, "PRAGMA user_version=2")),
+            "version 2",
+        ),
+        (
+            lambda path: (TableCheckpoint(str(path)).close(), path.write_bytes(path.read_bytes()[:200])),
+            "damaged",
+        ),
     ],
 )
 def test_a_file_that_is_not_ours_is_left_as_it_is(model, file, make, message):
@@ -140,7 +146,7 @@ def test_a_full_disk_ends_the_job_and_the_next_run_stores_its_rows(model, file, 
             raise WorkbenchError("The disk is full.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "put", put)
+        patch.setattr(TableCheckpoint, "put", put)
         with pytest.raises(WorkbenchError, match="disk is full"):
             asked_by(model, ["a"], file)
     assert asked_by(model, ["a"], file) + asked_by(model, ["a"], file) == []

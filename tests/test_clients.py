@@ -12,7 +12,8 @@ from tests.support import faults, tiny
 from tests.support.faults import call
 from tests.test_structured import Part
 from tests.test_tools import weather
-from workbench.server import response_store, routing
+from workbench.server.http import routing
+from workbench.server.openai import response_store
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -6,7 +6,7 @@ import pytest
 
 import workbench
 from tests.support import ROOT, command, eventually, faults
-from workbench.api.requests import chat_question
+from workbench.api.inputs.requests import prepare_chat
 
 SAMPLE = ROOT / "tests" / "formats" / "conversation-1.json"
 ODD = [
@@ -60,7 +60,7 @@ def test_a_bare_list_or_a_requests_body_loads_too(chat, tmp_path, body, encoding
     panel = chat(load=path)
     assert panel.messages == chat(load=ODD).messages == ODD
     shown = json.dumps(command(panel, "nothing"))
-    assert all(message.content in shown for message in chat_question(ODD, {}, origin="").request.messages)
+    assert all(message.content in shown for message in prepare_chat(ODD, {}, origin="").request.messages)
 
 
 @pytest.mark.parametrize(

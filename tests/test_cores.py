@@ -12,11 +12,11 @@ def counts_after(monkeypatch):
     """For windows of a second, each given as the cores that we used and those that were spare."""
 
     def run(most, windows):
-        usage, counts = cores.Usage(-1000, 0, 0), [most]
+        usage, counts = cores.CpuTimes(-1000, 0, 0), [most]
         monkeypatch.setattr(cores, "read_usage", lambda: usage)
         threads, result = cores.Threads(most, counts.append), []
         for own, spare in windows:
-            usage = cores.Usage(usage.clock + 1, usage.own + own, usage.spare + spare)
+            usage = cores.CpuTimes(usage.clock + 1, usage.own + own, usage.spare + spare)
             threads.adjust()
             result.append(counts[-1])
         return result
@@ -38,9 +38,9 @@ def test_on_a_full_host_it_tries_all_threads_now_and_then(counts_after):
 
 
 def test_the_real_clocks_add_up():
-    before = cores.read_usage()
+    before = cores.read_cpu_times()
     while time.process_time() - before.own < 0.1:
         pass
-    seconds, own, spare = (now - then for now, then in zip(cores.read_usage(), before, strict=True))
+    seconds, own, spare = (now - then for now, then in zip(cores.read_cpu_times(), before, strict=True))
     assert own >= 0.1
     assert 0 <= spare <= (seconds + 0.05) * cores.psutil.cpu_count()

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 import workbench
 from tests.support import ROOT, arriving_together, command, eventually, faults, tiny
 from tests.test_tools import weather
-from workbench.api import footprint
-from workbench.api.moments import Recording, percentiles
-from workbench.engines import history
-from workbench.engines.care import watchdog
-from workbench.types.records import Block, Condition, EngineReport, Trace
-from workbench.types.requests import Order
+from workbench.api.records import footprint
+from workbench.api.records.snapshots import History, percentiles
+from workbench.engines.supervisor import watchdog
+from workbench.engines.telemetry import history
+from workbench.types.records import Block, EngineReport, EngineStatus, Trace
+from workbench.types.requests import EngineCommand
 from workbench.widgets.dashboard.kv_map import KvMap
 
 
@@ -42,17 +42,17 @@ def crowded(request, launch, tiny_folder):
 
 
 def test_every_earlier_step_is_shown_as_the_engine_recorded_it(crowded):
-    recording, info = Recording(crowded._deployment), crowded._deployment.info
-    num_shared, preempted = 0, {r.request_id for r in recording.latest.requests if r.num_preemptions}
-    for index, step in enumerate(recording.latest.steps):
-        moment = recording[index]
+    history, info = History(crowded._deployment), crowded._deployment.info
+    num_shared, preempted = 0, {r.request_id for r in history.latest.requests if r.num_preemptions}
+    for index, step in enumerate(history.latest.steps):
+        moment = history[index]
         running = [r for r in moment.requests if r.phase in ("prefill", "decode")]
         kv_map = KvMap(moment, moment.blocks, info)
-        counts = kv_map.picture(None)["counts"]
+        counts = kv_map.view(None)["counts"]
         assert (len(running), counts["owned"] + counts["shared"]) == (step.num_requests, step.used_blocks)
         num_shared += counts["shared"]
         for record in running if index % 7 == 0 else ():
-            trace, lit = moment.traces[record.request_id], kv_map.picture(record)["lit"]
+            trace, lit = moment.traces[record.request_id], kv_map.view(record)["highlighted"]
             if record.origin != "trial" and record.request_id not in preempted:
                 text = "".join(
                     kv_map.peek(cell)["text"] for cell in sorted(lit, key=lambda c: moment.blocks[c].position)
@@ -107,7 +107,7 @@ def test_the_inspector_says_why_the_cache_missed(launch, tiny_folder, panels):
     prompt = inspected(panels, model)["prompt"]
     assert [kind for kind, _ in prompt["parts"]] == ["cached", "same", "differs", "new"]
     assert "".join(text for _, text in prompt["parts"]).endswith(start + "Friday today")
-    assert [dict(parts)["differs"] for _, parts in prompt["glimpses"]] == ["F", "M"]
+    assert [dict(parts)["differs"] for _, parts in prompt["excerpts"]] == ["F", "M"]
     monday, friday = model.requests().number.iloc[-2:]
     assert f"that of #{monday}" in prompt["note"]
 
@@ -180,9 +180,9 @@ def test_a_paused_engine_takes_single_steps_and_is_no_hang(launch, tiny_folder, 
 
 def test_a_restart_ends_open_requests_and_keeps_the_handle(launch, tiny_folder):
     model = launch(tiny_folder)
-    model._deployment.steer(Order.PAUSE)
+    model._deployment.send_command(EngineCommand.PAUSE)
     stream = model.stream("Hi")
-    model._deployment.steer(Order.RESTART)
+    model._deployment.send_command(EngineCommand.RESTART)
     with pytest.raises(workbench.WorkbenchError, match="was restarted"):
         _ = stream.reply
     assert model.ask("Hi", max_tokens=2, ignore_eos=True).finish_reason == "length"
@@ -201,7 +201,9 @@ def test_size_and_rate_are_bounded_with_256_requests_and_100000_blocks(launch, t
     traces = {r.request_id: Trace(prompt=[b"word "] * 6000, text="word " * 9000) for r in records}
     blocks = {index: Block("owned", f"r{index % 256}", index // 256) for index in range(100_000)}
     telemetry.apply(
-        EngineReport(requests=records, traces=traces, blocks=blocks, condition=Condition("ready", None, info))
+        EngineReport(
+            requests=records, traces=traces, blocks=blocks, condition=EngineStatus("ready", None, info)
+        )
     )
     panels.append(panel := workbench.dashboard(request=255))
     sent, started = [], time.monotonic()
@@ -222,9 +224,9 @@ def test_size_and_rate_are_bounded_with_256_requests_and_100000_blocks(launch, t
 def test_several_models_show_side_by_side(launch, tiny_folder, panels):
     first, _ = (launch(tiny_folder, name=name) for name in ("first", "second"))
     panels.append(panel := workbench.dashboard())
-    first._deployment.steer(Order.PAUSE)
+    first._deployment.send_command(EngineCommand.PAUSE)
     first.stream("Hi")
-    eventually(lambda: {"name": "first", "doing": "paused, 1 open"} in panel._sent.get("fleet", ()))
+    eventually(lambda: {"name": "first", "doing": "paused, 1 open"} in panel._sent.get("overview", ()))
     assert (panel._sent["lanes"], len(command(panel, "pick", model="first")["lanes"])) == ([], 1)
 
 

@@ -11,7 +11,7 @@ from tests.support import ROOT
 from tests.support.checkpoints import edit_config
 from tests.support.kernel import Kernel
 from workbench.engines import diagnosis, registry
-from workbench.planning import versions
+from workbench.planning.machine import versions
 from workbench.types.errors import LaunchError
 
 CHAINED = """
@@ -35,7 +35,7 @@ def lines_of(error):
 
 
 @pytest.mark.parametrize("known", diagnosis.known_failures(), ids=lambda known: known.example[:30])
-def test_each_known_failure_is_recognised_and_can_be_searched_for(known):
+def test_each_known_failure_is_recognized_and_can_be_searched_for(known):
     for evidence in (
         RuntimeError(known.example),
         ["INFO starting", f"(Worker pid=1) \x1b[31m{known.example}"],

@@ -8,7 +8,7 @@ from tests.support import ROOT
 from tests.support.reference import reference
 from tests.support.surface import surface
 from workbench import __main__ as terminal
-from workbench.api import conversation
+from workbench.api.inputs import conversation
 from workbench.kernel_ext.commands import COMMANDS
 from workbench.kernel_ext.flags import Words, parse
 

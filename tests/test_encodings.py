@@ -7,7 +7,7 @@ import pytest
 from tests.support import servers, tiny
 from tests.support.drawing import noise
 from tests.support.library import train
-from workbench.planning import encodings
+from workbench.planning.sources import encodings
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
 
@@ -87,9 +87,9 @@ def test_an_adapter(launch, tiny_folder, tmp_path):
 
 
 def test_a_vision_model(launch, seeing_folder, tmp_path):
-    noise(0).save(picture := tmp_path / "café 图.png")
+    noise(0).save(image := tmp_path / "café 图.png")
     copy = resaved(seeing_folder, tmp_path / "Zoë 模型")
-    assert seen(launch(copy), images=picture) == seen(launch(seeing_folder), images=noise(0))
+    assert seen(launch(copy), images=image) == seen(launch(seeing_folder), images=noise(0))
 
 
 def test_a_gguf_file(launch, tiny_gguf, tmp_path):

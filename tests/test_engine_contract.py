@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from tests.support import VLLM_PYTHON, eventually, servers, tiny
 from tests.support.cluster import ray_cluster
 from workbench.engines import registry
-from workbench.engines.telemetry import Telemetry
-from workbench.planning.survey import Survey
+from workbench.engines.telemetry.store import Telemetry
+from workbench.planning.launch_planner import LaunchPlanner
 from workbench.types.events import Accepted, Delta, Failed, Finished
 from workbench.types.options import LaunchOptions, Sampling
 from workbench.types.requests import ChatRequest, CompletionRequest, Message
@@ -46,7 +46,7 @@ def plan(request, tiny_folder, tiny_gguf, plugins, tmp_path_factory):
     path = tiny_gguf if options.engine.startswith("llama") else tiny_folder
     if options.engine == "vllm":  # it has no kernel for heads so small
         path = tiny.save("llama", tmp_path_factory.mktemp("wide"), sizes={"head_dim": 64})
-    return replace(Survey(str(path), options).choose()[0], max_batch=2, max_queue=3)
+    return replace(LaunchPlanner(str(path), options).choose()[0], max_batch=2, max_queue=3)
 
 
 @pytest.fixture(scope="module")

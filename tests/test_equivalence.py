@@ -121,7 +121,7 @@ def test_16_bit_arithmetic_is_paged_and_close(dtype, launch, tiny_folder):
 
 
 def test_a_packed_kernel_that_goes_wrong_is_dropped(launch, tiny_folder, monkeypatch):
-    from workbench.engines.runners.transformers.packed_linear import PackedLinear
+    from workbench.engines.runners.transformers.layers.packed_linear import PackedLinear
 
     monkeypatch.setattr(PackedLinear, "forward", lambda self, rows: rows @ self.weight.T * 1.1)
     model = launch(tiny_folder)

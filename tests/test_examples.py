@@ -29,7 +29,7 @@ PAGES = {
     "docs/launching.md": ("", "[m.name for m in workbench.models()] == ['SmolLM2-360M-Instruct', 'tuned']"),
     "docs/magics.md": (
         f"{MODEL}\nnotes = 'the minutes'",
-        "'Summarise the minutes. The $5' in model.requests(texts=True).prompt.iloc[-1] and bool(reply.usage)",
+        "'Summarize the minutes. The $5' in model.requests(texts=True).prompt.iloc[-1] and bool(reply.usage)",
     ),
     "docs/objects.md": (
         """

@@ -11,8 +11,8 @@ import torch
 import workbench
 from tests.support import eventually, faults, held_blocks, is_gone, library, servers, tiny
 from workbench.api.stream import Stream
-from workbench.engines.care import caretaker, watchdog
 from workbench.engines.runners.transformers import runner
+from workbench.engines.supervisor import engine_supervisor, watchdog
 from workbench.engines.worker import client
 
 ENDLESS = {"ignore_eos": True, "logit_bias": {70: 100}}
@@ -112,8 +112,8 @@ def test_a_dead_worker_fails_every_waiter_and_is_restarted_three_times(start, he
 
 
 def test_rare_faults_do_not_add_up(start, monkeypatch):
-    monkeypatch.setattr(caretaker, "MAX_RESTARTS", 1)
-    monkeypatch.setattr(caretaker, "HEALTHY_S", 0)
+    monkeypatch.setattr(engine_supervisor, "MAX_RESTARTS", 1)
+    monkeypatch.setattr(engine_supervisor, "HEALTHY_S", 0)
     model = start()
     for _ in range(2):
         os.kill(pid := model.pid, signal.SIGKILL)
@@ -142,7 +142,7 @@ def test_a_suspended_worker_fails_its_waiters_within_seconds(start):
     ("how", "message"), [("threading.Event().wait()", "did no work"), ("pass", "got no further")]
 )
 def test_a_step_that_never_ends_is_found_and_logged(start, monkeypatch, how, message):
-    real = client.our_module
+    real = client.entrypoint_command
 
     def with_fault(*arguments):
         python, safe_path, flag, code, *rest = real(*arguments)
@@ -169,7 +169,7 @@ def test_a_restart_that_hangs_fails_its_waiters(start, monkeypatch):
 
 def test_slow_steps_are_no_hang_and_a_stuck_thread_fails_its_model(launch, tiny_folder, monkeypatch):
     model = launch(tiny_folder)
-    monkeypatch.setattr(watchdog, "PATIENT_S", 1.5)
+    monkeypatch.setattr(watchdog, "UNTIMED_S", 1.5)
     with faults.script("slowly but surely", delay=0.15):
         assert model.ask("Hi").text == "slowly but surely"
     with faults.frozen(), pytest.raises(workbench.WorkbenchError, match="hung"):

@@ -8,8 +8,8 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.engines.worker import messages
-from workbench.engines.worker.channel import Channel, frame
+from workbench.engines.rpc import messages
+from workbench.engines.rpc.channel import Channel, frame
 from workbench.kernel_ext import magic, variables
 from workbench.kernel_ext.commands import COMMANDS
 from workbench.kernel_ext.launcher import Form

@@ -3,7 +3,7 @@
 import pytest
 
 import workbench
-from workbench.planning import gguf_names, source
+from workbench.planning.sources import gguf_names, source
 
 FILES = [
     "README.md",
@@ -66,4 +66,4 @@ def test_a_guess_is_never_made(names, wanted, message):
     ],
 )
 def test_spellings_of_a_hub_source(given, normal, name):
-    assert (source.normalise(given), source.default_name(normal)) == (normal, name)
+    assert (source.normalize(given), source.default_name(normal)) == (normal, name)

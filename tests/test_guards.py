@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import workbench
 from tests.support import SMOL, eventually, faults, held_blocks
-from workbench.engines.text.style import Style
-from workbench.server import gate
+from workbench.engines.text.prompt_renderer import PromptRenderer
+from workbench.server.http import auth
 
 HI = [{"role": "user", "content": "Hi"}]
 AS_JSON = {"Content-Type": "application/json"}
@@ -93,12 +93,12 @@ def test_stated_limits(http, smol, fields, status, message):
 
 
 def test_too_many_open_requests_get_429(http, monkeypatch):
-    monkeypatch.setattr(gate, "MAX_OPEN", 0)
+    monkeypatch.setattr(auth, "MAX_OPEN", 0)
     assert [http.get(path).status_code for path in ("/v1/models", "/health")] == [429, 200]
 
 
 def test_a_client_that_does_not_read_delays_nobody_and_is_dropped(endpoint, client, model, monkeypatch):
-    monkeypatch.setattr(gate, "STALL_S", 1)
+    monkeypatch.setattr(auth, "STALL_S", 1)
     body = json.dumps(
         {
             "model": "tiny",
@@ -116,9 +116,9 @@ def test_a_client_that_does_not_read_delays_nobody_and_is_dropped(endpoint, clie
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(("127.0.0.1", urlparse(endpoint.url).port))
         connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
-        eventually(lambda: endpoint._traffic.num_open)
+        eventually(lambda: endpoint._tracker.num_open)
         assert client.chat.completions.create(model="tiny", messages=HI, max_tokens=5).usage.completion_tokens
-        eventually(lambda: not endpoint._traffic.num_open and not held_blocks(model), seconds=60)
+        eventually(lambda: not endpoint._tracker.num_open and not held_blocks(model), seconds=60)
     assert model.requests().finish_reason.tolist().count("cancelled") == 16
 
 
@@ -126,7 +126,7 @@ def test_a_client_that_does_not_read_delays_nobody_and_is_dropped(endpoint, clie
     "slow", [{"prompt": "word " * 20_000}, {"prompt": "Hi", "regex": "a+"}], ids=["huge", "grammar"]
 )
 def test_preparing_one_request_holds_up_no_other(model, monkeypatch, slow):
-    entered, release, real = threading.Event(), threading.Event(), Style.prepare
+    entered, release, real = threading.Event(), threading.Event(), PromptRenderer.prepare
 
     def prepare(self, request):
         if request.origin == "slow":
@@ -134,7 +134,7 @@ def test_preparing_one_request_holds_up_no_other(model, monkeypatch, slow):
             release.wait(20)
         return real(self, request)
 
-    monkeypatch.setattr(Style, "prepare", prepare)
+    monkeypatch.setattr(PromptRenderer, "prepare", prepare)
     options = dict(slow)
     stuck = model._deployment.chat(options.pop("prompt"), options | {"max_tokens": 1}, origin="slow")
     assert entered.wait(10)

@@ -14,7 +14,7 @@ import workbench
 from tests.support import SMOL, hubs, tiny
 from tests.support.checkpoints import edit_config, fetch
 from tests.test_gguf_sources import FILES
-from workbench.planning.environments import has_extra
+from workbench.engines.environments import has_extra
 
 WEIGHTS = "model.safetensors"
 
@@ -160,7 +160,7 @@ def test_a_cached_file_that_was_cut_short_is_fetched_again(hub, name, launch):
     assert launch("org/tiny", hub=name).status == "ready"
 
 
-def test_only_the_chosen_quantisation_is_downloaded_and_then_found_offline(hub, monkeypatch):
+def test_only_the_chosen_quantization_is_downloaded_and_then_found_offline(hub, monkeypatch):
     hub.repos["org/repo"] = {"main": {file: file.encode() for file in FILES}}
     checkpoint = fetch("org/repo:Q8_0")
     assert (checkpoint.path.endswith(FILES[8]), checkpoint.is_gguf, sorted(hub.sent)) == (

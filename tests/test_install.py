@@ -11,8 +11,8 @@ import pytest
 
 import workbench
 from tests.support import ROOT
-from workbench.engines import registry
-from workbench.planning import environments, hardware
+from workbench.engines import environments, registry
+from workbench.planning.machine import hardware
 from workbench.render.progress import ProgressBar
 
 SCRIPT = """
@@ -20,7 +20,7 @@ import sys, workbench
 from dataclasses import replace
 from workbench.engines import registry
 registry.BUILT_IN["mlx"] = replace(registry.BUILT_IN["mlx"], module="tomli_w", requirements=("tomli-w",))
-from workbench.planning import environments
+from workbench.engines import environments
 real = environments.is_importable
 environments.is_importable = lambda module: module not in sys.argv[2:] and real(module)
 def outcome():
@@ -75,7 +75,7 @@ def test_vllm_is_not_downloaded_for_a_machine_that_cannot_run_it(monkeypatch):
         workbench.install("vllm", upgrade=True)
 
 
-def test_quantising_without_the_library_names_the_command(launch, tiny_folder, monkeypatch):
+def test_quantizing_without_the_library_names_the_command(launch, tiny_folder, monkeypatch):
     monkeypatch.setattr(environments, "has_extra", lambda _: False)
     with pytest.raises(workbench.WorkbenchError, match=r"%llm install bitsandbytes.*llama\.cpp"):
         launch(tiny_folder, quantize="8bit")

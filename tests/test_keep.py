@@ -13,7 +13,8 @@ import pytest
 import workbench
 from tests.support import ROOT, eventually, is_gone, servers
 from tests.support.kernel import Kernel
-from workbench.engines.worker import messages, rendezvous
+from workbench.engines.daemon import sockets
+from workbench.engines.rpc import messages
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_restart_and_run_all_keeps_the_weights_and_ends_all_else(source, kernel)
     keeper = psutil.Process(pid).ppid()
     assert kernel.ok("%load_ext workbench\n%llm stop").stdout == "Stopped tiny.\n"
     assert eventually(lambda: is_gone(pid) and is_gone(keeper), seconds=5)
-    assert {path.suffix for path in rendezvous._folder().iterdir()} == {".lock"}
+    assert {path.suffix for path in sockets._folder().iterdir()} == {".lock"}
 
 
 def test_two_kernels_share_a_model_and_neither_replaces_it(source, kernel):
@@ -94,7 +95,7 @@ def test_other_settings_replace_a_model_that_nobody_holds(source):
 
 
 def test_it_stays_while_a_kernel_holds_it_and_then_exits(source, kernel):
-    kernel.ok("import os, time, workbench\nfrom workbench.engines.worker import kept\nkept.LINGER_S = 1")
+    kernel.ok("import os, time, workbench\nfrom workbench.engines.daemon import client\nclient.LINGER_S = 1")
     pid = kernel.value(f"workbench.launch({str(source)!r}, keep=True).pid")
     fork = kernel.value("os.fork() or (time.sleep(60), os._exit(0))")  # it keeps the socket open
     try:
@@ -116,14 +117,14 @@ def test_a_kept_worker_is_restarted_and_a_killed_keeper_takes_it_along(source):
     os.kill(keeper, signal.SIGKILL)
     assert eventually(lambda: model.status == "failed" and is_gone(second), seconds=5)
     model.stop()
-    assert ("tiny" in [found.name for found in workbench.models()], rendezvous.paths()) == (False, [])
+    assert ("tiny" in [found.name for found in workbench.models()], sockets.paths()) == (False, [])
 
 
 def test_a_failed_launch_keeps_nothing(source, tmp_path):
     (cut := tmp_path / "cut.gguf").write_bytes(source.read_bytes()[:-50])
     with pytest.raises(workbench.WorkbenchError, match="cut short"):
         workbench.launch(cut, keep=True)
-    assert (workbench.get("cut").status, rendezvous.paths()) == ("failed", [])
+    assert (workbench.get("cut").status, sockets.paths()) == ("failed", [])
 
 
 def test_another_versions_model_is_listed_and_replaced(source, monkeypatch):
@@ -138,12 +139,12 @@ def test_another_versions_model_is_listed_and_replaced(source, monkeypatch):
 
 def test_only_this_user_can_reach_it(source, monkeypatch):
     model = workbench.launch(source, keep=True)
-    [path] = rendezvous.paths()
+    [path] = sockets.paths()
     assert [stat.S_IMODE(part.stat().st_mode) for part in (path.parent, path)] == [0o700, 0o600]
     assert psutil.Process(model.pid).parent().net_connections("inet") == []
-    with rendezvous.connect(path) as connection, monkeypatch.context() as stranger:
+    with sockets.connect(path) as connection, monkeypatch.context() as stranger:
         stranger.setattr(os, "getuid", lambda: os.geteuid() + 1)
-        assert not rendezvous.is_same_user(connection) or sys.platform != "linux"
+        assert not sockets.is_same_user(connection) or sys.platform != "linux"
     path.parent.chmod(0o777)
     try:
         with pytest.raises(workbench.WorkbenchError, match="open to others"):

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 import workbench
 from tests.support import SMOL, eventually, is_gone, library, servers, tiny
 from tests.support.checkpoints import edit_config, edit_weights
-from workbench.engines.runners.transformers import loading
-from workbench.engines.worker import messages
-from workbench.planning import source
+from workbench.engines.rpc import messages
+from workbench.engines.runners.transformers.loading import load
+from workbench.planning.sources import source
 
 
 def test_a_worker_holds_the_model_and_goes_with_it(launch, folder):
@@ -56,13 +56,13 @@ def test_a_worker_of_another_version_is_refused(launch, folder, monkeypatch):
 
 
 def test_stopping_a_model_in_the_kernel_frees_its_weights(launch, folder, monkeypatch):
-    loaded, real = [], loading.load_model
+    loaded, real = [], load.load_model
 
     def load_model(*args):
         loaded.append(weakref.ref(model := real(*args)))
         return model
 
-    monkeypatch.setattr(loading, "load_model", load_model)
+    monkeypatch.setattr(load, "load_model", load_model)
     model = launch(folder)
     stream = model.stream("Hi", max_tokens=2)
     assert (model.pid, bool(stream.reply.token_ids)) == (os.getpid(), True)
@@ -102,11 +102,11 @@ def test_several_models_are_told_apart_by_name(launch, tiny_folder):
 
 def test_home_and_hub_urls_are_understood(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
-    assert source.normalise("~/my modèl") == str(folder)
-    assert source.normalise(f"https://huggingface.co/{SMOL}/tree/main") == SMOL
-    assert source.normalise(f"https://www.huggingface.co/{SMOL}/discussions#top") == SMOL
+    assert source.normalize("~/my modèl") == str(folder)
+    assert source.normalize(f"https://huggingface.co/{SMOL}/tree/main") == SMOL
+    assert source.normalize(f"https://www.huggingface.co/{SMOL}/discussions#top") == SMOL
     page = "https://modelscope.cn/models/org/name/summary"
-    assert (source.normalise(page), source.pasted_options(page)) == ("org/name", {"hub": "modelscope"})
+    assert (source.normalize(page), source.pasted_options(page)) == ("org/name", {"hub": "modelscope"})
 
 
 def cut_short(folder):

@@ -21,8 +21,8 @@ from tests.support.library import (
     prompt_of,
     run,
 )
-from workbench.engines.text import style
-from workbench.planning import hardware
+from workbench.engines.text import prompt_renderer
+from workbench.planning.machine import hardware
 from workbench.types.plan import Device
 
 TOLERANCE = 0.05  # its KV cache is float16
@@ -130,7 +130,7 @@ def test_shards_are_one_model_and_a_missing_one_is_named(launch, tiny_folder, ti
             launch(given)
 
 
-def test_a_quantised_file_runs_close_to_its_source(launch, tmp_path):
+def test_a_quantized_file_runs_close_to_its_source(launch, tmp_path):
     folder = tiny.save("llama", tmp_path / "source", sizes={"hidden_size": 96, "initializer_range": 0.05})
     for precision in ("F16", "Q8_0"):
         gguf_files.convert(folder, tmp_path / f"m-{precision}.gguf", precision)
@@ -195,9 +195,11 @@ def test_the_header_gives_what_the_config_does(smol_gguf):
 
 def test_prompt_tokens_equal_the_librarys(launch, smol_gguf):
     messages = [{"role": "user", "content": "Name 3 rivers of 2024, naïve 🌊  ones.\n\n\tdon't தமிழ்"}]
-    seen, real = [], style.encode_chat
+    seen, real = [], prompt_renderer.encode_chat
     with mock.patch.object(
-        style, "encode_chat", lambda *a, **k: seen.append((prompt := real(*a, **k)).token_ids[:]) or prompt
+        prompt_renderer,
+        "encode_chat",
+        lambda *a, **k: seen.append((prompt := real(*a, **k)).token_ids[:]) or prompt,
     ):
         launch(smol_gguf).ask(messages, max_tokens=1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)

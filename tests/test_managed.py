@@ -17,8 +17,8 @@ from tests.test_planner import GB, THREE_B
 from tests.test_structured import Part
 from workbench.engines import registry
 from workbench.engines.external.arguments import engine_arguments
-from workbench.engines.external.recipe import ServerLaunch
-from workbench.planning.planner import make_plan
+from workbench.engines.external.server_engine import ServerLaunch
+from workbench.planning.sizing.sizes import make_plan
 from workbench.render.progress import ProgressBar
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Device, Hardware

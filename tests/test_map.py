@@ -18,8 +18,8 @@ import workbench
 from tests.support import HOSTILE, eventually, faults, held_blocks, tiny
 from tests.support.echo import answering
 from workbench import WorkbenchError
-from workbench.api.table import feeder
-from workbench.api.table.prompts import Prompts
+from workbench.api.tasks.table import dispatcher
+from workbench.api.tasks.table.prompts import Prompts
 
 WORDS = [f"word {number}" for number in range(40)]
 
@@ -301,9 +301,9 @@ def test_the_same_error_for_every_row_ends_the_job(model):
 
 
 def test_a_full_queue_is_waited_out_for_a_while(model, monkeypatch):
-    monkeypatch.setattr(feeder, "_PATIENCE_S", 1)
+    monkeypatch.setattr(dispatcher, "_TIMEOUT_S", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(model._deployment._service._desk._streams, "_limit", -1)
+        patch.setattr(model._deployment._service._queue._streams, "_limit", -1)
         with pytest.raises(WorkbenchError, match="queue is full"):
             model.map(WORDS, "{item}", max_tokens=1)
         job = model.start_map(WORDS, "{item}", max_tokens=1)

@@ -15,20 +15,20 @@ from PIL import Image
 
 from tests.support import servers
 from tests.support.drawing import file_of, film, noise, url_of
-from workbench.api import media
-from workbench.api.prompts import to_messages, with_media
-from workbench.api.table.prompts import Prompts
-from workbench.engines.media import pictures, videos
+from workbench.api.inputs import media
+from workbench.api.inputs.prompts import to_messages, with_media
+from workbench.api.tasks.table.prompts import Prompts
+from workbench.engines.media import images, videos
 from workbench.types.errors import InputError
 
-PICTURE = noise(0)
-PIXELS = np.array(PICTURE)
-PNG = file_of(PICTURE)
+IMAGE = noise(0)
+PIXELS = np.array(IMAGE)
+PNG = file_of(IMAGE)
 
 
 def seen(given):
     [item] = media.each_of(given, "image")
-    return np.asarray(pictures.decode(item.files[0], item.label)).astype(int)
+    return np.asarray(images.decode(item.files[0], item.label)).astype(int)
 
 
 def clip_of(given, most=8):
@@ -58,13 +58,13 @@ def png_header(width, height):
     return PNG[:8] + chunk(b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)) + chunk(b"IDAT")
 
 
-def test_every_form_of_a_picture_gives_its_pixels(tmp_path):
+def test_every_form_of_an_image_gives_its_pixels(tmp_path):
     (path := tmp_path / "a phöto.png").write_bytes(PNG)
     forms = [
-        *(PICTURE, path, str(path), PNG, io.BytesIO(PNG), url_of(PNG), {"bytes": PNG, "path": None}),
+        *(IMAGE, path, str(path), PNG, io.BytesIO(PNG), url_of(PNG), {"bytes": PNG, "path": None}),
         *(PIXELS, PIXELS / 255, PIXELS.astype(int), PIXELS.astype(np.uint16) * 257),
         torch.tensor(PIXELS).permute(2, 0, 1) / 255,
-        *(file_of(PICTURE, kind, lossless=True) for kind in ("WEBP", "BMP", "TIFF")),
+        *(file_of(IMAGE, kind, lossless=True) for kind in ("WEBP", "BMP", "TIFF")),
         url_of(PNG).rstrip("=").replace("+", "-").replace("A", "A\n"),
     ]
     for form in forms:
@@ -77,7 +77,7 @@ def test_every_form_of_a_picture_gives_its_pixels(tmp_path):
 )
 def test_a_photo_is_turned_upright_once(kind, orientation, stored):
     (exif := Image.Exif())[274] = orientation
-    file = file_of(PICTURE.transpose(Image.Transpose[stored]), kind, exif=exif, quality=98)
+    file = file_of(IMAGE.transpose(Image.Transpose[stored]), kind, exif=exif, quality=98)
     for form in (file, Image.open(io.BytesIO(file))):
         assert abs(seen(form) - PIXELS).mean() < 6
 
@@ -100,7 +100,7 @@ def test_transparency_is_on_white_and_other_modes_keep_their_colours():
         (np.full((5, 5), 70, np.uint8), (70, 70, 70)),
         (np.zeros((5, 5, 4), np.uint8), (255, 255, 255)),
         (
-            file_of(Image.new("RGB", (8, 8), "red"), "MPO", save_all=True, append_images=[PICTURE]),
+            file_of(Image.new("RGB", (8, 8), "red"), "MPO", save_all=True, append_images=[IMAGE]),
             (255, 0, 0),
         ),
     ]
@@ -112,16 +112,16 @@ def test_transparency_is_on_white_and_other_modes_keep_their_colours():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        (b"", "is no picture"),
-        (b"<svg></svg>", "is no picture"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0", "is no picture"),
+        (b"", "is no image"),
+        (b"<svg></svg>", "is no image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0", "is no image"),
         (PNG[:-200], "damaged or cut short"),
-        (file_of(PICTURE, "JPEG")[:-200], "damaged or cut short"),
+        (file_of(IMAGE, "JPEG")[:-200], "damaged or cut short"),
         (PNG + bytes(20_000_000), "over the 20 MB"),
         (png_header(8000, 8000), "8,000 by 8,000 pixels, and the limit is 50,000,000"),
         (png_header(90_000, 90_000), "limit is 50,000,000"),
-        (file_of(PICTURE, "GIF", save_all=True, append_images=[noise(1)]), "Give it as a video"),
-        (Image.open(io.BytesIO(file_of(PICTURE, "GIF", save_all=True, append_images=[noise(1)]))), "copy"),
+        (file_of(IMAGE, "GIF", save_all=True, append_images=[noise(1)]), "Give it as a video"),
+        (Image.open(io.BytesIO(file_of(IMAGE, "GIF", save_all=True, append_images=[noise(1)]))), "copy"),
         (png_header(1, 40_000), "at most 200 times the other"),
         ("a\0b", "neither a path nor a URL"),
         (PIXELS * 1.0, "not all from 0 to 1"),
@@ -134,7 +134,7 @@ def test_transparency_is_on_white_and_other_modes_keep_their_colours():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_picture_is_refused_with_its_cause(given, message):
+def test_a_bad_image_is_refused_with_its_cause(given, message):
     with pytest.raises(InputError, match=message):
         seen(given)
 
@@ -174,14 +174,14 @@ def test_frames_and_animations_need_no_decoder_and_a_file_names_the_extra(monkey
 
 
 def test_an_old_pyav_is_blamed_and_not_the_video(monkeypatch):
-    file = film([PICTURE])
+    file = film([IMAGE])
     monkeypatch.setattr("av.VideoFrame", object)
     with pytest.raises(InputError, match=r"PyAV \S+ is too old.*--upgrade av"):
         clip_of(file)
 
 
 def test_a_phones_video_is_turned_upright():
-    [frame] = clip_of(film([PICTURE.transpose(Image.Transpose.ROTATE_90)], rotation=-90)).frames
+    [frame] = clip_of(film([IMAGE.transpose(Image.Transpose.ROTATE_90)], rotation=-90)).frames
     assert abs(np.asarray(frame).astype(int) - PIXELS).mean() < 12
 
 
@@ -206,8 +206,8 @@ def test_a_bad_video_is_refused_with_its_cause(monkeypatch):
 
 _FILES = [
     PNG,
-    file_of(PICTURE, "JPEG"),
-    file_of(PICTURE, "GIF"),
+    file_of(IMAGE, "JPEG"),
+    file_of(IMAGE, "GIF"),
     film(numbered(5)),
     film(numbered(5), "webm", "libvpx"),
 ]
@@ -225,18 +225,18 @@ def test_a_damaged_file_is_read_or_refused(file, damage):
     assert {frame.mode for frame in frames} == {"RGB"}
 
 
-def test_parts_keep_their_order_and_given_pictures_go_before_the_last_question():
+def test_parts_keep_their_order_and_given_images_go_before_the_last_question():
     parts = [
         {"type": "text", "text": "a"},
         {"type": "text", "text": "b"},
-        {"type": "image", "image": PICTURE},
+        {"type": "image", "image": IMAGE},
     ]
     chat = [{"role": "user", "content": [*parts, parts[0]]}, {"role": "assistant", "content": "c"}]
     first, _ = with_media(to_messages(chat), [noise(1), noise(2)], None)
     assert [part if isinstance(part, str) else part.label for part in first.parts] == [
         *("images[0]", "images[1]", "a\nb", "messages[0].content[2]", "a")
     ]
-    with pytest.raises(InputError, match="may have 64 pictures and videos, and this has 65"):
+    with pytest.raises(InputError, match="may have 64 images and videos, and this has 65"):
         with_media(to_messages(chat), [PNG] * 64, None)
 
 
@@ -247,11 +247,11 @@ def test_a_large_photo_stays_within_the_limits_on_its_way_to_others():
     assert media.from_url(media.data_url(item), "image", "It", ()).mime == "image/jpeg"
 
 
-def test_no_picture_in_a_table_or_a_message_passes_for_text():
-    forms = [PIXELS[..., 0], PIXELS[..., :1], file_of(PICTURE, "BMP"), io.BytesIO(PNG), (PICTURE, PICTURE)]
+def test_no_image_in_a_table_or_a_message_passes_for_text():
+    forms = [PIXELS[..., 0], PIXELS[..., :1], file_of(IMAGE, "BMP"), io.BytesIO(PNG), (IMAGE, IMAGE)]
     for form in forms:
         assert Prompts([form], "{item}", {}).prompt(0).text == ""
-        with pytest.raises(InputError, match="a picture, in a column of texts"):
+        with pytest.raises(InputError, match="an image, in a column of texts"):
             Prompts(["a", form], "{item}", {}).prompt(1)
     assert Prompts([np.eye(2)], "{item}", {}).prompt(0).text == "[[1.0, 0.0], [0.0, 1.0]]"
     with pytest.raises(InputError, match="images is not supported"):

@@ -20,7 +20,7 @@ SIZES = {
         "rope_parameters": {"full_attention": ROPE, "sliding_attention": LOCAL_ROPE},
     },
 }
-WIDE = {"hidden_size": 192, "initializer_range": 0.03}  # quantising needs multiples of 32
+WIDE = {"hidden_size": 192, "initializer_range": 0.03}  # quantizing needs multiples of 32
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +60,7 @@ def test_a_model_that_cannot_be_batched_runs_alone(launch, tiny_folder, monkeypa
 
 
 @pytest.mark.parametrize(("quantize", "tolerance", "bits"), [("8bit", 0.02, 9), ("4bit", 0.3, 5)])
-def test_quantising_at_load(launch, tmp_path, quantize, tolerance, bits):
+def test_quantizing_at_load(launch, tmp_path, quantize, tolerance, bits):
     folder = tiny.save("llama", tmp_path, sizes=WIDE)
     whole, small = (launch(folder, engine="mlx", name=str(q), quantize=q) for q in (None, quantize))
     share = small._deployment.info.weights_bytes / whole._deployment.info.weights_bytes
@@ -68,7 +68,7 @@ def test_quantising_at_load(launch, tmp_path, quantize, tolerance, bits):
     run(small, Library(folder, tolerance=tolerance), [prompt_of(20, 0), prompt_of(9, 1)], 4)
 
 
-def test_a_checkpoint_quantised_by_mlx_lm_picks_mlx(launch, tmp_path):
+def test_a_checkpoint_quantized_by_mlx_lm_picks_mlx(launch, tmp_path):
     folder, converted = tiny.save("llama", tmp_path / "whole", sizes=WIDE), tmp_path / "small"
     command = ["-m", "mlx_lm", "convert", "--hf-path", folder, "--mlx-path", converted, "-q", "--q-bits", "8"]
     subprocess.run([sys.executable, *command], check=True, capture_output=True)

@@ -2,7 +2,7 @@ import nbformat
 from nbclient import NotebookClient
 
 from tests.support import ROOT
-from workbench.server.keys import resolve_key
+from workbench.server.http.keys import resolve_key
 
 
 def run(name, *checks):

@@ -13,9 +13,9 @@ import workbench
 from tests.support import eventually, library, servers, tiny
 from tests.test_adapters import train
 from workbench import WorkbenchError
-from workbench.engines.runners.transformers.pages import Pages
-from workbench.engines.runners.transformers.shadow import shadow_of
-from workbench.types.requests import Order
+from workbench.engines.runners.transformers.attention.kv_pool import KVPool
+from workbench.engines.runners.transformers.live.module_view import module_view_of
+from workbench.types.requests import EngineCommand
 
 PROMPT = library.prompt_of(70, 0)
 
@@ -66,7 +66,7 @@ def test_an_object_answers_as_it_generates_and_is_left_as_it_was(serve, tmp_path
 def test_no_weight_is_copied_and_none_is_held_after_a_stop(serve, tiny_folder):
     model = library.Library(tiny_folder).model
     served, weight = serve(model), weakref.ref(model.lm_head.weight)
-    assert shadow_of(model).lm_head.weight is weight()
+    assert module_view_of(model).lm_head.weight is weight()
     assert workbench.plan(model, tokenizer=tiny.byte_tokenizer()).engines.weights_bytes["transformers"] == 0
     served.map(["a"], "{item}", max_tokens=1)
     served.stop()
@@ -97,7 +97,7 @@ def _keys(model):
         ),
         lambda model: setattr(_keys(model), "forward", lambda rows: -rows @ _keys(model).weight.T),
     ],
-    ids=["optimiser", "data", "one value", "new parameter", "hook", "adapter", "patch"],
+    ids=["optimizer", "data", "one value", "new parameter", "hook", "adapter", "patch"],
 )
 def test_a_change_outside_a_pause_is_not_served_from_the_cache(serve, yardstick, change):
     served = serve(yardstick.model)
@@ -119,7 +119,7 @@ def test_a_peft_model_follows_its_switches(serve, tiny_folder, tmp_path):
 
 
 def all_pages():
-    return sum(found.num_bytes for found in gc.get_objects() if type(found) is Pages)
+    return sum(found.num_bytes for found in gc.get_objects() if type(found) is KVPool)
 
 
 def test_a_pause_frees_the_cache_and_requests_wait_and_resume(serve, yardstick):
@@ -138,7 +138,7 @@ def test_a_pause_frees_the_cache_and_requests_wait_and_resume(serve, yardstick):
             with pytest.raises(WorkbenchError, match="would never end"):
                 wait()
         with pytest.raises(WorkbenchError, match="lent back"):
-            served._deployment.steer(Order.RESUME)
+            served._deployment.send_command(EngineCommand.RESUME)
         (other := threading.Thread(target=served.complete, args=("a",), kwargs={"max_tokens": 1})).start()
         eventually(lambda: len(telemetry.snapshot(last=0).requests) == 3)
         assert len(served.steps()) == num_steps
@@ -152,11 +152,11 @@ def test_an_error_in_a_pause_gives_the_model_back_to_the_engine(serve, yardstick
     with pytest.raises(ZeroDivisionError), served.paused():
         _step(yardstick.model) or 1 / 0
     check(served, yardstick)
-    served._deployment.steer(Order.PAUSE)
+    served._deployment.send_command(EngineCommand.PAUSE)
     with served.paused():
         pass
     assert served._deployment.shown_state == "paused"
-    served._deployment.steer(Order.RESTART)
+    served._deployment.send_command(EngineCommand.RESTART)
     with served.paused():
         _step(yardstick.model)
     eventually(lambda: served.status == "ready")
@@ -229,7 +229,7 @@ def test_only_an_object_can_be_lent_back(launch, tiny_folder):
         pass
 
 
-def test_a_quantised_model_with_an_adapter_trains_and_is_served(serve, tmp_path):
+def test_a_quantized_model_with_an_adapter_trains_and_is_served(serve, tmp_path):
     servers.need("bitsandbytes")
     folder = tiny.save("llama", tmp_path / "wide", sizes={"hidden_size": 192, "intermediate_size": 128})
     config = transformers.BitsAndBytesConfig(load_in_8bit=True)

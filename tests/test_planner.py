@@ -9,15 +9,15 @@ import workbench
 from tests.support import tiny
 from tests.support.checkpoints import facts_of
 from workbench.engines import registry
-from workbench.planning import hardware, limits
-from workbench.planning.alternatives import with_alternatives
 from workbench.planning.choice import candidates, check_able
-from workbench.planning.planner import make_plan
+from workbench.planning.machine import hardware, limits
+from workbench.planning.sizing.alternatives import with_alternatives
+from workbench.planning.sizing.sizes import make_plan
 from workbench.types.options import LaunchOptions
-from workbench.types.plan import Checkpoint, Device, Facts, Hardware
+from workbench.types.plan import Checkpoint, Device, Hardware, ModelMetadata
 
 GB = 10**9
-THREE_B = Facts(
+THREE_B = ModelMetadata(
     num_parameters=3 * GB, stored_dtype="bfloat16", max_context=131_072, kv_values_per_token=50_000
 )
 T4, H100, M3 = Device("cuda:0", 15 * GB), Device("cuda:1", 80 * GB, True), Device("mps", 24 * GB, True)
@@ -68,7 +68,7 @@ def test_kv_heads_are_counted_once_for_each_gpu_that_holds_them():
     assert make_plan(Checkpoint("m", "m", ""), facts, machine, options, "vllm").kv_bytes == 2 * 1600 * 100_000
 
 
-def test_experts_that_would_stay_unquantised_are_refused(launch, tmp_path):
+def test_experts_that_would_stay_unquantized_are_refused(launch, tmp_path):
     with pytest.raises(workbench.WorkbenchError, match="would leave this model's experts"):
         launch(tiny.save("qwen3-moe", tmp_path), quantize="4bit")
 
@@ -135,7 +135,7 @@ def test_container_limits_are_respected(files, tmp_path, monkeypatch):
     assert (machine.cpu.free_bytes, machine.num_cores) == (2000, 1)
 
 
-SEVEN_B_GGUF = Facts(
+SEVEN_B_GGUF = ModelMetadata(
     num_parameters=7 * GB,
     stored_dtype="float16",
     max_context=131_072,
@@ -191,9 +191,9 @@ def test_gguf_goes_to_llama_cpp_even_beside_vllm():
     assert (engine, "GGUF" in reason) == ("llama.cpp", True)
 
 
-def test_quantising_on_a_mac_names_the_engine_that_can():
+def test_quantizing_on_a_mac_names_the_engine_that_can():
     with pytest.raises(
-        workbench.WorkbenchError, match=r"transformers cannot quantise on mps\. Use --engine mlx"
+        workbench.WorkbenchError, match=r"transformers cannot quantize on mps\. Use --engine mlx"
     ):
         plan(M3, quantize="8bit")
 

@@ -14,8 +14,9 @@ from langchain_openai import OpenAIEmbeddings
 
 import workbench
 from tests.support import EMBEDDER, RERANKER, arriving_together, checkpoints, command, eventually
-from workbench.api import pooling, running
-from workbench.engines.runners.transformers.pooler import TransformersPooler
+from workbench.api import running
+from workbench.api.tasks import pooling
+from workbench.engines.runners.transformers.pooling.runner import TransformersPoolingRunner
 from workbench.types.errors import (
     ContextLengthError,
     InputError,
@@ -102,7 +103,7 @@ def test_requests_share_steps_and_a_query_overtakes_a_corpus(embedder):
 
 
 def test_a_text_that_breaks_the_model_fails_only_its_request(launch):
-    model, real = launch(EMBEDDER, name="own"), TransformersPooler._forward
+    model, real = launch(EMBEDDER, name="own"), TransformersPoolingRunner._forward
 
     def forward(self, texts):
         lengths = [len(text.token_ids) for text in texts]
@@ -110,7 +111,7 @@ def test_a_text_that_breaks_the_model_fails_only_its_request(launch):
         rows[[length == 4 for length in lengths]] = float("nan")
         return 1 / 0 if 5 in lengths else rows
 
-    with mock.patch.object(TransformersPooler, "_forward", forward):
+    with mock.patch.object(TransformersPoolingRunner, "_forward", forward):
         with arriving_together(model, 3):
             streams = [submit(model, text) for text in ("a", "a b", "a b c")]
         fine, spoilt, crashed = (stream.wait()[-1] for stream in streams)

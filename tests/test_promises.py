@@ -8,10 +8,9 @@ import pytest
 import workbench
 from tests.support import ROOT
 from tests.support.surface import surface
-from workbench.engines import registry
+from workbench.engines import environments, registry
 from workbench.kernel_ext.commands import COMMANDS
-from workbench.planning import environments
-from workbench.server import keys
+from workbench.server.http import keys
 
 FORMATS = ROOT / "tests" / "formats"
 # They name a variable of the notebook, or choose among the functions behind one command.

@@ -15,15 +15,15 @@ import workbench
 from tests.support import EMBEDDER, ROOT, arriving_together, command, eventually, is_gone, servers
 from tests.support.cluster import ray_cluster
 from workbench.engines import registry
-from workbench.engines.care.caretaker import Caretaker
 from workbench.engines.replicas.merger import Merger
 from workbench.engines.replicas.router import Router
-from workbench.engines.telemetry import Telemetry
-from workbench.planning.survey import Survey
+from workbench.engines.supervisor.engine_supervisor import EngineSupervisor
+from workbench.engines.telemetry.store import Telemetry
+from workbench.planning.launch_planner import LaunchPlanner
 from workbench.types.errors import InputError, LaunchError, UnavailableError
 from workbench.types.options import LaunchOptions
-from workbench.types.records import Condition, EngineReport, Gauges
-from workbench.types.requests import CompletionRequest, Order
+from workbench.types.records import EngineReport, EngineStatus, Gauges
+from workbench.types.requests import CompletionRequest, EngineCommand
 
 LETTERS = {"temperature": 0, "logit_bias": dict.fromkeys(range(66, 92), 50)}
 
@@ -43,7 +43,7 @@ def cluster():
 
 
 def states(model):
-    return [replica.condition.state for replica in model._deployment.replicas]
+    return [replica.engine_status.state for replica in model._deployment.replicas]
 
 
 def asked(model):
@@ -96,7 +96,7 @@ def test_a_death_moves_what_has_no_output_and_fails_what_has(replicated):
     running = [model.stream(letter, ignore_eos=True, **LETTERS) for letter in "ab"]
     for stream in running:
         stream._events.read(1)
-    model._deployment.steer(Order.PAUSE)
+    model._deployment.send_command(EngineCommand.PAUSE)
     waiting = [model.stream(letter, max_tokens=3, **LETTERS) for letter in "cd"]
     eventually(lambda: len(asked(model)) == 4)
     victim, spared = model._deployment.pids
@@ -106,7 +106,7 @@ def test_a_death_moves_what_has_no_output_and_fails_what_has(replicated):
         _ = lost.reply
     assert model.status == "ready"
     running[0].cancel()
-    model._deployment.steer(Order.RESUME)
+    model._deployment.send_command(EngineCommand.RESUME)
     assert [len(stream.reply.text) for stream in waiting] == [3, 3]
     requests = asked(model)
     assert sorted(requests.finish_reason) == ["cancelled", "error", "length", "length"]
@@ -124,7 +124,7 @@ def test_a_death_moves_what_has_no_output_and_fails_what_has(replicated):
 def test_a_waiting_request_goes_to_the_first_that_is_back_and_a_launch_mends_the_rest(
     replicated, monkeypatch
 ):
-    model, held, load = replicated(), threading.Event(), Caretaker._load
+    model, held, load = replicated(), threading.Event(), EngineSupervisor._load
     late = model._deployment._service._engine._replicas[1]
 
     def load_late(caretaker, *arguments):
@@ -133,7 +133,7 @@ def test_a_waiting_request_goes_to_the_first_that_is_back_and_a_launch_mends_the
             raise LaunchError("It cannot come back.")
         load(caretaker, *arguments)
 
-    monkeypatch.setattr(Caretaker, "_load", load_late)
+    monkeypatch.setattr(EngineSupervisor, "_load", load_late)
     for pid in model._deployment.pids:
         os.kill(pid, signal.SIGKILL)
     eventually(lambda: "ready" not in states(model))
@@ -149,8 +149,8 @@ def test_servers_metrics_add_up():
     merger = Merger(telemetry := Telemetry(), 2)
     for replica in (1, 0):
         reading = Gauges(time=5 - replica, running=2 + replica, kv_usage=replica / 2)
-        merger.hear(replica, EngineReport(condition=Condition("ready")))
-        merger.hear(replica, EngineReport(gauges=[reading]))
+        merger.merge(replica, EngineReport(condition=EngineStatus("ready")))
+        merger.merge(replica, EngineReport(gauges=[reading]))
     assert telemetry.snapshot().gauges[-1] == Gauges(time=5, running=5, kv_usage=0.25)
 
 
@@ -168,7 +168,7 @@ def test_an_embedding_model_has_replicas_and_each_its_share_of_the_cores(launch)
     assert abs(model.embed("a") - model.embed("a")).max() < 1e-6
     assert asked(model).engine_id.nunique() == 2
     threads = {psutil.Process(pid).environ()["OMP_NUM_THREADS"] for pid in model._deployment.pids}
-    assert threads == {str(max(1, Survey(EMBEDDER, LaunchOptions()).choose()[0].num_threads // 2))}
+    assert threads == {str(max(1, LaunchPlanner(EMBEDDER, LaunchOptions()).choose()[0].num_threads // 2))}
 
 
 def test_a_replica_that_cannot_load_fails_the_launch_and_leaves_nothing(
@@ -226,14 +226,14 @@ def test_a_hubs_model_on_ray_does_not_depend_on_the_kernels_copy(cluster, launch
     model = launch(EMBEDDER, in_kernel=None, ray=cluster.address)
     before = model.embed("a")
     assert not model._deployment.plan.checkpoint.fingerprint
-    model._deployment.steer(Order.RESTART)
+    model._deployment.send_command(EngineCommand.RESTART)
     assert abs(model.embed("a") - before).max() < 1e-6
     assert launch(EMBEDDER, in_kernel=None, ray=cluster.address) is model
 
 
 def test_a_full_or_absent_cluster_is_not_waited_for(cluster, replicated, monkeypatch):
     replicated(ray=cluster.address, replicas=1, name="first")
-    monkeypatch.setattr(registry, "RAY_PATIENCE_S", 4)
+    monkeypatch.setattr(registry, "RAY_TIMEOUT_S", 4)
     with pytest.raises(LaunchError, match="Other work holds the cluster: no node had 2 CPUs free"):
         replicated(ray=cluster.address, replicas=1)
     with socket.socket() as silent:
@@ -247,7 +247,7 @@ def test_what_a_cluster_lacks_is_named(cluster, replicated, tiny_gguf, tmp_path)
         replicated(ray=cluster.address, replicas=1, device="cuda")
 
     own = shutil.copy(tiny_gguf, tmp_path / "only-here.gguf")
-    plan, _ = Survey(str(own), LaunchOptions(name="own", ray=cluster.address)).choose()
+    plan, _ = LaunchPlanner(str(own), LaunchOptions(name="own", ray=cluster.address)).choose()
     own.unlink()
     engine = registry.start(plan, Telemetry())
     with pytest.raises(LaunchError, match=r"The Ray node .* does not have .*only-here\.gguf"):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.engines.batching.pace import Pace
+from workbench.engines.batching.background_budget import BackgroundBudget
 from workbench.engines.batching.paged_cache import PagedCache
 from workbench.engines.batching.scheduler import Scheduler
 from workbench.engines.batching.sequence import Sequence
@@ -45,7 +45,7 @@ class Simulation:
         del self.lengths[sequence]
 
     def step(self, fail=False):
-        step = self.scheduler.plan()
+        step = self.scheduler.schedule()
         assert bool(step.chunks) == bool(self.lengths), "work waits while the engine idles"
         assert sum(chunk.num_tokens for chunk in step.chunks) <= self.limits["max_step_tokens"]
         assert len(self.scheduler.running) <= self.limits["max_batch"]
@@ -83,8 +83,8 @@ class Simulation:
 
     def _cell(self, chunk, position):
         if self.is_paged:
-            return chunk.location[position // BLOCK], position % BLOCK
-        return chunk.location[0], position
+            return chunk.block_table[position // BLOCK], position % BLOCK
+        return chunk.block_table[0], position
 
     def _content(self, chunk, position):
         sequence = chunk.sequence
@@ -111,7 +111,9 @@ class Simulation:
             num_cells = len(set(map(id, self.memory.values()))) if self.shares else len(self.memory)
             assert num_cells <= (pool.num_blocks - pool.num_free) * BLOCK
         else:
-            held = [block for sequence in self.scheduler.running for block in self.cache.locate(sequence)]
+            held = [
+                block for sequence in self.scheduler.running for block in self.cache.block_table_of(sequence)
+            ]
             assert pool.num_used == len(set(held))
             assert all((blocks[index].state == "shared") == (held.count(index) > 1) for index in held)
 
@@ -129,7 +131,7 @@ arrivals = st.fixed_dictionaries(
         "num_new": st.integers(1, 14),
         "priority": st.sampled_from([0, 0, 0, 1, 2, -1, -1]),
         "reuse_prefix": st.sampled_from([True, True, True, False]),
-        "cache_keys": st.sampled_from([(), (), ((0, b"v2"),), ((5, b"picture"),)]).map(list),
+        "cache_keys": st.sampled_from([(), (), ((0, b"v2"),), ((5, b"image"),)]).map(list),
     }
 )
 actions = st.one_of(
@@ -263,7 +265,7 @@ def test_a_conversation_survives_another_with_the_same_start(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_background_work_leaves_a_place_keeps_its_pace_and_delays_no_first_token(kind):
     simulation = Simulation(kind, num_blocks=200, max_batch=4)
-    simulation.scheduler.pace.num_tokens = 16
+    simulation.scheduler.background_budget.num_tokens = 16
     for number in range(6):
         simulation.add([number + 2] * 20, 30, priority=-1)
     assert {sum(chunk.num_tokens for chunk in simulation.step().chunks) <= 16 for _ in range(8)} == {True}
@@ -282,8 +284,10 @@ def test_background_work_leaves_a_place_keeps_its_pace_and_delays_no_first_token
     ("fixed_s", "token_s", "expected"), [(0.02, 0.001, 64), (0.001, 1e-5, 256), (0.001, 0.1, 16)]
 )
 def test_the_pace_settles_at_a_few_of_the_shortest_steps(fixed_s, token_s, expected):
-    pace = Pace(256)
-    pace.learn(1, fixed_s + token_s)
+    background_budget = BackgroundBudget(256)
+    background_budget.learn(1, fixed_s + token_s)
     for _ in range(40):
-        pace.learn(pace.num_tokens, fixed_s + token_s * pace.num_tokens)
-    assert pace.num_tokens == pytest.approx(expected, abs=4)
+        background_budget.learn(
+            background_budget.num_tokens, fixed_s + token_s * background_budget.num_tokens
+        )
+    assert background_budget.num_tokens == pytest.approx(expected, abs=4)

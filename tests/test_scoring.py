@@ -1,4 +1,4 @@
-"""Log-probabilities of given text, tokenising, and filling in the middle."""
+"""Log-probabilities of given text, tokenizing, and filling in the middle."""
 
 import pytest
 import torch

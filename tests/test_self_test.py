@@ -10,9 +10,9 @@ import workbench
 from tests.support import VLLM_PYTHON, gguf_files, servers, tiny
 from tests.support.checkpoints import edit_weights
 from tests.test_planner import GB, THREE_B
-from workbench.engines.care.numerics import with_remedies
 from workbench.engines.runners.transformers import runner
-from workbench.planning import planner
+from workbench.engines.supervisor.numerics import with_remedies
+from workbench.planning.sizing import sizes
 from workbench.types.errors import Failure, NumericsError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Device, Hardware
@@ -68,7 +68,7 @@ def test_an_automatic_dtype_that_overflows_is_widened_and_a_chosen_one_is_not(la
     with pytest.raises(NumericsError, match=r"in float16\)\. Try --dtype bfloat16 or float32"):
         launch(folder, dtype="float16")
 
-    monkeypatch.setattr(planner, "_choose_dtype", lambda *_: "float16")  # as on a T4
+    monkeypatch.setattr(sizes, "_choose_dtype", lambda *_: "float16")  # as on a T4
     model = launch(folder)
     assert model._deployment.info.dtype == "float32"
     assert "It runs in float32, because float16 failed" in model._repr_mimebundle_()["text/plain"]
@@ -133,7 +133,7 @@ def test_remedies_name_dtype_kernel_version_and_all_reduce():
     )
     messages = []
     for count in (1, 2):
-        plan = planner.make_plan(
+        plan = sizes.make_plan(
             Checkpoint("m", "m", ""), facts, machine, LaunchOptions(tensor_parallel=count), "vllm"
         )
         messages.append(

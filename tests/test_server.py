@@ -21,9 +21,9 @@ import pytest
 import workbench
 from tests.support import SMOL, eventually, faults, held_blocks, is_gone
 from workbench import __main__ as terminal
-from workbench.engines.batching.stepper import Stepper
+from workbench.engines.batching.core import EngineCore
 from workbench.engines.stream import EventStream
-from workbench.server import keys, listener
+from workbench.server.http import keys, listener
 from workbench.types.events import Accepted, Delta, Token
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -162,7 +162,7 @@ def test_other_errors_have_the_same_shape(http):
 
 def test_a_full_queue_gives_429_and_leaves_no_choice_running(client, launch, tiny_folder):
     model = launch(tiny_folder, max_batch=1)
-    model._deployment._service._desk._streams._limit = 3
+    model._deployment._service._queue._streams._limit = 3
     with pytest.raises(openai.RateLimitError, match="queue is full"):
         client.completions.create(model="tiny", prompt="x", n=4, extra_body={"ignore_eos": True})
     eventually(lambda: model.requests().finish_reason.tolist()[-3:] == ["cancelled"] * 3)
@@ -241,7 +241,7 @@ def test_the_key_guards_all_but_health(endpoint, http):
 def test_health_tells_of_a_failed_model(http, launch, tiny_folder, smol):
     launch(tiny_folder)
     request = {"model": "tiny", "prompt": "x"}
-    with mock.patch.object(Stepper, "step", side_effect=KeyError):
+    with mock.patch.object(EngineCore, "step", side_effect=KeyError):
         assert http.post("/v1/completions", json=request).status_code == 500
     assert http.get("/health").json()["status"] == "degraded"
     assert http.post("/v1/completions", json=request).status_code == 503

@@ -13,8 +13,10 @@ from tests.support import eventually, is_gone, servers, tiny
 from tests.support.library import Library, check_every_schedule, prompt_of, run
 from tests.test_managed import command_of, on_three_gpus
 from tests.test_planner import GB, THREE_B
-from workbench.engines.runners.transformers import weights
-from workbench.planning import hardware, replicas, survey
+from workbench.engines.runners.transformers.loading import weights
+from workbench.planning import launch_planner
+from workbench.planning.machine import hardware
+from workbench.planning.sizing import replicas
 from workbench.types.errors import InputError, LaunchError, TooLargeError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Device, Hardware
@@ -27,11 +29,11 @@ CARDS = tuple(Device(f"cuda:{index}", free * GB, True, 24 * GB) for index, free 
 def plan(tiny_folder, monkeypatch):
     """On four cards, one of them in use."""
     monkeypatch.setattr(hardware, "detect", lambda *_, **__: Hardware(Device("cpu", 64 * GB), 16, CARDS))
-    monkeypatch.setattr(survey.environments, "require", lambda *_: sys.executable)
+    monkeypatch.setattr(launch_planner.environments, "require", lambda *_: sys.executable)
 
     def plan(engine="transformers", facts=TWENTY_B, **options):
-        monkeypatch.setattr(survey, "read_facts", lambda _: facts)
-        return survey.Survey(str(tiny_folder), LaunchOptions(**options)).plan_for(engine)
+        monkeypatch.setattr(launch_planner, "read_facts", lambda _: facts)
+        return launch_planner.LaunchPlanner(str(tiny_folder), LaunchOptions(**options)).plan_for(engine)
 
     return plan
 

@@ -17,13 +17,13 @@ class Part(pydantic.BaseModel):
     colour: Literal["red", "grün"]
 
 
-class Order(pydantic.BaseModel):
+class EngineCommand(pydantic.BaseModel):
     code: str = pydantic.Field(pattern=r"^[A-C]{2}\d$")
     parts: list[Part] = pydantic.Field(min_length=1, max_length=2)
     urgent: bool | None
 
 
-def order(order: Order, unit: Literal["1", "kg"], count: Literal[1, 2] = 1):
+def order(order: EngineCommand, unit: Literal["1", "kg"], count: Literal[1, 2] = 1):
     return order, unit, count
 
 
@@ -37,11 +37,11 @@ def test_each_request_of_a_batch_has_its_own_shape(engine, launch, tiny_folder, 
     model = launch(tiny_gguf if engine == "llama.cpp" else tiny_folder, engine=engine)
     free = {"max_tokens": 30, "ignore_eos": True}
     alone = model.ask("Hi", **free).token_ids
-    shapes = [{"schema": Order}, {"choices": ["yes", "no", "not 雪"]}, {"regex": r"\d{3}/[a-c]+\n"}]
+    shapes = [{"schema": EngineCommand}, {"choices": ["yes", "no", "not 雪"]}, {"regex": r"\d{3}/[a-c]+\n"}]
     streams = [model.stream("Hi", temperature=2, seed=seed, **shape) for seed in range(3) for shape in shapes]
     assert model.ask("Hi", **free).token_ids == alone
     replies = [stream.reply for stream in streams]
-    assert all(isinstance(reply.parsed, Order) for reply in replies[0::3])
+    assert all(isinstance(reply.parsed, EngineCommand) for reply in replies[0::3])
     assert {reply.parsed for reply in replies[1::3]} <= {"yes", "no", "not 雪"}
     assert all(re.fullmatch(r"[0-9]{3}/[a-c]+\n", reply.text) for reply in replies[2::3])
     assert ({reply.finish_reason for reply in replies}, model.steps().num_requests.max() > 1) == (
@@ -105,7 +105,7 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(smol, options, messa
 
 
 def test_an_answer_that_was_cut_off_is_not_parsed(smol):
-    reply = smol.ask("Hi", schema=Order, max_tokens=3)
+    reply = smol.ask("Hi", schema=EngineCommand, max_tokens=3)
     with pytest.raises(workbench.WorkbenchError, match="cut off"):
         _ = reply.parsed
     assert (reply.finish_reason, reply.text[0]) == ("length", "{")
@@ -120,7 +120,7 @@ def test_a_required_call_is_valid_in_every_format(name, launch, tiny_folder):
     for reply in (stream.reply for stream in streams):
         [call] = reply.tool_calls
         assert (reply.text, reply.finish_reason, call.name) == ("", "tool_calls", "order")
-        Order.model_validate(call.arguments["order"])
+        EngineCommand.model_validate(call.arguments["order"])
         assert (call.arguments["unit"] in ("1", "kg"), call.arguments.get("count", 1) in (1, 2)) == (
             True,
             True,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import workbench
 from tests.support import SMOL, faults, tiny
-from workbench.api.prompts import to_messages
+from workbench.api.inputs.prompts import to_messages
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.text.chat import encode_chat
 from workbench.engines.text.decoder import ReplyDecoder

@@ -13,10 +13,10 @@ import workbench
 from tests.support import SMOL_VLM, VLLM_PYTHON, checkpoints, eventually, held_blocks, tiny, tiny_vision
 from tests.support.drawing import file_of, film, noise, shape
 from tests.support.tiny_vision import GREEDY, VisionLibrary, ask_together, said, start, user
-from workbench.api.media import to_media
+from workbench.api.inputs.media import to_media
 from workbench.api.stream import Stream
 from workbench.engines.media import videos
-from workbench.engines.runners.transformers.vision import eyes
+from workbench.engines.runners.transformers.vision import encoder as vision_encoder
 from workbench.types.errors import ContextLengthError, InputError, LaunchError, NumericsError
 
 Encoder = transformers.Idefics3Model
@@ -85,7 +85,7 @@ def test_a_video_goes_in_as_untiled_frames_where_the_model_has_no_way_of_its_own
     assert "up to 3 frames" in model._repr_mimebundle_()["text/plain"]
 
 
-def test_the_encoder_runs_once_for_each_picture(launch, seeing_folder):
+def test_the_encoder_runs_once_for_each_image(launch, seeing_folder):
     model, first, second = launch(seeing_folder, kv_tokens=512, max_step_tokens=16), noise(1), noise(2)
     with encoder() as runs:
         streams = [start(model, [user(f"{number}: ", first)], 2) for number in range(4)]
@@ -96,14 +96,14 @@ def test_the_encoder_runs_once_for_each_picture(launch, seeing_folder):
 
 def test_nothing_is_lost_when_the_caches_hold_next_to_nothing(launch, seeing_folder, monkeypatch):
     for name in ("_FEATURE_BYTES", "_PIXEL_BYTES", "_PROMPT_BYTES"):
-        monkeypatch.setattr(eyes, name, 1)
+        monkeypatch.setattr(vision_encoder, name, 1)
     model, library = launch(seeing_folder, max_batch=1), VisionLibrary(seeing_folder)
     chats = [[user(noise(seed), noise(seed + 1), "Well?")] for seed in (1, 2, 3, 4, 1)]
     for messages, stream in zip(chats, [start(model, messages, 3) for messages in chats], strict=True):
         library.check(messages, Stream(stream).reply)
 
 
-def test_text_and_known_pictures_go_on_while_one_is_encoded_and_it_can_be_cancelled(launch, seeing_folder):
+def test_text_and_known_images_go_on_while_one_is_encoded_and_it_can_be_cancelled(launch, seeing_folder):
     model, thaw = launch(seeing_folder), threading.Event()
     model.ask("Hi", images=noise(1), max_tokens=1)
     with encoder(lambda: thaw.wait(30)) as runs:
@@ -145,7 +145,7 @@ def test_control_tokens_are_text_and_a_written_placeholder_is_a_token_as_any(lau
     VisionLibrary(seeing_folder).check([user("x", noise(1))], seen)
 
 
-def test_scores_after_a_picture_are_of_that_picture(launch, seeing_folder):
+def test_scores_after_an_image_are_of_that_image(launch, seeing_folder):
     model = launch(seeing_folder)
     for seed in (1, 2):
         messages = [user(noise(seed), "Well?")]
@@ -159,13 +159,13 @@ def test_what_a_model_cannot_take_is_refused(launch, seeing_folder, tiny_folder,
     model = launch(seeing_folder, context=200)
     with pytest.raises(InputError, match=r"reads only text.*Launch a vision model"):
         launch(tiny_folder).ask("Hi", images=noise(1))
-    with pytest.raises(ContextLengthError, match=r"pictures alone take at least 240 tokens.*has 200"):
+    with pytest.raises(ContextLengthError, match=r"images alone take at least 240 tokens.*has 200"):
         model.ask("Hi", images=[noise(seed) for seed in range(9)])
     with pytest.raises(InputError, match=r"images\[1\] is damaged"):
         model.ask("Hi", images=[noise(1), file_of(noise(2))[:-100]])
     with pytest.raises(InputError, match=r"rejects|leaves out"):
         model.ask([user("Hi"), user(noise(1)) | {"role": "assistant"}, user("Well?")])
-    monkeypatch.setattr(eyes, "MAX_REQUEST_PIXELS", 4000)
+    monkeypatch.setattr(vision_encoder, "MAX_REQUEST_PIXELS", 4000)
     with pytest.raises(InputError, match="4,000 pixels in all"):
         model.ask("Hi", images=[noise(1), noise(2)])
 
@@ -194,7 +194,7 @@ def test_text_reaches_a_template_in_the_form_that_it_reads(launch, seeing_folder
     assert re.findall(r"\n(.*?)<\|im_end", model.requests(texts=True).prompt.iloc[-1]) == list("abcd")
 
 
-def test_a_model_object_says_why_it_takes_no_picture(launch, seeing_folder):
+def test_a_model_object_says_why_it_takes_no_image(launch, seeing_folder):
     library = VisionLibrary(seeing_folder)
     with pytest.raises(InputError, match="only text as a model object"):
         launch(library.model, tokenizer=library.processor).ask("Hi", images=noise(1))
@@ -218,8 +218,8 @@ def test_an_encoder_that_gives_nan_fails_the_launch(launch, tmp_path):
         launch(tmp_path)
 
 
-def test_a_model_whose_picture_we_would_get_wrong_takes_only_text(launch, tmp_path, monkeypatch):
-    monkeypatch.setattr(eyes, "_runs", lambda positions: [])
+def test_a_model_whose_image_we_would_get_wrong_takes_only_text(launch, tmp_path, monkeypatch):
+    monkeypatch.setattr(vision_encoder, "_runs", lambda positions: [])
     model = launch(tiny_vision.save("gemma3", tmp_path))
     assert model.ask("Hi", max_tokens=2, **GREEDY).finish_reason == "length"
     with pytest.raises(InputError, match=r"only text here \(its logits differ from the library's own\)"):
@@ -245,7 +245,7 @@ def test_without_torchvision_the_extra_is_named_and_text_still_works(launch, tmp
 
 if VLLM_PYTHON:
 
-    def test_vllm_is_passed_the_pictures(launch):
+    def test_vllm_is_passed_the_images(launch):
         settings = {"python": VLLM_PYTHON, "engine_arg": "--enforce-eager", "kv_tokens": 2048}
         model = launch(SMOL_VLM, engine="vllm", in_kernel=None, processor_kwargs=ONE_TILE, **settings)
         for kind, mode in (("circle", "RGB"), ("square", "CMYK")):

@@ -8,7 +8,7 @@ import transformers
 from tests.support import tiny_vision
 from tests.support.drawing import film, noise
 from tests.support.tiny_vision import GREEDY, user
-from workbench.api.media import to_media
+from workbench.api.inputs.media import to_media
 from workbench.engines.media import videos
 
 pytestmark = pytest.mark.second_environment
@@ -18,23 +18,23 @@ _NATIVE = ["qwen3.5", "minicpm-v"]
 
 
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "qwen3-vl", "onevision", "glm-4v", "gemma4", *_NATIVE])
-def test_pictures_and_videos_equal_generate(launch, tmp_path, family):
+def test_images_and_videos_equal_generate(launch, tmp_path, family):
     pytest.importorskip("torchvision")
     _, library = tiny_vision.check_every_way(
         launch, tiny_vision.save(family, tmp_path), "native" if family in _NATIVE else "paged"
     )
 
     model = launch(tmp_path)  # with room for a video
-    pictures = [noise(1)] * (family != "glm-4v")  # its own generate fails on a picture beside a video
+    images = [noise(1)] * (family != "glm-4v")  # its own generate fails on an image beside a video
     file = film([noise(seed) for seed in range(29)])
     frames = videos.sample(to_media(file, "video", "it"), 8).frames
     times = {"total_num_frames": 29, "fps": 10.0, "duration": 2.9, "frames_indices": list(range(0, 29, 4))}
-    reply = model.ask("What happens?", images=pictures, videos=file, max_tokens=8, **GREEDY)
-    messages = [user(*pictures, list(map(np.asarray, frames)), "What happens?")]
+    reply = model.ask("What happens?", images=images, videos=file, max_tokens=8, **GREEDY)
+    messages = [user(*images, list(map(np.asarray, frames)), "What happens?")]
     library.check(messages, reply, do_sample_frames=False, video_metadata=[times])
 
 
-def test_an_adapter_of_the_text_model_alone_is_served_without_pictures(launch, tmp_path):
+def test_an_adapter_of_the_text_model_alone_is_served_without_images(launch, tmp_path):
     pytest.importorskip("torchvision")
     base = tiny_vision.save("qwen3.5", tmp_path / "base")
     text_model = transformers.AutoModelForCausalLM.from_pretrained(base)

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from workbench.api.attach import attach
-    from workbench.api.bench import Benchmark, bench
-    from workbench.api.cache import cache
-    from workbench.api.compare import compare
-    from workbench.api.doctor import doctor
-    from workbench.api.install import install
-    from workbench.api.launch import launch
+    from workbench.api.commands.attach import attach
+    from workbench.api.commands.bench import Benchmark, bench
+    from workbench.api.commands.cache import cache
+    from workbench.api.commands.compare import compare
+    from workbench.api.commands.doctor import doctor
+    from workbench.api.commands.install import install
+    from workbench.api.commands.launch import launch
+    from workbench.api.commands.plan import LaunchPlan, plan
     from workbench.api.model import Model
-    from workbench.api.plan import LaunchPlan, plan
+    from workbench.api.records.report import Report
     from workbench.api.reply import Reply
-    from workbench.api.report import Report
     from workbench.api.running import get, models
     from workbench.api.stream import Stream
-    from workbench.api.table.job import MapJob
-    from workbench.engines.external.recipe import ServerEngine, ServerLaunch
+    from workbench.api.tasks.table.job import MapJob
+    from workbench.engines.external.server_engine import ServerEngine, ServerLaunch
     from workbench.kernel_ext.control import control_panel
     from workbench.server.endpoint import Endpoint, serve
     from workbench.types.errors import WorkbenchError
@@ -66,31 +66,31 @@ __all__ = [
 
 # Loaded on first use, so that %load_ext is instant and a worker imports no face.
 _HOMES = {
-    "Benchmark": "api.bench",
+    "Benchmark": "api.commands.bench",
     "Endpoint": "server.endpoint",
-    "LaunchPlan": "api.plan",
-    "MapJob": "api.table.job",
+    "LaunchPlan": "api.commands.plan",
+    "MapJob": "api.tasks.table.job",
     "Model": "api.model",
     "Reply": "api.reply",
-    "Report": "api.report",
-    "ServerEngine": "engines.external.recipe",
-    "ServerLaunch": "engines.external.recipe",
+    "Report": "api.records.report",
+    "ServerEngine": "engines.external.server_engine",
+    "ServerLaunch": "engines.external.server_engine",
     "Stream": "api.stream",
     "WorkbenchError": "types.errors",
-    "attach": "api.attach",
-    "bench": "api.bench",
-    "cache": "api.cache",
+    "attach": "api.commands.attach",
+    "bench": "api.commands.bench",
+    "cache": "api.commands.cache",
     "chat": "widgets.chat",
-    "compare": "api.compare",
+    "compare": "api.commands.compare",
     "control_panel": "kernel_ext.control",
     "dashboard": "widgets.dashboard.panel",
-    "doctor": "api.doctor",
+    "doctor": "api.commands.doctor",
     "get": "api.running",
     "inspect": "widgets.inspector",
-    "install": "api.install",
-    "launch": "api.launch",
+    "install": "api.commands.install",
+    "launch": "api.commands.launch",
     "models": "api.running",
-    "plan": "api.plan",
+    "plan": "api.commands.plan",
     "serve": "server.endpoint",
 }
 

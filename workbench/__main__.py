@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
         message = in_flag_terms(error, _FLAGS) if isinstance(error, InputError) else error
         print(printable(f"Workbench: {message}"), file=sys.stderr)
         for model in workbench.models():  # there is no %llm logs to ask afterwards
-            if not model._deployment.is_guest:
+            if not model._deployment.is_unclaimed:
                 print(printable(model.logs()), file=sys.stderr)
         return 1
     return 0

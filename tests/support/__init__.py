@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from workbench.types.requests import Order
+from workbench.types.requests import EngineCommand
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -44,15 +44,15 @@ def held_blocks(model):
 def arriving_together(model, count):
     """A tiny model could otherwise finish the first request before the last has arrived."""
     num_requests = len(model.requests()) + count
-    model._deployment.steer(Order.PAUSE)
+    model._deployment.send_command(EngineCommand.PAUSE)
     yield
     eventually(lambda: len(model.requests()) == num_requests)
-    model._deployment.steer(Order.RESUME)
+    model._deployment.send_command(EngineCommand.RESUME)
 
 
 def command(panel, do, **fields):
     """Has a panel obey, as from a page, and returns the state that it then sends."""
-    serial = panel._sent.get("obeyed", {}).get("test", -1) + 1
+    serial = panel._sent.get("handled", {}).get("test", -1) + 1
     panel._commands.put({"do": do, "page": "test", "serial": serial, **fields})
-    eventually(lambda: panel._sent.get("obeyed", {}).get("test") == serial)
+    eventually(lambda: panel._sent.get("handled", {}).get("test") == serial)
     return panel._sent

@@ -4,8 +4,8 @@ import json
 
 from safetensors.torch import load_file, save_file
 
-from workbench.planning.source import Source
-from workbench.planning.survey import Survey
+from workbench.planning.launch_planner import LaunchPlanner
+from workbench.planning.sources.source import Source
 from workbench.types.options import LaunchOptions
 
 
@@ -13,8 +13,8 @@ def fetch(source, on_progress=lambda _: None):
     return Source(str(source)).files().download(on_progress)
 
 
-def facts_of(source):
-    return Survey(str(source), LaunchOptions()).facts
+def metadata_of(source):
+    return LaunchPlanner(str(source), LaunchOptions()).metadata
 
 
 def edit_weights(folder, edit, name="model.safetensors"):

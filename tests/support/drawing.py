@@ -1,4 +1,4 @@
-"""Pictures and videos that the tests draw."""
+"""Images and videos that the tests draw."""
 
 import base64
 import io
@@ -8,22 +8,22 @@ from PIL import Image, ImageDraw
 
 
 def shape(kind, colour, size=320):
-    picture = Image.new("RGB", (size, size), "white")
-    draw, low, high = ImageDraw.Draw(picture), size // 5, size - size // 5
+    image = Image.new("RGB", (size, size), "white")
+    draw, low, high = ImageDraw.Draw(image), size // 5, size - size // 5
     if kind == "triangle":
         draw.polygon([(low, high), (high, high), (size // 2, low)], fill=colour)
     else:
         (draw.ellipse if kind == "circle" else draw.rectangle)((low, low, high, high), fill=colour)
-    return picture
+    return image
 
 
 def noise(seed, size=(64, 48)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)).resize(size)
 
 
-def file_of(picture, kind="PNG", **options):
+def file_of(image, kind="PNG", **options):
     file = io.BytesIO()
-    picture.save(file, kind, **options)
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
@@ -31,8 +31,8 @@ def url_of(file, mime="image/png"):
     return f"data:{mime};base64,{base64.b64encode(file).decode()}"
 
 
-def part_of(picture):
-    return {"type": "image_url", "image_url": {"url": url_of(file_of(picture))}}
+def part_of(image):
+    return {"type": "image_url", "image_url": {"url": url_of(file_of(image))}}
 
 
 def film(frames, container="mp4", codec="libx264", rate=10, rotation=0):

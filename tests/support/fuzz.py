@@ -70,7 +70,7 @@ def main(arguments):
         Path(folder, "schema.json").write_text(json.dumps(schema))
         options = ["--url", root, "--checks", "not_a_server_error", "-H", f"X-Api-Key: {endpoint.api_key}"]
         status = subprocess.run([program, "run", "schema.json", *options, *arguments], cwd=folder).returncode
-        print("Responses by status:", dict(endpoint._traffic.statuses), endpoint.logs(), sep="\n")
+        print("Responses by status:", dict(endpoint._tracker.statuses), endpoint.logs(), sep="\n")
         sys.exit(status)
 
 

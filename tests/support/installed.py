@@ -41,5 +41,5 @@ def main(python, screenshot):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python")
-    parser.add_argument("--screenshot", help="where to save a picture of the dashboard")
+    parser.add_argument("--screenshot", help="where to save an image of the dashboard")
     main(**vars(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""Pictures of every panel and card, on a real model under real load."""
+"""Images of every panel and card, on a real model under real load."""
 
 import os
 import sys
@@ -83,7 +83,7 @@ None"""
 
 def main(out, only):
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["WORKBENCH_API_KEY"] = "only-for-pictures"
+        os.environ["WORKBENCH_API_KEY"] = "only-for-images"
         with open_lab(Path(folder), scale=1.5) as new_notebook:
             scenes = {
                 "quickstart": (take, CELLS),

@@ -1,4 +1,4 @@
-"""Pictures of the panels that look inside a model, and of the control panel."""
+"""Images of the panels that look inside a model, and of the control panel."""
 
 from playwright.sync_api import expect
 
@@ -32,7 +32,7 @@ time.sleep(0.8)"""
 
 
 def themes(notebook):
-    """Yields each picture's suffix, with the page in that theme or at that width."""
+    """Yields each image's suffix, with the page in that theme or at that width."""
     for theme in ("Light", "Dark"):
         notebook.set_theme(theme)
         yield theme.lower()

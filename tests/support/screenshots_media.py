@@ -1,4 +1,4 @@
-"""Pictures of the panels with a vision model and with an embedding model."""
+"""Images of the panels with a vision model and with an embedding model."""
 
 from playwright.sync_api import expect
 
@@ -24,13 +24,13 @@ def _attach(chat, files):
     expect(chat.root.get_by_role("button", name="Remove")).to_have_count(count)
 
 
-def take_pictures(notebook, out):
+def take_images(notebook, out):
     run_all(notebook, 4)
     chat = Chat(notebook)
     _attach(chat, {"circle.png": file_of(shape("circle", "crimson"))})
     chat.ask("What shape is this?")
     _attach(chat, {"triangle.png": file_of(shape("triangle", "seagreen"))})
-    chat.ask("And what is in this picture?")
+    chat.ask("And what is in this image?")
     chat.root.locator(".wb-log").evaluate("log => { log.style.height = '450px'; }")
     _attach(
         chat,
@@ -40,8 +40,8 @@ def take_pictures(notebook, out):
     notebook.page.locator(".wb-lane").last.click()
     for suffix in themes(notebook):
         notebook.cell(1).screenshot(path=out / f"card-vision-{suffix}.png")
-        chat.root.screenshot(path=out / f"chat-pictures-{suffix}.png")
-        notebook.page.locator(".wb-dashboard").screenshot(path=out / f"dashboard-pictures-{suffix}.png")
+        chat.root.screenshot(path=out / f"chat-images-{suffix}.png")
+        notebook.page.locator(".wb-dashboard").screenshot(path=out / f"dashboard-images-{suffix}.png")
 
 
 def take_embeddings(notebook, out):
@@ -54,8 +54,8 @@ def take_embeddings(notebook, out):
 
 
 SCENES = {
-    "pictures": (
-        take_pictures,
+    "images": (
+        take_images,
         [
             "%load_ext workbench",
             f"""%llm launch {SMOL_VLM} --processor-kwargs '{{"do_image_splitting": false}}'""",

@@ -11,7 +11,7 @@ import pytest
 
 import workbench
 from tests.support import ROOT
-from workbench.planning.environments import is_importable
+from workbench.engines.environments import is_importable
 
 
 def need(name):

@@ -20,7 +20,7 @@ import psutil
 
 import workbench
 from tests.support import command, eventually, held_blocks, tiny
-from workbench.engines.care import caretaker
+from workbench.engines.supervisor import engine_supervisor
 from workbench.types.errors import InputError, UnavailableError
 from workbench.widgets import panel
 
@@ -136,7 +136,7 @@ def own_megabytes(process):
 
 def held(model):
     """What the process holds once all is quiet."""
-    eventually(lambda: all(each.condition.state == "ready" for each in model._deployment.replicas), 120)
+    eventually(lambda: all(each.engine_status.state == "ready" for each in model._deployment.replicas), 120)
     eventually(lambda: model.status == "ready" and (model.requests().phase == "done").all(), 120)
     eventually(lambda: not held_blocks(model))
     time.sleep(1)
@@ -159,7 +159,7 @@ def main(replicas):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(panel, "in_notebook", return_value=True),
-        mock.patch.object(caretaker, "HEALTHY_S", 0),
+        mock.patch.object(engine_supervisor, "HEALTHY_S", 0),
     ):
         source = tiny.save("llama", Path(folder))
         model = workbench.launch(

@@ -7,12 +7,12 @@ from typing import get_args, get_type_hints
 import workbench
 from tests.support import ROOT
 from workbench import __main__ as terminal
-from workbench.api import frames
+from workbench.api.records import frames
 from workbench.api.reply import Call
 from workbench.kernel_ext.commands import COMMANDS
 from workbench.server import metrics
 from workbench.server.app import make_app
-from workbench.server.traffic import Traffic
+from workbench.server.http.tracker import RequestTracker
 from workbench.types.events import Usage
 from workbench.widgets.chat import ChatPanel
 from workbench.widgets.inspector import InspectorPanel
@@ -51,7 +51,7 @@ def _beside_the_calls():
     yield from (f"Model.requests column {name}" for name in frames.requests_frame([], {}))
     yield from (f"Model.steps column {name}" for name in frames.steps_frame([]))
     yield from (f"python -m workbench serve {flag.spelling}" for flag in terminal._FLAGS)
-    yield from (f"metric {family.name}" for family in metrics._Collector(Traffic()).collect())
+    yield from (f"metric {family.name}" for family in metrics._Collector(RequestTracker()).collect())
     source = "".join(path.read_text() for path in ROOT.glob("workbench/**/*.py"))
     yield from (f"variable {name}" for name in set(re.findall(r"WORKBENCH_[A-Z_]+", source)))
 
@@ -64,7 +64,7 @@ def surface():
     for name, command in COMMANDS.items():
         spellings = (spelling for flag in command.flags for spelling in flag.spellings)
         lines += [command.usage(name), *(f"%llm {name} {spelling}" for spelling in spellings)]
-    paths = make_app(None, (), (), Traffic())._app.openapi()["paths"]
+    paths = make_app(None, (), (), RequestTracker())._app.openapi()["paths"]
     return sorted([*lines, *(f"{verb.upper()} {path}" for path, verbs in paths.items() for verb in verbs)])
 
 

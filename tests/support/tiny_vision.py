@@ -223,7 +223,7 @@ def _gemma4():
 FAMILIES = {
     "idefics3": _idefics3,
     "llava": _llava,
-    "gemma3": _gemma3,  # a picture's tokens attend in both directions
+    "gemma3": _gemma3,  # an image's tokens attend in both directions
     "qwen2.5-vl": lambda: _qwen(
         hf.Qwen2_5_VLConfig,
         hf.Qwen2_5_VLProcessor,
@@ -246,8 +246,8 @@ FAMILIES = {
         {"num_position_embeddings": 64},
     ),
     "minicpm-v": _minicpm,
-    "onevision": _onevision,  # it tiles a picture only if that is alone
-    "glm-4v": _glm,  # a video's placeholders are those of pictures
+    "onevision": _onevision,  # it tiles an image only if that is alone
+    "glm-4v": _glm,  # a video's placeholders are those of images
     "gemma4": _gemma4,  # as Gemma 3, but only in its sliding layers
 }
 
@@ -257,7 +257,7 @@ def save_model(config, folder):
     model = hf.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if parameter.dim() == 2 and "lm_head" not in name:  # or a picture would hardly change the answer
+            if parameter.dim() == 2 and "lm_head" not in name:  # or an image would hardly change the answer
                 parameter.normal_(std=0.2)
     model.to(torch.bfloat16).save_pretrained(folder)
 
@@ -309,7 +309,7 @@ def start(model, messages, num_tokens):
 
 
 def ask_together(model, chats, num_tokens):
-    """Their pictures must have been encoded before, or they could not start in one step."""
+    """Their images must have been encoded before, or they could not start in one step."""
     with arriving_together(model, len(chats)):
         streams = [start(model, messages, num_tokens) for messages in chats]
     return [Stream(stream).reply for stream in streams]
@@ -318,20 +318,20 @@ def ask_together(model, chats, num_tokens):
 def check_every_way(launch, folder, cache):
     """Alone, across turns, and mixed with text in a cache so small that they are preempted."""
     model, library = launch(folder, max_step_tokens=24, kv_tokens=400), VisionLibrary(folder)
-    assert model._deployment.info.blindness is None, model.logs()
+    assert model._deployment.info.vision_error is None, model.logs()
     assert model._deployment.info.cache == cache
     first, second, tall = noise(1), noise(2), noise(3, (48, 96))
     chats = [
         [user(first, "What is it?")],
         [user(second, "What is it?")],
-        [user("Only words, and no picture.")],
+        [user("Only words, and no image.")],
         [user(first, "What is it?"), said("A thing."), user("And ", tall, " beside it?")],
     ]
     replies = [Stream(start(model, messages, 12)).reply for messages in chats]
     for messages, reply in zip(chats, replies, strict=True):
         library.check(messages, reply)
     assert abs(replies[0].tokens.logprob - replies[1].tokens.logprob).max() > 0.05
-    assert replies[1].usage.cached_tokens == 0  # its tokens are the first one's, and its picture is not
+    assert replies[1].usage.cached_tokens == 0  # its tokens are the first one's, and its image is not
     assert (replies[3].usage.cached_tokens > 0) == (
         cache == "paged" and "onevision" not in library.model.config.model_type
     )

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
-from workbench.api import frames, pooling
-from workbench.api.arguments import ChatOptions, MapArguments, ShapeOptions
 from workbench.api.deployment import Deployment
+from workbench.api.inputs.arguments import ChatOptions, ConstraintOptions, MapArguments
+from workbench.api.inputs.requests import prepare_chat, prepare_completion
+from workbench.api.records import frames
+from workbench.api.records.report import Report
 from workbench.api.reply import Reply
-from workbench.api.report import Report
-from workbench.api.requests import chat_question, completion_question
-from workbench.api.scoring import score
 from workbench.api.stream import Stream
-from workbench.api.turn import Turn
+from workbench.api.tasks import pooling
+from workbench.api.tasks.scoring import score
+from workbench.api.tasks.tool_loop import ToolLoop
 from workbench.render import cards
 from workbench.render.page import Bundle
 from workbench.types.checking import refuse_unknown
@@ -21,7 +22,7 @@ from workbench.types.checking import refuse_unknown
 if TYPE_CHECKING:
     import pandas as pd
 
-    from workbench.api.table.job import MapJob
+    from workbench.api.tasks.table.job import MapJob
 
 Prompt = str | Reply | Sequence[Any]
 Table: TypeAlias = "pd.DataFrame | pd.Series[Any] | Sequence[Any]"
@@ -67,30 +68,30 @@ class Model:
         For a vision model: images and videos, each a PIL image, an array, a path, a URL, bytes, or a list.
         """
         self._deployment.check_can_wait()
-        turn = Turn(self._deployment, chat_question(prompt, options, system=system, origin="python"))
-        turn.run()
-        return turn.stream().reply
+        tool_loop = ToolLoop(self._deployment, prepare_chat(prompt, options, system=system, origin="python"))
+        tool_loop.run()
+        return tool_loop.stream().reply
 
     def stream(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[ChatOptions]) -> Stream:
         """Like `ask`, but returns as soon as the request is accepted. Tools run on a thread."""
-        turn = Turn(self._deployment, chat_question(prompt, options, system=system, origin="python"))
-        turn.run_aside()
-        return turn.stream()
+        tool_loop = ToolLoop(self._deployment, prepare_chat(prompt, options, system=system, origin="python"))
+        tool_loop.run_in_background()
+        return tool_loop.stream()
 
     def complete(
         self,
         prompt: str | Reply | Sequence[int],
         *,
         suffix: str | None = None,
-        **options: Unpack[ShapeOptions],
+        **options: Unpack[ConstraintOptions],
     ) -> Reply:
         """Continue a text or a list of token ids, with no chat template.
 
         With `suffix`, it fills the gap before that. Takes `ask`'s options for sampling and shape.
         """
         self._deployment.check_can_wait()
-        question = completion_question(prompt, {**options, "suffix": suffix}, origin="python")
-        return Turn(self._deployment, question).stream().reply
+        prepared = prepare_completion(prompt, {**options, "suffix": suffix}, origin="python")
+        return ToolLoop(self._deployment, prepared).stream().reply
 
     def score(
         self, texts: str | Sequence[str], prompt: Prompt | None = None, **unknown: object
@@ -154,7 +155,7 @@ class Model:
 
         The KV memory is freed, and requests wait until the block ends.
         """
-        return self._deployment.lent()
+        return self._deployment.paused()
 
     def requests(self, *, texts: bool = False, **unknown: object) -> "pd.DataFrame":
         """A row for each recent request, from any cell, panel or client.
@@ -190,7 +191,7 @@ class Model:
         options: Mapping[str, object],
         look_up: Callable[[str], str | None] = lambda _: None,
     ) -> "MapJob":
-        from workbench.api.table.job import MapJob
+        from workbench.api.tasks.table.job import MapJob
 
         job = MapJob(self._deployment, data, template, options, earlier=self._last_map, look_up=look_up)
         self._last_map = job

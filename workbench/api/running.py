@@ -8,28 +8,28 @@ from typing import Literal
 
 from workbench.api.deployment import Deployment
 from workbench.api.model import Model
-from workbench.engines.worker.kept import KeptModel
+from workbench.engines.daemon.client import DaemonClient
 from workbench.types.errors import UnknownModelError, suggest
-from workbench.types.plan import Remote
+from workbench.types.plan import RemoteModel
 
 _models: dict[str, Model] = {}  # in order of launch
 _finding = threading.Lock()
 _OWNER_PID = os.getpid()
 
-Job = Literal["any", "write", "chat", "see"]  # each needs all before it
+Purpose = Literal["any", "write", "chat", "see"]  # each needs all before it
 
 
 def models() -> list[Model]:
     """The launched models that have not been stopped, oldest first, and this user's kept models."""
     with _finding:
-        known = {kept.path for model in _alive() if (kept := model._deployment.kept)}
-        for kept in KeptModel.find_all(known):
-            assert kept.plan
-            guest = Model(Deployment(str(kept.plan.options.name), kept.plan, kept))
-            if any(model.name == guest.name for model in _alive()):
-                kept.leave()
+        known = {daemon.path for model in _alive() if (daemon := model._deployment.daemon)}
+        for daemon in DaemonClient.find_all(known):
+            assert daemon.plan
+            found = Model(Deployment(str(daemon.plan.options.name), daemon.plan, daemon))
+            if any(model.name == found.name for model in _alive()):
+                daemon.leave()
             else:
-                _models[guest.name] = guest
+                _models[found.name] = found
     return _alive()
 
 
@@ -40,32 +40,32 @@ def get(name: str | Model | None = None) -> Model:
 
 def deployments() -> list[Deployment]:
     """Those that this process serves."""
-    return [model._deployment for model in _alive() if not model._deployment.is_guest]
+    return [model._deployment for model in _alive() if not model._deployment.is_unclaimed]
 
 
 def not_of_other_kernels() -> list[Model]:
     return [
         model
         for model in models()
-        if not (model._deployment.is_guest and model._deployment.is_used_elsewhere)
+        if not (model._deployment.is_unclaimed and model._deployment.is_used_elsewhere)
     ]
 
 
-def find(name: str | Model | None, job: Job = "any") -> Deployment:
-    return find_model(name, job)._deployment
+def find(name: str | Model | None, purpose: Purpose = "any") -> Deployment:
+    return find_model(name, purpose)._deployment
 
 
-def find_model(name: str | Model | None, job: Job = "any") -> Model:
+def find_model(name: str | Model | None, purpose: Purpose = "any") -> Model:
     """As `get`, in order to use it. Without a name, the latest model that can do the job."""
     if isinstance(name, Model):
         return name
     candidates = _candidates(name)
     if name is None:
-        fitness = {model: _fitness(model._deployment, job) for model in candidates}
+        fitness = {model: _fitness(model._deployment, purpose) for model in candidates}
         candidates = [model for model in candidates if fitness[model] == max(fitness.values())]
     model = _select(name, candidates)
-    if kept := model._deployment.kept:
-        kept.hold()
+    if daemon := model._deployment.daemon:
+        daemon.hold()
     return model
 
 
@@ -85,35 +85,35 @@ def named(name: str) -> Model | None:
 def register(model: Model) -> None:
     _models.pop(model.name, None)
     _models[model.name] = model
-    if kept := model._deployment.kept:
-        kept.hold()
+    if daemon := model._deployment.daemon:
+        daemon.hold()
 
 
-def make_way(name: str) -> None:
+def release_name(name: str) -> None:
     if previous := named(name):
         deployment = previous._deployment
-        if deployment.kept and deployment.is_used_elsewhere:
-            deployment.kept.leave()
+        if deployment.daemon and deployment.is_used_elsewhere:
+            deployment.daemon.leave()
         else:
             previous.stop()
 
 
-def job_for(options: Mapping[str, object]) -> Job:
+def purpose_of(options: Mapping[str, object]) -> Purpose:
     """Of a chat with these."""
     return "chat" if options.get("images") is None and options.get("videos") is None else "see"
 
 
-def _fitness(deployment: Deployment, job: Job) -> list[bool]:
-    """An attached server is given pictures on trust, so a model that is known to see goes first."""
-    is_known = deployment.can_see and not isinstance(deployment.plan, Remote)
+def _fitness(deployment: Deployment, purpose: Purpose) -> list[bool]:
+    """An attached server is given images on trust, so a model that is known to see goes first."""
+    is_known = deployment.takes_media and not isinstance(deployment.plan, RemoteModel)
     needs = [
         deployment.takes_requests,
         deployment.generates,
         deployment.can_chat,
-        deployment.can_see,
+        deployment.takes_media,
         is_known,
     ]
-    return needs[: {"any": 1, "write": 2, "chat": 3, "see": 5}[job]]
+    return needs[: {"any": 1, "write": 2, "chat": 3, "see": 5}[purpose]]
 
 
 def _alive() -> list[Model]:
@@ -122,7 +122,7 @@ def _alive() -> list[Model]:
 
 def _candidates(name: str | None) -> list[Model]:
     """Unless it is named, a kept model that this kernel has not used is meant only if there is no other."""
-    own = [model for model in _alive() if not model._deployment.is_guest]
+    own = [model for model in _alive() if not model._deployment.is_unclaimed]
     if name is None:
         return own or not_of_other_kernels()
     return models()
@@ -158,5 +158,5 @@ def _unknown(name: str | None, names: list[str]) -> UnknownModelError:
 def _stop_all() -> None:
     if os.getpid() == _OWNER_PID:  # a forked child inherits this hook, but not the models
         for model in _alive():
-            if not model._deployment.kept:
+            if not model._deployment.daemon:
                 model.stop()

@@ -6,7 +6,7 @@ from typing import Protocol
 from workbench.engines.stream import EventStream
 from workbench.types.errors import ContextLengthError, Failure, InputError, UnavailableError
 from workbench.types.records import EngineInfo
-from workbench.types.requests import AnyRequest, ChatRequest, Order, PoolRequest
+from workbench.types.requests import AnyRequest, ChatRequest, EngineCommand, PoolRequest
 
 STOPPED = Failure.of(UnavailableError("The model was stopped.", "Launch it again to use it."))
 NO_TEMPLATE = "It has no chat template, so it only continues text: use model.complete()."
@@ -30,14 +30,14 @@ def check_able(request: AnyRequest, info: EngineInfo) -> None:
             option="messages",
         )
     if not isinstance(request, PoolRequest) and request.media and "media" not in info.capabilities:
-        raise cannot_see(info)
+        raise media_refusal(info)
 
 
-def cannot_see(info: EngineInfo) -> InputError:
-    if info.blindness:
-        return InputError(info.blindness.cause, info.blindness.remedy, option="images")
+def media_refusal(info: EngineInfo) -> InputError:
+    if info.vision_error:
+        return InputError(info.vision_error.cause, info.vision_error.remedy, option="images")
     return InputError(
-        "This model reads only text, and was sent a picture or a video.",
+        "This model reads only text, and was sent an image or a video.",
         "Launch a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct, on transformers or vLLM.",
         option="images",
     )
@@ -70,7 +70,7 @@ class Engine(Protocol):
     def submit(self, request: AnyRequest) -> EventStream:
         """Call it once loaded. It never blocks or raises: a refusal is the first event of the stream."""
 
-    def steer(self, order: Order) -> None:
+    def send_command(self, command: EngineCommand) -> None:
         """Pause, take a step or resume, if it has the capability "steps"."""
 
     def log_stacks(self) -> None:
@@ -88,7 +88,7 @@ class Service(Protocol):
     def cancel(self, request_id: str) -> None:
         """Whoever has made the request."""
 
-    def steer(self, order: Order) -> None:
+    def send_command(self, command: EngineCommand) -> None:
         """It has no effect unless the state is "ready"."""
 
     def close(self) -> None: ...

@@ -16,10 +16,10 @@ _ENTRY = (
     "import importlib, sys; sys.path.insert(0, sys.argv.pop(1)); import workbench; del sys.path[0]; "
     "importlib.import_module(sys.argv.pop(1)).main()"
 )
-_LAST_WORDS_S = 20
+_LAST_LINES_S = 20
 
 
-def our_module(name: str, *arguments: str) -> list[str]:
+def entrypoint_command(name: str, *arguments: str) -> list[str]:
     """The command that runs a module's `main`. Its first argument is this process's id."""
     # -P: a file beside the notebook, such as random.py, must not shadow a library.
     return [
@@ -68,9 +68,9 @@ class Child:
     def send(self, number: signal.Signals) -> None:
         self._process.send_signal(number)
 
-    def last_words(self) -> list[str]:
+    def last_lines(self) -> list[str]:
         """An error that it outlived by long is not what it died of."""
-        since = time.monotonic() - _LAST_WORDS_S
+        since = time.monotonic() - _LAST_LINES_S
         return [line for at, line in list(self._lines) if at > since]
 
     def kill(self) -> None:

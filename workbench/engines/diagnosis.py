@@ -31,7 +31,7 @@ def known_failures() -> list[Known]:
     return msgspec.convert(tomllib.loads(table)["failure"], list[Known])
 
 
-def recognise(line: str) -> Known | None:
+def recognize(line: str) -> Known | None:
     return next((known for known in known_failures() if re.search(known.pattern, line, re.IGNORECASE)), None)
 
 
@@ -53,7 +53,7 @@ def diagnose(
         detail = errors[0] if errors else ""
         candidates = [(line, line) for line in (*errors, *lines)]
     for line, quote in candidates:
-        if known := recognise(line):
+        if known := recognize(line):
             event, remedy, detail = f"{event}: {known.cause}", known.remedy.replace("{engine}", engine), quote
             break
     detail = _NOISE.sub("", detail).rstrip(". ")
@@ -63,7 +63,7 @@ def diagnose(
 
 
 def is_fatal(error: Exception) -> bool:
-    return any(known.fatal for known in map(recognise, _texts(error)) if known)
+    return any(known.fatal for known in map(recognize, _texts(error)) if known)
 
 
 def _texts(error: BaseException) -> list[str]:

@@ -10,19 +10,19 @@ from importlib.metadata import entry_points
 import msgspec
 
 from workbench.engines.base import Engine, Service
-from workbench.engines.batching.engine import BatchingEngine, Load
-from workbench.engines.batching.pooling.pooler import Pooler
+from workbench.engines.batching.engine import BatchingEngine, Loader
+from workbench.engines.batching.pooling.runner import PoolingRunner
 from workbench.engines.batching.runner import Runner
-from workbench.engines.care.caretaker import Caretaker
+from workbench.engines.daemon.client import DaemonClient
 from workbench.engines.external.gpu_servers import Sglang, Vllm
-from workbench.engines.external.recipe import ServerEngine
+from workbench.engines.external.server_engine import ServerEngine
 from workbench.engines.replicas.replica_set import ReplicaSet
-from workbench.engines.telemetry import Telemetry
-from workbench.engines.worker.client import WorkerEngine
-from workbench.engines.worker.kept import KeptModel
-from workbench.engines.worker.messages import PROTOCOL_VERSION
+from workbench.engines.rpc.messages import PROTOCOL_VERSION
+from workbench.engines.supervisor.engine_supervisor import EngineSupervisor
+from workbench.engines.telemetry.store import Telemetry
+from workbench.engines.worker.client import WorkerClient
 from workbench.types.errors import InputError, LaunchError, innermost, suggest
-from workbench.types.plan import Plan, Remote
+from workbench.types.plan import Plan, RemoteModel
 from workbench.types.records import Progress
 
 _GROUP = "workbench.engines"
@@ -41,7 +41,7 @@ _BATCHING = {
 
 
 @dataclass(frozen=True)
-class Kind:
+class EngineSpec:
     """A runner under our scheduler, or a whole server."""
 
     name: str
@@ -49,7 +49,7 @@ class Kind:
     requirements: tuple[str, ...]
     options: frozenset[str]
     reads_gguf: bool = False
-    load: Load | None = None
+    load: Loader | None = None
     server: ServerEngine | None = None
 
 
@@ -68,16 +68,16 @@ def _importing(plan: Plan) -> Iterator[None]:
         gc.enable()
 
 
-def _load_transformers(plan: Plan, telemetry: Telemetry) -> Runner | Pooler:
+def _load_transformers(plan: Plan, telemetry: Telemetry) -> Runner | PoolingRunner:
     telemetry.advance(Progress("Importing torch and transformers"))
     with _importing(plan):
-        from workbench.engines.runners.transformers.borrowed import borrow
-        from workbench.engines.runners.transformers.loading import load_runner
-        from workbench.engines.runners.transformers.pooler import TransformersPooler
+        from workbench.engines.runners.transformers.live.runner import load_shared_weights_runner
+        from workbench.engines.runners.transformers.loading.load import load_runner
+        from workbench.engines.runners.transformers.pooling.runner import TransformersPoolingRunner
 
     if plan.pooling:
-        return TransformersPooler(plan, telemetry)
-    return borrow(plan, telemetry) if plan.loan else load_runner(plan, telemetry)
+        return TransformersPoolingRunner(plan, telemetry)
+    return load_shared_weights_runner(plan, telemetry) if plan.live_model else load_runner(plan, telemetry)
 
 
 def _load_llama_cpp(plan: Plan, telemetry: Telemetry) -> Runner:
@@ -100,26 +100,28 @@ def _load_mlx(plan: Plan, telemetry: Telemetry) -> Runner:
     return MlxRunner(plan, telemetry, group=followers.group, followers=followers)
 
 
-def _server(name: str, server: ServerEngine) -> Kind:
+def _server(name: str, server: ServerEngine) -> EngineSpec:
     options = frozenset({*server.options, "python", "engine_arg"})
-    return Kind(name, server.module, tuple(server.requirements), options, server.reads_gguf, server=server)
+    return EngineSpec(
+        name, server.module, tuple(server.requirements), options, server.reads_gguf, server=server
+    )
 
 
 _TYPED = frozenset({*_BATCHING, "dtype", "quantize", "trust_remote_code"})
 _MLX = ("mlx-lm>=0.32,<0.33", "mlx>=0.32,<1" if sys.platform == "darwin" else "mlx[cpu]>=0.32,<1")
-RAY_PATIENCE_S = 30  # for a cluster's answer, and for room in it
+RAY_TIMEOUT_S = 30  # for a cluster's answer, and for room in it
 _LLAMA_CPP = ("llama-cpp-python>=0.3.38,<0.4",)
 BUILT_IN = {
-    kind.name: kind
-    for kind in (
-        Kind(
+    spec.name: spec
+    for spec in (
+        EngineSpec(
             "transformers",
             "transformers",
             ("transformers>=5.27,<6",),
             _TYPED | {"adapter", "processor_kwargs", "max_frames", "threads"},
             load=_load_transformers,
         ),
-        Kind(
+        EngineSpec(
             "llama.cpp",
             "llama_cpp",
             _LLAMA_CPP,
@@ -127,7 +129,7 @@ BUILT_IN = {
             True,
             _load_llama_cpp,
         ),
-        Kind("mlx", "mlx_lm", _MLX, _TYPED | {"hosts"}, load=_load_mlx),
+        EngineSpec("mlx", "mlx_lm", _MLX, _TYPED | {"hosts"}, load=_load_mlx),
         _server("vllm", Vllm()),
         _server("sglang", Sglang()),
     )
@@ -138,7 +140,7 @@ def names() -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=_GROUP).names)]))
 
 
-def find(name: str) -> Kind:
+def find(name: str) -> EngineSpec:
     if name in BUILT_IN:
         return BUILT_IN[name]
     for entry in entry_points(group=_GROUP, name=name):
@@ -160,25 +162,25 @@ def start_here(plan: Plan, telemetry: Telemetry) -> Engine:
     return BatchingEngine(plan, telemetry, load)
 
 
-def start(plan: Plan | Remote, telemetry: Telemetry) -> Engine:
+def start(plan: Plan | RemoteModel, telemetry: Telemetry) -> Engine:
     if isinstance(plan, Plan) and plan.replicas:
         return ReplicaSet(plan, telemetry, serve_here)
     if isinstance(plan, Plan) and plan.options.ray and not plan.uses_ray_executor:
-        age = "later" if telemetry.condition.info else "first"
+        age = "later" if telemetry.engine_status.info else "first"
         options = msgspec.json.encode(plan.options).decode()
-        bridge = ["workbench.engines.replicas.ray_bridge", options, str(RAY_PATIENCE_S), age]
-        return WorkerEngine(plan, telemetry, bridge)
+        bridge = ["workbench.entrypoints.ray_driver", options, str(RAY_TIMEOUT_S), age]
+        return WorkerClient(plan, telemetry, bridge)
     if isinstance(plan, Plan) and find(plan.engine).load:
-        return start_here(plan, telemetry) if plan.in_kernel else WorkerEngine(plan, telemetry)
-    from workbench.engines.external.engine import Attached, ExternalEngine
-    from workbench.engines.external.managed import Managed
+        return start_here(plan, telemetry) if plan.in_kernel else WorkerClient(plan, telemetry)
+    from workbench.engines.external.engine import AttachedServer, ExternalEngine
+    from workbench.engines.external.managed import ManagedServer
 
-    if isinstance(plan, Remote):
-        return ExternalEngine(Attached(plan), telemetry, is_recorded=plan.record)
-    recipe = find(plan.engine).server
-    assert recipe
+    if isinstance(plan, RemoteModel):
+        return ExternalEngine(AttachedServer(plan), telemetry, is_recorded=plan.record)
+    server_engine = find(plan.engine).server
+    assert server_engine
     return ExternalEngine(
-        Managed(recipe, plan, telemetry),
+        ManagedServer(server_engine, plan, telemetry),
         telemetry,
         plan.max_batch,
         plan.max_queue,
@@ -186,11 +188,11 @@ def start(plan: Plan | Remote, telemetry: Telemetry) -> Engine:
     )
 
 
-def serve_here(plan: Plan | Remote, telemetry: Telemetry) -> Service:
-    return Caretaker(plan, telemetry, start)
+def serve_here(plan: Plan | RemoteModel, telemetry: Telemetry) -> Service:
+    return EngineSupervisor(plan, telemetry, start)
 
 
-def serve(plan: Plan | Remote, telemetry: Telemetry) -> Service:
+def serve(plan: Plan | RemoteModel, telemetry: Telemetry) -> Service:
     if isinstance(plan, Plan) and plan.options.keep:
-        return KeptModel.start(plan, telemetry)
+        return DaemonClient.start(plan, telemetry)
     return serve_here(plan, telemetry)

@@ -19,20 +19,20 @@ def ask(prompt: str, model: str | None = None, system: str | None = None, **opti
             raise InputError("--model and --compare contradict each other.", "Keep one of the two.")
         return compare(prompt, options.pop("compare", model), system=system, **options)
     from workbench.api import running
-    from workbench.api.requests import chat_question
-    from workbench.api.turn import Turn
+    from workbench.api.inputs.requests import prepare_chat
+    from workbench.api.tasks.tool_loop import ToolLoop
     from workbench.kernel_ext.streaming import stream_into_cell
 
-    deployment = running.find(model, running.job_for(options))
+    deployment = running.find(model, running.purpose_of(options))
     deployment.check_can_wait()
-    turn = Turn(deployment, chat_question(prompt, options, system=system, origin="cell"))
-    return stream_into_cell(turn, deployment)
+    tool_loop = ToolLoop(deployment, prepare_chat(prompt, options, system=system, origin="cell"))
+    return stream_into_cell(tool_loop, deployment)
 
 
 def compare(
     prompt: str, models: object = None, vary: object = None, in_turn: bool = False, **options: Any
 ) -> object:
-    from workbench.api.compare import Comparison
+    from workbench.api.commands.compare import Comparison
 
     comparison = Comparison(prompt, models, vary, options)
     try:
@@ -48,7 +48,7 @@ def _over(
     template: str, name: str | None, over: object, look_up: Any, background: bool = False, **options: Any
 ) -> object:
     from workbench.api import running
-    from workbench.api.table.prompts import Prompts
+    from workbench.api.tasks.table.prompts import Prompts
 
     model = running.find_model(name, "see" if Prompts(over, template, options, look_up).has_media else "chat")
     if background:

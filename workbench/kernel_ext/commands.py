@@ -28,7 +28,7 @@ INTO = Flag("into", "Store the result in this variable")
 KEY_FROM = Flag("api_key_from", "The notebook's or the environment's variable that holds the key")
 SYSTEM = Flag("system", "The system prompt", "verbatim")
 MEDIA_FLAGS = [
-    Flag("images", "A picture's file or URL, a variable, or with --over a column; may be repeated", "media"),
+    Flag("images", "An image's file or URL, a variable, or with --over a column; may be repeated", "media"),
     Flag("videos", "The same, for a video", "media"),
 ]
 PROMPT_FLAGS = [

@@ -33,11 +33,11 @@ def _candidates(before: list[str], word: str) -> list[str]:
         return []
     flag = next((flag for flag in command.flags if flag.spelling == before[-1] and flag.takes_value), None)
     if flag and flag.name == "engine":
-        from workbench.api.launch import engine_names
+        from workbench.api.commands.launch import engine_names
 
         return ["auto", *engine_names()]
     if flag and flag.name == "remove":
-        from workbench.api.cache import downloaded_models
+        from workbench.api.commands.cache import downloaded_models
 
         return downloaded_models()
     if flag:
@@ -54,11 +54,11 @@ def _candidates(before: list[str], word: str) -> list[str]:
 
 def _arguments(command: Command, word: str) -> list[str]:
     if command.argument == "source":
-        from workbench.api.cache import SUGGESTED, downloaded_models
+        from workbench.api.commands.cache import SUGGESTED, downloaded_models
 
         return [*downloaded_models(), *SUGGESTED, *_paths(word)]
     if command.argument == "engine":
-        from workbench.api.install import installable
+        from workbench.api.commands.install import installable
 
         return installable()
     return {"model": _running(), "command": list(COMMANDS)}.get(str(command.argument), [])

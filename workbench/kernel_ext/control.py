@@ -8,21 +8,21 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from workbench.api import running
-from workbench.api.cache import SUGGESTED, downloaded_models
+from workbench.api.commands.cache import SUGGESTED, downloaded_models
+from workbench.api.commands.launch import engine_names
 from workbench.api.deployment import Deployment
-from workbench.api.launch import engine_names
 from workbench.api.model import Model
 from workbench.kernel_ext import variables
-from workbench.kernel_ext.launcher import Form, Launch, Planner
+from workbench.kernel_ext.launcher import Form, FormPlanner, Launch
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.server import endpoint
 from workbench.types.checking import changed
 from workbench.types.errors import InputError, UnknownModelError
 from workbench.types.plan import Plan
-from workbench.types.requests import Order
+from workbench.types.requests import EngineCommand
 from workbench.widgets import assets
-from workbench.widgets.panel import Panel, State
+from workbench.widgets.panel import Panel, PanelState
 
 _LOOK_INTERVAL_S = 3
 _LOG_LINES = 200
@@ -34,7 +34,7 @@ class ControlPanel(Panel):
     _css = assets.styles("control.css")
 
     def __init__(self) -> None:
-        self._form, self._planner = Form(), Planner()
+        self._form, self._planner = Form(), FormPlanner()
         self._launch: Launch | None = None
         self._logged: Deployment | None = None
         self._script: list[str] = []  # the lines that stand for what was done here
@@ -44,7 +44,7 @@ class ControlPanel(Panel):
         self._looked_at = float("-inf")
         super().__init__()
 
-    def _obey(self, command: dict[str, Any]) -> None:
+    def _handle(self, command: dict[str, Any]) -> None:
         match command:
             case {"do": "fill", "fields": dict(fields)}:
                 self._form = replace(self._form, **{name: str(value) for name, value in fields.items()})
@@ -68,7 +68,7 @@ class ControlPanel(Panel):
                 serving.stop()
                 self._script.append("%llm stop --endpoint")
             case _:
-                super()._obey(command)
+                super()._handle(command)
 
     def _start(self, source: str, options: dict[str, Any], on_ready: Callable[[Model], object]) -> None:
         if self._launch and not self._launch.is_over:
@@ -81,14 +81,14 @@ class ControlPanel(Panel):
 
         def restart_if_same(launched: Model) -> None:
             if launched is model:
-                deployment.steer(Order.RESTART)
+                deployment.send_command(EngineCommand.RESTART)
 
-        if deployment.loan:
-            deployment.steer(Order.RESTART)
+        if deployment.live_model:
+            deployment.send_command(EngineCommand.RESTART)
         elif isinstance(plan := deployment.plan, Plan):
             self._start(plan.checkpoint.source, changed(plan.options), restart_if_same)
 
-    def _build(self) -> State:
+    def _build(self) -> PanelState:
         if time.monotonic() - self._looked_at > _LOOK_INTERVAL_S:  # both read the disk
             downloaded, self._looked_at = downloaded_models(), time.monotonic()
             self._sources = [
@@ -97,7 +97,7 @@ class ControlPanel(Panel):
             ]
             self._models = running.models()
         own = running.deployments()
-        guests = [m._deployment for m in self._models if m._deployment.is_guest and m.status != "stopped"]
+        guests = [m._deployment for m in self._models if m._deployment.is_unclaimed and m.status != "stopped"]
         deployments = sorted([*own, *guests], key=lambda deployment: deployment.name)
         launch, serving = self._launch, endpoint.current()
         is_launching = launch is not None and not launch.is_over
@@ -119,7 +119,7 @@ class ControlPanel(Panel):
                     "about": d.problem
                     or " · ".join(filter(None, (d.info.engine if d.info else "", d.place))),
                     "attached": not isinstance(d.plan, Plan),
-                    "canRestart": (d.state == "ready" or (d.state == "failed" and not d.loan))
+                    "canRestart": (d.state == "ready" or (d.state == "failed" and not d.live_model))
                     and not is_launching,
                 }
                 for d in deployments

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.api.launch import launch_watched
+from workbench.api.commands.launch import launch_watched
+from workbench.api.commands.plan import plan
 from workbench.api.model import Model
-from workbench.api.plan import plan
 from workbench.kernel_ext import variables
 from workbench.kernel_ext.commands import LAUNCH_FLAGS
 from workbench.kernel_ext.flags import Words, in_flag_terms, parse
@@ -50,7 +50,7 @@ def _explain(error: Exception) -> str:
     return str(error) if isinstance(error, WorkbenchError) else f"That failed ({innermost(error)})."
 
 
-class Planner:
+class FormPlanner:
     """One plan at a time, for the latest form."""
 
     def __init__(self) -> None:

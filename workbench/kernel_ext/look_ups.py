@@ -55,7 +55,7 @@ def _media(flag: Flag, words: list[str], variables: Mapping[str, object]) -> lis
         if not (_BRACED.fullmatch(word) or (word.isidentifier() and word in variables)):
             found.append(fill(word, variables, warn))
             continue
-        from workbench.api.media import several
+        from workbench.api.inputs.media import several
 
         found += several(
             _objects(replace(flag, kind="variable"), word, variables), are_videos=flag.name == "videos"

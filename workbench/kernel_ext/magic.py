@@ -12,7 +12,7 @@ from workbench.kernel_ext import variables
 from workbench.kernel_ext.commands import COMMANDS, Command, find_command
 from workbench.kernel_ext.flags import Words, in_flag_terms, parse
 from workbench.kernel_ext.look_ups import look_up
-from workbench.kernel_ext.output import Echo, Interrupted, warn
+from workbench.kernel_ext.output import Interrupted, ResultDisplay, warn
 from workbench.render.page import in_notebook
 from workbench.types.errors import InputError
 
@@ -20,7 +20,7 @@ from workbench.types.errors import InputError
 class LlmMagic:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self.echo = Echo(shell)
+        self.echo = ResultDisplay(shell)
 
     def llm(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
         """Launch, chat with, watch and serve language models. `%llm help` lists the commands."""

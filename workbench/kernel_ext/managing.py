@@ -7,7 +7,7 @@ from workbench.kernel_ext.output import show_bundle
 from workbench.render import cards
 from workbench.render.page import printable
 from workbench.types.errors import InputError
-from workbench.types.plan import Remote
+from workbench.types.plan import RemoteModel
 from workbench.types.units import format_bytes
 
 
@@ -53,7 +53,8 @@ def stop(model: str | None = None, all: bool = False, endpoint: bool = False) ->
         print("Stopped the endpoint.")
     for stopped in models:
         stopped.stop()
-        print(f"{'Detached' if isinstance(stopped._deployment.plan, Remote) else 'Stopped'} {stopped.name}.")
+        is_attached = isinstance(stopped._deployment.plan, RemoteModel)
+        print(f"{'Detached' if is_attached else 'Stopped'} {stopped.name}.")
 
 
 def logs(model: str | None = None, endpoint: bool = False) -> None:

@@ -7,7 +7,7 @@ from IPython.display import display
 
 from workbench.render.page import Bundle, printable
 
-Shown = TypeVar("Shown")
+Value = TypeVar("Value")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -25,7 +25,7 @@ def show_bundle(content: Bundle) -> None:
     display(content, raw=True)
 
 
-def show(value: Shown) -> Shown:
+def show(value: Value) -> Value:
     display(value)
     return value
 
@@ -34,7 +34,7 @@ def warn(message: str) -> None:
     print(printable(f"Workbench: {message}"), file=sys.stderr)
 
 
-class Echo:
+class ResultDisplay:
     """A magic shows its result wherever it stands in a cell, and returns it for `x = %llm ...`. On a cell's
     last line IPython would show it a second time; this has it pass over that one object."""
 

@@ -4,7 +4,7 @@ import time
 
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
-from workbench.api.turn import Turn
+from workbench.api.tasks.tool_loop import ToolLoop
 from workbench.kernel_ext.output import Interrupted
 from workbench.render.live import LiveOutput
 from workbench.render.page import in_notebook, printable
@@ -14,18 +14,18 @@ from workbench.types.events import Finished, rounds_of
 _INTERVAL_S = 0.08
 
 
-def stream_into_cell(turn: Turn, deployment: Deployment) -> Reply:
-    events, view = turn.events, _Cell(turn) if in_notebook() else _Terminal(turn)
+def stream_into_cell(tool_loop: ToolLoop, deployment: Deployment) -> Reply:
+    events, view = tool_loop.events, _Cell(tool_loop) if in_notebook() else _Terminal(tool_loop)
     try:
         if deployment.state not in ("ready", "unreachable"):
             view.paint("loading the model…")
-        stream = turn.stream()
+        stream = tool_loop.stream()
         while not events.ended:
-            started, is_due = time.perf_counter(), turn.is_due
+            started, is_due = time.perf_counter(), tool_loop.is_due
             doing = "running…" if is_due else "writing…" if events.read(1, 0) else "reading the prompt…"
             view.paint(deployment.pause_note or doing)
             if is_due:
-                turn.advance()
+                tool_loop.advance()
             else:  # a long reply takes a while to render, which must not take a core from the model
                 time.sleep(max(_INTERVAL_S, 5 * (time.perf_counter() - started)))
         return stream.reply
@@ -33,38 +33,43 @@ def stream_into_cell(turn: Turn, deployment: Deployment) -> Reply:
         events.cancel()
         events.wait()
         raise Interrupted(
-            Reply(events.read(0), turn.question.parse) if _is_finished(turn) else None
+            Reply(events.read(0), tool_loop.prepared.parse) if _is_finished(tool_loop) else None
         ) from None
     finally:
         events.cancel()
         view.close()
 
 
-def _is_finished(turn: Turn) -> bool:
-    return turn.events.ended and isinstance(turn.events.read(0)[-1], Finished)
+def _is_finished(tool_loop: ToolLoop) -> bool:
+    return tool_loop.events.ended and isinstance(tool_loop.events.read(0)[-1], Finished)
 
 
 class _Cell:
-    def __init__(self, turn: Turn) -> None:
-        self._turn, self._output = turn, LiveOutput()
+    def __init__(self, tool_loop: ToolLoop) -> None:
+        self._tool_loop, self._output = tool_loop, LiveOutput()
 
     def paint(self, footer: str, *, is_live: bool = True) -> None:
-        rounds, is_data = rounds_of(self._turn.events.read(0, 0)), self._turn.question.parse is not None
+        rounds, is_data = (
+            rounds_of(self._tool_loop.events.read(0, 0)),
+            self._tool_loop.prepared.parse is not None,
+        )
         self._output.show(reply_bundle(rounds, footer, is_data=is_data, is_live=is_live))
 
     def close(self) -> None:
-        if _is_finished(self._turn):
-            self._output.show(Reply(self._turn.events.read(0), self._turn.question.parse)._repr_mimebundle_())
+        if _is_finished(self._tool_loop):
+            self._output.show(
+                Reply(self._tool_loop.events.read(0), self._tool_loop.prepared.parse)._repr_mimebundle_()
+            )
         elif self._output.is_shown:
             self.paint("incomplete", is_live=False)
 
 
 class _Terminal:
-    def __init__(self, turn: Turn) -> None:
-        self._turn, self._printed = turn, ""
+    def __init__(self, tool_loop: ToolLoop) -> None:
+        self._tool_loop, self._printed = tool_loop, ""
 
     def paint(self, _footer: str) -> None:
-        text = reply_text(rounds_of(self._turn.events.read(0, 0)))
+        text = reply_text(rounds_of(self._tool_loop.events.read(0, 0)))
         print(printable(text.removeprefix(self._printed)), end="", flush=True)
         self._printed = text
 

@@ -35,7 +35,7 @@ def text_of(variables: Mapping[str, object], dotted: str) -> str | None:
     except (KeyError, AttributeError):
         return None
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
-        raise InputError(f"{{{dotted}}} is a picture, which has no text.", f"Show it with: --image {dotted}")
+        raise InputError(f"{{{dotted}}} is an image, which has no text.", f"Show it with: --image {dotted}")
     return _whole_text(value)
 
 

@@ -70,7 +70,7 @@ def engine_facts(info: EngineInfo) -> dict[str, str]:
     kv_tokens = info.num_blocks * info.block_tokens
     stored_as = None if info.quantization == info.dtype else info.quantization
     kinds = {"embed": "embeddings", "rerank": "reranking"}
-    sees = info.max_frames and f"pictures, and up to {info.max_frames} frames of a video"
+    sees = info.max_frames and f"images, and up to {info.max_frames} frames of a video"
     facts = {
         "Engine": listed(f"{info.engine} on {info.device}" if info.device else info.engine, info.dtype),
         "For": listed(kinds.get(info.task), info.dimensions and f"{info.dimensions:,} dimensions"),

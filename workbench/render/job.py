@@ -12,7 +12,7 @@ from workbench.render.page import Bundle, bundle, in_notebook, printable
 _CELL_CHARS = 200
 
 
-class Row(NamedTuple):
+class ShownRow(NamedTuple):
     label: str
     cells: str
     answer: str
@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
+class JobProgress:
     title: str
     status: str
     total: int
@@ -30,7 +30,7 @@ class Standing:
     failed: int
     cut: int
     seconds: float
-    latest: list[Row]
+    latest: list[ShownRow]
     notes: list[str]
 
 
@@ -38,38 +38,38 @@ class JobView:
     def __init__(self) -> None:
         self._output = LiveOutput() if in_notebook() else None
 
-    def show(self, standing: Standing) -> None:
+    def show(self, progress: JobProgress) -> None:
         if self._output:
-            self._output.show(job_bundle(standing))
+            self._output.show(job_bundle(progress))
         elif sys.stderr.isatty():
-            print(f"\r{summary(standing)}\x1b[K", end="", file=sys.stderr, flush=True)
+            print(f"\r{summary(progress)}\x1b[K", end="", file=sys.stderr, flush=True)
 
-    def close(self, standing: Standing) -> None:
+    def close(self, progress: JobProgress) -> None:
         if self._output:
-            self._output.show(job_bundle(standing))
+            self._output.show(job_bundle(progress))
         else:
-            print("\r\x1b[K" * sys.stderr.isatty() + printable(_text(standing)), file=sys.stderr)
+            print("\r\x1b[K" * sys.stderr.isatty() + printable(_text(progress)), file=sys.stderr)
 
 
-def summary(standing: Standing) -> str:
-    return " · ".join(filter(None, (_counts(standing), _pace(standing))))
+def summary(progress: JobProgress) -> str:
+    return " · ".join(filter(None, (_counts(progress), _pace(progress))))
 
 
-def job_bundle(standing: Standing) -> Bundle:
+def job_bundle(progress: JobProgress) -> Bundle:
     rows = "".join(
         f'<tr><td class="wb-muted">{_short(row.label)}</td><td>{_short(row.cells)}</td>'
         + (f'<td class="wb-wrong">{_short(row.error)}' if row.error else f"<td>{_short(row.answer)}")
         + "</td></tr>"
-        for row in standing.latest
+        for row in progress.latest
     )
     head = "<thead><tr><th>Row</th><th>Input</th><th>Answer</th></tr></thead>"
-    has_errors = standing.status != "running" and standing.failed + standing.cut
-    notes = [*standing.notes, *(["The column error has each marked row's reason."] if has_errors else [])]
+    has_errors = progress.status != "running" and progress.failed + progress.cut
+    notes = [*progress.notes, *(["The column error has each marked row's reason."] if has_errors else [])]
     html = (
-        f'<div class="wb-card"><div class="wb-head"><b>{escape(standing.title)}</b>{badge(standing.status)}'
-        f'<span class="wb-muted wb-end">{_pace(standing)}</span></div>'
-        f'<progress value="{standing.done}" max="{standing.total or 1}" aria-label="Rows done"></progress>'
-        f'<div class="wb-counts">{_counts(standing)}</div>'
+        f'<div class="wb-card"><div class="wb-head"><b>{escape(progress.title)}</b>{badge(progress.status)}'
+        f'<span class="wb-muted wb-end">{_pace(progress)}</span></div>'
+        f'<progress value="{progress.done}" max="{progress.total or 1}" aria-label="Rows done"></progress>'
+        f'<div class="wb-counts">{_counts(progress)}</div>'
         + (
             f'<table class="wb-latest" aria-label="Latest rows">{head}<tbody>{rows}</tbody></table>'
             if rows
@@ -77,26 +77,26 @@ def job_bundle(standing: Standing) -> Bundle:
         )
         + f"{notes_html(notes)}</div>"
     )
-    return bundle(_text(standing), html, "card", "job")
+    return bundle(_text(progress), html, "card", "job")
 
 
-def _text(standing: Standing) -> str:
-    return "\n".join([f"{standing.title}: {standing.status}, {summary(standing)}", *standing.notes])
+def _text(progress: JobProgress) -> str:
+    return "\n".join([f"{progress.title}: {progress.status}, {summary(progress)}", *progress.notes])
 
 
-def _counts(standing: Standing) -> str:
-    parts = {"reused": standing.reused, "failed": standing.failed, "cut off": standing.cut}
+def _counts(progress: JobProgress) -> str:
+    parts = {"reused": progress.reused, "failed": progress.failed, "cut off": progress.cut}
     others = (f"{count:,} {what}" for what, count in parts.items() if count)
-    return " · ".join([f"{standing.done:,} of {standing.total:,} rows", *others])
+    return " · ".join([f"{progress.done:,} of {progress.total:,} rows", *others])
 
 
-def _pace(standing: Standing) -> str:
-    if not standing.computed:
+def _pace(progress: JobProgress) -> str:
+    if not progress.computed:
         return ""
-    rate = standing.computed / standing.seconds
-    left = f"{_duration((standing.total - standing.done) / rate)} left"
+    rate = progress.computed / progress.seconds
+    left = f"{_duration((progress.total - progress.done) / rate)} left"
     speed = f"{rate:,.1f} rows/s" if rate >= 1 else f"{1 / rate:,.1f} s a row"
-    return f"{speed} · {left if standing.status == 'running' else 'took ' + _duration(standing.seconds)}"
+    return f"{speed} · {left if progress.status == 'running' else 'took ' + _duration(progress.seconds)}"
 
 
 def _duration(seconds: float) -> str:

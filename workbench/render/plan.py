@@ -13,7 +13,7 @@ _FOOTNOTE = "At once: from the requests that fit at full context to the most tha
 
 
 @dataclass(frozen=True)
-class Verdict:
+class EngineFit:
     """One engine's plan, or why it has none."""
 
     engine: str
@@ -55,12 +55,12 @@ class Verdict:
         ]
 
 
-def plan_card(name: str, engine: str | None, reason: str, verdicts: list[Verdict]) -> Bundle:
-    chosen = next((verdict.plan for verdict in verdicts if verdict.engine == engine), None)
+def plan_card(name: str, engine: str | None, reason: str, fits: list[EngineFit]) -> Bundle:
+    chosen = next((fit.plan for fit in fits if fit.engine == engine), None)
     status, choice = ("fits", f"It runs on {engine}, because {reason}.") if chosen else ("refused", reason)
     status = "forced" if chosen and chosen.is_forced else status
-    ordered = sorted(verdicts, key=lambda verdict: (verdict.engine != engine, verdict.plan is None))
-    rows, notes = [verdict.cells() for verdict in ordered], list(chosen.notes if chosen else ())
+    ordered = sorted(fits, key=lambda fit: (fit.engine != engine, fit.plan is None))
+    rows, notes = [fit.cells() for fit in ordered], list(chosen.notes if chosen else ())
     rows = [[row[0], "The same."] if row[1] == reason else row for row in rows]
     sized = [row for row in rows if len(row) == len(_HEADER)]
     text = [

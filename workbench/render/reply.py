@@ -9,7 +9,7 @@ from workbench.render.page import Bundle, bundle
 from workbench.types.events import Round, ToolResult
 from workbench.types.requests import ToolCall
 
-_GLIMPSE_CHARS = 90
+_EXCERPT_CHARS = 90
 
 
 def reply_bundle(rounds: list[Round], footer: str, *, is_data: bool = False, is_live: bool = False) -> Bundle:
@@ -43,7 +43,7 @@ def reply_html(rounds: list[Round], *, is_data: bool = False, is_live: bool = Fa
 
 def _thought(text: str, is_going_on: bool) -> str:
     title = "Thinking…" if is_going_on else "Reasoning"
-    glimpse = " ".join(text[-_GLIMPSE_CHARS:].split()) if is_going_on else f"{len(text.split()):,} words"
+    glimpse = " ".join(text[-_EXCERPT_CHARS:].split()) if is_going_on else f"{len(text.split()):,} words"
     return _fold(f"<b>{title}</b>", glimpse, f'<div class="wb-thought">{escape(text)}</div>')
 
 
@@ -61,7 +61,7 @@ def _fold(title_html: str, glimpse: str, body_html: str, classes: str = "") -> s
 
 
 def _short(text: str) -> str:
-    return " ".join(text[:_GLIMPSE_CHARS].split()) + "…" * (len(text) > _GLIMPSE_CHARS)
+    return " ".join(text[:_EXCERPT_CHARS].split()) + "…" * (len(text) > _EXCERPT_CHARS)
 
 
 def _signature(call: ToolCall) -> str:

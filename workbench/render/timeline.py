@@ -1,4 +1,4 @@
-"""A still picture of recent requests, which needs no script and holds none of their text."""
+"""A still image of recent requests, which needs no script and holds none of their text."""
 
 from html import escape
 

@@ -4,15 +4,17 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from workbench.server import anthropic, completions, metrics, pooling, responses, status, tokens
-from workbench.server.errors import install_handlers
-from workbench.server.gate import MAX_BODY_BYTES, Gate
-from workbench.server.response_store import ResponseStore
-from workbench.server.traffic import Traffic
+from workbench.server import metrics, status, tokens
+from workbench.server.anthropic import messages
+from workbench.server.http.auth import MAX_BODY_BYTES, AuthMiddleware
+from workbench.server.http.errors import install_handlers
+from workbench.server.http.tracker import RequestTracker
+from workbench.server.openai import completions, pooling, responses
+from workbench.server.openai.response_store import ResponseStore
 
 
 def make_app(
-    api_key: str | None, origins: tuple[str, ...], media_hosts: tuple[str, ...], traffic: Traffic
+    api_key: str | None, origins: tuple[str, ...], media_hosts: tuple[str, ...], tracker: RequestTracker
 ) -> ASGIApp:
     app = FastAPI(
         title="Workbench",
@@ -21,11 +23,11 @@ def make_app(
         max_body_size=MAX_BODY_BYTES,  # for bodies that state no length
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.traffic, app.state.responses = traffic, ResponseStore()
+    app.state.tracker, app.state.responses = tracker, ResponseStore()
     app.state.media_hosts = media_hosts
     install_handlers(app)
-    for module in (completions, responses, anthropic, pooling, tokens, metrics, status):
+    for module in (completions, responses, messages, pooling, tokens, metrics, status):
         app.include_router(module.router)
-    gate = Gate(app, api_key, traffic)
-    # Outside the gate, since a browser's preflight carries no key.
-    return CORSMiddleware(gate, origins, allow_methods=["*"], allow_headers=["*"]) if origins else gate
+    guarded = AuthMiddleware(app, api_key, tracker)
+    # Outside the key check, since a browser's preflight carries no key.
+    return CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"]) if origins else guarded

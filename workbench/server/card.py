@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from workbench.server.keys import KEY_VARIABLE
+from workbench.server.http.keys import KEY_VARIABLE
 
 _EXAMPLES: dict[str, tuple[str, dict[str, object], str]] = {
     "generate": (

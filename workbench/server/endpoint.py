@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import uvicorn
 
 from workbench.api import running
-from workbench.api.fetching import check_hosts
+from workbench.api.inputs.fetching import check_hosts
 from workbench.render import cards
 from workbench.render.page import Bundle, in_notebook
-from workbench.server import listener
 from workbench.server.app import make_app
 from workbench.server.card import snippets
-from workbench.server.keys import resolve_key
-from workbench.server.traffic import Traffic
+from workbench.server.http import listener
+from workbench.server.http.keys import resolve_key
+from workbench.server.http.tracker import RequestTracker
 from workbench.types.checking import check_options, one_or_several
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.options import ServeOptions
@@ -50,11 +50,11 @@ class Endpoint:
         self.api_key = api_key
         self._host, self._key_place, self._origins = host, key_place, origins
         self._media_hosts = media_hosts
-        self._traffic = Traffic()
+        self._tracker = RequestTracker()
         self._panel: ServePanel | None = None
         self._log: deque[str] = deque(maxlen=_MAX_LOG_LINES)
         config = uvicorn.Config(
-            make_app(api_key, origins, media_hosts, self._traffic),
+            make_app(api_key, origins, media_hosts, self._tracker),
             log_config=None,
             lifespan="off",
             ws="none",
@@ -84,7 +84,7 @@ class Endpoint:
     def stop(self) -> None:
         """Cancel open requests and free the port. The models keep running."""
         self._server.should_exit = True
-        self._traffic.cancel_all()
+        self._tracker.cancel_all()
         self._thread.join()
 
     def __repr__(self) -> str:
@@ -113,14 +113,14 @@ class Endpoint:
         served = [deployment for deployment in running.deployments() if deployment.takes_requests]
         names = [deployment.name for deployment in served]
         shown = max(reversed(served), key=lambda deployment: deployment.generates, default=None)
-        statuses, is_serving = dict(self._traffic.statuses), self._status == "serving"
+        statuses, is_serving = dict(self._tracker.statuses), self._status == "serving"
         num_refused = sum(count for status, count in statuses.items() if status >= 400)
         notes = (
             []
             if listener.resolves_to_loopback(self._host)
             else [f"It listens on {self._host}, over plain HTTP."]
         )
-        notes += [f"Clients may have it fetch pictures from {host}." for host in self._media_hosts]
+        notes += [f"Clients may have it fetch images from {host}." for host in self._media_hosts]
         return {
             "status": self._status,
             "url": self.url,
@@ -128,7 +128,7 @@ class Endpoint:
             "key": self.api_key if is_serving else None,
             "keyPlace": self._key_place,
             "requests": {
-                "open": self._traffic.num_open,
+                "open": self._tracker.num_open,
                 "answered": sum(statuses.values()) - num_refused,
                 "refused": num_refused,
             },
@@ -195,7 +195,7 @@ def serve(
 
     By default on 127.0.0.1, port 8000 or else a free one, with the key in WORKBENCH_API_KEY or else a
     stored one. `api_key=False` turns the key off, on loopback only. `cors` names the origins of web pages
-    that may call it, and `media_hosts` those from which a request may have a picture fetched. If an endpoint
+    that may call it, and `media_hosts` those from which a request may have an image fetched. If an endpoint
     is running, it is returned; if an argument differs from its settings, it is restarted with that change.
     """
     global _endpoint

@@ -12,8 +12,8 @@ from prometheus_client.utils import floatToGoString
 
 from workbench.api import running
 from workbench.api.deployment import Deployment
-from workbench.server.routing import new_router
-from workbench.server.traffic import Traffic, traffic_of
+from workbench.server.http.routing import new_router
+from workbench.server.http.tracker import RequestTracker, tracker_of
 from workbench.types.records import RUNNING
 
 router = new_router()
@@ -32,12 +32,12 @@ _GAUGES = {
 
 
 class _Collector(Collector):
-    def __init__(self, traffic: Traffic) -> None:
-        self._traffic = traffic
+    def __init__(self, tracker: RequestTracker) -> None:
+        self._tracker = tracker
 
     def collect(self) -> Iterator[Metric]:
         responses = CounterMetricFamily("workbench_http_responses", "By status", labels=["status"])
-        for status, count in self._traffic.statuses.items():
+        for status, count in self._tracker.statuses.items():
             responses.add_metric([str(status)], count)
         yield responses
         deployments = running.deployments()
@@ -91,4 +91,4 @@ def _sums(deployments: list[Deployment]) -> Iterator[Metric]:
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
-    return Response(generate_latest(_Collector(traffic_of(http))), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(_Collector(tracker_of(http))), media_type=CONTENT_TYPE_LATEST)

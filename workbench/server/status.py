@@ -7,8 +7,8 @@ from fastapi.responses import JSONResponse, Response
 
 from workbench.api import running
 from workbench.api.deployment import Deployment
-from workbench.server.routing import new_router
-from workbench.server.shapes import Json
+from workbench.server.http.routing import new_router
+from workbench.server.openai.formats import Json
 
 router = new_router()
 _COUNTED_AS = {"waking": "idle", "unreachable": "failed"}

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from pydantic import BaseModel
 
 from workbench.api import running
-from workbench.api.requests import completion_question
-from workbench.api.scoring import echo_in, only_tokenising
-from workbench.server.routing import json_response, new_router, read_chat
-from workbench.server.traffic import traffic_of
+from workbench.api.inputs.requests import prepare_completion
+from workbench.api.tasks.scoring import echo_in, only_tokenizing
+from workbench.server.http.routing import json_response, new_router, read_chat
+from workbench.server.http.tracker import tracker_of
 from workbench.types.errors import InputError
 from workbench.types.events import Echo
 from workbench.types.requests import Request
@@ -36,7 +36,7 @@ class DetokenizeBody(BaseModel):
 
 
 async def fetch_echo(http: HttpRequest, model: str, request: Request) -> Echo:
-    [stream] = await traffic_of(http).submit(http, running.find_exactly(model), [only_tokenising(request)])
+    [stream] = await tracker_of(http).submit(http, running.find_exactly(model), [only_tokenizing(request)])
     return echo_in(await stream.wait_async())
 
 
@@ -47,7 +47,7 @@ async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
     if not body.add_generation_prompt:
         raise InputError("This server always adds the generation prompt.", option="add_generation_prompt")
     if body.messages is None:
-        request = completion_question(body.prompt, {}, origin="http").request
+        request = prepare_completion(body.prompt, {}, origin="http").request
         request = replace(request, add_special_tokens=body.add_special_tokens)
     else:
         options = {"tools": body.tools, "chat_template_kwargs": body.chat_template_kwargs}
@@ -63,5 +63,5 @@ async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, http: HttpRequest) -> Response:
-    question = await asyncio.to_thread(completion_question, body.tokens, {}, origin="http")
-    return json_response({"prompt": (await fetch_echo(http, body.model, question.request)).text})
+    prepared = await asyncio.to_thread(prepare_completion, body.tokens, {}, origin="http")
+    return json_response({"prompt": (await fetch_echo(http, body.model, prepared.request)).text})

@@ -1,4 +1,4 @@
-"""Pictures and videos in a message, as the files that they came as."""
+"""Images and videos in a message, as the files that they came as."""
 
 import hashlib
 import re
@@ -10,7 +10,7 @@ from msgspec import Struct
 MediaKind = Literal["image", "video"]
 
 MAX_BYTES: dict[MediaKind, int] = {"image": 20_000_000, "video": 200_000_000}
-MAX_PIXELS = 50_000_000  # of a picture
+MAX_PIXELS = 50_000_000  # of an image
 MAX_ASPECT = 200  # some processors scale the shorter side up, whatever becomes of the longer
 MAX_FRAME_PIXELS = 9_000_000  # 4K
 MAX_REQUEST_PIXELS = 400_000_000  # all are in memory at once

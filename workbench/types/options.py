@@ -247,7 +247,7 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
     ] = None
     media_hosts: Annotated[
         Word | list[Word] | None,
-        about("A host from which clients may have pictures fetched", "a host or a list of them"),
+        about("A host from which clients may have images fetched", "a host or a list of them"),
     ] = None
 
 

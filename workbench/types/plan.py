@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from workbench.types.loan import Loan
+from workbench.types.live_model import LiveModel
 from workbench.types.options import DType, LaunchOptions
 
 BLOCK_TOKENS = 16
@@ -33,7 +33,7 @@ class Hardware(Struct, frozen=True):
 
 
 class Checkpoint(Struct, frozen=True):
-    source: str  # a Hub id or an absolute path, perhaps with a quantisation after a colon
+    source: str  # a Hub id or an absolute path, perhaps with a quantization after a colon
     path: str  # a folder, or the first shard of a GGUF file
     fingerprint: str  # changes when one of its files does; empty until they are downloaded
     is_gguf: bool = False
@@ -73,13 +73,13 @@ class Pooling(Struct, frozen=True, kw_only=True):
     modes: tuple[str, ...] = ()  # their results are concatenated
     pools_prompt: bool = True
     dense_folders: tuple[str, ...] = ()
-    is_normalised: bool = False
+    is_normalized: bool = False
     dimensions: int | None = None  # to which it is cut
     has_sigmoid: bool = False
     note: str | None = None
 
 
-class Facts(Struct, frozen=True, kw_only=True):
+class ModelMetadata(Struct, frozen=True, kw_only=True):
     """What a checkpoint's config and file headers say."""
 
     num_parameters: int
@@ -138,7 +138,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     has_vision: bool = False
     pooling: Pooling | None = None  # then it has no KV cache
     adapter: Checkpoint | None = None
-    loan: Loan | None = None  # in place of the checkpoint's files
+    live_model: LiveModel | None = None  # in place of the checkpoint's files
     node: str | None = None  # of a Ray cluster, where this plan was made
     replicas: tuple["Plan", ...] = ()  # each engine's own; the sizes above are then their sum
     fallback: "Plan | None" = None  # in a wider dtype, for when this one overflows
@@ -181,7 +181,7 @@ class Address(Struct, frozen=True):
         return f"Address({self.url!r})"
 
 
-class Remote(Struct, frozen=True):
+class RemoteModel(Struct, frozen=True):
     """One model of a running server."""
 
     address: Address
@@ -193,5 +193,5 @@ class Remote(Struct, frozen=True):
     record: bool = True
 
 
-def is_recorded(plan: Plan | Remote) -> bool:
+def is_recorded(plan: Plan | RemoteModel) -> bool:
     return plan.options.record if isinstance(plan, Plan) else plan.record

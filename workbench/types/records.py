@@ -9,7 +9,7 @@ from workbench.types.options import Sampling, ToolFormatName
 from workbench.types.requests import ToolCall
 
 Capability = Literal["chat", "media", "embed", "rerank", "steps", "kv_map"]
-# encoding: its pictures; sent: to a server, no token yet
+# encoding: its images; sent: to a server, no token yet
 Phase = Literal["queued", "encoding", "prefill", "decode", "preempted", "sent", "done"]
 RUNNING: tuple[Phase, ...] = ("encoding", "prefill", "decode")
 BlockState = Literal["free", "idle", "owned", "shared"]
@@ -41,7 +41,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     node: str | None = None  # of a Ray cluster
     dimensions: int | None = None  # of an embedding
     max_frames: int | None = None  # of a video
-    blindness: Failure | None = None  # why a vision model takes only text
+    vision_error: Failure | None = None  # why a vision model takes only text
 
     @property
     def task(self) -> Literal["generate", "embed", "rerank"]:
@@ -49,7 +49,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
         return "embed" if "embed" in able else "rerank" if "rerank" in able else "generate"
 
 
-class Condition(Struct, frozen=True):
+class EngineStatus(Struct, frozen=True):
     """How a model is right now. `info` is of its latest load."""
 
     state: State = "loading"
@@ -61,7 +61,7 @@ class Condition(Struct, frozen=True):
 
 class Replica(Struct, frozen=True):
     name: str  # the engine_id of its records
-    condition: Condition
+    engine_status: EngineStatus
 
 
 class Progress(Struct, frozen=True):
@@ -180,5 +180,5 @@ class EngineReport(Struct, kw_only=True, omit_defaults=True):
     blocks_at: float | None = None  # when they changed; a snapshot does not tell
     log: list[str] = []
     progress: Progress | None = None
-    condition: Condition | None = None
+    engine_status: EngineStatus | None = None
     replicas: dict[int, Replica] = {}

@@ -70,7 +70,7 @@ class _Request(Struct, frozen=True, kw_only=True):
     reuse_prefix: bool = True
     constraint: Constraint | None = None
     echo: bool = False  # tell the prompt's tokens, and with `logprobs` score them
-    generate: bool = True  # with only `echo`, a request tokenises or detokenises
+    generate: bool = True  # with only `echo`, a request tokenizes or detokenizes
 
 
 class ChatRequest(_Request, frozen=True, kw_only=True, tag="chat"):
@@ -122,12 +122,14 @@ Request = ChatRequest | CompletionRequest
 AnyRequest = Request | PoolRequest
 
 
-class Order(Enum):
+class EngineCommand(Enum):
     """For a whole engine. After a step it stands paused."""
 
     PAUSE = "pause"
     STEP = "step"
     RESUME = "resume"
     RESTART = "restart"
-    LEND = "lend"  # a model object goes back to its owner, and nothing but RECLAIM ends that pause
-    RECLAIM = "reclaim"
+    ENTER_PAUSED = (
+        "enter_paused"  # a model object goes back to its owner, and only EXIT_PAUSED ends that pause
+    )
+    EXIT_PAUSED = "exit_paused"

@@ -1,4 +1,4 @@
-"""Pictures and videos in the chat panel, and their way in from the page."""
+"""Images and videos in the chat panel, and their way in from the page."""
 
 import base64
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 from uuid import uuid4
 
-from workbench.api import media
+from workbench.api.inputs import media
 from workbench.types.errors import InputError
 from workbench.types.media import MAX_BYTES, MAX_MEDIA, Media
 from workbench.types.units import format_bytes
@@ -43,16 +43,16 @@ class Attachment:
         return f'<img src="{self.thumbnail}" alt="{escape(self.name)}" style="max-height:96px"> '
 
 
-class Tray:
+class PendingAttachments:
     """What goes with the next message. A file arrives in pieces, since Jupyter limits a message's size."""
 
     def __init__(self, items: list[Media]) -> None:
-        self.attachments = list(map(Attachment.of, items))
+        self.items = list(map(Attachment.of, items))
         self._upload, self._file = "", bytearray()
 
     def receive(self, upload: str, name: str, size: int, offset: int, piece: str) -> None:
-        if len(self.attachments) >= MAX_MEDIA:
-            raise InputError(f"A conversation may have {MAX_MEDIA} pictures and videos.")
+        if len(self.items) >= MAX_MEDIA:
+            raise InputError(f"A conversation may have {MAX_MEDIA} images and videos.")
         if size > (limit := max(MAX_BYTES.values())):
             raise InputError(f"{name} has more than {format_bytes(limit)}.", "Scale it down, or cut it.")
         if not offset:
@@ -62,7 +62,7 @@ class Tray:
         self._file += base64.b64decode(piece)
         if len(self._file) >= size:
             file, self._file = bytes(self._file), bytearray()
-            self.attachments.append(Attachment.of(media.from_file(file, media.kind_of(file, name), name)))
+            self.items.append(Attachment.of(media.from_file(file, media.kind_of(file, name), name)))
 
     def remove(self, attachment_id: str) -> None:
-        self.attachments = [other for other in self.attachments if other.id != attachment_id]
+        self.items = [other for other in self.items if other.id != attachment_id]

@@ -7,13 +7,14 @@ from typing import Any, Unpack
 
 from msgspec.structs import asdict
 
-from workbench.api import conversation, running
-from workbench.api.arguments import ChatOptions
-from workbench.api.conversation import SETTINGS, Conversation
+from workbench.api import running
 from workbench.api.deployment import Deployment
+from workbench.api.inputs import conversation
+from workbench.api.inputs.arguments import ChatOptions
+from workbench.api.inputs.conversation import SETTINGS, SavedConversation
+from workbench.api.inputs.requests import prepare_chat
 from workbench.api.model import Model
-from workbench.api.requests import chat_question
-from workbench.api.turn import Turn
+from workbench.api.tasks.tool_loop import ToolLoop
 from workbench.render.cards import badge
 from workbench.render.page import Bundle, bundle
 from workbench.render.reply import reply_html, reply_text
@@ -23,10 +24,10 @@ from workbench.types.events import Round
 from workbench.types.media import Media
 from workbench.types.options import Sampling
 from workbench.widgets import assets
-from workbench.widgets.attachments import Attachment, Tray
+from workbench.widgets.attachments import Attachment, PendingAttachments
 from workbench.widgets.exchange import Exchange, exchanges_of
 from workbench.widgets.model_panel import ModelPanel
-from workbench.widgets.panel import State
+from workbench.widgets.panel import PanelState
 
 
 class ChatPanel(ModelPanel):
@@ -37,7 +38,7 @@ class ChatPanel(ModelPanel):
     def __init__(
         self,
         deployment: Deployment,
-        start: Conversation,
+        start: SavedConversation,
         system: str | None,
         options: dict[str, Any],
         shown: list[Media],
@@ -45,7 +46,7 @@ class ChatPanel(ModelPanel):
         self._exchanges: list[Exchange] = []
         self._options: dict[str, Any] = {}
         self._download = self._refused_file = ""
-        self._tray = Tray(shown)
+        self._attachments = PendingAttachments(shown)
         self._load(start)
         self._system: str = self._system if system is None else system
         self._options |= options
@@ -64,11 +65,11 @@ class ChatPanel(ModelPanel):
         self._stop()
         super().close()
 
-    def _conversation(self) -> Conversation:
+    def _conversation(self) -> SavedConversation:
         settings = {name: value for name in SETTINGS if (value := self._options.get(name)) is not None}
-        return Conversation(self.messages, settings, self._picked.name)
+        return SavedConversation(self.messages, settings, self._picked.name)
 
-    def _load(self, loaded: Conversation) -> None:
+    def _load(self, loaded: SavedConversation) -> None:
         self._stop()
         first = loaded.messages[0] if loaded.messages else {}
         system = first.get("content")
@@ -85,18 +86,18 @@ class ChatPanel(ModelPanel):
             messages += exchange.messages(with_empty_reply=with_empty_replies)
         return messages
 
-    def _obey(self, command: dict[str, Any]) -> None:
+    def _handle(self, command: dict[str, Any]) -> None:
         self._download = ""
         match command:
             case {"do": "send", "text": str(text)}:
-                self._ask(text, self._tray.attachments, self._exchanges)
-                self._tray.attachments = []
+                self._ask(text, self._attachments.items, self._exchanges)
+                self._attachments.items = []
             case {"do": "resend", "exchange": exchange_id, "text": str(text)}:
                 self._resend(exchange_id, text, command.get("without") or [])
             case {"do": "attach", "upload": upload, "name": name, "size": size, "offset": at, "piece": piece}:
                 self._receive(upload, name, size, at, piece)
             case {"do": "detach", "attachment": attachment_id}:
-                self._tray.remove(attachment_id)
+                self._attachments.remove(attachment_id)
             case {"do": "stop"}:
                 self._stop()
             case {"do": "download"}:
@@ -112,14 +113,14 @@ class ChatPanel(ModelPanel):
                 check_options(Sampling, {name: value})
                 self._options[name] = value
             case _:
-                super()._obey(command)
+                super()._handle(command)
 
     def _receive(self, upload: str, name: str, size: int, offset: int, piece: str) -> None:
         """The page lists the refusals, since the next file must not wipe one out."""
         self._refused_file = ""
         try:
-            self._deployment.check_sees()
-            self._tray.receive(upload, name, size, offset, piece)
+            self._deployment.check_takes_media()
+            self._attachments.receive(upload, name, size, offset, piece)
         except InputError as error:
             self._refused_file = str(error)
 
@@ -137,9 +138,9 @@ class ChatPanel(ModelPanel):
         exchange = Exchange(question, deployment.name, attachments=attachments)
         try:
             messages = [*self._transcript(earlier), exchange.asked]
-            turn = Turn(deployment, chat_question(messages, self._options, origin="chat"))
-            exchange.stream, exchange.is_data = turn.events, turn.question.parse is not None
-            turn.run_aside()
+            tool_loop = ToolLoop(deployment, prepare_chat(messages, self._options, origin="chat"))
+            exchange.stream, exchange.is_data = tool_loop.events, tool_loop.prepared.parse is not None
+            tool_loop.run_in_background()
         except WorkbenchError as error:
             if len(earlier) < len(self._exchanges):
                 raise  # the replies that this one would replace are worth more than its refusal
@@ -150,7 +151,7 @@ class ChatPanel(ModelPanel):
         if self._exchanges and (stream := self._exchanges[-1].stream):
             stream.cancel()
 
-    def _build(self) -> State:
+    def _build(self) -> PanelState:
         info = self._deployment.info
         views = {f"exchange:{exchange.id}": exchange.view() for exchange in self._exchanges}
         used = next((view["tokens"] for view in reversed(views.values()) if view["tokens"]), 0)
@@ -158,9 +159,9 @@ class ChatPanel(ModelPanel):
         return views | {
             "exchanges": [exchange.id for exchange in self._exchanges],
             "download": self._download,
-            "tray": [attachment.view for attachment in self._tray.attachments],
+            "tray": [attachment.view for attachment in self._attachments.items],
             "refusedFile": self._refused_file,
-            "sees": self._deployment.can_see,
+            "sees": self._deployment.takes_media,
             "busy": any(view["busy"] for view in views.values()),
             "context": {"used": used, "size": info and info.context},
             "settings": {"system": self._system} | {name: self._options.get(name) for name in SETTINGS},
@@ -208,11 +209,11 @@ def chat(
     `images` and `videos` go with the first message.
     """
     # A mistake is refused now, not at the first message.
-    shown = chat_question("", options, system=system, origin="chat").request.media
+    shown = prepare_chat("", options, system=system, origin="chat").request.media
     checked = dict(options) | {name: plain(value) for name, value in options.items() if name in SETTINGS}
-    start = Conversation([]) if load is None else conversation.load(load)
+    start = SavedConversation([]) if load is None else conversation.load(load)
     checked = {name: value for name, value in checked.items() if name not in ("images", "videos")}
     deployment = running.find(model, "see" if shown or start.has_media else "chat")
     if shown:
-        deployment.check_sees()
+        deployment.check_takes_media()
     return ChatPanel(deployment, start, system and str(system), checked, shown)

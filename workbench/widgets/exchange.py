@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
 
-from workbench.api.prompts import to_messages
+from workbench.api.inputs.prompts import to_messages
 from workbench.api.reply import Reply, messages_of, summary
 from workbench.api.stream import EventStream
 from workbench.render.reply import reply_html
 from workbench.types.events import Accepted, Delta, Event, Failed, Finished, Round, ToolResult, rounds_of
 from workbench.widgets.attachments import Attachment
-from workbench.widgets.panel import State
+from workbench.widgets.panel import PanelState
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Exchange:
     refusal: str = ""
     is_data: bool = False
     id: str = field(default_factory=lambda: uuid4().hex[:8])
-    _view: tuple[int, State] = field(default_factory=lambda: (-1, {}))
+    _view: tuple[int, PanelState] = field(default_factory=lambda: (-1, {}))
 
     @property
     def rounds(self) -> list[Round]:
@@ -46,7 +46,7 @@ class Exchange:
         text = [{"type": "text", "text": self.question}] if self.question else []
         return {"role": "user", "content": [*(attachment.part for attachment in self.attachments), *text]}
 
-    def view(self) -> State:
+    def view(self) -> PanelState:
         events = self.stream.read(0, timeout=0) if self.stream else []
         if len(events) != self._view[0]:
             last = events[-1] if events else None

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from msgspec.structs import replace
 
-from workbench.api import media, running
-from workbench.api.arguments import SamplingOptions
-from workbench.api.branches import ORIGIN, Branch, spelling
+from workbench.api import running
 from workbench.api.deployment import Deployment
+from workbench.api.inputs import media
+from workbench.api.inputs.arguments import SamplingOptions
+from workbench.api.inputs.prompts import to_messages, to_text
+from workbench.api.inputs.requests import prepare_chat, prepare_completion
 from workbench.api.model import Model, Prompt
-from workbench.api.prompts import to_messages, to_text
 from workbench.api.reply import Reply
-from workbench.api.requests import chat_question, completion_question
+from workbench.api.tasks.branches import ORIGIN, Branch, spelling
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.types.checking import check_options
@@ -24,7 +25,7 @@ from workbench.types.options import Sampling
 from workbench.types.requests import ChatRequest
 from workbench.widgets import assets
 from workbench.widgets.model_panel import ModelPanel
-from workbench.widgets.panel import State, require_notebook
+from workbench.widgets.panel import PanelState, require_notebook
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,7 +47,7 @@ class InspectorPanel(ModelPanel):
         self._branches: list[Branch] = []
         self._forms: list[dict[str, str]] = []  # what each was made from
         self._shown: int | None = None
-        self._pages_of: tuple[object, State] = (None, {})
+        self._pages_of: tuple[object, PanelState] = (None, {})
         self._messages = None if isinstance(prompt, str | Reply | None) else prompt
         typed = to_messages(prompt)[-1].text if self._messages is not None else str(prompt or "")
         if prompt or score:
@@ -78,7 +79,7 @@ class InspectorPanel(ModelPanel):
     def _branch(self) -> Branch | None:
         return None if self._shown is None else self._branches[self._shown]
 
-    def _obey(self, command: dict[str, Any]) -> None:
+    def _handle(self, command: dict[str, Any]) -> None:
         match command:
             case {"do": "start", "prompt": str(prompt), "score": str(score)}:
                 self._start(prompt, score)
@@ -89,16 +90,14 @@ class InspectorPanel(ModelPanel):
             case {"do": "stop"} if self._branch:
                 self._branch.cancel()
             case _:
-                super()._obey(command)
+                super()._handle(command)
 
     def _start(self, typed: str, score: str) -> None:
         """With a list of messages, what is typed takes the place of the last one's content."""
         deployment, prompt = self._deployment, self._messages
-        is_chat = self._system is not None or prompt is not None or running.job_for(self._options) == "see"
+        is_chat = self._system is not None or prompt is not None or running.purpose_of(self._options) == "see"
         if is_chat or (typed and deployment.can_chat):
-            request = chat_question(
-                prompt or typed, self._options, system=self._system, origin=ORIGIN
-            ).request
+            request = prepare_chat(prompt or typed, self._options, system=self._system, origin=ORIGIN).request
             assert isinstance(request, ChatRequest)
             if (last := request.messages[-1]).text != typed:
                 last = replace(
@@ -106,7 +105,7 @@ class InspectorPanel(ModelPanel):
                 )
             request = replace(request, messages=[*request.messages[:-1], last])
         else:
-            request = completion_question(typed, self._options, origin=ORIGIN).request
+            request = prepare_completion(typed, self._options, origin=ORIGIN).request
         branch = (
             Branch.scoring(deployment, request, to_text(score, "score"))
             if score
@@ -131,13 +130,15 @@ class InspectorPanel(ModelPanel):
         self._forms.append(form)
         self._shown = len(self._branches) - 1
 
-    def _build(self) -> State:
+    def _build(self) -> PanelState:
         branch = self._branch
         ending, tokens = (branch.ending, list(branch.tokens)) if branch else ("", [])
         if (key := (branch, len(tokens))) != self._pages_of[0]:
             views = [_view(token, text) for token, text in zip(tokens, _texts(tokens), strict=True)]
             starts = range(0, len(views), _PAGE_TOKENS)
-            pages: State = {f"page:{page}": views[at : at + _PAGE_TOKENS] for page, at in enumerate(starts)}
+            pages: PanelState = {
+                f"page:{page}": views[at : at + _PAGE_TOKENS] for page, at in enumerate(starts)
+            }
             self._pages_of = key, pages | {"numPages": len(starts)}
         return self._pages_of[1] | {
             "shown": self._shown,
@@ -264,4 +265,4 @@ def inspect(
     text = "" if score is None else to_text(score, "score")
     shown = {"images": media.each_of(images, "image"), "videos": media.each_of(videos, "video")}
     settings |= {name: items for name, items in shown.items() if items}
-    return InspectorPanel(running.find(model, running.job_for(settings)), prompt, text, system, settings)
+    return InspectorPanel(running.find(model, running.purpose_of(settings)), prompt, text, system, settings)

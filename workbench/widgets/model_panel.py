@@ -6,7 +6,7 @@ from typing import Any
 from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.types.errors import UnknownModelError
-from workbench.widgets.panel import Panel, State
+from workbench.widgets.panel import Panel, PanelState
 
 
 class ModelPanel(Panel):
@@ -23,12 +23,12 @@ class ModelPanel(Panel):
             self._picked = running.find_exactly(self._picked.name)
         return self._picked
 
-    def _obey(self, command: dict[str, Any]) -> None:
+    def _handle(self, command: dict[str, Any]) -> None:
         if command.get("do") == "pick":
             self._picked = running.find_exactly(command["model"])
-        super()._obey(command)
+        super()._handle(command)
 
-    def _state(self) -> State:
+    def _state(self) -> PanelState:
         deployment = self._deployment
         others = (other for other in running.deployments() if other.generates or not self._is_for_generators)
         return self._build() | {

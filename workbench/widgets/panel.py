@@ -16,7 +16,7 @@ from workbench.render.page import Bundle, in_notebook
 from workbench.types.errors import InputError, WorkbenchError, innermost
 from workbench.widgets import side_channel
 
-State = dict[str, Any]
+PanelState = dict[str, Any]
 
 _ACTIVE_TICK_S = 0.08
 _IDLE_TICK_S = 0.2
@@ -52,10 +52,10 @@ class Panel(anywidget.AnyWidget):
         self._commands: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._static_class = f"wb-static-{self.model_id}"
         self._pages: set[str] | None = None  # those with a view; None until one has spoken
-        self._obeyed: dict[str, int] = {}  # the serial number of each page's last command
+        self._handled: dict[str, int] = {}  # the serial number of each page's last command
         self._problem = ""
         self._copies: list[LiveOutput] = []
-        self._sent: State = {}
+        self._sent: PanelState = {}
         self._number = 0
         self._shown_at = self._whole_at = self._static_at = time.monotonic()
         self._static_is_stale = False
@@ -74,7 +74,7 @@ class Panel(anywidget.AnyWidget):
         super().close()
 
     @abstractmethod
-    def _build(self) -> State: ...
+    def _build(self) -> PanelState: ...
 
     @abstractmethod
     def _static(self) -> Bundle:
@@ -83,7 +83,7 @@ class Panel(anywidget.AnyWidget):
     def _leave(self) -> None:
         """The panel has closed, or a page has lost its last view of it."""
 
-    def _obey(self, command: dict[str, Any]) -> None:
+    def _handle(self, command: dict[str, Any]) -> None:
         match command:
             case {"do": "watch", "page": page, "watching": watching}:
                 self._pages = (self._pages or set()) - {page} | ({page} if watching else set())
@@ -91,7 +91,7 @@ class Panel(anywidget.AnyWidget):
                 if not watching:
                     self._leave()
 
-    def _state(self) -> State:
+    def _state(self) -> PanelState:
         return self._build() | {"problem": self._problem}
 
     def _ipython_display_(self) -> None:
@@ -126,17 +126,17 @@ class Panel(anywidget.AnyWidget):
                 return
             if command.get("do") not in ("watch", "peek"):
                 self._problem = ""
-            self._obey(command)
+            self._handle(command)
         except WorkbenchError as error:
             self._problem = str(error)
         except Exception as error:
             self._problem = f"The panel failed ({innermost(error)})."
 
     def _is_new(self, page: str, serial: int) -> bool:
-        last = self._obeyed.pop(page, -1)
-        self._obeyed[page] = max(last, serial)
-        if len(self._obeyed) > _MAX_PAGES:
-            del self._obeyed[next(iter(self._obeyed))]
+        last = self._handled.pop(page, -1)
+        self._handled[page] = max(last, serial)
+        if len(self._handled) > _MAX_PAGES:
+            del self._handled[next(iter(self._handled))]
         return serial > last
 
     def _tick(self) -> bool:
@@ -148,7 +148,7 @@ class Panel(anywidget.AnyWidget):
             if not self._sent:
                 raise
             state = self._sent | {"problem": f"The panel failed ({innermost(error)})."}
-        state |= {"obeyed": dict(self._obeyed)}
+        state |= {"handled": dict(self._handled)}
         changed = {key: value for key, value in state.items() if self._sent.get(key, ...) != value}
         removed = [key for key in self._sent if key not in state]
         is_moving, now = bool(changed or removed), time.monotonic()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from workbench.render.page import Bundle
 from workbench.widgets import assets
-from workbench.widgets.panel import Panel, State
+from workbench.widgets.panel import Panel, PanelState
 
 
 class ServePanel(Panel):
@@ -13,11 +13,11 @@ class ServePanel(Panel):
     _esm = assets.script("serving.js")
     _css = assets.styles("serving.css")
 
-    def __init__(self, describe: Callable[[], State], card: Callable[[str], Bundle]) -> None:
+    def __init__(self, describe: Callable[[], PanelState], card: Callable[[str], Bundle]) -> None:
         self._describe, self._card = describe, card
         super().__init__()
 
-    def _build(self) -> State:
+    def _build(self) -> PanelState:
         return self._describe()
 
     def _static(self) -> Bundle:

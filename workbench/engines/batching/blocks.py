@@ -38,7 +38,7 @@ class BlockPool:
         self._set(index, Block("owned", owner, position))
         return index
 
-    def give_back(self, index: int) -> None:
+    def free(self, index: int) -> None:
         heapq.heappush(self._free, index)
         self._set(index, FREE)
 

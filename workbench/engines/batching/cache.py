@@ -10,7 +10,7 @@ class KVCache(Protocol):
     """Bookkeeping only: the runner holds the tensors. Idle prefixes give way to any sequence."""
 
     pool: BlockPool
-    can_take_back: bool
+    can_reject_draft: bool
 
     def admit(self, sequence: Sequence) -> int | None:
         """Make room for all known tokens. Returns how many are computed already, or None if there is no
@@ -25,7 +25,7 @@ class KVCache(Protocol):
     def trim(self, sequence: Sequence, num_tokens: int) -> int:
         """Keep at most `num_tokens` computed tokens. Returns how many were kept."""
 
-    def take_back(self, sequence: Sequence) -> None:
+    def reject_draft(self, sequence: Sequence) -> None:
         """After a step with a draft: what lies beyond the computed tokens was guessed wrong."""
 
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
@@ -34,7 +34,7 @@ class KVCache(Protocol):
     def clear(self) -> None:
         """Give up all idle prefixes."""
 
-    def locate(self, sequence: Sequence) -> tuple[int, ...]:
+    def block_table_of(self, sequence: Sequence) -> tuple[int, ...]:
         """Where the runner keeps the sequence: its blocks, or its slot."""
 
     def blocks_of(self, sequence: Sequence) -> list[int]:

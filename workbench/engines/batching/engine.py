@@ -1,4 +1,4 @@
-"""The batching engine's threads: some tokenise, and one owns the model from load to close."""
+"""The batching engine's threads: some tokenize, and one owns the model from load to close."""
 
 import gc
 import os
@@ -13,15 +13,15 @@ from math import inf
 from queue import SimpleQueue
 
 from workbench.engines.base import STOPPED
-from workbench.engines.batching.intake import Intake
-from workbench.engines.batching.pooling.intake import PoolIntake
-from workbench.engines.batching.pooling.pooler import Pooler
-from workbench.engines.batching.pooling.stepper import PoolStepper
+from workbench.engines.batching.core import EngineCore
+from workbench.engines.batching.input_processor import InputProcessor
+from workbench.engines.batching.pooling.input_processor import PoolingInputProcessor
+from workbench.engines.batching.pooling.runner import PoolingRunner
+from workbench.engines.batching.pooling.scheduler import PoolStepper
 from workbench.engines.batching.runner import Runner
-from workbench.engines.batching.stepper import Stepper
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream, OpenStreams
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import (
     EngineError,
     Failure,
@@ -30,23 +30,23 @@ from workbench.types.errors import (
 )
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
-from workbench.types.requests import AnyRequest, Order
+from workbench.types.requests import AnyRequest, EngineCommand
 
 _CLOSE_WAIT_S = 30
 
-Load = Callable[[Plan, Telemetry], Runner | Pooler]
+Loader = Callable[[Plan, Telemetry], Runner | PoolingRunner]
 
 
 class BatchingEngine:
-    def __init__(self, plan: Plan, telemetry: Telemetry, load: Load) -> None:
+    def __init__(self, plan: Plan, telemetry: Telemetry, load: Loader) -> None:
         self.loaded: Future[EngineInfo] = Future()
         self.pid = os.getpid()
         self._plan = plan
         self._telemetry = telemetry
         self._streams = OpenStreams(limit=plan.max_batch + plan.max_queue)
-        self._intake: Intake | PoolIntake | None = None
+        self._intake: InputProcessor | PoolingInputProcessor | None = None
         # A function is called on the engine's thread, an id cancels, and None ends.
-        self._commands: SimpleQueue[Callable[[], None] | Order | str | None] = SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], None] | EngineCommand | str | None] = SimpleQueue()
         self._steps_allowed = inf
         self._thread = threading.Thread(
             target=self._own_model, args=(load,), name="workbench-engine", daemon=True
@@ -63,8 +63,8 @@ class BatchingEngine:
             intake.add(request, stream)
         return stream
 
-    def steer(self, order: Order) -> None:
-        self._commands.put(order)
+    def send_command(self, command: EngineCommand) -> None:
+        self._commands.put(command)
 
     def log_stacks(self) -> None:
         if frame := sys._current_frames().get(self._thread.ident or 0):
@@ -79,7 +79,7 @@ class BatchingEngine:
         self._streams.close(failure)
         self._commands.put(None)
 
-    def _own_model(self, load: Load) -> None:
+    def _own_model(self, load: Loader) -> None:
         try:
             self._serve(load(self._plan, self._telemetry))
         except Exception as error:
@@ -99,51 +99,61 @@ class BatchingEngine:
         )
         return Failure.of(diagnose(kind, what, error, self._plan.engine))
 
-    def _serve(self, runner: Runner | Pooler) -> None:
+    def _serve(self, runner: Runner | PoolingRunner) -> None:
         with ExitStack() as stack:
             stack.callback(runner.close)  # last: a native tokenizer is freed with its model
-            stepper, self._intake = self._assemble(runner, stack)
+            core, self._intake = self._assemble(runner, stack)
             stack.callback(self._intake.close)
             stack.callback(setattr, self, "_intake", None)
             self.loaded.set_result(runner.info)
-            while self._obey(stepper):
+            while self._handle(core):
                 if self._steps_allowed:
                     self._steps_allowed -= 1
-                    stepper.step()
+                    core.step()
                 else:
-                    stepper.publish()
+                    core.publish()
 
     def _assemble(
-        self, runner: Runner | Pooler, stack: ExitStack
-    ) -> tuple[Stepper | PoolStepper, Intake | PoolIntake]:
+        self, runner: Runner | PoolingRunner, stack: ExitStack
+    ) -> tuple[EngineCore | PoolStepper, InputProcessor | PoolingInputProcessor]:
         plan, telemetry, post = self._plan, self._telemetry, self._commands.put
-        if isinstance(runner, Pooler):
+        if isinstance(runner, PoolingRunner):
             pooling = PoolStepper(runner, plan, telemetry)
-            return pooling, PoolIntake(runner, plan, telemetry, lambda job: post(partial(pooling.add, job)))
-        stepper = Stepper(runner, plan, telemetry, post)
-        stack.callback(stepper.close)
-        return stepper, Intake(runner, plan, telemetry, lambda job: post(partial(stepper.add, job)))
+            return pooling, PoolingInputProcessor(
+                runner, plan, telemetry, lambda state: post(partial(pooling.add, state))
+            )
+        core = EngineCore(runner, plan, telemetry, post)
+        stack.callback(core.close)
+        return core, InputProcessor(runner, plan, telemetry, lambda state: post(partial(core.add, state)))
 
-    def _obey(self, stepper: Stepper | PoolStepper) -> bool:
+    def _handle(self, core: EngineCore | PoolStepper) -> bool:
         """Carry out the pending commands; when idle or paused, wait for one. False means stop."""
-        wait = not (stepper.has_work and self._steps_allowed)
+        wait = not (core.has_work and self._steps_allowed)
         while wait or not self._commands.empty():
             command, wait = self._commands.get(), False
             if command is None:
                 return False
-            if isinstance(command, Order):
-                self._follow(command, stepper)
+            if isinstance(command, EngineCommand):
+                self._follow(command, core)
             elif isinstance(command, str):
-                stepper.cancel(command)
+                core.cancel(command)
             else:
                 command()
         return True
 
-    def _follow(self, order: Order, stepper: Stepper | PoolStepper) -> None:
+    def _follow(self, command: EngineCommand, core: EngineCore | PoolStepper) -> None:
         owed = 0 if self._steps_allowed == inf else self._steps_allowed
-        self._steps_allowed = {Order.PAUSE: 0, Order.LEND: 0, Order.STEP: owed + 1}.get(order, inf)
-        if (loan := self._plan.loan) and order is Order.LEND and isinstance(stepper, Stepper):
-            stepper.forget()
-            loan.is_back.set()
-        elif loan:
-            loan.is_back.clear()
+        self._steps_allowed = {
+            EngineCommand.PAUSE: 0,
+            EngineCommand.ENTER_PAUSED: 0,
+            EngineCommand.STEP: owed + 1,
+        }.get(command, inf)
+        if (
+            (live_model := self._plan.live_model)
+            and command is EngineCommand.ENTER_PAUSED
+            and isinstance(core, EngineCore)
+        ):
+            core.forget()
+            live_model.is_released.set()
+        elif live_model:
+            live_model.is_released.clear()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import EngineError, Failure, WorkbenchError
 from workbench.types.events import Accepted, Failed, Finished, Usage
 from workbench.types.requests import AnyRequest
@@ -69,4 +69,4 @@ class Lanes:
             stream.put(Failed(Failure.of(error)))
         except Exception as error:
             self._telemetry.log(traceback.format_exc())
-            stream.put(Failed(Failure.of(diagnose(EngineError, "Tokenising failed", error, self._engine))))
+            stream.put(Failed(Failure.of(diagnose(EngineError, "Tokenizing failed", error, self._engine))))

@@ -22,7 +22,7 @@ class PagedCache:
     values before it attends. That is how requests that arrive together share their prefix.
     """
 
-    can_take_back = True
+    can_reject_draft = True
 
     def __init__(self, num_blocks: int, block_tokens: int) -> None:
         self.pool = BlockPool(num_blocks, block_tokens)
@@ -74,25 +74,25 @@ class PagedCache:
         if num_whole < len(table.hashes):  # others may read a committed block: leave it as it is
             num_tokens = num_whole * self.pool.block_tokens
             del table.hashes[num_whole:]
-        self._let_go(sequence, keep=self.pool.blocks_for(num_tokens))
+        self._free_blocks(sequence, keep=self.pool.blocks_for(num_tokens))
         return num_tokens
 
-    def take_back(self, sequence: Sequence) -> None:
+    def reject_draft(self, sequence: Sequence) -> None:
         self.commit(sequence, sequence.num_computed_tokens)  # the rest is overwritten before it is read
-        self._let_go(sequence, keep=self.pool.blocks_for(sequence.num_computed_tokens))
+        self._free_blocks(sequence, keep=self.pool.blocks_for(sequence.num_computed_tokens))
 
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
         if not reusable:
             for block in self._tables[sequence.id].blocks:
                 self._forget(block)
-        self._let_go(sequence, keep=0)
+        self._free_blocks(sequence, keep=0)
         del self._tables[sequence.id]
 
     def clear(self) -> None:
         while self._idle:
             self._evict()
 
-    def locate(self, sequence: Sequence) -> tuple[int, ...]:
+    def block_table_of(self, sequence: Sequence) -> tuple[int, ...]:
         return tuple(self._tables[sequence.id].blocks)
 
     def blocks_of(self, sequence: Sequence) -> list[int]:
@@ -119,7 +119,7 @@ class PagedCache:
         tokens = array("q", sequence.token_ids[start:end]).tobytes()
         return hashlib.sha256(parent + tokens + repr(keys).encode()).digest()
 
-    def _let_go(self, sequence: Sequence, keep: int) -> None:
+    def _free_blocks(self, sequence: Sequence, keep: int) -> None:
         blocks = self._tables[sequence.id].blocks
         while len(blocks) > keep:  # from the end, so that a tail is evicted before the prefix it needs
             block = blocks.pop()
@@ -132,12 +132,12 @@ class PagedCache:
                 self._idle[block] = None
                 self.pool.mark(block, [])
             else:
-                self.pool.give_back(block)
+                self.pool.free(block)
 
     def _evict(self) -> None:
         block, _ = self._idle.popitem(last=False)
         self._forget(block)
-        self.pool.give_back(block)
+        self.pool.free(block)
 
     def _forget(self, block: int) -> None:
         if (digest := self._hash_by_block.pop(block, None)) is not None:

@@ -18,7 +18,7 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    location: tuple[int, ...]
+    block_table: tuple[int, ...]
     logit_positions: range  # at each, the next token is scored if it is known, and sampled if not
     allowed_tokens: bytes | None = None  # a bit for each token id, the lowest bit first
 
@@ -38,9 +38,9 @@ class Chunk:
     def draws(self) -> list["Chunk"]:
         """For each row that is sampled, the chunk as it would be if the guesses before it had been drawn."""
         draws = [self] * self.samples
-        for guess in self.sequence.draft:
+        for draft_token in self.sequence.draft:
             sequence = copy(draws[-1].sequence)
-            sequence.token_ids = [*sequence.token_ids, guess]
+            sequence.token_ids = [*sequence.token_ids, draft_token]
             draws.append(replace(self, sequence=sequence))
         return draws
 
@@ -49,10 +49,10 @@ class Chunk:
         return self.sequence.token_ids[self.logit_positions.start + 1 : self.logit_positions.stop + 1]
 
     @property
-    def wholes(self) -> list[range]:
-        """Those of its pictures whose tokens attend in both directions. None is cut off by its end."""
-        wholes = self.sequence.sight.wholes if self.sequence.sight else ()
-        return [whole for whole in wholes if self.start < whole.stop <= self.end]
+    def bidirectional_spans(self) -> list[range]:
+        """Those of its images whose tokens attend in both directions. None is cut off by its end."""
+        bidirectional_spans = self.sequence.mm_inputs.bidirectional_spans if self.sequence.mm_inputs else ()
+        return [span for span in bidirectional_spans if self.start < span.stop <= self.end]
 
     @property
     def is_decode(self) -> bool:
@@ -87,11 +87,11 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class Borrower(Protocol):
+class SharedWeights(Protocol):
     """A Runner whose weights belong to the notebook, which may change them at any time."""
 
     def has_changed(self, *, thoroughly: bool) -> bool:
         """Since the last look. A thorough one reads every weight, and takes about as long as a step."""
 
-    def let_go(self) -> None:
+    def free_kv_cache(self) -> None:
         """Free the KV memory, which no sequence holds. The next step takes the model as it then is."""

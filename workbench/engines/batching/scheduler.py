@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from workbench.engines.batching.background_budget import BackgroundBudget
 from workbench.engines.batching.cache import KVCache
-from workbench.engines.batching.drafts import Drafter
-from workbench.engines.batching.pace import Pace
+from workbench.engines.batching.ngram_proposer import NgramProposer
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.sequence import Sequence
 
@@ -18,7 +18,7 @@ _LONG = (0, b"long")
 
 
 @dataclass
-class Step:
+class SchedulerOutput:
     budget: int  # tokens left to give out
     chunks: list[Chunk] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
@@ -44,12 +44,14 @@ class Scheduler:
     ) -> None:
         self.running: list[Sequence] = []  # by rank, as is waiting
         self.waiting: list[Sequence] = []
-        self.pace = Pace(max_step_tokens)
+        self.background_budget = BackgroundBudget(max_step_tokens)
         self._cache = cache
         self._max_batch = max_batch
         self._max_step_tokens = max_step_tokens
         self._recompute_beyond = recompute_beyond
-        self._drafters: defaultdict[str, Drafter] | None = defaultdict(Drafter) if speculate else None
+        self._proposers: defaultdict[str, NgramProposer] | None = (
+            defaultdict(NgramProposer) if speculate else None
+        )
 
     def add(self, sequence: Sequence) -> None:
         if self._became_long(sequence):
@@ -58,8 +60,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence, *, reusable: bool = True) -> None:
         sequence.draft = []
-        if self._drafters:
-            self._drafters.pop(sequence.id, None)
+        if self._proposers:
+            self._proposers.pop(sequence.id, None)
         if sequence in self.running:
             self.running.remove(sequence)
             self._cache.release(sequence, reusable=reusable)
@@ -72,32 +74,34 @@ class Scheduler:
         sequence.num_preemptions += 1
         insort(self.waiting, sequence, key=_RANK)
 
-    def plan(self) -> Step:
-        step = Step(self._max_step_tokens)
-        self._make_way_for_priority(step)
+    def schedule(self) -> SchedulerOutput:
+        output = SchedulerOutput(self._max_step_tokens)
+        self._preempt_for_priority(output)
         # Victims come from the end of `running`, which has no part in this step yet.
-        while len(step.chunks) < len(self.running) and self._has_budget(self.running[len(step.chunks)], step):
-            sequence = self.running[len(step.chunks)]
+        while len(output.chunks) < len(self.running) and self._has_budget(
+            self.running[len(output.chunks)], output
+        ):
+            sequence = self.running[len(output.chunks)]
             if self._cache.reserve(sequence):
-                self._draft(sequence, step)
-                self._schedule(sequence, step)
+                self._propose_draft(sequence, output)
+                self._add_chunk(sequence, output)
             else:
-                self._preempt_last(step)
+                self._preempt_last(output)
         # After a preemption, memory is too tight for newcomers.
-        while self.waiting and not step.preempted and self._has_budget(self.waiting[0], step):
+        while self.waiting and not output.preempted and self._has_budget(self.waiting[0], output):
             if not (admitted := self._admit_next()):
                 break
-            self._schedule(admitted, step)
-        return step
+            self._add_chunk(admitted, output)
+        return output
 
     def record(self, chunk: Chunk, new_token_ids: list[int]) -> None:
         sequence = chunk.sequence
         sequence.num_computed_tokens = chunk.end
         sequence.token_ids += new_token_ids
-        if sequence.draft and self._drafters:
-            self._drafters[sequence.id].learn(len(sequence.draft), len(new_token_ids) - 1)
+        if sequence.draft and self._proposers:
+            self._proposers[sequence.id].learn(len(sequence.draft), len(new_token_ids) - 1)
             sequence.num_computed_tokens, sequence.draft = sequence.num_tokens - 1, []
-            self._cache.take_back(sequence)
+            self._cache.reject_draft(sequence)
         if self._became_long(sequence):
             self.roll_back(sequence, 0)
             sequence.cache_keys.append(_LONG)
@@ -108,26 +112,26 @@ class Scheduler:
             sequence, min(num_tokens, sequence.num_computed_tokens)
         )
 
-    def _has_budget(self, sequence: Sequence, step: Step) -> bool:
-        if sequence.is_background and step.budget:
-            is_awaited = any(not (c.sequence.is_background or c.is_decode) for c in step.chunks)
-            left = self.pace.num_tokens - sum(chunk.num_tokens for chunk in step.chunks)
-            step.budget = 0 if is_awaited else max(0, min(step.budget, left))
-        return step.budget > 0
+    def _has_budget(self, sequence: Sequence, output: SchedulerOutput) -> bool:
+        if sequence.is_background and output.budget:
+            is_awaited = any(not (c.sequence.is_background or c.is_decode) for c in output.chunks)
+            left = self.background_budget.num_tokens - sum(chunk.num_tokens for chunk in output.chunks)
+            output.budget = 0 if is_awaited else max(0, min(output.budget, left))
+        return output.budget > 0
 
-    def _draft(self, sequence: Sequence, step: Step) -> None:
+    def _propose_draft(self, sequence: Sequence, output: SchedulerOutput) -> None:
         """Guesses use only what is spare: rows of a small batch, and memory that is free."""
         is_decoding = sequence.num_output_tokens and sequence.num_computed_tokens == sequence.num_tokens - 1
-        if self._drafters is None or not is_decoding or sequence.allowed_tokens or self.waiting:
+        if self._proposers is None or not is_decoding or sequence.allowed_tokens or self.waiting:
             return
         limits = [
             min(_DRAFT_ROWS, self._max_step_tokens) // len(self.running) - 1,
-            step.budget - len(self.running),
+            output.budget - len(self.running),
             (sequence.sampling.max_tokens or _DRAFT_ROWS) - sequence.num_output_tokens - 1,
         ]
         if (threshold := self._recompute_beyond or 0) >= sequence.num_tokens:
             limits.append(threshold - sequence.num_tokens)
-        sequence.draft = self._drafters[sequence.id].propose(sequence.token_ids, min(limits))
+        sequence.draft = self._proposers[sequence.id].propose(sequence.token_ids, min(limits))
         if self._cache.pool.num_available <= len(self.running) or not self._cache.reserve(sequence):
             sequence.draft = []
 
@@ -135,16 +139,16 @@ class Scheduler:
         limit = self._recompute_beyond
         return limit is not None and sequence.num_tokens > limit and _LONG not in sequence.cache_keys
 
-    def _make_way_for_priority(self, step: Step) -> None:
+    def _preempt_for_priority(self, output: SchedulerOutput) -> None:
         def outranked() -> bool:
             return (
                 bool(self.running and self.waiting) and self.waiting[0].priority > self.running[-1].priority
             )
 
         num_tokens = 0
-        while outranked() and num_tokens < step.budget:
+        while outranked() and num_tokens < output.budget:
             while not (admitted := self._admit_next()) and outranked():
-                self._preempt_last(step)
+                self._preempt_last(output)
             num_tokens += admitted.num_tokens - admitted.num_computed_tokens if admitted else 0
 
     def _admit_next(self) -> Sequence | None:
@@ -158,19 +162,21 @@ class Scheduler:
         insort(self.running, sequence, key=_RANK)
         return sequence
 
-    def _schedule(self, sequence: Sequence, step: Step) -> None:
+    def _add_chunk(self, sequence: Sequence, output: SchedulerOutput) -> None:
         start = sequence.num_computed_tokens
         if sequence.score_from is not None:
-            step.budget = min(step.budget, _MAX_SCORED_TOKENS)
-        end = min(sequence.num_reserved_tokens, start + step.budget)
-        for whole in sequence.sight.wholes if sequence.sight else ():
-            end = whole.stop if whole.start < end < whole.stop else end  # even beyond the budget
+            output.budget = min(output.budget, _MAX_SCORED_TOKENS)
+        end = min(sequence.num_reserved_tokens, start + output.budget)
+        for span in sequence.mm_inputs.bidirectional_spans if sequence.mm_inputs else ():
+            end = span.stop if span.start < end < span.stop else end  # even beyond the budget
         logit_positions = range(max(start, sequence.first_logit_position), end)
         self._cache.commit(sequence, min(end, sequence.num_tokens))
-        location = self._cache.locate(sequence)
-        step.chunks.append(Chunk(sequence, start, end, location, logit_positions, sequence.allowed_tokens))
-        step.budget = max(0, step.budget - (end - start))
+        block_table = self._cache.block_table_of(sequence)
+        output.chunks.append(
+            Chunk(sequence, start, end, block_table, logit_positions, sequence.allowed_tokens)
+        )
+        output.budget = max(0, output.budget - (end - start))
 
-    def _preempt_last(self, step: Step) -> None:
-        step.preempted.append(self.running[-1])
+    def _preempt_last(self, output: SchedulerOutput) -> None:
+        output.preempted.append(self.running[-1])
         self.preempt(self.running[-1])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from workbench.engines.batching.sight import Sight
+from workbench.engines.batching.multimodal import MultiModalInputs
 from workbench.types.options import Sampling
 
 
@@ -15,9 +15,9 @@ class Sequence:
     priority: int = 0
     reuse_prefix: bool = True
     cache_keys: list[tuple[int, bytes]] = field(default_factory=list)
-    """What else the KV depends on, each from a position on: a weights version, a picture."""
+    """What else the KV depends on, each from a position on: a weights version, an image."""
 
-    sight: Sight | None = None
+    mm_inputs: MultiModalInputs | None = None
 
     allowed_tokens: bytes | None = None  # for the next one, by its grammar
     score_from: int | None = None  # the next token of the prompt whose log-probability is wanted

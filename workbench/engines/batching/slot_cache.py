@@ -38,7 +38,7 @@ class SlotCache:
 
     def __init__(self, num_blocks: int, block_tokens: int, slots: Slots) -> None:
         self.pool = BlockPool(num_blocks, block_tokens)
-        self.can_take_back = slots.trim is not None
+        self.can_reject_draft = slots.trim is not None
         self._slots = slots
         self._empty = [_Slot(index) for index in reversed(range(slots.count))]
         self._idle: list[_Slot] = []  # least recently used first
@@ -89,7 +89,7 @@ class SlotCache:
             self._cut(slot, self._cuttable(slot, num_tokens))
         return len(slot.token_ids)
 
-    def take_back(self, sequence: Sequence) -> None:
+    def reject_draft(self, sequence: Sequence) -> None:
         assert self._slots.trim
         self.commit(sequence, sequence.num_computed_tokens)
         self._slots.trim((slot := self._held[sequence.id]).index, sequence.num_computed_tokens)
@@ -105,7 +105,7 @@ class SlotCache:
         while self._idle:
             self._evict()
 
-    def locate(self, sequence: Sequence) -> tuple[int, ...]:
+    def block_table_of(self, sequence: Sequence) -> tuple[int, ...]:
         return (self._held[sequence.id].index,)
 
     def blocks_of(self, sequence: Sequence) -> list[int]:
@@ -201,7 +201,7 @@ class SlotCache:
             self.pool.mark(block, [slot.holder.id for slot in users if slot.holder])
         else:
             del self._users[block]
-            self.pool.give_back(block)
+            self.pool.free(block)
 
     def _is_held(self, block: int) -> bool:
         return any(slot.holder for slot in self._users[block])

@@ -22,7 +22,7 @@ def prompt_fields(request: Request, dialect: Dialect) -> Json:
     if not isinstance(request, ChatRequest):
         if request.media:
             raise InputError(
-                f"{dialect.title} cannot score or continue tokens that follow a picture.",
+                f"{dialect.title} cannot score or continue tokens that follow an image.",
                 "Use --engine transformers.",
                 option="images",
             )

@@ -10,7 +10,7 @@ _PORTABLE = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequenc
 _OPENAI = {name: name for name in (*_PORTABLE, "logit_bias", "logprobs")}
 _ALL = {name: name for name in Sampling.__struct_fields__}
 _COMMON = frozenset(
-    {"schema", "choices", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "tokenising"}
+    {"schema", "choices", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "tokenizing"}
 )
 
 

@@ -10,7 +10,7 @@ from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.wire import error_of
 from workbench.types.errors import InputError, LaunchError, UnavailableError, innermost, suggest
 from workbench.types.hosts import is_loopback
-from workbench.types.plan import Address, Remote
+from workbench.types.plan import Address, RemoteModel
 
 TIMEOUT_S = 10
 OnContact = Callable[[Exception | None], None]  # hears of each try to connect, and why it failed
@@ -76,7 +76,7 @@ def unreachable(address: Address, error: Exception) -> UnavailableError:
     return UnavailableError(f"{where} does not answer ({innermost(error)}).", "Check that it is running.")
 
 
-def discover(address: Address, model: str | None, *, first: bool = False) -> Remote:
+def discover(address: Address, model: str | None, *, first: bool = False) -> RemoteModel:
     cards = _list_models(address)
     if model is None and len(cards) > 1 and not first:
         raise InputError(
@@ -96,7 +96,7 @@ def discover(address: Address, model: str | None, *, first: bool = False) -> Rem
             properties = get(address, beside(address, "props")).json()
             context = properties["default_generation_settings"]["n_ctx"]
             version = str(properties["build_info"])
-    return Remote(address, str(card["id"]), kind, context if isinstance(context, int) else None, version)
+    return RemoteModel(address, str(card["id"]), kind, context if isinstance(context, int) else None, version)
 
 
 def _list_models(address: Address) -> dict[str, dict[str, Any]]:

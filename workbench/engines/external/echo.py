@@ -11,11 +11,11 @@ from workbench.engines.external.discovery import beside
 from workbench.engines.external.wire import ChunkReader, error_of, from_columns
 from workbench.types.errors import InputError
 from workbench.types.events import Echo, Token
-from workbench.types.plan import Remote
+from workbench.types.plan import RemoteModel
 from workbench.types.requests import ChatRequest, Request
 
 
-async def fetch_echo(http: httpx.AsyncClient, remote: Remote, request: Request) -> Echo:
+async def fetch_echo(http: httpx.AsyncClient, remote: RemoteModel, request: Request) -> Echo:
     dialect = DIALECTS[remote.kind]
 
     async def post(url: str, **fields: object) -> Any:
@@ -29,10 +29,10 @@ async def fetch_echo(http: httpx.AsyncClient, remote: Remote, request: Request) 
         "content" if remote.kind == "llamacpp" else "prompt",
     )
     if is_scored or not request.generate:
-        require("scoring" if is_scored else "tokenising", dialect)
+        require("scoring" if is_scored else "tokenizing", dialect)
     if isinstance(request, ChatRequest):
         if dialect.spelling != "vllm":
-            raise InputError(f"{dialect.title} tokenises only a text.", "Give a prompt.", option="messages")
+            raise InputError(f"{dialect.title} tokenizes only a text.", "Give a prompt.", option="messages")
         fields = await asyncio.to_thread(prompt_fields, request, dialect)
         fields.pop("tool_choice", None)
         return Echo((await post(beside(remote.address, "tokenize"), **fields))["tokens"], "", [])
@@ -44,7 +44,7 @@ async def fetch_echo(http: httpx.AsyncClient, remote: Remote, request: Request) 
         tokens = [Token(None, first["token"].encode()), *map(ChunkReader(request).token, rest)]
         return Echo(None, "".join(token.text for token in tokens), tokens)
     if not isinstance(prompt, str):
-        require("tokenising", dialect)
+        require("tokenizing", dialect)
         return Echo(prompt, (await post(beside(remote.address, "detokenize"), tokens=prompt))[key], [])
     if request.generate:
         return Echo(None, prompt, [])

@@ -18,12 +18,12 @@ from workbench.engines.external.metrics import read_gauges
 from workbench.engines.external.pooling import find_task
 from workbench.engines.external.relay import Relay
 from workbench.engines.stream import EventStream, OpenStreams
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, InputError, LaunchError, WorkbenchError, innermost
 from workbench.types.events import Failed
-from workbench.types.plan import MAX_QUEUE, Remote
+from workbench.types.plan import MAX_QUEUE, RemoteModel
 from workbench.types.records import Capability, EngineInfo, EngineReport
-from workbench.types.requests import AnyRequest, ChatRequest, Order, PoolRequest
+from workbench.types.requests import AnyRequest, ChatRequest, EngineCommand, PoolRequest
 
 _POLL_S = 0.2
 _WATCH_INTERVAL_S = 1
@@ -41,7 +41,7 @@ class Server(Protocol):
     @property
     def pid(self) -> int | None: ...
 
-    def start(self) -> tuple[Remote, EngineInfo]:
+    def start(self) -> tuple[RemoteModel, EngineInfo]:
         """Blocks until it serves."""
 
     def check(self) -> None:
@@ -51,16 +51,16 @@ class Server(Protocol):
         """Any thread may call it, also during `start`."""
 
 
-class Attached:
+class AttachedServer:
     """A server that is not ours. If it goes away, requests fail until it is back."""
 
     pid = None
 
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: RemoteModel) -> None:
         self._remote = remote
 
-    def start(self) -> tuple[Remote, EngineInfo]:
-        # No server says whether its model sees, so it has the last word on pictures.
+    def start(self) -> tuple[RemoteModel, EngineInfo]:
+        # No server says whether its model sees, so it has the last word on images.
         return self._remote, EngineInfo(
             engine=DIALECTS[self._remote.kind].title, capabilities=frozenset({"media"})
         )
@@ -107,7 +107,7 @@ class ExternalEngine:
             # llama-server and Ollama can embed with a model that also chats, and have the last word on that.
             if not (
                 isinstance(request, PoolRequest)
-                and isinstance(self._server, Attached)
+                and isinstance(self._server, AttachedServer)
                 and info.task == "generate"
             ):
                 check_able(request, info)
@@ -124,7 +124,7 @@ class ExternalEngine:
                 self._loop.call_soon_threadsafe(self._start, request.id, relay)
         return stream
 
-    def steer(self, order: Order) -> None:
+    def send_command(self, command: EngineCommand) -> None:
         pass  # it lacks the capability
 
     def log_stacks(self) -> None:
@@ -147,7 +147,7 @@ class ExternalEngine:
         if self.failure and not self.loaded.done():
             self.loaded.set_exception(self.failure.error())
 
-    async def _serve(self, remote: Remote, info: EngineInfo) -> None:
+    async def _serve(self, remote: RemoteModel, info: EngineInfo) -> None:
         self._loop, self._remote = asyncio.get_running_loop(), remote
         self._http = Clients(remote.address, max(_MAX_CONNECTIONS, self._max_batch), self._note_contact)
         async with self._http.streams, self._http.short:
@@ -164,7 +164,7 @@ class ExternalEngine:
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     def _note_contact(self, error: Exception | None) -> None:
-        if isinstance(self._server, Attached):  # one of our own is restarted instead
+        if isinstance(self._server, AttachedServer):  # one of our own is restarted instead
             self._telemetry.set_outage(str(unreachable(self._remote.address, error)) if error else None)
 
     def _start(self, request_id: str, relay: Relay) -> None:

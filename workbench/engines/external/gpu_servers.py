@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from workbench.engines.external.arguments import has_flag
 from workbench.engines.external.parser_flags import parser_flags
-from workbench.engines.external.recipe import ServerEngine, ServerLaunch
+from workbench.engines.external.server_engine import ServerEngine, ServerLaunch
 from workbench.types.media import DEFAULT_FRAMES
 from workbench.types.plan import Checkpoint, Plan
 

@@ -11,27 +11,27 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from workbench.engines.child import Child, our_module
+from workbench.engines.child import Child, entrypoint_command
 from workbench.engines.diagnosis import diagnose
-from workbench.engines.external import supervisor
 from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.external.discovery import beside, discover, get
 from workbench.engines.external.parser_flags import takes_tools
-from workbench.engines.external.recipe import ServerEngine, ServerLaunch
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.external.server_engine import ServerEngine, ServerLaunch
+from workbench.engines.telemetry.store import Telemetry
+from workbench.entrypoints import reaper
 from workbench.types.errors import LaunchError, UnavailableError, WorkbenchError
 from workbench.types.options import Sampling
-from workbench.types.plan import Address, Plan, Remote
+from workbench.types.plan import Address, Plan, RemoteModel
 from workbench.types.records import EngineInfo, Progress
 
 _QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
-class Managed:
-    def __init__(self, recipe: ServerEngine, plan: Plan, telemetry: Telemetry) -> None:
+class ManagedServer:
+    def __init__(self, server_engine: ServerEngine, plan: Plan, telemetry: Telemetry) -> None:
         assert plan.python
-        self._recipe, self._plan, self._telemetry = recipe, plan, telemetry
+        self._server_engine, self._plan, self._telemetry = server_engine, plan, telemetry
         self._stopping = threading.Lock()
         arguments = engine_arguments(plan.options.engine_arg)
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -46,22 +46,24 @@ class Managed:
             options=plan.options.given | ({"adapter": plan.adapter.path} if plan.adapter else {}),
             _plan=plan,
         )
-        socket_file = recipe._socket_name and str(Path(launch.folder, recipe._socket_name))
+        socket_file = server_engine._socket_name and str(Path(launch.folder, server_engine._socket_name))
         self._address = Address(f"http://127.0.0.1:{port}/v1", launch.api_key, socket_file)
         try:
-            command = [*recipe.command(launch), *arguments]
+            command = [*server_engine.command(launch), *arguments]
             # Its environment's tools, such as ninja, must be found as if that were activated.
             search_path = {"PATH": os.pathsep.join([str(Path(plan.python).parent), *os.get_exec_path()])}
-            environment = os.environ | search_path | _QUIET | recipe.environment(launch)
+            environment = os.environ | search_path | _QUIET | server_engine.environment(launch)
         except BaseException:
             shutil.rmtree(launch.folder)
             raise
         self._log(" ".join(command))
         telemetry.advance(Progress(f"Starting {plan.engine}"))
-        self._child = Child(our_module(supervisor.__name__, launch.folder, *command), environment, self._log)
+        self._child = Child(
+            entrypoint_command(reaper.__name__, launch.folder, *command), environment, self._log
+        )
         self.pid = self._child.pid
 
-    def start(self) -> tuple[Remote, EngineInfo]:
+    def start(self) -> tuple[RemoteModel, EngineInfo]:
         while not self._is_healthy():
             if self._child.wait(0.3) is not None:
                 raise self._explain_end(LaunchError, " while starting")
@@ -90,13 +92,13 @@ class Managed:
     def stop(self) -> None:
         with self._stopping:
             self._child.send(signal.SIGTERM)
-            self._child.wait(supervisor.GRACE_S + 2)
+            self._child.wait(reaper.GRACE_S + 2)
             self._child.finish()
             shutil.rmtree(self._launch.folder, ignore_errors=True)  # in case the supervisor was killed
 
     def _explain_end(self, kind: type[WorkbenchError], when: str = "") -> WorkbenchError:
         event = f"{self._plan.engine} {self._child.finish()}{when}"
-        return diagnose(kind, event, list(map(self._clean, self._child.last_words())), self._plan.engine)
+        return diagnose(kind, event, list(map(self._clean, self._child.last_lines())), self._plan.engine)
 
     def _clean(self, line: str) -> str:
         return _COLOUR.sub("", line).replace(self._launch.api_key, "[key]")
@@ -108,7 +110,7 @@ class Managed:
 
     def _log(self, line: str) -> None:
         self._telemetry.log(line := self._clean(line))
-        for pattern, stage in self._recipe.stages.items():
+        for pattern, stage in self._server_engine.stages.items():
             if re.search(pattern, line):
                 done, total = bar.groups() if (bar := re.search(r"\| (\d+)/(\d+) \[", line)) else (0, 0)
                 self._telemetry.advance(Progress(stage, int(done), int(total) or None))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from workbench.engines.external.arguments import has_flag
-from workbench.engines.text.tool_formats import FORMATS, recognise
+from workbench.engines.text.tool_formats import FORMATS, recognize
 from workbench.types.plan import Plan
 
 
@@ -23,7 +23,7 @@ def read_template(plan: Plan) -> str:
 
 def parser_flags(plan: Plan) -> dict[str, object]:
     template, is_vllm = read_template(plan), plan.engine == "vllm"
-    form = FORMATS[plan.options.tool_format or recognise(template) or "hermes"]
+    form = FORMATS[plan.options.tool_format or recognize(template) or "hermes"]
     thinking = form.reasoning_parser
     if thinking is None and "<think>" in template.rpartition("add_generation_prompt")[2]:
         # Without a switch the template always opens a thought, and the other parser counts on that.
@@ -42,4 +42,4 @@ def takes_tools(plan: Plan) -> bool:
         plan.options.engine_arg, "--chat-template", "--tool-call-parser"
     )
     template = read_template(plan)
-    return bool(is_overridden or (recognise(template) and re.search(r"\{[{%][^}]*\btools\b", template)))
+    return bool(is_overridden or (recognize(template) and re.search(r"\{[{%][^}]*\btools\b", template)))

@@ -14,14 +14,14 @@ from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.wire import error_of
 from workbench.types.errors import EngineError, NumericsError, WorkbenchError
 from workbench.types.events import Pooled
-from workbench.types.plan import Remote
+from workbench.types.plan import RemoteModel
 from workbench.types.requests import PoolRequest
 
 _TEXTS_PER_CALL = 256
 
 
 async def pool(
-    http: httpx.AsyncClient, remote: Remote, request: PoolRequest
+    http: httpx.AsyncClient, remote: RemoteModel, request: PoolRequest
 ) -> AsyncIterator[tuple[Pooled, int | None]]:
     """Some rows at a time, with the tokens that they took."""
     dialect = DIALECTS[remote.kind]
@@ -60,7 +60,7 @@ async def pool(
 
 
 async def find_task(
-    http: httpx.AsyncClient, remote: Remote
+    http: httpx.AsyncClient, remote: RemoteModel
 ) -> tuple[Literal["embed", "rerank"], int | None] | None:
     """What a model that does not chat does, and the size of its vectors."""
     probe = PoolRequest(texts=["Hi"])

@@ -15,13 +15,13 @@ from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.echo import fetch_echo
 from workbench.engines.external.pooling import pool
 from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body
-from workbench.engines.history import pool_trace
 from workbench.engines.stream import EventStream
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.telemetry.history import pool_trace
+from workbench.engines.telemetry.store import Telemetry
 from workbench.engines.text.reply_parser import Parts
 from workbench.types.errors import ContextLengthError, EngineError, Failure, WorkbenchError, innermost
 from workbench.types.events import Accepted, Delta, Echo, Failed, Finished, FinishReason, Token, Usage
-from workbench.types.plan import Remote
+from workbench.types.plan import RemoteModel
 from workbench.types.records import EngineReport, Phase, RequestRecord, Trace
 from workbench.types.requests import AnyRequest, PoolRequest, Request
 
@@ -46,7 +46,7 @@ class Relay:
         self._submitted = request.submitted or time.time()
         self._first_token: float | None = None
 
-    async def run(self, http: Clients, remote: Remote) -> None:
+    async def run(self, http: Clients, remote: RemoteModel) -> None:
         try:
             request = self._request
             if isinstance(request, PoolRequest):
@@ -74,7 +74,7 @@ class Relay:
             else Finished(ending, self._reader.usage, self._reader.stop_string)
         )
 
-    async def _pool(self, http: Clients, remote: Remote, request: PoolRequest) -> FinishReason:
+    async def _pool(self, http: Clients, remote: RemoteModel, request: PoolRequest) -> FinishReason:
         self._report(pool_trace(request))
         async for pooled, num_tokens in pool(http.streams, remote, request):
             if not self._stream.read(0, timeout=0):
@@ -84,7 +84,7 @@ class Relay:
             self._stream.put(pooled)
         return "stop"
 
-    async def _converse(self, http: Clients, remote: Remote, request: Request) -> FinishReason:
+    async def _converse(self, http: Clients, remote: RemoteModel, request: Request) -> FinishReason:
         dialect = DIALECTS[remote.kind]
 
         def prepare() -> tuple[Json, str]:
@@ -168,7 +168,7 @@ class Relay:
         self._telemetry.apply(EngineReport(requests=[record], traces=traces))
 
 
-async def _count_room(http: httpx.AsyncClient, remote: Remote, prompt: str | list[int]) -> int:
+async def _count_room(http: httpx.AsyncClient, remote: RemoteModel, prompt: str | list[int]) -> int:
     assert remote.context
     num_tokens = len(prompt)
     if isinstance(prompt, str):

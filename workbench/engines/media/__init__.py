@@ -1,1 +1,1 @@
-"""Decode pictures and videos, within limits."""
+"""Decode images and videos, within limits."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from workbench.engines.media import pictures
+from workbench.engines.media import images
 from workbench.types.errors import InputError
 from workbench.types.media import ASSUMED_FPS, MAX_FRAME_PIXELS, MAX_SOURCE_FRAMES, Media
 
@@ -38,8 +38,8 @@ def evenly(num_frames: int, most: int) -> list[int]:
 
 
 def mime_of(file: bytes, label: str) -> str:
-    if animation := pictures.open_picture(file, label):
-        return pictures.mime_of(animation)
+    if animation := images.open_image(file, label):
+        return images.mime_of(animation)
     is_photo = file.startswith(_PHOTO_BRANDS, 4)
     for mime, (offset, starts) in _SIGNATURES.items():
         if file.startswith(starts, offset) and not is_photo:
@@ -50,14 +50,12 @@ def mime_of(file: bytes, label: str) -> str:
 
 
 def sample(video: Media, most: int) -> Clip:
-    with pictures.decoding(video.label):
+    with images.decoding(video.label):
         if not video.mime:
             indexes = evenly(len(video.files), most)
-            frames = [
-                _frame(pictures.open_still(video.files[at], video.label), video.label) for at in indexes
-            ]
+            frames = [_frame(images.open_still(video.files[at], video.label), video.label) for at in indexes]
             clip = Clip(frames, indexes, len(video.files), video.fps)
-        elif animation := pictures.open_picture(video.files[0], video.label):
+        elif animation := images.open_image(video.files[0], video.label):
             clip = sample_animation(animation, video.label, most)
         else:
             clip = _sample_container(video.files[0], video.label, most)
@@ -80,9 +78,9 @@ def sample_animation(animation: Image.Image, label: str, most: int) -> Clip:
     )
 
 
-def _frame(picture: Image.Image, label: str) -> Image.Image:
-    pictures.check_size(picture.size, f"A frame of {label}", MAX_FRAME_PIXELS)
-    return pictures.to_rgb(picture, label)
+def _frame(image: Image.Image, label: str) -> Image.Image:
+    images.check_size(image.size, f"A frame of {label}", MAX_FRAME_PIXELS)
+    return images.to_rgb(image, label)
 
 
 def _check_length(num_frames: int, label: str, limit: int = MAX_SOURCE_FRAMES) -> None:
@@ -110,7 +108,7 @@ def _sample_container(file: bytes, label: str, most: int) -> Clip:
         if not container.streams.video:
             raise InputError(f"{label} has no video track, or is cut short.", "Check that a player opens it.")
         stream = container.streams.video[0]
-        pictures.check_size(
+        images.check_size(
             (stream.codec_context.width or 1, stream.codec_context.height or 1),
             f"A frame of {label}",
             MAX_FRAME_PIXELS,

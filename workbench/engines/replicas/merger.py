@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec.structs import asdict, replace
 
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.telemetry.store import Telemetry
 from workbench.types.records import EngineReport, Gauges, Replica, RequestRecord, Trace
 
 
@@ -42,11 +42,11 @@ class Merger:
             if (own := self._open.pop(request_id, None)) and own.failed:
                 self._telemetry.apply(EngineReport(requests=[own.failed]))
 
-    def hear(self, replica: int, report: EngineReport) -> None:
+    def merge(self, replica: int, report: EngineReport) -> None:
         name = f"replica {replica + 1}"
         with self._lock:
-            if report.condition:
-                (self._ready.add if report.condition.state == "ready" else self._ready.discard)(replica)
+            if report.engine_status:
+                (self._ready.add if report.engine_status.state == "ready" else self._ready.discard)(replica)
             steps = report.steps if replica in self._ready else []
             merged = EngineReport(
                 steps=[replace(step, engine_id=name, step=next(self._steps)) for step in steps],
@@ -61,7 +61,7 @@ class Merger:
                 gauges=self._total(replica, report.gauges),
                 log=[f"[{name}] {line}" for line in report.log],
                 progress=report.progress,
-                replicas={replica: Replica(name, report.condition)} if report.condition else {},
+                replicas={replica: Replica(name, report.engine_status)} if report.engine_status else {},
             )
             self._telemetry.apply(merged)
 

@@ -15,24 +15,24 @@ from workbench.engines.base import STOPPED, Service
 from workbench.engines.replicas.merger import Merger
 from workbench.engines.replicas.router import Router
 from workbench.engines.stream import EventStream, OpenStreams
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, UnavailableError
 from workbench.types.events import Accepted, Event, Failed, Finished
 from workbench.types.plan import Plan
-from workbench.types.records import Condition, EngineInfo, EngineReport
-from workbench.types.requests import AnyRequest, Order
+from workbench.types.records import EngineInfo, EngineReport, EngineStatus
+from workbench.types.requests import AnyRequest, EngineCommand
 
 _MAX_MOVES = 2  # a request may be what kills its replicas
 
 
 @dataclass(eq=False)
-class _Ticket:
+class _RoutedRequest:
     request: AnyRequest
     outer: EventStream
     replica: int = 0
     inner: EventStream | None = None
     num_moves: int = 0
-    is_parked: bool = False  # at a replica that is not ready
+    is_waiting: bool = False  # at a replica that is not ready
     is_accepted: bool = False
     has_output: bool = False
 
@@ -49,15 +49,15 @@ class ReplicaSet:
         max_batch = -(-plan.max_batch // count)
         self._streams = OpenStreams(limit=plan.max_batch + plan.max_queue)
         self._router, self._merger = Router(count, max_batch), Merger(telemetry, count)
-        self._tickets: dict[str, _Ticket] = {}
+        self._routed: dict[str, _RoutedRequest] = {}
         self._loads = Counter[int]()
-        self._conditions = [Condition()] * count
+        self._statuses = [EngineStatus()] * count
         self._is_paused = False
         self._lock = threading.Lock()
-        self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._callbacks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._replicas: list[Service] = []
         for index, own in enumerate(plan.replicas):
-            (relay := Telemetry(is_relay=True)).follow(partial(self._hear, index))
+            (relay := Telemetry(is_relay=True)).follow(partial(self._on_report, index))
             limits = {"max_batch": max_batch, "max_queue": plan.max_batch + plan.max_queue}
             self._replicas.append(serve(replace(own, **limits), relay))
         self._thread = threading.Thread(target=self._run, name="workbench-replicas", daemon=True)
@@ -70,68 +70,68 @@ class ReplicaSet:
     def submit(self, request: AnyRequest) -> EventStream:
         stream = self._streams.open(request.id, partial(self._cancel, request.id))
         if not stream.ended:
-            ticket = self._tickets[request.id] = _Ticket(
+            routed = self._routed[request.id] = _RoutedRequest(
                 replace(request, submitted=request.submitted or time.time()), stream
             )
-            self._place(ticket)
+            self._route(routed)
         return stream
 
-    def steer(self, order: Order) -> None:
-        self._is_paused = order is not Order.RESUME
+    def send_command(self, command: EngineCommand) -> None:
+        self._is_paused = command is not EngineCommand.RESUME
         for replica in self._replicas:
-            replica.steer(order)
+            replica.send_command(command)
 
     def log_stacks(self) -> None:
         pass  # each caretaker does so for its own
 
     def close(self) -> None:
         self._fail(STOPPED)
-        self._chores.put(None)
+        self._callbacks.put(None)
         self._thread.join()
 
     def _run(self) -> None:
-        while chore := self._chores.get():
-            chore()
+        while callback := self._callbacks.get():
+            callback()
         for replica in self._replicas:  # one by one: no thread can be started at the interpreter's exit
             replica.close()
         self._telemetry.abandon()
 
-    def _hear(self, index: int, report: EngineReport) -> None:
-        self._merger.hear(index, report)
-        if condition := report.condition:
-            is_new = condition.state == "ready" and self._conditions[index].state != "ready"
-            self._conditions[index] = condition
-            self._chores.put(partial(self._take_stock, index, condition if is_new else None))
+    def _on_report(self, index: int, report: EngineReport) -> None:
+        self._merger.merge(index, report)
+        if status := report.engine_status:
+            is_new = status.state == "ready" and self._statuses[index].state != "ready"
+            self._statuses[index] = status
+            self._callbacks.put(partial(self._on_status_change, index, status if is_new else None))
 
-    def _take_stock(self, index: int, started: Condition | None) -> None:
+    def _on_status_change(self, index: int, started: EngineStatus | None) -> None:
         if started and (info := started.info):
             with self._lock:
                 self._router.reset(
                     index, info.num_blocks * info.block_tokens or self._plan.replicas[index].kv_tokens
                 )
             if self._is_paused:
-                self._replicas[index].steer(Order.PAUSE)
-            for ticket in list(self._tickets.values()):
-                self._recall(ticket)
-        conditions = list(self._conditions)
-        problems = [c.problem for c in conditions if c.state == "failed" and c.problem]
-        if problems and (len(problems) == len(conditions) or not self.loaded.done()):
+                self._replicas[index].send_command(EngineCommand.PAUSE)
+            for routed in list(self._routed.values()):
+                self._reroute(routed)
+        statuses = list(self._statuses)
+        problems = [c.problem for c in statuses if c.state == "failed" and c.problem]
+        if problems and (len(problems) == len(statuses) or not self.loaded.done()):
             self._fail(problems[0])
-        elif all(condition.state == "ready" for condition in conditions):
+        elif all(status.state == "ready" for status in statuses):
             with self._lock:
                 if not self.loaded.done():
-                    self.loaded.set_result(_together([c.info for c in conditions if c.info]))
+                    self.loaded.set_result(_merge_infos([c.info for c in statuses if c.info]))
 
-    def _recall(self, ticket: _Ticket) -> None:
+    def _reroute(self, routed: _RoutedRequest) -> None:
         """Its own replica may be long in coming back."""
         with self._lock:
-            inner, parked_at = ticket.inner, ticket.replica
-            if not (ticket.is_parked and inner) or self._conditions[parked_at].state == "ready":
+            inner, waiting_at = routed.inner, routed.replica
+            if not (routed.is_waiting and inner) or self._statuses[waiting_at].state == "ready":
                 return
-            ticket.inner = None
-            self._loads[parked_at] -= 1
+            routed.inner = None
+            self._loads[waiting_at] -= 1
         inner.cancel()
-        self._place(ticket)
+        self._route(routed)
 
     def _fail(self, failure: Failure) -> None:
         self._streams.close(failure)
@@ -139,56 +139,56 @@ class ReplicaSet:
             if not self.loaded.done():
                 self.loaded.set_exception(failure.error())
 
-    def _place(self, ticket: _Ticket) -> None:
+    def _route(self, routed: _RoutedRequest) -> None:
         """If none is ready, it waits at the desk of one that is restarting."""
         with self._lock:
-            states = [condition.state for condition in self._conditions]
+            states = [status.state for status in self._statuses]
             best = next((state for state in ("ready", "restarting") if state in states), states[0])
             loads = {index: self._loads[index] for index, state in enumerate(states) if state == best}
-            ticket.replica = index = self._router.choose(ticket.request, loads)
-            ticket.inner, ticket.is_parked = None, best != "ready"
+            routed.replica = index = self._router.choose(routed.request, loads)
+            routed.inner, routed.is_waiting = None, best != "ready"
             self._loads[index] += 1
-        self._merger.assign(ticket.request.id, index)
-        ticket.inner = inner = self._replicas[index].submit(ticket.request)
-        inner.listen(partial(self._relay, ticket, inner, index))
-        if ticket.outer.cancelled:
+        self._merger.assign(routed.request.id, index)
+        routed.inner = inner = self._replicas[index].submit(routed.request)
+        inner.listen(partial(self._relay, routed, inner, index))
+        if routed.outer.cancelled:
             inner.cancel()
 
-    def _relay(self, ticket: _Ticket, inner: EventStream, index: int, event: Event) -> None:
+    def _relay(self, routed: _RoutedRequest, inner: EventStream, index: int, event: Event) -> None:
         with self._lock:
-            if ticket.inner is not inner:  # it was recalled
+            if routed.inner is not inner:  # it was recalled
                 return
-            ticket.is_parked = False
+            routed.is_waiting = False
         if isinstance(event, Finished | Failed):
-            self._chores.put(
-                partial(self._conclude, ticket, index, event, self._conditions[index].state != "ready")
+            self._callbacks.put(
+                partial(self._finish, routed, index, event, self._statuses[index].state != "ready")
             )
-        elif not (isinstance(event, Accepted) and ticket.is_accepted):
-            ticket.is_accepted = True
-            ticket.has_output |= not isinstance(event, Accepted)
-            ticket.outer.put(event)
+        elif not (isinstance(event, Accepted) and routed.is_accepted):
+            routed.is_accepted = True
+            routed.has_output |= not isinstance(event, Accepted)
+            routed.outer.put(event)
 
-    def _conclude(self, ticket: _Ticket, index: int, event: Finished | Failed, is_lost: bool) -> None:
+    def _finish(self, routed: _RoutedRequest, index: int, event: Finished | Failed, is_lost: bool) -> None:
         with self._lock:
             self._loads[index] -= 1
         if isinstance(event, Failed) and is_lost and not self.failure:
-            if not ticket.has_output and ticket.num_moves < min(_MAX_MOVES, len(self._replicas)):
-                ticket.num_moves += 1
-                return self._place(ticket)
-            when = "in mid-reply" if ticket.has_output else "as well as the one that had this request before"
+            if not routed.has_output and routed.num_moves < min(_MAX_MOVES, len(self._replicas)):
+                routed.num_moves += 1
+                return self._route(routed)
+            when = "in mid-reply" if routed.has_output else "as well as the one that had this request before"
             cause = f"Replica {index + 1} was lost {when}. {event.failure.cause}"
             lost = UnavailableError(cause, "Send the request again.", detail=event.failure.detail)
             event = Failed(replace(Failure.of(lost), log=event.failure.log))
-        self._merger.end(ticket.request.id)
-        del self._tickets[ticket.request.id]
-        return ticket.outer.put(event)
+        self._merger.end(routed.request.id)
+        del self._routed[routed.request.id]
+        return routed.outer.put(event)
 
     def _cancel(self, request_id: str) -> None:
-        if (ticket := self._tickets.get(request_id)) and ticket.inner:
-            ticket.inner.cancel()
+        if (routed := self._routed.get(request_id)) and routed.inner:
+            routed.inner.cancel()
 
 
-def _together(infos: list[EngineInfo]) -> EngineInfo:
+def _merge_infos(infos: list[EngineInfo]) -> EngineInfo:
     """The machines of a cluster may differ. Any replica must be able to take any request."""
     first = infos[0]
     return replace(

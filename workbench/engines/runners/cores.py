@@ -15,7 +15,7 @@ _RETRY_WINDOWS = 50  # on a host that is always full, only trying shows what our
 _RESTING = 0.25  # of a core
 
 
-class Usage(NamedTuple):
+class CpuTimes(NamedTuple):
     """Running totals, in seconds."""
 
     clock: float
@@ -23,7 +23,7 @@ class Usage(NamedTuple):
     spare: float  # of the cores that we may use
 
 
-def read_usage() -> Usage:
+def read_cpu_times() -> CpuTimes:
     cores = psutil.cpu_times(percpu=True)
     process = psutil.Process()
     allowed = set(process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(cores)))
@@ -31,19 +31,19 @@ def read_usage() -> Usage:
     # A container may number its cores anew.
     times = mine if len(mine) == len(allowed) else cores
     spare = sum(getattr(core, kind, 0.0) for core in times for kind in ("idle", "iowait", "steal"))
-    return Usage(time.monotonic(), time.process_time(), spare)
+    return CpuTimes(time.monotonic(), time.process_time(), spare)
 
 
 class Threads:
     def __init__(self, most: int, apply: Callable[[int], object]) -> None:
         self._most, self._apply, self._count = most, apply, most
-        self._before, self._num_short_windows = read_usage(), 0
+        self._before, self._num_short_windows = read_cpu_times(), 0
 
     def adjust(self) -> None:
         """Call it before each step."""
         if self._most == 1 or time.monotonic() - self._before.clock < _WINDOW_S:
             return
-        before, self._before = self._before, read_usage()
+        before, self._before = self._before, read_cpu_times()
         seconds, own, spare = (now - then for now, then in zip(self._before, before, strict=True))
         count = min(self._most, max(1, int((own + spare) / seconds + 0.45)))
         self._num_short_windows = self._num_short_windows + 1 if count < self._most else 0

@@ -6,23 +6,23 @@ from workbench.engines.base import NO_TEMPLATE
 from workbench.engines.batching.slot_cache import Slots
 from workbench.engines.text.chat import reply_opening
 from workbench.engines.text.tokenizer import Tokenizer
-from workbench.engines.text.tool_formats import recognise
+from workbench.engines.text.tool_formats import recognize
 from workbench.types.errors import Failure, InputError
 from workbench.types.plan import BLOCK_TOKENS, Plan
 from workbench.types.records import Capability, EngineInfo
 
 
-def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -> EngineInfo:
+def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **fields: Any) -> EngineInfo:
     capabilities: set[Capability] = {"steps", "kv_map"}
     if tokenizer.template:
         capabilities.add("chat")
-    if facts.get("max_frames"):
+    if fields.get("max_frames"):
         capabilities.add("media")
-    elif plan.has_vision and not facts.get("blindness"):
-        where = "as a model object" if plan.loan else f"on {plan.engine}"
-        remedy = "For pictures, launch its files on transformers."
-        facts["blindness"] = Failure.of(InputError(f"This model takes only text {where}.", remedy))
-    facts.setdefault("dtype", plan.dtype)
+    elif plan.has_vision and not fields.get("blindness"):
+        where = "as a model object" if plan.live_model else f"on {plan.engine}"
+        remedy = "For images, launch its files on transformers."
+        fields["blindness"] = Failure.of(InputError(f"This model takes only text {where}.", remedy))
+    fields.setdefault("dtype", plan.dtype)
     return EngineInfo(
         engine=plan.engine,
         device=", ".join(device.id for device in plan.devices) or plan.device,
@@ -33,9 +33,9 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **facts: Any) -
         block_tokens=BLOCK_TOKENS,
         notes=(*plan.notes, *notes, *([] if tokenizer.template else [NO_TEMPLATE])),
         quantization=plan.quantization,
-        tool_format=plan.options.tool_format or recognise(tokenizer.template),
+        tool_format=plan.options.tool_format or recognize(tokenizer.template),
         reply_opening=reply_opening(tokenizer) if tokenizer.template else "",
-        **facts,
+        **fields,
     )
 
 

@@ -19,7 +19,7 @@ from workbench.types.options import Sampling
 Row = NDArray[np.float32]
 
 
-def judge(rows: Iterable[Row], chunks: list[Chunk]) -> list[Outcome]:
+def sample_outcomes(rows: Iterable[Row], chunks: list[Chunk]) -> list[Outcome]:
     """From a row for each logit position."""
     wanted: list[tuple[Chunk, int | None]] = []
     for chunk in chunks:

@@ -177,5 +177,5 @@ FORMATS: dict[ToolFormatName, ToolFormat] = {
 THINK_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
-def recognise(template: str) -> ToolFormatName | None:
+def recognize(template: str) -> ToolFormatName | None:
     return next((name for name, form in FORMATS.items() if re.search(form.sign, template)), None)

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from workbench.engines.base import STOPPED
-from workbench.engines.child import Child, our_module
+from workbench.engines.child import Child, entrypoint_command
 from workbench.engines.diagnosis import diagnose
+from workbench.engines.rpc import messages
+from workbench.engines.rpc.channel import Channel
 from workbench.engines.stream import EventStream, OpenStreams
-from workbench.engines.telemetry import Telemetry
-from workbench.engines.worker import messages
-from workbench.engines.worker.channel import Channel
+from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, LaunchError, UnavailableError, innermost
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
-from workbench.types.requests import AnyRequest, Order
+from workbench.types.requests import AnyRequest, EngineCommand
 
 
 def thread_settings(num_threads: int) -> dict[str, str]:
@@ -39,7 +39,7 @@ def _environment(plan: Plan) -> dict[str, str]:
     return thread_settings(plan.num_threads or 1) | dict(os.environ) | own
 
 
-class WorkerEngine:
+class WorkerClient:
     """A fresh interpreter, reached through a socket pair that has no name and no port.
 
     `bridge` is a module and its arguments, which stands in for a worker that is on another machine.
@@ -52,8 +52,8 @@ class WorkerEngine:
         self._streams = OpenStreams()
         ours, theirs = socket.socketpair()
         with theirs:
-            module, *arguments = bridge or ["workbench.engines.worker.main"]
-            command = our_module(module, str(theirs.fileno()), *arguments)
+            module, *arguments = bridge or ["workbench.entrypoints.worker"]
+            command = entrypoint_command(module, str(theirs.fileno()), *arguments)
             self._child = Child(command, _environment(plan), telemetry.log, pass_fds=[theirs.fileno()])
         self.pid = None if bridge else self._child.pid
         self._channel: Channel[messages.FromWorker, messages.ToWorker] = Channel(ours, messages.FromWorker)
@@ -70,8 +70,8 @@ class WorkerEngine:
             self._channel.send(messages.Submit(request))
         return stream
 
-    def steer(self, order: Order) -> None:
-        self._channel.send(messages.Steer(order))
+    def send_command(self, command: EngineCommand) -> None:
+        self._channel.send(messages.Command(command))
 
     def log_stacks(self) -> None:
         if self.pid:
@@ -97,7 +97,7 @@ class WorkerEngine:
         self._channel.close()
         self._telemetry.abandon()
         dead = diagnose(
-            UnavailableError, f"The model's process {ending}", self._child.last_words(), self._plan.engine
+            UnavailableError, f"The model's process {ending}", self._child.last_lines(), self._plan.engine
         )
         self._streams.close(Failure.of(dead))
         if self.failure and not self.loaded.done():

@@ -3,7 +3,7 @@
 from itertools import pairwise, takewhile
 from typing import Any
 
-from workbench.api.moments import Moment, cached_share, percentiles
+from workbench.api.records.snapshots import Snapshot, cached_share, percentiles
 from workbench.types.records import RUNNING, Gauges, RequestRecord, StepRecord
 
 NUM_SECONDS = 60
@@ -14,16 +14,16 @@ _RATE_READINGS = 3
 _STALE_S = 5
 
 
-def tiles(moment: Moment, *, has_steps: bool) -> dict[str, Any]:
-    requests = [record for record in moment.requests if record.origin != "trial"]
+def tiles(snapshot: Snapshot, *, has_steps: bool) -> dict[str, Any]:
+    requests = [record for record in snapshot.requests if record.origin != "trial"]
     unfinished = [record for record in requests if not record.finished]
     finished = sorted((r for r in requests if r.finished), key=lambda r: r.finished or 0)[-RECENT_REQUESTS:]
-    recent, steps = [*finished, *unfinished], moment.steps[-NUM_STEPS:]
+    recent, steps = [*finished, *unfinished], snapshot.steps[-NUM_STEPS:]
     num_running = sum(record.phase in RUNNING for record in unfinished)
     drafted = sum(step.drafted_tokens for step in steps)
     whole = [r for r in finished if r.finish_reason not in ("cancelled", "error")]
     found = {
-        "speed": round(speed(moment.steps, moment.time), 1),
+        "speed": round(speed(snapshot.steps, snapshot.time), 1),
         "running": num_running,
         "waiting": len(unfinished) - num_running,
         "firstToken": percentiles(
@@ -34,13 +34,13 @@ def tiles(moment: Moment, *, has_steps: bool) -> dict[str, Any]:
         "preemptions": sum(record.num_preemptions or 0 for record in recent),
         "accepted": sum(step.accepted_tokens for step in steps) / drafted if drafted else None,
     }
-    return found if has_steps else found | _server_tiles(moment)
+    return found if has_steps else found | _server_tiles(snapshot)
 
 
-def _server_tiles(moment: Moment) -> dict[str, Any]:
+def _server_tiles(snapshot: Snapshot) -> dict[str, Any]:
     """Its metrics cover all its clients, so they go before what we know of our own requests."""
-    gauges = current(moment)
-    rate = gauges.rate_since(moment.gauges[-_RATE_READINGS:][0]) if moment.gauges else None
+    gauges = current(snapshot)
+    rate = gauges.rate_since(snapshot.gauges[-_RATE_READINGS:][0]) if snapshot.gauges else None
     measured = {"running": gauges.running, "waiting": gauges.waiting}
     if gauges.prompt_tokens and gauges.cached_tokens is not None:
         measured["cached"] = gauges.cached_tokens / gauges.prompt_tokens
@@ -48,11 +48,13 @@ def _server_tiles(moment: Moment) -> dict[str, Any]:
     return known | {"speed": rate and round(rate, 1), "preemptions": gauges.preemptions}
 
 
-def current(moment: Moment) -> Gauges:
+def current(snapshot: Snapshot) -> Gauges:
     """Blank when the server has stopped answering."""
-    readings = moment.gauges
+    readings = snapshot.gauges
     return (
-        readings[-1] if readings and moment.time - readings[-1].time < _STALE_S else Gauges(time=moment.time)
+        readings[-1]
+        if readings and snapshot.time - readings[-1].time < _STALE_S
+        else Gauges(time=snapshot.time)
     )
 
 
@@ -62,40 +64,40 @@ def speed(steps: list[StepRecord], now: float) -> float:
     return sum(step.throughput_tokens for step in recent) / seconds if seconds > 0 else 0
 
 
-def speed_chart(moment: Moment, selected: RequestRecord | None) -> dict[str, Any]:
+def speed_chart(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, Any]:
     """Tokens in each whole second. The chart stops soon after the engine does, so an idle panel is silent."""
-    steps, counts = moment.steps, [0] * NUM_SECONDS
-    first = int(min(moment.time, _end(steps[-1]) + 2) if steps else moment.time) - NUM_SECONDS
+    steps, counts = snapshot.steps, [0] * NUM_SECONDS
+    first = int(min(snapshot.time, _end(steps[-1]) + 2) if steps else snapshot.time) - NUM_SECONDS
     for step in takewhile(lambda step: _end(step) >= first, reversed(steps)):
         if (index := int(_end(step)) - first) < NUM_SECONDS:
             counts[index] += step.throughput_tokens
     return {
         "values": counts,
-        "lit": _lit([(first + at, first + at + 1) for at in range(NUM_SECONDS)], selected),
+        "highlighted": _highlighted([(first + at, first + at + 1) for at in range(NUM_SECONDS)], selected),
     }
 
 
-def server_speed_chart(moment: Moment, selected: RequestRecord | None) -> dict[str, Any] | None:
-    pairs = list(pairwise(moment.gauges))
+def server_speed_chart(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, Any] | None:
+    pairs = list(pairwise(snapshot.gauges))
     rates = [later.rate_since(earlier) for earlier, later in pairs]
     if all(rate is None for rate in rates):
         return None
     end = 2 + max((index for index, rate in enumerate(rates) if rate), default=0)
     values = ([0] * NUM_SECONDS + [round(rate or 0) for rate in rates[:end]])[-NUM_SECONDS:]
     spans = ([(0.0, 0.0)] * NUM_SECONDS + [(a.time, b.time) for a, b in pairs[:end]])[-NUM_SECONDS:]
-    return {"values": values, "lit": _lit(spans, selected)}
+    return {"values": values, "highlighted": _highlighted(spans, selected)}
 
 
-def step_chart(moment: Moment, selected: RequestRecord | None) -> dict[str, Any]:
-    steps = moment.steps[-NUM_STEPS:]
+def step_chart(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, Any]:
+    steps = snapshot.steps[-NUM_STEPS:]
     return {
         "prefill": [step.prefill_tokens for step in steps],
         "decode": [step.decode_tokens for step in steps],
-        "lit": _lit([(step.started, step.started) for step in steps], selected),
+        "highlighted": _highlighted([(step.started, step.started) for step in steps], selected),
     }
 
 
-def _lit(spans: list[tuple[float, float]], record: RequestRecord | None) -> list[int]:
+def _highlighted(spans: list[tuple[float, float]], record: RequestRecord | None) -> list[int]:
     """Those in which the request ran."""
     phases = record.spans(float("inf")) if record else []
     ran = [(start, end) for phase, start, end in phases if phase not in ("queued", "preempted")]

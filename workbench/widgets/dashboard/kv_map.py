@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from workbench.api.moments import Moment
+from workbench.api.records.snapshots import Snapshot
 from workbench.types.records import Block, EngineInfo, RequestRecord
 from workbench.widgets.dashboard.lanes import NUM_COLOURS
 
@@ -13,13 +13,13 @@ _MIN_CELLS = 256
 class KvMap:
     """Blocks are taken lowest first, so the map shows the start of the cache, and grows with its use."""
 
-    def __init__(self, moment: Moment, blocks: dict[int, Block], info: EngineInfo) -> None:
-        self._moment, self._blocks, self._info = moment, blocks, info
+    def __init__(self, snapshot: Snapshot, blocks: dict[int, Block], info: EngineInfo) -> None:
+        self._snapshot, self._blocks, self._info = snapshot, blocks, info
         self._span = min(info.num_blocks, max(_MIN_CELLS, 1 << max(blocks, default=0).bit_length()))
         self._per_cell = -(-self._span // MAX_CELLS)
-        self._records = {record.request_id: record for record in moment.requests}
+        self._records = {record.request_id: record for record in snapshot.requests}
 
-    def picture(self, selected: RequestRecord | None) -> dict[str, Any]:
+    def view(self, selected: RequestRecord | None) -> dict[str, Any]:
         """A character for each cell: "." free, "i" idle, "s" shared, or the digit of its owner's colour."""
         info, per_cell = self._info, self._per_cell
         cells = ["."] * -(-self._span // per_cell)
@@ -32,7 +32,9 @@ class KvMap:
         return {
             "cells": "".join(cells),
             "counts": counts,
-            "lit": sorted({index // per_cell for index in self._blocks_of(selected)}) if selected else None,
+            "highlighted": sorted({index // per_cell for index in self._blocks_of(selected)})
+            if selected
+            else None,
             "shown": self._span,
             "blocks": info.num_blocks,
             "blockTokens": info.block_tokens,
@@ -46,7 +48,7 @@ class KvMap:
         if not held:
             return {"cell": cell, "title": f"Block {indexes[0]:,}: free", "text": "", "owner": None}
         index, block = min(held, key=lambda pair: pair[1].state == "idle")
-        owner, trace = self._records.get(block.owner or ""), self._moment.traces.get(block.owner or "")
+        owner, trace = self._records.get(block.owner or ""), self._snapshot.traces.get(block.owner or "")
         who = f"#{owner.number}" if owner else "an earlier request"
         use = {"owned": f"of {who}", "shared": f"shared by {who} and others", "idle": f"kept from {who}"}
         start = block.position * self._info.block_tokens
@@ -60,7 +62,9 @@ class KvMap:
 
     def _blocks_of(self, record: RequestRecord) -> list[int]:
         """A shared block names only its first holder. The others have it on their list of reused ones."""
-        trace = self._moment.traces.get(record.request_id) if record.phase in ("prefill", "decode") else None
+        trace = (
+            self._snapshot.traces.get(record.request_id) if record.phase in ("prefill", "decode") else None
+        )
         reused = [
             index
             for position, index in enumerate((trace and trace.reused_blocks) or ())

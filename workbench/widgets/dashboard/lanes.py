@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from workbench.api.moments import Moment
+from workbench.api.records.snapshots import Snapshot
 from workbench.types.records import RUNNING, RequestRecord, Trace
 
 MAX_RUNNING = 64
@@ -13,10 +13,10 @@ _MAX_SPANS = 24
 _TAIL_CHARS = 120
 
 
-def timeline(moment: Moment, selected: RequestRecord | None) -> dict[str, Any]:
+def timeline(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, Any]:
     """Its end stays at the last request's, so an idle panel is silent."""
-    requests = [record for record in moment.requests if record.origin != "trial" or not record.finished]
-    end = max((record.finished or moment.time for record in requests), default=0)
+    requests = [record for record in snapshot.requests if record.origin != "trial" or not record.finished]
+    end = max((record.finished or snapshot.time for record in requests), default=0)
     running = [record for record in requests if record.phase in RUNNING]
     waiting = [record for record in requests if record.phase in ("queued", "preempted", "sent")]
     finished = [record for record in requests if (record.finished or 0) > end - _WINDOW_S]
@@ -24,7 +24,7 @@ def timeline(moment: Moment, selected: RequestRecord | None) -> dict[str, Any]:
     chosen = (*running[:MAX_RUNNING], *waiting[:MAX_WAITING], *finished[-MAX_FINISHED:], selected)
     shown = sorted(filter(None, set(chosen)), key=lambda record: (record.submitted, record.number))
     start = max(end - _WINDOW_S, min((record.submitted for record in shown), default=0))
-    return {f"lane:{r.request_id}": _lane(r, moment) for r in shown} | {
+    return {f"lane:{r.request_id}": _lane(r, snapshot) for r in shown} | {
         "lanes": [record.request_id for record in shown],
         "window": [round(start, 3), round(end, 3)],
         "unlisted": len({*running, *waiting, *finished} - set(shown)),
@@ -36,8 +36,8 @@ def outcome(record: RequestRecord) -> str:
     return {"stop": "done", "length": "limit", "tool_calls": "calls"}.get(reason, reason) or record.phase
 
 
-def _lane(record: RequestRecord, moment: Moment) -> dict[str, Any]:
-    trace = moment.traces.get(record.request_id)
+def _lane(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
+    trace = snapshot.traces.get(record.request_id)
     return {
         "number": record.number,
         "colour": record.number % NUM_COLOURS,
@@ -47,17 +47,17 @@ def _lane(record: RequestRecord, moment: Moment) -> dict[str, Any]:
         "output": record.completion_tokens,
         "starts": [(phase, round(start, 3)) for phase, start in record.phases[-_MAX_SPANS:]],
         "finished": record.finished and round(record.finished, 3),
-        "text": " ".join(_tail(record, trace, moment)[-_TAIL_CHARS:].split()) if trace else "",
+        "text": " ".join(_tail(record, trace, snapshot)[-_TAIL_CHARS:].split()) if trace else "",
     }
 
 
-def _tail(record: RequestRecord, trace: Trace, moment: Moment) -> str:
+def _tail(record: RequestRecord, trace: Trace, snapshot: Snapshot) -> str:
     if trace.num_texts and not trace.error:
         if trace.num_texts == 1:
             return trace.prompt[0][:_TAIL_CHARS].decode(errors="ignore")
         is_partial = trace.num_pooled < trace.num_texts
         return f"{trace.num_pooled:,} of " * is_partial + f"{trace.num_texts:,} texts"
-    if moment.is_past and not record.finished:
+    if snapshot.is_past and not record.finished:
         count = record.completion_tokens or 0
         return b"".join(trace.output[max(0, count - _TAIL_CHARS) : count]).decode(errors="ignore")
     calls = "".join(f" {call.name}({call.arguments[-_TAIL_CHARS:]})" for call in trace.calls[-4:])

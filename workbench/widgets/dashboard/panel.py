@@ -6,9 +6,9 @@ from typing import Any
 
 from workbench.api import running
 from workbench.api.deployment import Deployment
-from workbench.api.footprint import footprint
 from workbench.api.model import Model
-from workbench.api.moments import Moment, Recording, totals
+from workbench.api.records.footprint import footprint
+from workbench.api.records.snapshots import History, Snapshot, totals
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.render.timeline import timeline_html
@@ -16,14 +16,14 @@ from workbench.types.checking import refuse_unknown
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.plan import is_recorded
 from workbench.types.records import RequestRecord
-from workbench.types.requests import Order
+from workbench.types.requests import EngineCommand
 from workbench.types.units import format_bytes
 from workbench.widgets import assets
 from workbench.widgets.dashboard import figures, lanes, request
 from workbench.widgets.dashboard.kv_map import KvMap
 from workbench.widgets.dashboard.replicas import replica_rows
 from workbench.widgets.model_panel import ModelPanel
-from workbench.widgets.panel import State
+from workbench.widgets.panel import PanelState
 
 _SLOW_INTERVAL_S = 2
 
@@ -36,14 +36,14 @@ class DashboardPanel(ModelPanel):
     def __init__(self, deployment: Deployment, selected: str | None) -> None:
         self._selected = selected
         self._cell: int | None = None
-        self._past: tuple[Recording, int] | None = None
+        self._past: tuple[History, int] | None = None
         self._paused: set[Deployment] = set()
-        self._built: tuple[object, State] = (None, {})
-        self._prompt: tuple[object, State] = (None, {})
-        self._slow: tuple[object, State] = (None, {})
+        self._built: tuple[object, PanelState] = (None, {})
+        self._prompt: tuple[object, PanelState] = (None, {})
+        self._slow: tuple[object, PanelState] = (None, {})
         super().__init__(deployment)
 
-    def _obey(self, command: dict[str, Any]) -> None:
+    def _handle(self, command: dict[str, Any]) -> None:
         deployment = self._deployment
         match command:
             case {"do": "select", "request": request_id}:
@@ -56,25 +56,25 @@ class DashboardPanel(ModelPanel):
             case {"do": "cancel", "request": str(request_id)}:
                 deployment.cancel(request_id)
             case {"do": "pause" | "step" | "resume" as order}:
-                deployment.steer(Order(order))
+                deployment.send_command(EngineCommand(order))
                 self._past = None
                 (self._paused.discard if order == "resume" else self._paused.add)(deployment)
             case {"do": "scrub", "index": int(index)}:
-                recording = self._past[0] if self._past else Recording(deployment)
-                self._past = (recording, max(0, min(index, len(recording) - 1))) if len(recording) else None
+                history = self._past[0] if self._past else History(deployment)
+                self._past = (history, max(0, min(index, len(history) - 1))) if len(history) else None
             case {"do": "live"}:
                 self._past = None
             case {"do": "pick"}:
                 self._past = self._selected = self._cell = None
-        super()._obey(command)
+        super()._handle(command)
 
     def _leave(self) -> None:
         """Nobody would be left to resume it."""
         while self._paused:
             with suppress(WorkbenchError):
-                self._paused.pop().steer(Order.RESUME)
+                self._paused.pop().send_command(EngineCommand.RESUME)
 
-    def _build(self) -> State:
+    def _build(self) -> PanelState:
         deployment, now = self._deployment, time.time()
         if self._past and self._past[0].deployment is not deployment:  # it was launched again
             self._past = None
@@ -86,43 +86,45 @@ class DashboardPanel(ModelPanel):
             self._slow = slow_key, dict(zip(("memory", "gpuMemory"), sizes, strict=True))
         state = self._built[1]
         tiles = state["tiles"] | (dict.fromkeys(self._slow[1]) if self._past else self._slow[1])
-        return state | {"tiles": tiles, "fleet": _fleet(now)}
+        return state | {"tiles": tiles, "overview": _overview(now)}
 
-    def _draw(self, deployment: Deployment) -> State:
-        recording = self._past[0] if self._past else Recording(deployment)
-        moment = recording[self._past[1]] if self._past else recording.latest
+    def _draw(self, deployment: Deployment) -> PanelState:
+        history = self._past[0] if self._past else History(deployment)
+        snapshot = history[self._past[1]] if self._past else history.latest
         info, has_steps = deployment.info, deployment.has_steps
-        selected = next((r for r in moment.requests if r.request_id == self._selected), None)
+        selected = next((r for r in snapshot.requests if r.request_id == self._selected), None)
         has_map = info is not None and "kv_map" in info.capabilities
         kv_map = (
-            KvMap(moment, moment.blocks, info) if info and has_map and moment.blocks is not None else None
+            KvMap(snapshot, snapshot.blocks, info)
+            if info and has_map and snapshot.blocks is not None
+            else None
         )
         about = (info.engine, info.device, info.quantization or info.dtype) if info else ()
-        return lanes.timeline(moment, selected) | {
+        return lanes.timeline(snapshot, selected) | {
             "engine": " · ".join(filter(None, about)),
-            "replicas": replica_rows(deployment.replicas, moment),
+            "replicas": replica_rows(deployment.replicas, snapshot),
             "hasSteps": has_steps,
             "generates": deployment.generates,
-            "sees": deployment.can_see,
-            "scrub": {"count": len(recording), "index": self._past and self._past[1], "label": _when(moment)},
-            "tiles": figures.tiles(moment, has_steps=has_steps),
-            "speeds": (figures.speed_chart if has_steps else figures.server_speed_chart)(moment, selected),
-            "steps": figures.step_chart(moment, selected) if has_steps else None,
-            "usage": figures.current(moment).kv_usage,
-            "map": kv_map.picture(selected) if kv_map else None,
+            "sees": deployment.takes_media,
+            "scrub": {"count": len(history), "index": self._past and self._past[1], "label": _when(snapshot)},
+            "tiles": figures.tiles(snapshot, has_steps=has_steps),
+            "speeds": (figures.speed_chart if has_steps else figures.server_speed_chart)(snapshot, selected),
+            "steps": figures.step_chart(snapshot, selected) if has_steps else None,
+            "usage": figures.current(snapshot).kv_usage,
+            "map": kv_map.view(selected) if kv_map else None,
             "mapIsForgotten": has_map and kv_map is None,
             "peek": kv_map.peek(self._cell) if kv_map and self._cell is not None else None,
-            "request": request.progress(selected, moment) if selected else None,
-            "prompt": self._prompt_of(selected, moment, deployment) if selected else None,
+            "request": request.progress(selected, snapshot) if selected else None,
+            "prompt": self._prompt_of(selected, snapshot, deployment) if selected else None,
         }
 
-    def _prompt_of(self, record: RequestRecord, moment: Moment, deployment: Deployment) -> State:
+    def _prompt_of(self, record: RequestRecord, snapshot: Snapshot, deployment: Deployment) -> PanelState:
         """Finding the nearest prompt reads all of them, so it is done once."""
         if (key := (record.request_id, record.admitted)) != self._prompt[0]:
             block_tokens = deployment.info.block_tokens if deployment.info else 0
             self._prompt = (
                 key,
-                request.prompt(record, moment, block_tokens, is_recorded=is_recorded(deployment.plan)),
+                request.prompt(record, snapshot, block_tokens, is_recorded=is_recorded(deployment.plan)),
             )
         return self._prompt[1]
 
@@ -131,28 +133,28 @@ class DashboardPanel(ModelPanel):
         records = [
             record for record in self._picked.telemetry.snapshot().requests if record.origin != "trial"
         ]
-        title, picture = f"Dashboard of {self._picked.name}", timeline_html(records, time.time())
-        return card(title, "saved", totals(records), [], classes=self._static_class, more_html=picture)
+        title, chart = f"Dashboard of {self._picked.name}", timeline_html(records, time.time())
+        return card(title, "saved", totals(records), [], classes=self._static_class, more_html=chart)
 
 
-def _when(moment: Moment) -> str:
-    step = f"step {moment.steps[-1].step:,}" if moment.steps else ""
-    clock = time.strftime("%H:%M:%S", time.localtime(moment.time)) if moment.is_past else ""
+def _when(snapshot: Snapshot) -> str:
+    step = f"step {snapshot.steps[-1].step:,}" if snapshot.steps else ""
+    clock = time.strftime("%H:%M:%S", time.localtime(snapshot.time)) if snapshot.is_past else ""
     return " at ".join(filter(None, (step, clock)))
 
 
-def _fleet(now: float) -> list[dict[str, Any]]:
+def _overview(now: float) -> list[dict[str, Any]]:
     if len(deployments := running.deployments()) < 2:
         return []
-    fleet = []
+    overview = []
     for deployment in sorted(deployments, key=lambda deployment: deployment.name):
         report = deployment.telemetry.snapshot(last=figures.NUM_STEPS)
         num_open = sum(not record.finished for record in report.requests)
         speed = figures.speed(report.steps, now) if num_open else 0
         doing = [f"{num_open:,} open" if num_open else "", f"{speed:,.0f} tokens/s" if speed else ""]
         state = deployment.shown_state if deployment.shown_state != "ready" or not num_open else ""
-        fleet.append({"name": deployment.name, "doing": ", ".join(filter(None, (state, *doing)))})
-    return fleet
+        overview.append({"name": deployment.name, "doing": ", ".join(filter(None, (state, *doing)))})
+    return overview
 
 
 def dashboard(

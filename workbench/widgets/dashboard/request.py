@@ -5,18 +5,18 @@ import json
 from bisect import bisect_right
 from typing import Any
 
-from workbench.api.moments import Moment
-from workbench.api.scoring import common_length
+from workbench.api.records.snapshots import Snapshot
+from workbench.api.tasks.scoring import common_length
 from workbench.types.records import RequestRecord, Trace
 from workbench.widgets.dashboard.lanes import NUM_COLOURS, outcome
 
 _MAX_CHARS = 12_000  # of each part
-_GLIMPSE_TOKENS = 8
+_EXCERPT_TOKENS = 8
 
 
-def progress(record: RequestRecord, moment: Moment) -> dict[str, Any]:
-    trace = moment.traces.get(record.request_id) or Trace()
-    is_final = not moment.is_past or record.finished
+def progress(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
+    trace = snapshot.traces.get(record.request_id) or Trace()
+    is_final = not snapshot.is_past or record.finished
     raw = b"".join(trace.output if is_final else trace.output[: record.completion_tokens]).decode(
         errors="replace"
     )
@@ -29,7 +29,7 @@ def progress(record: RequestRecord, moment: Moment) -> dict[str, Any]:
         "origin": record.origin,
         "phase": outcome(record),
         "open": not record.finished,
-        "seconds": [(phase, round(s, 4)) for phase, s in record.seconds_by_phase(moment.time).items()],
+        "seconds": [(phase, round(s, 4)) for phase, s in record.seconds_by_phase(snapshot.time).items()],
         "prompt": record.prompt_tokens,
         "cached": record.cached_tokens,
         "output": record.completion_tokens,
@@ -38,9 +38,11 @@ def progress(record: RequestRecord, moment: Moment) -> dict[str, Any]:
     }
 
 
-def prompt(record: RequestRecord, moment: Moment, block_tokens: int, *, is_recorded: bool) -> dict[str, Any]:
+def prompt(
+    record: RequestRecord, snapshot: Snapshot, block_tokens: int, *, is_recorded: bool
+) -> dict[str, Any]:
     """Its `parts` are: cached, same (as an earlier prompt, but computed), differs (a token), and new."""
-    trace = moment.traces.get(record.request_id)
+    trace = snapshot.traces.get(record.request_id)
     if trace and trace.sent:
         body = json.dumps(json.loads(trace.sent), ensure_ascii=False, indent=1)
         return {
@@ -60,7 +62,7 @@ def prompt(record: RequestRecord, moment: Moment, block_tokens: int, *, is_recor
             "parts": _parts(tokens, {"new": len(tokens)}),
             "note": "It has not been looked up in the cache.",
         }
-    other, theirs, common = _nearest(record, tokens, moment)
+    other, theirs, common = _nearest(record, tokens, snapshot)
     if other is None or common < cached:
         note = (
             "No recorded prompt comes nearer than the cached part."
@@ -76,23 +78,23 @@ def prompt(record: RequestRecord, moment: Moment, block_tokens: int, *, is_recor
         "note": _explain(other, common, cached, len(tokens), block_tokens, differs=differs),
     }
     sides = {f"#{record.number} has": tokens, f"#{other.number} had": theirs} if differs else {}
-    return found | {"glimpses": [(label, _around(side, common)) for label, side in sides.items()]}
+    return found | {"excerpts": [(label, _around(side, common)) for label, side in sides.items()]}
 
 
 def _around(tokens: list[bytes], position: int) -> list[tuple[str, str]]:
-    start = max(0, position - _GLIMPSE_TOKENS)
-    near, at = tokens[start : position + _GLIMPSE_TOKENS], position - start
+    start = max(0, position - _EXCERPT_TOKENS)
+    near, at = tokens[start : position + _EXCERPT_TOKENS], position - start
     return _parts(near, {"before": at, "differs": at + 1, "new": len(near)})
 
 
 def _nearest(
-    record: RequestRecord, tokens: list[bytes], moment: Moment
+    record: RequestRecord, tokens: list[bytes], snapshot: Snapshot
 ) -> tuple[RequestRecord | None, list[bytes], int]:
     """The latest earlier request with the longest common start, its tokens, and that length."""
     best: tuple[RequestRecord | None, list[bytes], int] = (None, [], 0)
     admitted = record.admitted or 0
-    for other in sorted(moment.requests, key=lambda other: (other.admitted or 0, other.number)):
-        trace = moment.traces.get(other.request_id)
+    for other in sorted(snapshot.requests, key=lambda other: (other.admitted or 0, other.number)):
+        trace = snapshot.traces.get(other.request_id)
         if trace and other.admitted and (other.admitted, other.number) < (admitted, record.number):
             theirs = trace.prompt + trace.output[: bisect_right(trace.times, admitted)]
             if (common := common_length(tokens, theirs)) >= max(1, best[2]):

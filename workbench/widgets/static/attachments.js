@@ -48,7 +48,7 @@ export function trayView(link, zone) {
   const problems = h("div", { class: "wb-error", role: "alert" });
   const picker = h("input", { type: "file", accept: "image/*,video/*", multiple: "", hidden: "" });
   const pick = button("Attach", () => picker.click());
-  pick.title = "A picture or a video. Pasting and dropping work too.";
+  pick.title = "An image or a video. Pasting and dropping work too.";
   let arrived = Promise.resolve();
 
   /** @param {File} file @returns {Promise<string>} why it was refused, if it was */
@@ -82,7 +82,7 @@ export function trayView(link, zone) {
     picker.value = "";
   });
   zone.addEventListener("paste", (event) => {
-    // An office program offers a picture of the text that was copied.
+    // An office program offers an image of the text that was copied.
     const { files, types = [] } = event.clipboardData ?? {};
     if (!files?.length || (types.includes("text/plain") && types.includes("text/html"))) return;
     event.preventDefault();

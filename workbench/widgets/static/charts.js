@@ -13,7 +13,7 @@ function ceiling(values) {
 }
 
 /**
- * A picture that stretches to its box, with a path for each class.
+ * An SVG that stretches to its box, with a path for each class.
  * @param {string[]} classes
  */
 function drawing(...classes) {
@@ -49,11 +49,11 @@ export function chart(label, shape, length) {
 
   /**
    * @param {number[]} values
-   * @param {number[]} lit the indexes at which the selected request ran
+   * @param {number[]} highlighted the indexes at which the selected request ran
    */
-  function draw(values, lit) {
+  function draw(values, highlighted) {
     const left = length - values.length - (shape === "area" ? 0.5 : 0.1);
-    band.setAttribute("d", lit.map((index) => `M${left + index} 0h1V100h-1z`).join(""));
+    band.setAttribute("d", highlighted.map((index) => `M${left + index} 0h1V100h-1z`).join(""));
     const scale = ceiling(values);
     const points = values.map((value, index) => [
       length - values.length + index,

@@ -118,7 +118,7 @@ export default definePanel("Workbench", (link) => {
         field("Downloaded or suggested", pick, "wb-pick"),
         field("Model", controls.source, "wb-source"),
         field("Engine", controls.engine),
-        field("Quantisation", controls.quantize),
+        field("Quantization", controls.quantize),
         field("Context", controls.context),
         field("More flags", controls.flags, "wb-flags"),
       ),

@@ -12,15 +12,15 @@ import { transportView } from "./transport.js";
  * What every model is doing, when there are several.
  * @param {import("./link.js").Link} link
  */
-function fleetView(link) {
-  const element = h("div", { class: "wb-fleet", role: "group", "aria-label": "All models" });
+function overviewView(link) {
+  const element = h("div", { class: "wb-overview", role: "group", "aria-label": "All models" });
   /** @param {import("./link.js").State} state */
-  function draw({ fleet, model }) {
-    element.hidden = !fleet.length;
-    while (element.children.length > fleet.length) element.lastChild?.remove();
-    for (const [index, { name, doing }] of fleet.entries()) {
+  function draw({ overview, model }) {
+    element.hidden = !overview.length;
+    while (element.children.length > overview.length) element.lastChild?.remove();
+    for (const [index, { name, doing }] of overview.entries()) {
       if (!element.children[index]) {
-        const added = button("", () => link.send({ do: "pick", model: link.state?.fleet[index].name }));
+        const added = button("", () => link.send({ do: "pick", model: link.state?.overview[index].name }));
         element.appendChild(added).append(h("span"), " ", h("span", { class: "wb-label" }));
       }
       const chip = element.children[index];
@@ -50,7 +50,7 @@ export default definePanel("Dashboard", (link) => {
     ),
   };
   const replicas = replicasView();
-  const above = [fleetView(link), transportView(link)];
+  const above = [overviewView(link), transportView(link)];
   // The map comes first, since the lanes grow and would move it under the pointer.
   const below = [kvMapView(link), lanesView(link), requestView(link)];
   return {
@@ -68,9 +68,9 @@ export default definePanel("Dashboard", (link) => {
       decodeKey.hidden = decode.element.hidden = !state.generates;
       prefill.element.style.height = state.generates ? "" : "76px";
       for (const [name, element] of Object.entries(charts)) element.hidden = !state[name];
-      if (state.speeds) speeds.draw(state.speeds.values, state.speeds.lit);
-      if (state.steps) prefill.draw(state.steps.prefill, state.steps.lit);
-      if (state.steps) decode.draw(state.steps.decode, state.steps.lit);
+      if (state.speeds) speeds.draw(state.speeds.values, state.speeds.highlighted);
+      if (state.steps) prefill.draw(state.steps.prefill, state.steps.highlighted);
+      if (state.steps) decode.draw(state.steps.decode, state.steps.highlighted);
       for (const view of [...above, replicas, ...below]) view.draw(state);
     },
   };

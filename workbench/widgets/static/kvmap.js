@@ -2,7 +2,7 @@ import { count, h, heading, setText } from "./dom.js";
 
 /**
  * @typedef {{
- *   cells: string, counts: Record<string, number>, lit: number[] | null,
+ *   cells: string, counts: Record<string, number>, highlighted: number[] | null,
  *   shown: number, blocks: number, blockTokens: number, perCell: number,
  * }} KvMap
  */
@@ -71,9 +71,9 @@ export function kvMapView(link) {
       columns = map.cells.length > 512 ? 128 : Math.max(40, Math.min(64, map.cells.length));
       grid.style.setProperty("--wb-columns", String(columns));
     }
-    const lit = new Set(map.lit);
+    const highlighted = new Set(map.highlighted);
     for (const [index, cell] of [...map.cells].entries()) {
-      const classes = cellClass(cell) + (lit.has(index) ? " wb-lit" : lit.size ? " wb-dim" : "");
+      const classes = cellClass(cell) + (highlighted.has(index) ? " wb-highlighted" : highlighted.size ? " wb-dim" : "");
       if (grid.children[index].className !== classes) grid.children[index].className = classes;
     }
     const part = map.shown < map.blocks ? `the first ${count(map.shown)} of ` : "";

@@ -1,4 +1,4 @@
-import { sendAside } from "./aside.js";
+import { sendOnControlChannel } from "./control_channel.js";
 
 /**
  * @typedef {Record<string, any>} State
@@ -22,7 +22,7 @@ export class Link {
   #number = 0;
   #numSent = 0;
   #hasGap = false;
-  #isHeardAside = false;
+  #hasControlChannel = false;
   /** @type {Set<() => void>} */
   #views = new Set();
   /** @type {Map<number, { since: number, resolve: () => void }>} */
@@ -37,7 +37,7 @@ export class Link {
   /** Without the side channel, a kernel takes no commands while a cell runs, though it still sends updates. */
   get waiting() {
     if (![...this.#pending.values()].some(({ since }) => Date.now() - since >= PATIENCE_MS)) return "";
-    return this.#isHeardAside ? "Working…" : "Waiting for the running cell…";
+    return this.#hasControlChannel ? "Working…" : "Waiting for the running cell…";
   }
 
   /**
@@ -64,7 +64,7 @@ export class Link {
   }
 
   /**
-   * Resolves once Python has obeyed the command.
+   * Resolves once Python has handled the command.
    * @param {object} command
    * @returns {Promise<void>}
    */
@@ -81,7 +81,7 @@ export class Link {
   tell(command) {
     const message = { ...command, page: this.#page, serial: this.#numSent++ };
     this.#model.send(message);
-    this.#isHeardAside = sendAside(this.#model, message);
+    this.#hasControlChannel = sendOnControlChannel(this.#model, message);
     return message.serial;
   }
 
@@ -103,7 +103,7 @@ export class Link {
     this.#number = update.number;
     this.#hasGap = false;
     for (const [serial, { resolve }] of this.#pending) {
-      if (serial > (state.obeyed[this.#page] ?? -1)) break;
+      if (serial > (state.handled[this.#page] ?? -1)) break;
       resolve();
       this.#pending.delete(serial);
     }

@@ -2,7 +2,7 @@ import { button, count, duration, h, heading, onChange, setText, swatch } from "
 
 /**
  * @typedef {[string, string][]} Parts
- * @typedef {{ parts: Parts, note: string, glimpses?: [string, Parts][] }} PromptView
+ * @typedef {{ parts: Parts, note: string, excerpts?: [string, Parts][] }} PromptView
  */
 
 const PART_LABELS = { cached: "from the cache", same: "the same, but computed", differs: "first to differ" };
@@ -38,7 +38,7 @@ export function requestView(link) {
   }));
   const prompt = textPane("Prompt");
   const note = h("div", { class: "wb-why" });
-  const glimpses = h("div", { class: "wb-glimpses" });
+  const excerpts = h("div", { class: "wb-excerpts" });
   const raw = textPane("Raw output");
   const parsed = textPane("Parsed output");
   const rawColumn = h("div", {}, heading("Raw output"), raw);
@@ -48,7 +48,7 @@ export function requestView(link) {
     { class: "wb-request", "aria-label": "Selected request" },
     h("div", { class: "wb-head" }, dot, title, phase, sizes, h("span", { class: "wb-end" }), cancel, close),
     h("div", {}, bar, times),
-    h("div", {}, heading("Prompt", ...keys.map(({ key }) => key)), prompt, note, glimpses),
+    h("div", {}, heading("Prompt", ...keys.map(({ key }) => key)), prompt, note, excerpts),
     h("div", { class: "wb-outputs" }, rawColumn, parsedColumn),
   );
 
@@ -57,8 +57,8 @@ export function requestView(link) {
     prompt.hidden = !view.parts.length;
     setText(note, view.note);
     for (const { kind, key } of keys) key.hidden = !view.parts.some(([other]) => other === kind);
-    glimpses.replaceChildren(
-      ...(view.glimpses ?? []).flatMap(([label, parts]) => [
+    excerpts.replaceChildren(
+      ...(view.excerpts ?? []).flatMap(([label, parts]) => [
         h("span", { class: "wb-label" }, label),
         h("code", {}, ...marked(parts)),
       ]),

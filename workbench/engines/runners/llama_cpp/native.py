@@ -14,7 +14,7 @@ from workbench.engines.batching.slot_cache import Slots
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.numpy_sampler import Row
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
 from workbench.types.records import Progress
@@ -68,9 +68,11 @@ class Native:
         batch, rows = self._batch, {chunk: list[int]() for chunk in chunks}
         self._threads.adjust()
         lib.llama_batch_ext_clear(batch)
-        for chunk in sorted(chunks, key=lambda chunk: chunk.location):  # recurrent models split it least so
+        for chunk in sorted(
+            chunks, key=lambda chunk: chunk.block_table
+        ):  # recurrent models split it least so
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                row = lib.llama_batch_ext_add_token(batch, chunk.location[0], token_id)
+                row = lib.llama_batch_ext_add_token(batch, chunk.block_table[0], token_id)
                 lib.llama_batch_ext_set_pos(batch, row, ctypes.byref(lib.llama_pos(position)))
                 if position in chunk.logit_positions:
                     lib.llama_batch_ext_set_output_logits(batch, row, True)

@@ -8,8 +8,8 @@ from workbench.engines.batching.slot_cache import SlotCache
 from workbench.engines.runners.info import describe, slot_notes
 from workbench.engines.runners.llama_cpp.native import Native
 from workbench.engines.runners.llama_cpp.tokenizer import GgufTokenizer
-from workbench.engines.runners.numpy_sampler import judge
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.runners.numpy_sampler import sample_outcomes
+from workbench.engines.telemetry.store import Telemetry
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.types.checking import check_options
 from workbench.types.errors import LaunchError
@@ -53,7 +53,7 @@ class LlamaCppRunner:
             raise
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        return judge(self._native.forward(chunks), chunks)
+        return sample_outcomes(self._native.forward(chunks), chunks)
 
     def close(self) -> None:
         self._native.close()

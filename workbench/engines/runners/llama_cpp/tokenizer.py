@@ -34,11 +34,11 @@ class GgufTokenizer:
             for i in ids
             if i in self.control_ids or lib.llama_vocab_get_attr(vocab, i) & lib.LLAMA_TOKEN_ATTR_USER_DEFINED
         }
-        self.adds_leading_space = b"".join(map(self.token_bytes, self._tokenise("a"))).startswith(b" ")
+        self.adds_leading_space = b"".join(map(self.token_bytes, self._tokenize("a"))).startswith(b" ")
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         has_start = bool(self._start) and text.startswith(self._start)  # as a prompt formatted by hand does
-        return self._tokenise(text, add_start=add_special_tokens and not has_start)
+        return self._tokenize(text, add_start=add_special_tokens and not has_start)
 
     def render_chat(self, conversation: Conversation, variables: Variables) -> str:
         [text], _ = render_jinja_template(
@@ -63,7 +63,7 @@ class GgufTokenizer:
 
         text = self.render_chat(hide(conversation), hide(variables))
         if not stand_ins:
-            return self._tokenise(text)
+            return self._tokenize(text)
         token_ids = []
         for piece in self._control_pattern.split(text):
             if piece in self._controls:
@@ -71,7 +71,7 @@ class GgufTokenizer:
                 continue
             for spelling, stand_in in stand_ins.items():
                 piece = piece.replace(stand_in, spelling)
-            token_ids += self._tokenise(piece, controls=False)
+            token_ids += self._tokenize(piece, controls=False)
         return token_ids
 
     def find(self, spelling: str) -> int | None:
@@ -88,7 +88,7 @@ class GgufTokenizer:
     def _spelling(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace") if token_id >= 0 else ""
 
-    def _tokenise(self, text: str, *, add_start: bool = False, controls: bool = True) -> list[int]:
+    def _tokenize(self, text: str, *, add_start: bool = False, controls: bool = True) -> list[int]:
         data, count = text.encode(), -len(text) - 8
         while count < 0:  # minus the room that it needs
             tokens = (lib.llama_token * -count)()

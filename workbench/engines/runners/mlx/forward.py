@@ -32,7 +32,7 @@ class Forward:
         """A row of logits for each of the chunks' logit positions, in order."""
         last_tokens, earlier = {}, {}
         for chunk in chunks:
-            slot, token_ids = chunk.location[0], chunk.token_ids
+            slot, token_ids = chunk.block_table[0], chunk.token_ids
             if chunk.logit_positions:
                 last_tokens[slot] = token_ids.pop()
             if token_ids:
@@ -42,7 +42,7 @@ class Forward:
                     earlier[slot] = list(piece[0, -num_scored:])
                 mx.eval([layer.state for layer in cache])
         # An empty cache cannot be merged, and a lone sequence is faster without a batch's masks.
-        together = [chunk.location[0] for chunk in chunks if chunk.logit_positions and chunk.end > 1]
+        together = [chunk.block_table[0] for chunk in chunks if chunk.logit_positions and chunk.end > 1]
         self._arrange(together if self._batched and len(together) > 1 else [])
         logits = {}
         if rows := [slot for slot in self._rows if slot is not None]:

@@ -29,7 +29,7 @@ from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
 
 READY = "workbench: ready to join"
-_MODULE = "workbench.api.mlx_rank"
+_MODULE = "workbench.entrypoints.mlx_rank"
 
 
 class Start(Struct):
@@ -38,10 +38,10 @@ class Start(Struct):
     ring: list[list[str]]
 
 
-class Work(Struct, array_like=True):
+class RankChunk(Struct, array_like=True):
     """As much of a Chunk as Forward reads."""
 
-    location: tuple[int, ...]
+    block_table: tuple[int, ...]
     token_ids: list[int]
     end: int
     num_logits: int
@@ -161,15 +161,15 @@ class LeadingForward(Forward):
 
     def __call__(self, chunks: list[Chunk]) -> list[mx.array]:
         self._followers.tell(
-            "run", *(Work(c.location, c.token_ids, c.end, len(c.logit_positions)) for c in chunks)
+            "run", *(RankChunk(c.block_table, c.token_ids, c.end, len(c.logit_positions)) for c in chunks)
         )
         return super().__call__(chunks)
 
 
-def obey(forward: Forward, line: bytes) -> None:
+def follow_calls(forward: Forward, line: bytes) -> None:
     call, arguments = json.loads(line)
     if call == "run":
-        work: Any = msgspec.convert(arguments, list[Work])
+        work: Any = msgspec.convert(arguments, list[RankChunk])
         forward(work)
     else:
         getattr(forward.slots(0), call)(*arguments)

@@ -18,15 +18,15 @@ from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.runner import Chunk, Outcome
 from workbench.engines.batching.slot_cache import SlotCache
 from workbench.engines.diagnosis import diagnose
-from workbench.engines.runners import rehearsal
+from workbench.engines.runners import parity
 from workbench.engines.runners.info import describe, slot_notes
 from workbench.engines.runners.library_defaults import load_generation_config, read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.mlx.forward import Forward
-from workbench.engines.runners.mlx.pipeline import Eager, Followers, LeadingForward, obey
-from workbench.engines.runners.numpy_sampler import judge
+from workbench.engines.runners.mlx.pipeline import Eager, Followers, LeadingForward, follow_calls
+from workbench.engines.runners.numpy_sampler import sample_outcomes
 from workbench.engines.runners.sampling import not_finite
-from workbench.engines.telemetry import Telemetry
+from workbench.engines.telemetry.store import Telemetry
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.types.errors import LaunchError, innermost
 from workbench.types.plan import BLOCK_TOKENS, Plan
@@ -56,7 +56,7 @@ class MlxRunner:
             )
             defaults, notes = read_defaults(generation)
             telemetry.advance(Progress("Checking the model"))
-            is_batched = _can_batch(model, rehearsal.token_ids(self.tokenizer), plan.dtype, notes)
+            is_batched = _can_batch(model, parity.token_ids(self.tokenizer), plan.dtype, notes)
         self._forward = (
             LeadingForward(model, followers, batched=is_batched)
             if followers
@@ -80,12 +80,12 @@ class MlxRunner:
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         with mx.stream(self._device):
-            return judge(map(np.asarray, self._forward(chunks)), chunks)
+            return sample_outcomes(map(np.asarray, self._forward(chunks)), chunks)
 
     def follow(self, calls: Iterable[bytes]) -> None:
         with mx.stream(self._device):
             for call in calls:
-                obey(self._forward, call)
+                follow_calls(self._forward, call)
 
     def close(self) -> None:
         del self._forward, self.cache
@@ -120,7 +120,7 @@ def _load(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict[str, 
     if plan.options.quantize:
         _quantize(model, bits=int(plan.options.quantize[0]))
     arrays = list(dict(tree_flatten(model.parameters())).values())
-    for done, array in enumerate(arrays):  # one by one, so that the unquantised weights are never all there
+    for done, array in enumerate(arrays):  # one by one, so that the unquantized weights are never all there
         telemetry.advance(Progress("Loading weights", done, len(arrays)))
         mx.eval(array)
     mx.clear_cache()
@@ -172,18 +172,18 @@ def _quantize(model: Any, bits: int) -> None:
     nn.quantize(model, class_predicate=settings)
     if not any(hasattr(module, "bits") for module in model.modules()):
         raise LaunchError(
-            f"MLX cannot quantise this model: no layer's width is a multiple of {_GROUP_SIZES[-1]}.",
+            f"MLX cannot quantize this model: no layer's width is a multiple of {_GROUP_SIZES[-1]}.",
             "Leave out --quantize.",
         )
 
 
 def _can_batch(model: Any, token_ids: list[int], dtype: str, notes: list[str]) -> bool:
     expected = np.asarray(model(mx.array([token_ids]))[0].astype(mx.float32))
-    if not rehearsal.is_finite(expected):
+    if not parity.is_finite(expected):
         raise not_finite()
     forward = Forward(model, batched=True)
     try:
-        rehearsal.check(lambda chunks: np.asarray(mx.stack(forward(chunks))), token_ids, expected, dtype)
+        parity.check(lambda chunks: np.asarray(mx.stack(forward(chunks))), token_ids, expected, dtype)
     except Exception as error:  # model code that cannot be batched fails in any number of ways
         notes.append(f"It cannot be batched ({innermost(error)}), so each request has its own forward pass.")
         return False

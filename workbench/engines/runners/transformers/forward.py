@@ -8,9 +8,13 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from workbench.engines.batching.runner import Chunk
-from workbench.engines.runners.transformers.attention import PackedStep, current_step, paged_attention
-from workbench.engines.runners.transformers.long_rope import LongRope
-from workbench.engines.runners.transformers.pages import Pages
+from workbench.engines.runners.transformers.attention.forward_batch import (
+    ForwardBatch,
+    current_batch,
+    paged_attention,
+)
+from workbench.engines.runners.transformers.attention.kv_pool import KVPool
+from workbench.engines.runners.transformers.layers.long_rope import LongRope
 from workbench.engines.runners.transformers.vision.features import Piece, row_inputs
 
 PAGED_ATTENTION = "workbench"
@@ -46,33 +50,33 @@ def attention_windows(config: Any) -> list[int | None]:
 class PagedForward:
     """All chunks in one packed row."""
 
-    def __init__(self, model: Any, pages: Pages, long_rope: LongRope, *, in_place: bool) -> None:
+    def __init__(self, model: Any, kv_pool: KVPool, long_rope: LongRope, *, in_place: bool) -> None:
         self._in_place = in_place
-        self._model, self._pages, self._long_rope = model, pages, long_rope
+        self._model, self._kv_pool, self._long_rope = model, kv_pool, long_rope
         self._device = model.device
         self._is_spread = len({weight.device for weight in model.parameters()}) > 1
         self._windows = attention_windows(model.config.get_text_config())
         self._can_skip_logits = _skips_logits(model)
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
-        step = PackedStep(self._pages, chunks, self._windows, self._device, in_place=self._in_place)
+        batch = ForwardBatch(self._kv_pool, chunks, self._windows, self._device, in_place=self._in_place)
         inputs = row_inputs(
-            self._model, self._device, [Piece(c.sequence, c.start, c.token_ids) for c in step.row]
+            self._model, self._device, [Piece(c.sequence, c.start, c.token_ids) for c in batch.row]
         )
-        wanted: Tensor | list[int] = step.wanted or [0]
+        wanted: Tensor | list[int] = batch.wanted or [0]
         if not self._is_spread:  # on the first card, it could not index the last layer's states
             wanted = torch.tensor(wanted, device=self._device)
-        self._long_rope.prepare(step.row)
-        token = current_step.set(step)
+        self._long_rope.prepare(batch.row)
+        token = current_batch.set(batch)
         try:
             logits: Tensor = self._model(
                 **inputs, **({"logits_to_keep": wanted} if self._can_skip_logits else {}), use_cache=False
             ).logits[0]
         finally:
-            current_step.reset(token)
-        if step.num_layers_seen < len(self._windows):
+            current_batch.reset(token)
+        if batch.num_layers_seen < len(self._windows):
             raise ValueError("some of its layers have attention code of their own")
-        return (logits if self._can_skip_logits else logits[wanted])[: len(step.wanted)]
+        return (logits if self._can_skip_logits else logits[wanted])[: len(batch.wanted)]
 
 
 class NativeForward:
@@ -100,13 +104,13 @@ class NativeForward:
                     for at, token in enumerate(chunk.token_ids, chunk.start)
                 ]
             num_logits = chunk.end - min(chunk.logit_positions, default=chunk.end - 1)
-            logits = torch.cat([self._extend(chunk.location[0], piece, num_logits) for piece in pieces])
+            logits = torch.cat([self._extend(chunk.block_table[0], piece, num_logits) for piece in pieces])
             rows.append(logits[[position - chunk.end for position in chunk.logit_positions]])
         return torch.cat(rows)
 
     def _extend(self, slot: int, piece: Piece, num_logits: int) -> Tensor:
         inputs = row_inputs(self._model, self._device, [piece])
-        if not self._has_vision:  # left to itself, one with vision counts on from another request's pictures
+        if not self._has_vision:  # left to itself, one with vision counts on from another request's images
             del inputs["position_ids"]
         output = self._model(
             **inputs,

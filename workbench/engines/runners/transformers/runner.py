@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from workbench.engines.batching.cache import KVCache
+from workbench.engines.batching.multimodal import MultiModalEncoder
 from workbench.engines.batching.runner import Chunk, Outcome, Sampled
-from workbench.engines.batching.sight import Eyes
 from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.sampling import outcomes
 from workbench.engines.runners.transformers.forward import Forward
@@ -27,7 +27,7 @@ class TransformersRunner:
     forward: Forward
     recompute_beyond: int | None
     threads: Threads
-    eyes: Eyes | None = None
+    mm_encoder: MultiModalEncoder | None = None
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         self.threads.adjust()
@@ -47,7 +47,7 @@ class TransformersRunner:
 
     def close(self) -> None:
         del self.forward, self.cache
-        self.eyes = None
+        self.mm_encoder = None
         return_freed_memory(self.info.device)
 
 

@@ -1,1 +1,1 @@
-"""Pictures and videos, through the library's processors and encoders. No model has code of its own here."""
+"""Images and videos, through the library's processors and encoders. No model has code of its own here."""

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from workbench.engines.batching.multimodal import MultiModalInputs
 from workbench.engines.batching.sequence import Sequence
-from workbench.engines.batching.sight import Sight
 from workbench.types.media import Media
 
 
 @dataclass(frozen=True)
 class Features:
-    """Of one picture or video. They wait on the CPU, since no plan has room for them on a GPU."""
+    """Of one image or video. They wait on the CPU, since no plan has room for them on a GPU."""
 
     modality: str
     layers: list[Tensor]  # a row for each token: its embedding, then what some models add in deeper layers
@@ -34,7 +34,7 @@ class Features:
 
 
 @dataclass(eq=False, kw_only=True)
-class TensorSight(Sight):
+class TensorInputs(MultiModalInputs):
     positions: Tensor  # by axis and token
     remake: Callable[[Media], dict[str, Any]] | None = None  # the encoder's inputs, if they were not kept
     features: dict[bytes, Features] = field(default_factory=dict)
@@ -57,7 +57,7 @@ def row_inputs(model: Any, device: torch.device, pieces: list[Piece]) -> dict[st
     """The model's arguments for pieces that stand in one row."""
     token_ids = [token_id for piece in pieces for token_id in piece.token_ids]
     inputs: dict[str, Any] = {"input_ids": torch.tensor([token_ids], device=device)}
-    if not any(piece.sequence.sight for piece in pieces):
+    if not any(piece.sequence.mm_inputs for piece in pieces):
         positions = [piece.start + at for piece in pieces for at in range(len(piece.token_ids))]
         return inputs | {"position_ids": torch.tensor([positions], device=device)}
     by_piece = list(map(_positions, pieces))
@@ -73,14 +73,14 @@ def row_inputs(model: Any, device: torch.device, pieces: list[Piece]) -> dict[st
 
 
 def _positions(piece: Piece) -> Tensor:
-    plain, sight = (
+    plain, mm_inputs = (
         torch.arange(piece.start, piece.start + len(piece.token_ids), device="cpu"),
-        piece.sequence.sight,
+        piece.sequence.mm_inputs,
     )
-    if not isinstance(sight, TensorSight):
+    if not isinstance(mm_inputs, TensorInputs):
         return plain[None]
-    within = plain.clamp(max=len(sight.token_ids) - 1)  # beyond the prompt, each axis counts on
-    return sight.positions[:, within] + (plain - within)
+    within = plain.clamp(max=len(mm_inputs.token_ids) - 1)  # beyond the prompt, each axis counts on
+    return mm_inputs.positions[:, within] + (plain - within)
 
 
 def _gather(model: Any, pieces: list[Piece], modality: str, token_id: int, token_ids: list[int]) -> Any:
@@ -88,11 +88,13 @@ def _gather(model: Any, pieces: list[Piece], modality: str, token_id: int, token
     shares: list[tuple[int, Features, slice]] = []
     offset = 0
     for sequence, start, own in pieces:
-        for shown in sequence.sight.shown if isinstance(sequence.sight, TensorSight) else ():
-            assert isinstance(sequence.sight, TensorSight)
-            low, high = (bisect_left(shown.positions, end) for end in (start, start + len(own)))
-            if low < high and (features := sequence.sight.features[shown.key]).modality == modality:
-                shares.append((offset + shown.positions[low] - start, features, slice(low, high)))
+        for placeholder in (
+            sequence.mm_inputs.placeholders if isinstance(sequence.mm_inputs, TensorInputs) else ()
+        ):
+            assert isinstance(sequence.mm_inputs, TensorInputs)
+            low, high = (bisect_left(placeholder.positions, end) for end in (start, start + len(own)))
+            if low < high and (features := sequence.mm_inputs.features[placeholder.key]).modality == modality:
+                shares.append((offset + placeholder.positions[low] - start, features, slice(low, high)))
         offset += len(own)
     if not shares:
         return None

@@ -11,7 +11,7 @@ from PIL import Image
 from transformers.utils.chat_template_utils import _get_template_variables
 from transformers.video_utils import VideoMetadata
 
-from workbench.engines.media import pictures, videos
+from workbench.engines.media import images, videos
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.text.tokenizer import Conversation, Variables
 from workbench.types.errors import InputError, LaunchError, innermost, suggest
@@ -70,12 +70,12 @@ class Processor:
         return _TILING not in self._settings and bool(getattr(self._library.image_processor, _TILING, False))
 
     def tiles(self, media: list[Media]) -> bool:
-        """Frames that go in as pictures are not cut into tiles: a few would fill the context."""
+        """Frames that go in as images are not cut into tiles: a few would fill the context."""
         return self._takes_video or all(item.kind == "image" for item in media)
 
     def decode(self, item: Media) -> Decoded:
         if item.kind == "image":
-            return pictures.decode(item.files[0], item.label)
+            return images.decode(item.files[0], item.label)
         return videos.sample(item, self.max_frames)
 
     def process(
@@ -84,13 +84,13 @@ class Processor:
         by_mark, messages, clips = {item.mark: item for item in decoded}, [], list[videos.Clip]()
         for message in self._defused(conversation):
             pieces = split_at_marks(message["content"], by_mark)
-            shown = [piece if isinstance(piece, str) else decoded[piece] for piece in pieces]
-            clips += (piece for piece in shown if isinstance(piece, videos.Clip) and self._takes_video)
-            if all(isinstance(piece, str) for piece in shown):
+            placeholder = [piece if isinstance(piece, str) else decoded[piece] for piece in pieces]
+            clips += (piece for piece in placeholder if isinstance(piece, videos.Clip) and self._takes_video)
+            if all(isinstance(piece, str) for piece in placeholder):
                 messages.append(self._spell(message))
             else:
                 messages.append(
-                    message | {"content": [part for piece in shown for part in self._parts(piece)]}
+                    message | {"content": [part for piece in placeholder for part in self._parts(piece)]}
                 )
         settings = dict(self._settings)
         if not tiles and hasattr(self._library.image_processor, _TILING):
@@ -109,7 +109,7 @@ class Processor:
                     processor_kwargs=settings,
                     **given,
                 )
-        except Exception as error:  # such as a picture that is too narrow, or one in a system message
+        except Exception as error:  # such as an image that is too narrow, or one in a system message
             what = next(iter(decoded)).label if len(decoded) == 1 else "these messages"
             raise InputError(f"The model's processor rejects {what}.", detail=innermost(error)) from None
         return dict(inputs)

@@ -1,0 +1,1 @@
+"""Each module holds a public function of the `workbench` package."""

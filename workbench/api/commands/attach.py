@@ -1,0 +1,68 @@
+"""A running server as a model."""
+
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from workbench.api import running
+from workbench.api.commands.launch import deploy, starting
+from workbench.api.model import Model
+from workbench.engines.external.discovery import discover
+from workbench.planning.sources.source import default_name
+from workbench.types.checking import check_key, check_options
+from workbench.types.errors import InputError
+from workbench.types.options import AttachOptions
+from workbench.types.plan import Address, RemoteModel
+
+
+def attach(
+    url: str,
+    *,
+    model: str | None = None,
+    name: str | None = None,
+    api_key: str | None = None,
+    force: bool = False,
+    record: bool = True,
+    **unknown: object,
+) -> Model:
+    """Use a model of a running OpenAI-compatible server, once it has passed a self-test.
+
+    `model` is the server's name for it, needed if it has several. `stop` only detaches.
+    """
+    options = check_options(
+        AttachOptions, {"model": model, "name": name, "force": force, "record": record} | unknown
+    )
+    address = Address(_base_url(url), None if api_key is None else check_key(api_key, "The key"))
+    remote = replace(discover(address, options.model), force=options.force, record=options.record)
+    name = options.name or default_name(remote.model)
+    with starting(name) as bar:
+        previous = running.named(name)
+        if previous and previous._deployment.takes_requests:
+            if previous._deployment.plan in (remote, replace(remote, force=not remote.force)):
+                previous._deployment.telemetry.set_outage(None)
+                running.register(previous)
+                return previous
+            if not isinstance(
+                previous._deployment.plan, RemoteModel
+            ):  # it may be the very model behind the URL
+                raise InputError(f"A launched model is already called {name}.", "Choose another with --name.")
+        return deploy(name, remote, bar)
+
+
+def _base_url(url: object) -> str:
+    """No message here quotes it, since it may hold a key."""
+    text = str(url).strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not isinstance(url, str) or not is_valid or not text.isprintable() or " " in text:
+        raise InputError("That is no server's address.", "One looks like http://127.0.0.1:8000/v1.")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise InputError(
+            "The address may hold no password and no query: it would be saved with the notebook.",
+            "Give the key with --api-key-from NAME, the name of a variable that holds it.",
+        )
+    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/models")
+    return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"

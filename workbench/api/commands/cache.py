@@ -1,0 +1,72 @@
+"""The downloaded models."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workbench.api import running
+from workbench.api.inputs.files import explaining_files
+from workbench.engines.environments import has_extra
+from workbench.planning.sources.repository import Cached
+from workbench.planning.sources.source import find_hub
+from workbench.types.checking import check_options
+from workbench.types.errors import InputError, suggest
+from workbench.types.options import CacheOptions, HubName
+from workbench.types.plan import Plan
+from workbench.types.units import format_bytes
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+SUGGESTED = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+
+
+def cache(*, remove: str | None = None, hub: HubName | None = None, **unknown: object) -> "pd.DataFrame":
+    """The downloaded models, largest first: model, hub, size_bytes, last_used and path.
+
+    `remove` first deletes the one with exactly that id, in all its revisions.
+    """
+    import pandas as pd
+
+    options = check_options(CacheOptions, {"remove": remove, "hub": hub} | unknown)
+    with explaining_files():
+        if options.remove:
+            _remove(options.remove, _downloads(options.hub))
+        rows = [
+            (found.id, name, found.size_bytes, found.last_used, str(found.folder))
+            for name, found in sorted(_downloads(options.hub), key=lambda pair: -pair[1].size_bytes)
+        ]
+    frame = pd.DataFrame(rows, columns=["model", "hub", "size_bytes", "last_used", "path"])
+    return frame.assign(last_used=pd.to_datetime(frame["last_used"].astype(float), unit="s", utc=True))
+
+
+def downloaded_models() -> list[str]:
+    from workbench.planning.sources.huggingface import HuggingFace
+
+    return HuggingFace().cached_ids()
+
+
+def _downloads(only: HubName | None) -> list[tuple[HubName, Cached]]:
+    names: list[HubName] = [only] if only else ["huggingface"]
+    if not only and has_extra("modelscope"):
+        names.append("modelscope")
+    return [(name, found) for name in names for found in find_hub(name).cached()]
+
+
+def _remove(wanted: str, downloads: list[tuple[HubName, Cached]]) -> None:
+    matches = [(name, found) for name, found in downloads if found.id == wanted]
+    if not matches:
+        remedy = suggest(wanted, dict.fromkeys(found.id for _, found in downloads))
+        raise InputError(f"No downloaded model has the id {wanted!r}.", remedy or "The cache is empty.")
+    if len(matches) > 1:
+        raise InputError(f"{wanted} was downloaded from both hubs.", "Choose one with --hub.")
+    [(name, found)] = matches
+    for model in running.models():
+        plan = model._deployment.plan
+        parts = (plan.checkpoint, plan.adapter) if isinstance(plan, Plan) and model.status != "failed" else ()
+        files = [Path(file) for part in parts if part for file in part.files]
+        places = [place.resolve() for file in files for place in (file, file.parent)]  # either may be a link
+        if any(place.is_relative_to(found.folder.resolve()) for place in places):
+            raise InputError(f"{model.name} is running on those files.", f"First run: %llm stop {model.name}")
+    find_hub(name).remove(wanted)
+    print(f"Removed {wanted} ({format_bytes(found.size_bytes)}).")

@@ -1,0 +1,194 @@
+"""One prompt to several models or settings."""
+
+import reprlib
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import TYPE_CHECKING, Any, Unpack
+
+from workbench.api import running
+from workbench.api.deployment import Deployment
+from workbench.api.inputs.arguments import ChatOptions
+from workbench.api.inputs.requests import PreparedRequest, prepare_chat
+from workbench.api.model import Model, Prompt
+from workbench.api.reply import Reply, summary
+from workbench.api.tasks.tool_loop import ToolLoop
+from workbench.render.compare import Column, comparison_bundle
+from workbench.render.live import LiveOutput
+from workbench.render.page import Bundle, in_notebook
+from workbench.types.checking import plain
+from workbench.types.errors import InputError, WorkbenchError
+from workbench.types.events import Delta, Event, Failed, Finished, Usage, rounds_of, tokens_per_second
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_ANSWERS = 16
+_INTERVAL_S = 0.1
+_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+
+
+@dataclass
+class _Entry:
+    deployment: Deployment
+    settings: dict[str, Any]
+    prepared: PreparedRequest
+    tool_loop: ToolLoop | None = None
+    refusal: str = ""
+
+    @property
+    def events(self) -> list[Event]:
+        return self.tool_loop.events.read(0, timeout=0) if self.tool_loop else []
+
+    @property
+    def has_ended(self) -> bool:
+        return self.tool_loop.events.ended if self.tool_loop else bool(self.refusal)
+
+    def start(self) -> None:
+        if not (self.tool_loop or self.refusal):
+            try:
+                self.tool_loop = ToolLoop(self.deployment, self.prepared)
+                self.tool_loop.run_in_background()
+            except WorkbenchError as error:
+                self.refusal = str(error)
+
+    def row(self, events: list[Event]) -> dict[str, Any]:
+        last, deltas = events[-1] if events else None, [e for e in events if isinstance(e, Delta)]
+        so_far = sum(len(delta.tokens) for delta in deltas)  # not every server tells as it goes
+        usage = last.usage if isinstance(last, Finished) else Usage(completion_tokens=so_far or None)
+        error = last.failure.message if isinstance(last, Failed) else self.refusal or None
+        return {
+            "model": self.deployment.name,
+            **self.settings,
+            "text": rounds_of(events)[-1].text,
+            "tokens_per_s": tokens_per_second(deltas, usage),
+            "first_token_s": deltas[0].elapsed_s if deltas else None,
+            "latency_s": deltas[-1].elapsed_s if deltas else None,
+            **{name: getattr(usage, name) for name in _COUNTS},
+            "finish_reason": last.reason if isinstance(last, Finished) else "error" if error else "cancelled",
+            "error": error,
+        }
+
+    def column(self, *, is_over: bool) -> Column:
+        row, is_live = self.row(events := self.events), not (is_over or self.has_ended)
+        doing = (
+            "writing…" if events[1:] else "reading the prompt…" if self.tool_loop else "waiting for its turn…"
+        )
+        doing = self.deployment.pause_note or doing
+        is_finished = bool(events) and isinstance(events[-1], Finished)
+        return Column(
+            title=self.deployment.name,
+            settings=", ".join(f"{name}={reprlib.repr(value)}" for name, value in self.settings.items()),
+            rounds=rounds_of(events),
+            tokens_per_s=row["tokens_per_s"],
+            footer=summary(Reply(events), with_speed=False) if is_finished else doing * is_live,
+            error=row["error"] or "",
+            is_live=is_live,
+            is_data=self.prepared.parse is not None,
+        )
+
+
+class Comparison:
+    """Every option is checked before any request is made."""
+
+    def __init__(self, prompt: object, models: object, vary: object, options: Mapping[str, object]) -> None:
+        variations = _variations(vary, options)
+        given = {name: value for each in variations for name, value in each.items() if value is not None}
+        deployments = _deployments(
+            models, running.purpose_of({**options, **given}), is_varied=len(variations) > 1
+        )
+        if (count := len(deployments) * len(variations)) < 2:
+            remedy = "Name several models, or vary an option: --vary temperature=0,1"
+            raise InputError("There is nothing to compare one answer with.", remedy)
+        if count > MAX_ANSWERS:
+            raise InputError(f"A comparison takes at most {MAX_ANSWERS} answers.", "Vary fewer values.")
+        self._entries = []
+        for deployment, settings in product(deployments, variations):
+            deployment.check_can_wait()
+            given = {**options, **settings}
+            prepared = prepare_chat(prompt, given, system=given.pop("system", None), origin="compare")
+            self._entries.append(_Entry(deployment, settings, prepared))
+
+    @property
+    def frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        frame = pd.DataFrame([entry.row(entry.events) for entry in self._entries])
+        times = dict.fromkeys(("tokens_per_s", "first_token_s", "latency_s"), "float64")
+        return frame.astype(times | dict.fromkeys(_COUNTS, "Int64"))
+
+    def bundle(self, *, is_over: bool = True) -> Bundle:
+        return comparison_bundle([entry.column(is_over=is_over) for entry in self._entries])
+
+    def run(self, *, in_turn: bool) -> None:
+        output = LiveOutput() if in_notebook() else None
+        try:
+            while waiting := [entry for entry in self._entries if not entry.has_ended]:
+                started = time.perf_counter()
+                for entry in waiting[:1] if in_turn else waiting:
+                    entry.start()
+                if output:
+                    output.show(self.bundle(is_over=False))
+                time.sleep(max(_INTERVAL_S, 5 * (time.perf_counter() - started)))
+        finally:
+            streams = [entry.tool_loop.events for entry in self._entries if entry.tool_loop]
+            for stream in streams:
+                stream.cancel()
+            for stream in streams:
+                stream.wait()
+            if output:
+                output.show(self.bundle())
+
+
+def _variations(vary: object, options: Mapping[str, object]) -> list[dict[str, Any]]:
+    if not isinstance(vary, Mapping | None):
+        raise InputError("vary must map options to their values, as {'temperature': [0, 1]}.", option="vary")
+    lists = {
+        name: list(given) if isinstance(given, range) else plain(given)
+        for name, given in (vary or {}).items()
+    }
+    for name, values in lists.items():
+        if not isinstance(values, list) or not 0 < len(values) <= MAX_ANSWERS:
+            raise InputError(f"vary must give {name} a list of 1 to {MAX_ANSWERS} values.", option="vary")
+        if options.get(name) is not None:
+            raise InputError(f"{name} is both set and varied.", "Keep one of the two.", option=name)
+    choices: list[Any] = list(lists.values())
+    return [dict(zip(lists, values, strict=True)) for values in islice(product(*choices), MAX_ANSWERS + 1)]
+
+
+def _deployments(models: object, job: running.Purpose, *, is_varied: bool) -> list[Deployment]:
+    if models is None:
+        latest = running.find(None, job)
+        return (
+            [latest]
+            if is_varied
+            else [
+                d
+                for d in running.deployments()
+                if d.takes_requests and (d.takes_media if job == "see" else d.can_chat)
+            ]
+        )
+    given = [models] if isinstance(models, str | Model) else plain(models)
+    if not isinstance(given, list) or not all(isinstance(item, str | Model) and item for item in given):
+        raise InputError("models must be a list of models, or of their names.", option="models")
+    return [running.find(item) for item in given]
+
+
+def compare(
+    prompt: Prompt,
+    models: str | Model | Sequence[str | Model] | None = None,
+    *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    in_turn: bool = False,
+    system: str | None = None,
+    **options: Unpack[ChatOptions],
+) -> "pd.DataFrame":
+    """A row for each model and each combination of the values in `vary`. A notebook shows them streaming.
+
+    By default it asks every model that can chat, or with `vary` the latest. They answer at once, and so
+    share the machine; `in_turn` gives each its own speed. Takes the options of `Model.ask`.
+    """
+    comparison = Comparison(prompt, models, vary, {"system": system, **options})
+    comparison.run(in_turn=in_turn)
+    return comparison.frame

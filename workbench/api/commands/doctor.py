@@ -1,0 +1,129 @@
+"""This installation, for a bug report."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from workbench.api import running
+from workbench.api.model import Model
+from workbench.engines import environments, registry
+from workbench.engines.diagnosis import diagnose
+from workbench.planning.machine import hardware, limits, versions
+from workbench.render.cards import engine_facts
+from workbench.render.page import printable
+from workbench.types.errors import LaunchError, WorkbenchError
+from workbench.types.units import format_bytes
+
+_SHOWN = (
+    *(
+        "CUDA_VISIBLE_DEVICES",
+        "HIP_VISIBLE_DEVICES",
+        "PYTORCH_CUDA_ALLOC_CONF",
+        "OMP_NUM_THREADS",
+        "LD_PRELOAD",
+    ),
+    *(
+        "HF_HOME",
+        "HF_HUB_CACHE",
+        "HF_HUB_OFFLINE",
+        "MODELSCOPE_CACHE",
+        "WORKBENCH_TUNING",
+        "WORKBENCH_WATCHDOG",
+    ),
+)
+_ONLY_NAMED = re.compile(r"(HF|VLLM|SGLANG|NCCL|MODELSCOPE|WORKBENCH|GGML)_\w+|HTTPS?_PROXY", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_SECRET = re.compile(r"\b(hf_|sk-|wb-)[\w-]{16,}|(?<=://)[^/\s@]+(?=@)")
+_IMPORTS = {"transformers": "import torch; from transformers import AutoModelForCausalLM, LlamaForCausalLM"}
+_IMPORT_S = 120
+
+
+def doctor() -> str:
+    """Hardware, engines, versions, conflicts and stale imports, as text that holds no key and no prompt.
+
+    Each installed engine is imported in a process of its own, which takes some seconds.
+    """
+    with ThreadPoolExecutor() as pool:
+        engines = list(pool.map(_engine, registry.names()))
+    found = {name: versions.installed(name) for name in sorted(versions.PACKAGES)}
+    sections = {
+        "Hardware": _hardware(),
+        "Engines": engines,
+        "Packages": [", ".join(f"{name} {version}" for name, version in found.items() if version)],
+        "Conflicts": versions.conflicts(),
+        "Stale imports": [f"{line}: restart the kernel to use it here" for line in versions.stale_imports()],
+        "Environment": [
+            *(f"{name}={os.environ[name]}" for name in _SHOWN if name in os.environ),
+            *(f"{name} is set" for name in sorted(os.environ.keys() - _SHOWN) if _ONLY_NAMED.fullmatch(name)),
+        ],
+        "Models": [_model(model) for model in running.models()],
+    }
+    own_version = sys.modules["workbench"].__version__
+    lines = [f"Workbench {own_version}, Python {platform.python_version()}, {platform.platform()}"]
+    for title, entries in sections.items():
+        lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else [f"{title}: none"]
+    return printable(_without_secrets("\n".join(lines)))
+
+
+def _hardware() -> list[str]:
+    machine = hardware.detect("transformers", sys.executable, cpu_only=True)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    is_limited = any(left <= machine.cpu.free_bytes for left in limits.memory_left())
+    free = f"{format_bytes(machine.cpu.free_bytes)} free{' within its limit' * is_limited}"
+    lines = [f"cpu: {name}, {machine.num_cores} cores, {free}"]
+    query = [
+        "nvidia-smi",
+        "--query-gpu=name,compute_cap,memory.total,driver_version",
+        "--format=csv,noheader",
+    ]
+    with suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+        lines += [f"gpu (name, capability, memory, driver): {line}" for line in listing.splitlines()]
+    return lines
+
+
+def _engine(name: str) -> str:
+    try:
+        spec = registry.find(name)
+        if (python := environments.interpreter(spec)) is None:
+            return f"{name}: not installed"
+        if spec.module is None:
+            return f"{name}: added by a package"
+        name = (
+            f"{name} {environments.version_of(spec, environments.locate(spec.module, python)) or ''}".strip()
+        )
+        command = [python, "-P", "-c", _IMPORTS.get(spec.name, f"import {spec.module}")]
+        attempt = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_IMPORT_S, check=False
+        )
+        if attempt.returncode:
+            raise diagnose(LaunchError, "It cannot be imported", attempt.stderr.splitlines(), spec.name, "")
+        gpus = hardware.detect(spec.name, python).accelerators
+        devices = ", ".join(["cpu", *(f"{gpu.id} ({format_bytes(gpu.free_bytes)} free)" for gpu in gpus)])
+        return f"{name}: imports, and finds {devices}"
+    except WorkbenchError as error:
+        return f"{name}: {error}"
+    except subprocess.TimeoutExpired:
+        return f"{name}: its import takes more than {_IMPORT_S} s"
+
+
+def _model(model: Model) -> str:
+    deployment = model._deployment
+    facts = engine_facts(deployment.info).values() if deployment.info else ()
+    return "; ".join(filter(None, [f"{model.name}: {deployment.state}", *facts, deployment.problem]))
+
+
+def _without_secrets(text: str) -> str:
+    """An error's text can quote anything."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= 8:
+            text = text.replace(value, "[hidden]")
+    home = str(Path.home())
+    return _SECRET.sub("[hidden]", text.replace(f"{home}/", "~/") if home != "/" else text)

@@ -1,0 +1,1 @@
+"""These modules check what callers give, and turn it into requests."""

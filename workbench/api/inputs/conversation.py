@@ -1,0 +1,90 @@
+"""A conversation as a file: the body of an OpenAI request, with a format and a version."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.api.inputs import media
+from workbench.api.inputs.files import users_file, write_whole
+from workbench.api.inputs.prompts import to_messages
+from workbench.types.checking import check_options
+from workbench.types.errors import InputError
+from workbench.types.options import Sampling
+
+FORMAT, VERSION = "workbench-conversation", 1
+SETTINGS = ("temperature", "top_p", "top_k", "max_tokens", "seed")
+_EXAMPLE = 'One looks like [{"role": "user", "content": "Hi"}].'
+
+
+@dataclass
+class SavedConversation:
+    messages: list[dict[str, Any]]  # as they were given, with any fields that we do not know
+    settings: dict[str, Any] = field(default_factory=dict)
+    model: str = ""
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.messages) and any(message.media for message in to_messages(self.messages))
+
+    def to_json(self) -> str:
+        head = {"format": FORMAT, "version": VERSION, "model": self.model, **self.settings}
+        return json.dumps(head | {"messages": self.messages}, ensure_ascii=False, indent=2) + "\n"
+
+    def save(self, path: object) -> None:
+        with users_file(path) as file:
+            if file.exists() and file.stat().st_size and not _is_ours(file.read_bytes()):
+                raise InputError(
+                    f"{file} is no conversation that this version has saved, so it is left as it is.",
+                    "Choose another name.",
+                )
+            write_whole(file, self.to_json())
+
+
+def load(given: object) -> SavedConversation:
+    """From a file, or from a list of messages."""
+    if isinstance(given, list | tuple):
+        items = [part for item in given for part in getattr(item, "messages", [item])]  # a Reply has several
+        dicts = [
+            item.model_dump(exclude_none=True) if hasattr(item, "model_dump") else item for item in items
+        ]
+        return parse(json.dumps(dicts, default=_as_text), "The list")
+    with users_file(given) as file:
+        return parse(file.read_bytes(), str(file))
+
+
+def parse(text: str | bytes, where: str) -> SavedConversation:
+    try:
+        body = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not JSON ({error}).", _EXAMPLE) from None
+    body = {"messages": body} if isinstance(body, list) else body
+    is_known = isinstance(body, dict) and body.get("format", FORMAT) == FORMAT
+    if is_known and "format" in body and (version := body.get("version")) != VERSION:
+        raise InputError(
+            f"{where} has the format version {version!r}, and this Workbench reads {VERSION}.",
+            "Upgrade Workbench." if isinstance(version, int) else "The version is a number, without quotes.",
+        )
+    if not is_known or not isinstance(body.get("messages"), list):
+        raise InputError(f"{where} holds no conversation.", _EXAMPLE)
+    settings = {name: body[name] for name in SETTINGS if body.get(name) is not None}
+    try:
+        check_options(Sampling, settings)
+        if body["messages"]:
+            to_messages(body["messages"])
+    except InputError as error:
+        raise InputError(f"{where} cannot be loaded: {error.cause}", error.remedy) from None
+    return SavedConversation(body["messages"], settings)
+
+
+def _as_text(value: object) -> str:
+    if media.is_image(value):
+        return media.data_url(media.to_media(value, "image", "An image of the list"))
+    return str(value)
+
+
+def _is_ours(content: bytes) -> bool:
+    try:
+        body = json.loads(content)
+        return (body["format"], body["version"]) == (FORMAT, VERSION)
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return False

@@ -1,0 +1,168 @@
+"""Prompts as people and clients give them, checked and in one shape."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from workbench.api.inputs import media
+from workbench.api.inputs.fetching import Hosts
+from workbench.api.reply import Reply
+from workbench.types.checking import plain
+from workbench.types.errors import InputError, suggest
+from workbench.types.media import Media, MediaKind
+from workbench.types.requests import Message, ToolCall
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_MEDIA: dict[str, MediaKind] = {
+    "image_url": "image",
+    "image": "image",
+    "video_url": "video",
+    "video": "video",
+}
+
+
+def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> list[Message]:
+    """Only from `hosts` is an image fetched."""
+    if isinstance(prompt, str | Reply):
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list | tuple) or not prompt:
+        raise _wrong("The prompt must be a text, or a list of at least one message.")
+    prompt = [part for item in prompt for part in (item.messages if isinstance(item, Reply) else [item])]
+    contents = (item.get("content") for item in prompt if isinstance(item, Mapping))
+    media.check_count(
+        sum(_kind(part) in _MEDIA for own in contents if isinstance(own, list | tuple) for part in own)
+    )
+    messages = [_message(item, f"messages[{index}]", hosts) for index, item in enumerate(prompt)]
+    return messages if system is None else [Message("system", to_text(system, "system")), *messages]
+
+
+def with_media(messages: list[Message], images: object, videos: object) -> list[Message]:
+    """They go before the text of the user's last message, as models are trained."""
+    if not (added := (*media.each_of(images, "image"), *media.each_of(videos, "video"))):
+        return messages
+    media.check_count(len(added) + sum(len(message.media) for message in messages))
+    at = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
+    if at is None:
+        raise _wrong("An image or a video needs a message of the user to go with.")
+    own = messages[at]
+    joined = replace(
+        own, content="".join(item.mark for item in added) + own.content, media=(*added, *own.media)
+    )
+    return [*messages[:at], joined, *messages[at + 1 :]]
+
+
+def to_prompt(prompt: object) -> str | list[int]:
+    if isinstance(prompt, str | Reply):
+        return to_text(prompt, "prompt")
+    ids = plain(prompt)
+    if not isinstance(ids, list) or not all(type(item) is int and abs(item) < 2**63 for item in ids):
+        raise InputError("The prompt must be a text or a list of token ids.", option="prompt")
+    return ids
+
+
+def _wrong(cause: str, remedy: str = "") -> InputError:
+    return InputError(cause, remedy, option="messages")
+
+
+def _message(item: Any, where: str, hosts: Hosts) -> Message:
+    fields = item.model_dump() if hasattr(item, "model_dump") else item  # as the openai client returns them
+    if not isinstance(fields, Mapping) or "role" not in fields:
+        raise _wrong(f"{where} is not a message.", 'One looks like {"role": "user", "content": "Hi"}.')
+    role = to_text(fields["role"], f"{where}.role")
+    if role not in _ROLES:
+        raise _wrong(f"{where} has the unknown role {role!r}.", suggest(role, _ROLES))
+    if "content" not in fields and role != "assistant":
+        raise _wrong(f"{where} has no content.")
+    if fields.get("images"):  # Ollama's own spelling
+        raise _wrong(
+            f"{where}.images is not supported.", "Put each into the content, as a part of type image_url."
+        )
+    calls = fields.get("tool_calls") or []
+    if not isinstance(calls, list):
+        raise _wrong(f"{where}.tool_calls must be a list.")
+    name, call_id = fields.get("name"), fields.get("tool_call_id")
+    content, shown = _content(fields.get("content"), f"{where}.content", hosts)
+    return Message(
+        _ROLES[role],
+        content,
+        None if name is None else to_text(name, f"{where}.name"),
+        tuple(_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        None if call_id is None else to_text(call_id, f"{where}.tool_call_id"),
+        to_text(fields.get("reasoning_content") or fields.get("reasoning") or "", f"{where}.reasoning"),
+        shown,
+    )
+
+
+def _content(content: object, where: str, hosts: Hosts) -> tuple[str, tuple[Media, ...]]:
+    if not isinstance(content, list | tuple):
+        return "" if content is None else to_text(content, where), ()
+    pieces, shown, follows_text = [], [], False
+    for index, part in enumerate(content):
+        if (kind := _kind(part)) in _MEDIA:
+            shown.append(_media(part, kind, f"{where}[{index}]", hosts))
+            pieces.append(shown[-1].mark)
+        elif kind == "text":
+            pieces.append("\n" * follows_text + to_text(part.get("text"), where))
+        else:
+            raise _wrong(
+                f"{where} has a part of type {kind!r}.", "These are taken: text, image_url, video_url."
+            )
+        follows_text = kind == "text"
+    return "".join(pieces), tuple(shown)
+
+
+def _kind(part: object) -> str:
+    return str(part.get("type")) if isinstance(part, Mapping) else type(part).__name__
+
+
+def _media(part: Mapping[str, Any], key: str, where: str, hosts: Hosts) -> Media:
+    """Messages may come from anyone, so no text in them names a file. Objects are the notebook's own."""
+    given = part.get(key, part.get("url"))
+    given = given.get("url") if isinstance(given, Mapping) else given
+    if isinstance(given, str):
+        return media.from_url(given, _MEDIA[key], where, hosts)
+    frames = given if isinstance(given, list | tuple) else [given]
+    if any(frame is None or isinstance(frame, str | Mapping | list | int | float) for frame in frames):
+        raise _wrong(
+            f"{where} has no URL.",
+            'One looks like {"type": "image_url", "image_url": {"url": "data:…"}}.',
+        )
+    return media.to_media(given, _MEDIA[key], where)
+
+
+def _tool_call(call: object, where: str) -> ToolCall:
+    if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
+        raise _wrong(f"{where} needs a function.")
+    arguments = function.get("arguments") or "{}"
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+    return ToolCall(
+        to_text(call.get("id") or "", f"{where}.id"),
+        to_text(function.get("name"), f"{where}.function.name"),
+        to_text(arguments, f"{where}.function.arguments"),
+    )
+
+
+def to_text(value: object, where: str) -> str:
+    if not isinstance(value, str | Reply):
+        raise InputError(f"{where} must be a text, not {type(value).__name__}.", option=where)
+    text = str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{where} has half a surrogate pair at position {error.start}.", option=where
+        ) from None
+    return text
+
+
+def to_texts(given: object, where: str) -> list[str]:
+    items = [given] if isinstance(given, str) else plain(given)
+    if not isinstance(items, list):
+        raise InputError(
+            f"{where} must be a text or a list of texts, not {reprlib.repr(given)}.", option=where
+        )
+    return [to_text(item, f"{where}[{index}]") for index, item in enumerate(items)]

@@ -1,0 +1,1 @@
+"""These modules turn telemetry into DataFrames, snapshots and reports."""

@@ -1,0 +1,124 @@
+"""A reply token by token, and the replies that part from it at a token that was not chosen."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from workbench.api.deployment import Deployment
+from workbench.api.tasks.scoring import media_in, perplexity, scoring_requests, tokenize
+from workbench.engines.stream import EventStream
+from workbench.types.errors import InputError, WorkbenchError
+from workbench.types.events import Delta, Echo, Event, Failed, Finished, Token, Usage
+from workbench.types.options import Sampling
+from workbench.types.requests import CompletionRequest, Request
+
+ORIGIN = "inspect"
+
+
+@dataclass(eq=False)
+class Branch:
+    """It grows in the background. Its tokens are only ever added to."""
+
+    deployment: Deployment
+    sampling: Sampling
+    opening: Request | None  # what comes before its tokens
+    parent: "Branch | None" = None
+    fork: int | None = None  # the position of the token that was chosen by hand
+    tokens: list[Token] = field(default_factory=list)
+    ending: str = ""  # a finish reason, or "error"
+    error: str = ""
+    usage: Usage = field(default_factory=Usage)
+    _stream: EventStream | None = None
+    _is_cancelled: bool = False
+
+    @classmethod
+    def answering(cls, deployment: Deployment, request: Request) -> "Branch":
+        branch = cls(deployment, request.sampling, request)
+        branch._grow(lambda: (request, 0))
+        return branch
+
+    @classmethod
+    def scoring(cls, deployment: Deployment, request: Request, text: str) -> "Branch":
+        """`text` stands in for the answer to `request`."""
+        branch = cls(deployment, request.sampling, None)
+
+        def prepare() -> tuple[Request, int]:
+            count = request.sampling.num_alternatives or 0
+            [(scoring, start)] = scoring_requests(deployment, [text], request, count)
+            branch.opening = CompletionRequest(prompt=scoring.prompt[:start], opening=scoring.opening)
+            return scoring, start
+
+        branch._grow(prepare)
+        return branch
+
+    @property
+    def text(self) -> str:
+        return b"".join(token.utf8 for token in self.tokens if not token.is_end).decode(errors="replace")
+
+    @property
+    def perplexity(self) -> float:
+        return perplexity([token.logprob for token in self.tokens if token.logprob is not None])
+
+    def instead(self, position: int, rank: int) -> list[Token]:
+        """Its tokens up to there, with that alternative as the last."""
+        if not (0 <= position < len(self.tokens) and 0 <= rank < len(self.tokens[position].alternatives)):
+            raise InputError("That token has no such alternative.")
+        others = self.tokens[position].alternatives
+        return [*self.tokens[:position], replace(others[rank], alternatives=others)]
+
+    def branch_off(self, start: list[Token]) -> "Branch":
+        child = Branch(self.deployment, self.sampling, self.opening, self, len(start) - 1, list(start))
+        if start[-1].is_end and not self.sampling.ignore_eos:
+            child.ending = "stop"
+        else:
+            child._grow(lambda: (child._continuation(), 0))
+        return child
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._stream:
+            self._stream.cancel()
+
+    def _continuation(self) -> CompletionRequest:
+        """The very ids, so that the cache is reused. What a server gave without one is tokenized again."""
+        assert self.opening
+        known = [token.id for token in self.tokens]
+        count = known.index(None) if None in known else len(known)
+        rest = b"".join(token.utf8 for token in self.tokens[count:]).decode(errors="replace")
+        requests = [
+            self.opening,
+            *([CompletionRequest(prompt=rest, add_special_tokens=False)] if rest else []),
+        ]
+        head, *tails = tokenize(self.deployment, requests)
+        token_ids = [*head, *(token_id or 0 for token_id in known[:count]), *(tails[0] if tails else ())]
+        return CompletionRequest(prompt=token_ids, sampling=self.sampling, opening=media_in(self.opening))
+
+    def _grow(self, prepare: Callable[[], tuple[Request, int]]) -> None:
+        def run() -> None:
+            try:
+                request, start = prepare()
+                self._stream = stream = self.deployment.submit(replace(request, origin=ORIGIN))
+            except WorkbenchError as error:
+                self.error, self.ending = str(error), "error"
+                return
+            stream.listen(lambda event: self._on_report(event, start, is_generated=request.generate))
+            if self._is_cancelled:
+                stream.cancel()
+
+        # Tokenizing waits for a model that is unloaded.
+        threading.Thread(target=run, name="workbench-branch", daemon=True).start()
+
+    def _on_report(self, event: Event, start: int, *, is_generated: bool) -> None:
+        if isinstance(event, Echo | Delta):
+            self.tokens += event.tokens[start:]
+        elif isinstance(event, Finished):
+            is_scored = not is_generated and event.reason != "cancelled"
+            self.usage, self.ending = event.usage, "scored" if is_scored else event.reason
+        elif isinstance(event, Failed):
+            self.error, self.ending = event.failure.message, "error"
+
+
+def spelling(tokens: list[Token]) -> list[bytes]:
+    return [token.utf8 for token in tokens]

@@ -1,0 +1,108 @@
+"""Embeddings and reranking."""
+
+import threading
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.api.deployment import Deployment
+from workbench.api.inputs.prompts import to_text, to_texts
+from workbench.api.stream import raise_if_failed
+from workbench.render.page import in_notebook
+from workbench.render.progress import ProgressBar
+from workbench.types.checking import check_options
+from workbench.types.errors import UnavailableError
+from workbench.types.events import Event, Finished, Pooled
+from workbench.types.options import EmbedOptions, RerankOptions
+from workbench.types.records import Progress
+from workbench.types.requests import PoolRequest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Rows = np.ndarray[Any, np.dtype[np.float32]]
+_QUIET_S = 2  # without a progress bar
+
+
+def embed_request(
+    texts: object, options: Mapping[str, object], *, origin: str, where: str = "texts"
+) -> PoolRequest:
+    asked = check_options(EmbedOptions, options)
+    return PoolRequest(
+        texts=to_texts(texts, where),
+        origin=origin,
+        truncate=asked.truncate,
+        prompt_name=asked.prompt_name,
+        dimensions=asked.dimensions,
+    )
+
+
+def rerank_request(query: object, documents: object, *, truncate: bool, origin: str) -> PoolRequest:
+    return PoolRequest(
+        texts=to_texts(documents, "documents"),
+        query=to_text(query, "query"),
+        truncate=truncate,
+        origin=origin,
+    )
+
+
+def embed(deployment: Deployment, texts: object, options: Mapping[str, object]) -> Rows:
+    rows = _run(deployment, embed_request(texts, options, origin="python"))
+    return rows[0] if isinstance(texts, str) else rows
+
+
+def rerank(
+    deployment: Deployment, query: object, documents: object, options: Mapping[str, object]
+) -> "pd.DataFrame":
+    import pandas as pd
+
+    asked = check_options(RerankOptions, options)
+    request = rerank_request(query, documents, truncate=asked.truncate, origin="python")
+    scores = _run(deployment, request)[:, 0].astype(float)
+    index = documents.index if isinstance(documents, pd.Series) else None
+    return pd.DataFrame({"document": request.texts, "score": scores}, index).iloc[
+        best_first(scores, asked.top_n)
+    ]
+
+
+def best_first(scores: Any, top_n: int | None) -> list[int]:
+    return list(map(int, np.argsort(-scores, kind="stable")[:top_n]))
+
+
+def rows_in(events: list[Event], deployment: Deployment, request: PoolRequest) -> Rows:
+    """A row for each text, in their order."""
+    raise_if_failed(last := events[-1])
+    if isinstance(last, Finished) and last.reason == "cancelled":
+        raise UnavailableError("The request was cancelled.")
+    pieces = [event for event in events if isinstance(event, Pooled)]
+    width = len(pieces[0].values) // (4 * len(pieces[0].indexes)) if pieces else request.dimensions
+    rows = np.empty(
+        (len(request.texts), width or (deployment.info and deployment.info.dimensions) or 1), np.float32
+    )
+    for piece in pieces:
+        rows[piece.indexes] = np.frombuffer(piece.values, np.float32).reshape(len(piece.indexes), -1)
+    return rows
+
+
+def _run(deployment: Deployment, request: PoolRequest) -> Rows:
+    stream, started, bar = deployment.submit(request), time.monotonic(), None
+    events: list[Event] = []
+    num_done, has_cell = 0, in_notebook() and threading.current_thread() is threading.main_thread()
+    try:
+        while not stream.ended:
+            events += (new := stream.read(len(events), timeout=_QUIET_S))
+            num_done += sum(len(event.indexes) for event in new if isinstance(event, Pooled))
+            if has_cell and time.monotonic() - started > _QUIET_S:
+                bar = bar or ProgressBar(deployment.name)
+                bar.show(
+                    Progress(
+                        "Embedding" if request.task == "embed" else "Ranking", num_done, len(request.texts)
+                    )
+                )
+    finally:
+        stream.cancel()
+        if bar:
+            bar.close()
+    return rows_in(stream.wait(), deployment, request)

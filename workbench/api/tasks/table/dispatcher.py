@@ -1,0 +1,150 @@
+"""Keep an engine supplied with rows, and see each through its failures."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+
+from workbench.api.deployment import Deployment
+from workbench.api.tasks.table.keys import weights_of
+from workbench.api.tasks.table.row_result import RowResult
+from workbench.api.tasks.table.task import RowRequests
+from workbench.engines.stream import EventStream
+from workbench.types.errors import (
+    ContextLengthError,
+    InputError,
+    QueueFullError,
+    UnavailableError,
+    WorkbenchError,
+)
+from workbench.types.events import Event, Failed, Finished
+
+_WAIT_S = 0.1
+_LONGEST_REST_S = 30
+_TIMEOUT_S = 300  # with a full queue, and no answer at all
+_MOST_LOST_IN_A_ROW = 3
+_MOST_ALIKE = 100  # errors before the first answer
+_OF_ONE_ROW = (None, "prompt", "messages")  # any other option is wrong for all rows
+_CANCELLED = RowResult(finish_reason="cancelled", error="Cancelled from a dashboard.")
+
+
+@dataclass(eq=False)
+class _Open:
+    row: int
+    work: RowRequests
+    weights: str
+    is_alone: bool
+    streams: list[EventStream] = field(default_factory=list)
+
+
+class RowDispatcher:
+    """A row that was open when its engine went away gets one more try, alone: it may have been the cause."""
+
+    def __init__(
+        self, deployment: Deployment, start: Callable[[int], RowRequests], rows: Iterable[int], width: int
+    ) -> None:
+        self._deployment, self._start, self._width = deployment, start, width
+        self._waiting, self._suspects = deque(rows), deque[int]()
+        self._open: set[_Open] = set()
+        self._ended: SimpleQueue[_Open] = SimpleQueue()
+        self._num_lost, self._rest_until, self._hindered_since = 0, 0.0, 0.0
+        self._first_errors: Counter[str] | None = Counter()
+        self.hindrance = ""
+        self.answers: list[tuple[int, RowResult, str | None]] = []
+        """For the caller to take. Each has the weights that it came from, unless they changed meanwhile."""
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._suspects or self._open)
+
+    def advance(self) -> None:
+        """Waits a moment at most. Raises what no row can get past."""
+        self._fill()
+        try:
+            self._take(self._ended.get(timeout=_WAIT_S))
+        except Empty:
+            return
+        for _ in range(self._ended.qsize()):
+            self._take(self._ended.get())
+
+    def close(self) -> None:
+        for opened in self._open:
+            for stream in opened.streams:
+                stream.cancel()
+
+    def _fill(self) -> None:
+        while time.monotonic() >= self._rest_until and not any(opened.is_alone for opened in self._open):
+            is_alone = bool(self._suspects)
+            queue = self._suspects or self._waiting
+            if (
+                not queue
+                or self._deployment.in_paused_block
+                or len(self._open) >= (1 if is_alone else self._width)
+            ):
+                return
+            row = queue.popleft()
+            self._open.add(opened := _Open(row, self._start(row), weights_of(self._deployment), is_alone))
+            try:
+                self._submit(opened, None)
+            except InputError as error:  # its file has gone
+                self._finish(opened, RowResult(error=str(error)))
+
+    def _submit(self, opened: _Open, events: list[list[Event]] | None) -> None:
+        def tell(event: Event) -> None:
+            if isinstance(event, Finished | Failed):
+                self._ended.put(opened)
+
+        opened.streams = []
+        for request in next(opened.work) if events is None else opened.work.send(events):
+            opened.streams.append(self._deployment.submit(request))
+            opened.streams[-1].listen(tell)
+
+    def _take(self, opened: _Open) -> None:
+        if opened not in self._open or not all(stream.ended for stream in opened.streams):
+            return None
+        events = [stream.wait() for stream in opened.streams]
+        try:
+            for *_, ending in events:
+                if isinstance(ending, Failed):
+                    raise ending.failure.error()
+                if isinstance(ending, Finished) and ending.reason == "cancelled":
+                    return self._finish(opened, _CANCELLED)
+            self._submit(opened, events)
+        except StopIteration as end:
+            self._num_lost, self._hindered_since, self._first_errors, self.hindrance = 0, 0, None, ""
+            self._finish(opened, end.value)
+        except WorkbenchError as error:
+            self._fail(opened, error)
+
+    def _fail(self, opened: _Open, error: WorkbenchError) -> None:
+        is_lost = isinstance(error, UnavailableError)
+        self._num_lost += is_lost and opened.is_alone
+        if self._is_hopeless(opened, error):
+            raise error
+        if isinstance(error, QueueFullError) or (is_lost and not opened.is_alone):
+            self._open.remove(opened)
+            (self._suspects if is_lost or opened.is_alone else self._waiting).append(opened.row)
+            now = time.monotonic()
+            self._hindered_since = self._hindered_since or now
+            self._rest_until = now + min(_LONGEST_REST_S, max(0.5, now - self._hindered_since))
+            self.hindrance = f"Trying again: {error.cause}"
+        else:
+            self._finish(opened, RowResult(error=str(error)))
+
+    def _is_hopeless(self, opened: _Open, error: WorkbenchError) -> bool:
+        if not self._deployment.takes_requests or self._num_lost == _MOST_LOST_IN_A_ROW:
+            return True
+        if isinstance(error, QueueFullError):
+            return 0 < self._hindered_since < time.monotonic() - _TIMEOUT_S
+        if self._first_errors is not None and not isinstance(error, ContextLengthError | UnavailableError):
+            self._first_errors[error.cause] += 1
+            if self._first_errors[error.cause] == _MOST_ALIKE:
+                return True
+        is_refused = any(len(stream.read(0, 0)) == 1 and stream.ended for stream in opened.streams)
+        return is_refused and isinstance(error, InputError) and error.option not in _OF_ONE_ROW
+
+    def _finish(self, opened: _Open, answer: RowResult) -> None:
+        self._open.remove(opened)
+        is_of_one = opened.weights == weights_of(self._deployment)
+        self.answers.append((opened.row, answer, opened.weights if is_of_one else None))

@@ -1,0 +1,275 @@
+"""A table being worked through, on a thread of its own."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Literal
+
+import pandas as pd
+
+from workbench.api.deployment import Deployment
+from workbench.api.tasks.table import keys
+from workbench.api.tasks.table.checkpoint import TableCheckpoint
+from workbench.api.tasks.table.columns import Columns
+from workbench.api.tasks.table.dispatcher import RowDispatcher
+from workbench.api.tasks.table.prompts import LookUp, Prompts
+from workbench.api.tasks.table.row_result import NOT_RUN, RowResult
+from workbench.api.tasks.table.task import RowRequests, Task
+from workbench.render.job import JobProgress, JobView, ShownRow, job_bundle, summary
+from workbench.render.page import Bundle, in_notebook
+from workbench.types.errors import Failure, InputError, WorkbenchError, innermost
+from workbench.types.plan import Plan
+
+_INTERVAL_S = 0.25
+_NUM_LATEST = 5
+_UNKNOWN_BATCH = 16
+_UNSEEN = "An attached server does not tell when its weights change. Use a new checkpoint if they do."
+_MIXED = "The weights changed while it ran, so its rows come from several versions of them."
+
+
+class MapJob:
+    """`model.start_map` makes one. Shown in a notebook, it keeps its progress bar up to date."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        data: object,
+        template: object,
+        options: Mapping[str, object],
+        *,
+        earlier: "MapJob | None",
+        look_up: LookUp = lambda _: None,
+    ) -> None:
+        deployment.check_takes_requests()
+        self._deployment, self._prompts = deployment, Prompts(data, template, options, look_up)
+        if self._prompts.has_media:
+            deployment.check_takes_media()
+        self._prompts.refuse_columns_in(options.get("system"))
+        self._task = task = Task(deployment, options)
+        scores, file = task.options.probabilities, task.options.checkpoint
+        self._columns = Columns(task.request.constraint, with_probabilities=scores)
+        self._key = keys.digest(
+            keys.model_key(deployment), keys.options_key(task.request, with_probabilities=scores)
+        )
+        self._answers = [NOT_RUN] * len(self._prompts)
+        self._latest: deque[int] = deque(maxlen=_NUM_LATEST)
+        self._counts = Counter[str]()
+        self._notes = [_UNSEEN] if file and not isinstance(deployment.plan, Plan) else []
+        # The answers of jobs that did not get to their end, by key. Each job hands them to the next.
+        self._kept: dict[str, RowResult] = earlier._kept if earlier else {}
+        self._own_keys: list[str] = []
+        self._failure: Failure | None = None
+        self._started, self._ended_at = time.monotonic(), 0.0
+        self._is_cancelled, self._ended = False, threading.Event()
+        self._weights = self._hindrance = ""
+        self._checkpoint = TableCheckpoint(file) if file else None
+        threading.Thread(target=self._run, name="workbench-map", daemon=True).start()
+
+    @property
+    def status(self) -> Literal["running", "done", "cancelled", "failed"]:
+        if not self._ended.is_set():
+            return "running"
+        return "failed" if self._failure else "done" if self.num_done == self.num_rows else "cancelled"
+
+    @property
+    def num_rows(self) -> int:
+        return len(self._answers)
+
+    @property
+    def num_done(self) -> int:
+        """The rows that have an answer or an error."""
+        return self._counts["done"]
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """All rows, as they are now. Those that have not been reached have the error "Not run."."""
+        return self._columns.frame(list(self._answers), self._prompts.index)
+
+    def wait(self, timeout: float | None = None) -> pd.DataFrame:
+        """The frame, once the job has ended. An interrupt or a TimeoutError leaves it running."""
+        return self._result(timeout, "the job's ")
+
+    def cancel(self) -> None:
+        """End it now. The finished rows stay."""
+        self._is_cancelled = True
+        self._ended.wait()
+
+    def __repr__(self) -> str:
+        return f"<MapJob {self.status}: {summary(self._progress())}>"
+
+    def _repr_mimebundle_(self, **_: object) -> Bundle:
+        return job_bundle(self._progress())
+
+    def _ipython_display_(self) -> None:
+        if not in_notebook():
+            print(repr(self))
+            return
+        (view := JobView()).show(self._progress())
+        threading.Thread(target=self._follow, args=(view,), name="workbench-map-view", daemon=True).start()
+
+    def _result(self, timeout: float | None, where: str) -> pd.DataFrame:
+        if not self._ended.is_set():
+            self._deployment.check_can_wait()
+        if not self._ended.wait(timeout):
+            raise TimeoutError(f"The job is still running: {summary(self._progress())}")
+        if self._failure:
+            error = self._failure.error()
+            if self.num_done:
+                error.remedy += f" The {self.num_done:,} finished rows are in {where}.frame."
+            raise Failure.of(error).error()
+        return self.frame
+
+    def _finish_in_view(self) -> pd.DataFrame:
+        view = JobView()
+        try:
+            self._follow(view)
+        except BaseException:
+            self.cancel()
+            view.close(self._progress())
+            raise
+        return self._result(None, "model.last_map")
+
+    def _follow(self, view: JobView) -> None:
+        while not self._ended.wait(_INTERVAL_S):
+            view.show(self._progress())
+        view.close(self._progress())
+
+    def _run(self) -> None:
+        try:
+            while (
+                self._deployment.in_paused_block and not self._is_cancelled
+            ):  # its weights are about to change
+                time.sleep(_INTERVAL_S)
+            if live_model := self._deployment.live_model:
+                live_model.refresh_fingerprint()
+            self._weights = keys.weights_of(self._deployment)
+            self._compute(self._recall())
+        except Exception as error:
+            known = (
+                error
+                if isinstance(error, WorkbenchError)
+                else WorkbenchError("The job failed.", detail=innermost(error))
+            )
+            self._failure = Failure.of(known)
+        finally:
+            if self._checkpoint:
+                self._checkpoint.close()
+            for key in self._own_keys if self.num_done == self.num_rows and not self._failure else ():
+                self._kept.pop(key, None)
+            self._own_keys = []
+            self._ended_at = time.monotonic()
+            self._ended.set()
+
+    def _recall(self) -> dict[int, tuple[str, list[int]]]:
+        """Settles the rows that need no request. Returns each other prompt's digest and rows."""
+        rows_by_prompt: dict[str, list[int]] = {}
+        repeats = Counter[str]()
+        for row in range(self.num_rows):
+            if self._is_cancelled:  # reading many images takes a while
+                break
+            try:
+                prompt = keys.digest(self._prompts.prompt(row).content)
+            except InputError as error:
+                self._settle([row], RowResult(error=str(error)))
+                continue
+            if self._task.is_random:  # each repeat is a sample of its own
+                repeats[prompt] += 1
+                prompt += f"#{repeats[prompt]}"
+            rows_by_prompt.setdefault(prompt, []).append(row)
+        missing, unstored = {}, dict[str, RowResult]()
+        for prompt, rows in rows_by_prompt.items():
+            key = keys.digest(self._key, self._weights, prompt)
+            stored = self._checkpoint.get(key) if self._checkpoint else None
+            self._own_keys.append(key)
+            answer = stored or self._kept.get(key)
+            # Only a new sample can pass where this one has failed.
+            if answer and not (self._task.is_random and self._task.is_invalid(answer)):
+                unstored |= {} if stored else {key: answer}
+                self._counts["reused"] += len(rows)
+                self._settle(rows, answer)
+            else:
+                missing[rows[0]] = (prompt, rows)
+        if self._checkpoint:
+            self._checkpoint.put(unstored)
+        return missing
+
+    def _compute(self, missing: dict[int, tuple[str, list[int]]]) -> None:
+        task = self._task
+        width = max(1, (task.options.concurrency or _usual_width(self._deployment)) // task.num_requests)
+
+        def work(row: int) -> RowRequests:
+            prompt = self._prompts.prompt(row)
+            if prompt.media and not missing[row][0].startswith(keys.digest(prompt.content)):
+                raise InputError("Its image changed while the job ran.", "Run it again.")
+            return (yield from task.requests_for(prompt))
+
+        dispatcher = RowDispatcher(self._deployment, work, missing, width)
+        try:
+            while dispatcher.has_work and not self._is_cancelled:
+                try:
+                    dispatcher.advance()
+                finally:
+                    self._collect(dispatcher, missing)
+        finally:
+            dispatcher.close()
+
+    def _collect(self, dispatcher: RowDispatcher, missing: dict[int, tuple[str, list[int]]]) -> None:
+        """A row counts as done only when it is on the disk."""
+        answers, dispatcher.answers, self._hindrance = dispatcher.answers, [], dispatcher.hindrance
+        lasting = {
+            keys.digest(self._key, weights, missing[row][0]): answer
+            for row, answer, weights in answers
+            if weights is not None and not answer.error
+        }
+        self._kept.update(lasting)
+        try:
+            if self._checkpoint and lasting:
+                self._checkpoint.put(lasting)
+        finally:
+            for row, answer, weights in answers:
+                self._counts["computed"] += len(missing[row][1])
+                self._settle(missing[row][1], answer)
+                if weights != self._weights and _MIXED not in self._notes:
+                    self._notes.append(_MIXED)
+
+    def _settle(self, rows: list[int], answer: RowResult) -> None:
+        answer = self._task.judge(answer)
+        for row in rows:
+            self._answers[row] = answer
+        self._latest.append(rows[0])
+        if answer.error:
+            self._counts["cut" if answer.finish_reason == "length" else "failed"] += len(rows)
+        self._counts["done"] += len(rows)
+
+    def _progress(self) -> JobProgress:
+        latest = [(row, self._answers[row]) for row in self._latest.copy()]
+        status, counts = self.status, self._counts
+        problem = self._failure.message if self._failure else ""
+        waiting = self._deployment.pause_note.capitalize() or self._hindrance if status == "running" else ""
+        return JobProgress(
+            title=self._deployment.name,
+            status=status,
+            total=self.num_rows,
+            seconds=(self._ended_at or time.monotonic()) - self._started,
+            latest=[
+                ShownRow(
+                    str(self._prompts.index[row]),
+                    self._prompts.excerpt(row),
+                    answer.text or "",
+                    answer.error or "",
+                )
+                for row, answer in latest
+            ],
+            notes=[
+                *self._notes,
+                *filter(None, [waiting, problem]),
+            ],
+            **{name: counts[name] for name in ("done", "computed", "reused", "failed", "cut")},
+        )
+
+
+def _usual_width(deployment: Deployment) -> int:
+    """Our scheduler keeps a place free itself. A server knows no priorities, and must be left one."""
+    batch = deployment.plan.max_batch if isinstance(deployment.plan, Plan) else 0
+    return min(512, 2 * batch if deployment.has_steps else max(1, batch - 1) if batch else _UNKNOWN_BATCH)

@@ -1,0 +1,42 @@
+"""What an answer depends on, as one key. Stored checkpoints rely on these keys staying as they are."""
+
+import hashlib
+import json
+
+from workbench.api.deployment import Deployment
+from workbench.types.checking import changed
+from workbench.types.plan import Plan
+from workbench.types.requests import ChatRequest, Request
+
+_MEDIA_OPTIONS = ("processor_kwargs", "max_frames")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def weights_of(deployment: Deployment) -> str:
+    """Only those of a model object change while it runs."""
+    return deployment.live_model.fingerprint if deployment.live_model else ""
+
+
+def model_key(deployment: Deployment) -> str:
+    plan, info = deployment.plan, deployment.info
+    assert info
+    if not isinstance(plan, Plan):
+        return digest(plan.address.url, plan.model, plan.kind)
+    files = [part.fingerprint or part.path for part in (plan.checkpoint, plan.adapter) if part]
+    media_options = {name: value for name, value in changed(plan.options).items() if name in _MEDIA_OPTIONS}
+    parts = (files, plan.engine, info.dtype, info.quantization, plan.options.engine_arg)
+    return digest(*parts, media_options) if media_options else digest(*parts)
+
+
+def options_key(request: Request, *, with_probabilities: bool) -> str:
+    """`request` has an empty prompt, and the model's defaults filled in."""
+    options = changed(request.sampling)
+    if request.constraint:
+        options[request.constraint.kind] = request.constraint.values
+    if isinstance(request, ChatRequest):
+        options["messages"] = [message.content for message in request.messages]
+        options["template"] = [json.loads(request.chat_template_kwargs), request.reasoning_effort]
+    return digest(options, with_probabilities)

@@ -1,0 +1,14 @@
+"""What came of one row."""
+
+from typing import Any, NamedTuple
+
+
+class RowResult(NamedTuple):
+    text: str | None = None
+    finish_reason: str | None = "error"
+    probabilities: list[float] | None = None  # in the order of the choices
+    error: str | None = None
+    value: Any = None  # what a schema makes of the text
+
+
+NOT_RUN = RowResult(finish_reason=None, error="Not run.")

@@ -1,0 +1,172 @@
+"""The requests that answer one row. Its work is a generator: it yields requests, and gets their events."""
+
+import json
+import math
+import reprlib
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import pydantic
+from msgspec.structs import replace
+from pydantic_core import to_jsonable_python
+
+from workbench.api.deployment import Deployment
+from workbench.api.inputs.requests import prepare_chat, prepare_completion
+from workbench.api.reply import Reply
+from workbench.api.tasks.scoring import as_reply, echo_in, media_in, only_tokenizing
+from workbench.api.tasks.table.row_result import RowResult
+from workbench.types.checking import changed, check_options, describe, refuse_unknown
+from workbench.types.errors import InputError
+from workbench.types.events import Event
+from workbench.types.options import MapOptions, Sampling
+from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request, new_request_id
+
+RowRequests = Generator[list[Request], list[list[Event]], RowResult]
+
+MAX_SCORED_CHOICES = 256
+_DEFAULTS = {"temperature": 0, "max_tokens": 512}
+_OF_A_REQUEST = (
+    *(name for name in describe(Sampling) if name != "logprobs"),
+    *("schema", "choices", "regex", "reasoning_effort", "chat_template_kwargs"),
+)
+
+
+class Task:
+    def __init__(self, deployment: Deployment, options: Mapping[str, object]) -> None:
+        known = ("system", "images", "videos", *_OF_A_REQUEST, *describe(MapOptions))
+        refuse_unknown(options, known, " for a table")
+        given = {name: value for name, value in options.items() if value is not None}
+        self.options = check_options(
+            MapOptions, {k: v for k, v in given.items() if k in describe(MapOptions)}
+        )
+        asked: dict[str, object] = {k: v for k, v in given.items() if k in _OF_A_REQUEST}
+        defaults = _DEFAULTS | ({"temperature": 1} if asked.keys() & {"top_p", "top_k", "min_p"} else {})
+        if deployment.can_chat or given.keys() & {"system", "reasoning_effort", "chat_template_kwargs"}:
+            prepared = prepare_chat("", defaults | asked, system=given.get("system"), origin="map")
+        else:
+            prepared = prepare_completion("", defaults | asked, origin="map")
+        info, self._parse = deployment.info, prepared.parse
+        assert info
+        self.request = replace(
+            prepared.request,
+            sampling=prepared.request.sampling.with_defaults(info.defaults),
+            priority=0 if "priority" in info.unsupported else -1,
+        )
+        self._asked = prepared.request.sampling
+        constraint = self.request.constraint
+        self.choices = constraint.values if constraint and constraint.kind == "choices" else ()
+        if len(set(self.choices)) < len(self.choices):
+            raise InputError("choices has one answer twice.", option="choices")
+        if self.options.probabilities:
+            self._check_scoring(asked)
+        self._spelt = [as_reply(deployment, self.request, choice) for choice in self.choices]
+        self._choice_ids: list[list[int]] = []
+
+    @property
+    def num_requests(self) -> int:
+        """For a row, at once."""
+        return len(self.choices) if self.options.probabilities else 1
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.request.sampling.temperature) and self.request.sampling.seed is None
+
+    def requests_for(self, prompt: Message) -> RowRequests:
+        request = replace(self.request, id=new_request_id(), sampling=self._asked)
+        if isinstance(request, ChatRequest):
+            request = replace(request, messages=[*request.messages[:-1], prompt])
+        else:
+            request = replace(request, prompt=prompt.content)
+        return self._weigh(request) if self.options.probabilities else self._ask(request)
+
+    def judge(self, answer: RowResult) -> RowResult:
+        """With its value, or with what is wrong. A class's validators run again on a stored answer."""
+        constraint, text = self.request.constraint, answer.text
+        if text is None:
+            return answer
+        if answer.finish_reason == "length":
+            error = answer.error or f"Cut off at {self.request.sampling.max_tokens} tokens. Raise max_tokens."
+            return answer._replace(error=error, value=None if constraint else text)
+        try:
+            return answer._replace(value=self._value(text))
+        except Exception as error:  # a validator may raise anything
+            problem = " ".join(str(error).split())[:300]
+            return answer._replace(error=f"{reprlib.repr(text)} does not pass ({problem}).")
+
+    def is_invalid(self, answer: RowResult) -> bool:
+        return answer.finish_reason != "length" and self.judge(answer).error is not None
+
+    def _value(self, text: str) -> Any:
+        if self.choices and text not in self.choices:  # a stop text may have cut it
+            raise ValueError("it is none of the choices")
+        if not (self._parse and self.request.constraint and self.request.constraint.kind == "schema"):
+            return text
+        written, value = json.loads(text), _as_json(self._parse(text))
+        return written | value if isinstance(written, dict) and isinstance(value, dict) else value
+
+    def _ask(self, request: Request) -> RowRequests:
+        [events] = yield [request]
+        reply = Reply(events)
+        answer = RowResult(reply.text, reply.finish_reason)
+        count, limit = reply.usage.completion_tokens, request.sampling.max_tokens
+        if reply.finish_reason == "length" and count and limit and count < limit:
+            return answer._replace(error="Cut off at the end of the context. Launch with a larger one.")
+        return answer
+
+    def _weigh(self, request: Request) -> RowRequests:
+        """Each choice is scored as the start of the answer."""
+
+        def raw(prompt: str | list[int], **fields: Any) -> Request:
+            return CompletionRequest(
+                prompt=prompt, origin="map", priority=request.priority, echo=True, generate=False, **fields
+            )
+
+        unknown = [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self._spelt]
+        head, *tails = [echo_in(e).token_ids or [] for e in (yield [only_tokenizing(request), *unknown])]
+        tails = self._choice_ids = tails or self._choice_ids
+        if not head:
+            raise InputError("The prompt is empty.")
+        scored = yield [
+            raw(head + tail, sampling=Sampling(logprobs=0), score_from=len(head), opening=media_in(request))
+            for tail in tails
+        ]
+        logprobs = [
+            sum(token.logprob or 0 for token in echo_in(events).tokens[len(head) :]) for events in scored
+        ]
+        shares = _shares(logprobs, tails)
+        return RowResult(self.choices[shares.index(max(shares))], "stop", shares)
+
+    def _check_scoring(self, asked: Mapping[str, object]) -> None:
+        if not 0 < len(self.choices) <= MAX_SCORED_CHOICES:
+            raise InputError(
+                f"probabilities needs choices, at most {MAX_SCORED_CHOICES}.", option="probabilities"
+            )
+        if unused := [n for n in changed(self._asked) if n in asked and asked[n] != 0]:
+            raise InputError(
+                f"With probabilities the likeliest choice wins, and {unused[0]} would have no effect.",
+                "Leave it out.",
+                option=unused[0],
+            )
+
+
+def _as_json(parsed: Any) -> Any:
+    """A class's fields go by the names in its schema, which are not those that it is dumped under."""
+    if isinstance(parsed, pydantic.BaseModel) and not isinstance(parsed, pydantic.RootModel):
+        parsed = {
+            field.validation_alias if isinstance(field.validation_alias, str) else name: getattr(parsed, name)
+            for name, field in type(parsed).model_fields.items()
+        } | (parsed.model_extra or {})
+    return to_jsonable_python(parsed, by_alias=True)
+
+
+def _shares(logprobs: list[float], token_ids: list[list[int]]) -> list[float]:
+    """A choice such as "good" must not get the credit for "good enough"."""
+    top = max(logprobs)
+    weights = [math.exp(logprob - top) for logprob in logprobs]
+    longest_first = sorted(range(len(weights)), key=lambda at: -len(token_ids[at]))
+    for place, at in enumerate(longest_first):
+        own = token_ids[at]
+        longer = (other for other in longest_first[:place] if token_ids[other][: len(own)] == own)
+        weights[at] = max(0, weights[at] - sum(weights[other] for other in longer))
+    total = sum(weights)
+    return [weight / total for weight in weights]

@@ -1,0 +1,106 @@
+"""Images are encoded beside the steps. On a CPU one can take half a minute, and no stream may wait so."""
+
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from workbench.engines.batching.multimodal import MultiModalEncoder, MultiModalInputs
+from workbench.engines.batching.request_state import RequestState
+from workbench.engines.diagnosis import diagnose, is_fatal
+from workbench.engines.telemetry.store import Telemetry
+from workbench.types.errors import EngineError, Failure, UnavailableError, WorkbenchError
+from workbench.types.plan import Plan
+from workbench.types.records import Progress
+
+_HEARTBEAT_S = 1
+
+
+class EncoderQueue:
+    """The jobs that wait for their features. `post` runs a function on the engine's thread, and so do all
+    of the methods here but `_encode`. `on_done` hears of a job that can go on, or why not."""
+
+    def __init__(
+        self,
+        mm_encoder: MultiModalEncoder,
+        plan: Plan,
+        telemetry: Telemetry,
+        post: Callable[[Callable[[], None]], None],
+        on_done: Callable[[RequestState, Failure | None], None],
+    ) -> None:
+        self._mm_encoder, self._plan, self._telemetry = mm_encoder, plan, telemetry
+        self._post, self._on_done = post, on_done
+        self._waiting: list[RequestState] = []
+        self._served: set[RequestState] = set()  # they hold features
+        self._current: RequestState | None = None
+        self._is_busy, self._alive_at = False, 0.0
+        self._thread = ThreadPoolExecutor(1, "workbench-encoder")
+
+    def add(self, state: RequestState) -> None:
+        self._waiting.append(state)
+
+    def remove(self, state: RequestState) -> bool:
+        """Returns whether it was still here."""
+        self._served.discard(state)
+        if state is self._current:
+            self._current = None
+        elif state in self._waiting:
+            self._waiting.remove(state)
+        else:
+            return False
+        return True
+
+    def advance(self) -> RequestState | None:
+        """Returns the job that the encoder has now taken, if any. Features take memory, so it works no
+        further ahead than one batch."""
+        taken = None
+        for state in sorted(self._waiting, key=lambda state: state.sequence.rank):
+            assert state.sequence.mm_inputs
+            rivals = sum(other.sequence.priority >= state.sequence.priority for other in self._served)
+            if rivals > self._plan.max_batch:
+                break
+            if is_known := self._mm_encoder.load_cached(state.sequence.mm_inputs):
+                self._on_done(state, None)
+            elif self._is_busy:
+                continue
+            self._waiting.remove(state)
+            self._served.add(state)
+            if not is_known:
+                self._is_busy, self._current, taken = True, state, state
+                self._thread.submit(self._encode, state, state.sequence.mm_inputs)
+        return taken
+
+    def close(self) -> None:
+        self._current = None
+        self._thread.shutdown()
+
+    def _encode(self, state: RequestState, mm_inputs: MultiModalInputs) -> None:
+        def on_progress() -> None:
+            if self._current is not state:
+                raise UnavailableError("Nobody waits for this image.")
+            if time.monotonic() - self._alive_at > _HEARTBEAT_S:  # the watchdog hears this
+                self._alive_at = time.monotonic()
+                self._telemetry.advance(Progress("Encoding an image"))
+
+        failure = None
+        try:
+            self._mm_encoder.encode(mm_inputs, on_progress)
+        except WorkbenchError as error:
+            failure = Failure.of(error)
+        except Exception as error:
+            self._telemetry.log(traceback.format_exc())
+            failure = Failure.of(diagnose(EngineError, "The vision encoder failed", error, self._plan.engine))
+            if is_fatal(error):
+                return self._post(partial(_raise, failure))
+        return self._post(partial(self._finish, state, failure))
+
+    def _finish(self, state: RequestState, failure: Failure | None) -> None:
+        self._is_busy = False
+        if self._current is state:
+            self._current = state if failure else None  # ending it removes it
+            self._on_done(state, failure)
+
+
+def _raise(failure: Failure) -> None:
+    raise failure.error()

@@ -1,0 +1,176 @@
+"""The kernel's side of a kept model."""
+
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from workbench.engines.base import STOPPED
+from workbench.engines.child import entrypoint_command
+from workbench.engines.daemon import sockets
+from workbench.engines.diagnosis import diagnose
+from workbench.engines.rpc import messages
+from workbench.engines.rpc.channel import Channel
+from workbench.engines.stream import EventStream, OpenStreams
+from workbench.engines.telemetry.store import Telemetry
+from workbench.types.errors import Failure, UnavailableError
+from workbench.types.options import LaunchOptions
+from workbench.types.plan import Checkpoint, Plan
+from workbench.types.records import EngineReport, State
+from workbench.types.requests import AnyRequest, EngineCommand
+
+LINGER_S = 30 * 60
+_GREETING_S = 3
+_STOP_S = 15
+_OTHER_VERSION = Failure.of(
+    UnavailableError(
+        "Another version of Workbench keeps this model.", "Restart the kernel, and launch it again."
+    )
+)
+
+
+class DaemonClient:
+    def __init__(self, path: Path, connection: socket.socket, telemetry: Telemetry) -> None:
+        self.path, self.telemetry = path, telemetry
+        self.plan: Plan | None = None
+        self.is_held = False  # by this kernel
+        self._holders: list[int] = []
+        self._process: psutil.Process | None = None
+        self._is_known = threading.Event()
+        self._streams = OpenStreams()
+        self._channel: Channel[messages.FromDaemon, messages.ToDaemon] = Channel(
+            connection, messages.FromDaemon
+        )
+        self._reader = threading.Thread(target=self._read_messages, name="workbench-kept", daemon=True)
+        self._reader.start()
+
+    @classmethod
+    def start(cls, plan: Plan, telemetry: Telemetry) -> Self:
+        path = sockets.new_path()
+        ours, theirs = socket.socketpair()
+        with theirs, path.with_suffix(".log").open("wb") as log:
+            subprocess.run(
+                entrypoint_command(
+                    "workbench.engines.daemon.server", str(theirs.fileno()), str(path), str(LINGER_S)
+                ),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                check=False,
+            )
+        daemon = cls(path, ours, telemetry)
+        daemon.is_held = True
+        daemon._channel.send(messages.Load(plan))
+        return daemon
+
+    @classmethod
+    def find_all(cls, known: Container[Path]) -> Iterator[Self]:
+        """This user's other kept models."""
+        for path in sockets.paths():
+            if path not in known and (connection := sockets.connect(path)):
+                daemon = cls(path, connection, Telemetry())
+                if daemon._is_known.wait(_GREETING_S) and daemon.plan:
+                    yield daemon
+                else:
+                    daemon.leave()
+
+    @property
+    def is_held_elsewhere(self) -> bool:
+        return any(pid != os.getpid() for pid in self._holders)
+
+    def hold(self) -> None:
+        if not self.is_held and not self._streams.failure:
+            self.is_held = True
+            self._channel.send(messages.Hold(os.getpid()))
+
+    def submit(self, request: AnyRequest) -> EventStream:
+        stream = self._streams.open(request.id, lambda: self.cancel(request.id))
+        if not stream.ended:
+            self.hold()
+            self._channel.send(messages.Submit(request))
+        return stream
+
+    def cancel(self, request_id: str) -> None:
+        self._channel.send(messages.Cancel(request_id))
+
+    def send_command(self, command: EngineCommand) -> None:
+        self._channel.send(messages.Command(command))
+
+    def leave(self) -> None:
+        """It runs on."""
+        self._end("stopped", STOPPED)
+        self._channel.close()
+
+    def close(self) -> None:
+        self._end("stopped", STOPPED)
+        self._channel.send(messages.Stop())
+        self._reader.join(_STOP_S)
+        if self._reader.is_alive() and self._process:  # its worker follows it
+            with suppress(psutil.Error):
+                self._process.kill()
+
+    def _read_messages(self) -> None:
+        try:
+            for message in self._channel:
+                self._handle(message)
+        except msgspec.DecodeError:
+            self._end("failed", _OTHER_VERSION)
+        if self.telemetry.engine_status.state == "stopped":  # by another kernel, perhaps
+            self._end("stopped", STOPPED)
+        lines: list[str] = []
+        with suppress(OSError):
+            lines = self.path.with_suffix(".log").read_text(errors="replace").splitlines()
+        self.telemetry.apply(EngineReport(log=lines))
+        dead = diagnose(
+            UnavailableError, "The process that kept the model has ended", lines, "", "Launch it again."
+        )
+        self._end("failed", Failure.of(dead))
+        self.telemetry.abandon()
+        self._channel.close()
+        self._is_known.set()
+
+    def _handle(self, message: messages.FromDaemon) -> None:
+        match message:
+            case messages.Answered(request_id, event):
+                if stream := self._streams.get(request_id):
+                    stream.put(event)
+            case messages.Reported(report):
+                self.telemetry.apply(replace(report, engine_status=None) if self._streams.failure else report)
+            case messages.DaemonState(plan, holders):
+                self.plan, self._holders = plan, holders
+                self._is_known.set()
+            case messages.Greeting():
+                self._greet(message)
+
+    def _greet(self, greeting: messages.Greeting) -> None:
+        with suppress(psutil.Error):
+            keeper = psutil.Process(greeting.pid)
+            self._process = keeper if str(self.path) in keeper.cmdline() else None  # not in another container
+        if greeting.version == messages.PROTOCOL_VERSION:
+            self._channel.send(messages.Follow())
+            if self.is_held:
+                self._channel.send(messages.Hold(os.getpid()))
+            return
+        options = LaunchOptions(name=greeting.name, keep=True)  # enough to list it and to stop it
+        self.plan = Plan(checkpoint=Checkpoint(greeting.source, "", ""), engine="", options=options)
+        self._end("failed", _OTHER_VERSION)
+        self._is_known.set()
+
+    def _end(self, state: State, failure: Failure) -> None:
+        if not self._streams.failure:
+            problem = failure if state == "failed" else None
+            ended = replace(
+                self.telemetry.engine_status, state=state, pid=None, problem=problem, is_paused=False
+            )
+            self.telemetry.apply(EngineReport(engine_status=ended))
+        self._streams.close(failure)

@@ -1,0 +1,127 @@
+"""From an image's file to the RGB pixels that a viewer would show."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import cast
+
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from workbench.types.errors import InputError, WorkbenchError, innermost
+from workbench.types.media import MAX_ASPECT, MAX_PIXELS
+
+# Some of Pillow's other readers start programs, or are little tried against hostile files.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_MAX_SENT_BYTES = 8_000_000
+_MIME_TYPES = {"MPO": "image/jpeg"}  # a phone's JPEG, with a preview or a depth map behind it
+
+
+def open_image(file: bytes, label: str) -> Image.Image | None:
+    """Reads only the header. None if it is in no format of ours."""
+    with decoding(label):
+        try:
+            image = Image.open(io.BytesIO(file), formats=_FORMATS)
+        except UnidentifiedImageError:
+            return None
+        except Image.DecompressionBombError:
+            raise _too_large(label, "far more", MAX_PIXELS) from None
+    check_size(image.size, label)
+    return image
+
+
+def open_still(file: bytes, label: str) -> Image.Image:
+    if (image := open_image(file, label)) is None:
+        raise InputError(
+            f"{label} is no image in a known format, or its header is damaged.",
+            f"Convert it to one of: {', '.join(_FORMATS)}.",
+        )
+    if is_animated(image, label):
+        raise InputError(f"{label} has several frames.", "Give it as a video, or give one of its frames.")
+    return image
+
+
+def is_animated(image: Image.Image, label: str) -> bool:
+    with decoding(label):
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+
+
+def decode(file: bytes, label: str) -> Image.Image:
+    return to_rgb(open_still(file, label), label)
+
+
+def mime_of(image: Image.Image) -> str:
+    return _MIME_TYPES.get(str(image.format), f"image/{image.format}".lower())
+
+
+def check_size(size: tuple[int, int], label: str, limit: int = MAX_PIXELS) -> None:
+    if size[0] * size[1] > limit:
+        raise _too_large(label, f"{size[0]:,} by {size[1]:,}", limit)
+    if not min(size):
+        raise InputError(f"{label} has no pixels.")
+    if max(size) > MAX_ASPECT * min(size):
+        raise InputError(
+            f"{label} is {size[0]:,} by {size[1]:,}, and a side may be at most {MAX_ASPECT} times the other.",
+            "Cut it into pieces.",
+        )
+
+
+def _is_plain(image: Image.Image) -> bool:
+    """Whether any program would read the same pixels from it as we do."""
+    is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    is_common = image.format in ("JPEG", "PNG") and image.mode == "RGB"
+    return is_common and is_upright and not image.has_transparency_data
+
+
+def to_rgb(image: Image.Image, label: str) -> Image.Image:
+    """Upright, and on white where it is transparent."""
+    with decoding(label):
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith(("I", "F")):  # `convert` would clip all but the darkest to white
+            values = image.convert("F")
+            top = 65535 if ";16" in image.mode else cast(float, values.getextrema()[1])
+            white = next((white for white in (1, 255) if top <= white), 65535)
+            image = values.point(lambda value: value * (255 / white) + 0.5).convert("L")
+        elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+            with suppress(ImageCms.PyCMSError):  # a viewer would do without a damaged profile too
+                screen = ImageCms.createProfile("sRGB")
+                image = (
+                    ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+                )
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGB")
+    image.info.clear()  # or a profile of the old colours would be saved with it
+    return image
+
+
+def encode(image: Image.Image, kind: str = "PNG") -> bytes:
+    file = io.BytesIO()
+    image.save(file, kind, compress_level=1, quality=92)
+    return file.getvalue()
+
+
+def for_others(file: bytes, label: str) -> tuple[str, bytes]:
+    """A type and a file. Programs differ in what they make of rotation, transparency and rarer formats, so it
+    has none of those. It stays lossless unless it was not, or would be too large for a request."""
+    upright, given = decode(file, label), open_still(file, label)
+    if not _is_plain(given):
+        file = encode(upright, "JPEG" if mime_of(given) == "image/jpeg" else "PNG")
+    if len(file) > _MAX_SENT_BYTES:
+        file = encode(upright, "JPEG")
+    return mime_of(open_still(file, label)), file
+
+
+@contextmanager
+def decoding(label: str) -> Iterator[None]:
+    try:
+        yield
+    except WorkbenchError:
+        raise
+    except Exception as error:  # decoders raise all kinds
+        raise InputError(
+            f"{label} is damaged or cut short.", "Check that a viewer opens it.", detail=innermost(error)
+        ) from None
+
+
+def _too_large(label: str, size: str, limit: int) -> InputError:
+    return InputError(f"{label} has {size} pixels, and the limit is {limit:,}.", "Scale it down.")

@@ -1,0 +1,1 @@
+"""Workers and daemons share these messages, and the client and server that exchange them."""

@@ -1,0 +1,1 @@
+"""Paged attention runs inside the library's models, on one packed row of sequences."""

@@ -1,0 +1,60 @@
+"""Where keys and values are kept."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.engines.batching.runner import Chunk
+
+Indices = np.ndarray[Any, np.dtype[np.int64]]
+
+
+class KVPool:
+    """Each layer's keys and its values, by KV head and token slot. Shapes are learnt from the first step."""
+
+    def __init__(self, num_blocks: int, block_tokens: int) -> None:
+        self.block_tokens = block_tokens
+        self.num_slots = num_blocks * block_tokens
+        self._layers: list[tuple[Tensor, Tensor]] = []
+        self._flat: list[tuple[Tensor, Tensor]] = []
+        self._scratch: dict[torch.device, Tensor] = {}
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(part.nbytes for layer in self._layers for part in layer)
+
+    def slots(self, chunk: Chunk) -> Indices:
+        """For each position up to the chunk's end."""
+        return self.block_slots(chunk.block_table)[: chunk.end]
+
+    def block_slots(self, blocks: tuple[int, ...]) -> Indices:
+        slots: Indices = (
+            np.array(blocks)[:, None] * self.block_tokens + np.arange(self.block_tokens)
+        ).ravel()
+        return slots
+
+    def rows(self, slots: Indices, num_heads: int) -> Indices:
+        """Where each head keeps `slots`, in what `store` returns."""
+        return np.arange(num_heads)[:, None] * self.num_slots + slots
+
+    def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """`keys` and `values` are by head and token. Returns all of the layer's, a row for each."""
+        if layer == len(self._layers):
+            new = [part.new_empty((len(part), self.num_slots, part.shape[2])) for part in (keys, values)]
+            self._layers.append((new[0], new[1]))
+            self._flat.append((new[0].flatten(0, 1), new[1].flatten(0, 1)))
+        all_keys, all_values = self._layers[layer]
+        all_keys.index_copy_(1, slots, keys)
+        all_values.index_copy_(1, slots, values)
+        return self._flat[layer]
+
+    def scratch(self, keys: Tensor, values: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+        """Room to gather rows in, shared by all: a fresh buffer costs more in page faults than the copy."""
+        sizes = [num_rows * keys.shape[1], num_rows * values.shape[1]]
+        room = self._scratch.get(keys.device)
+        if room is None or len(room) < sum(sizes) or room.dtype != keys.dtype:
+            room = self._scratch[keys.device] = keys.new_empty(sum(sizes) * 5 // 4)
+        for_keys, for_values = torch.split(room[: sum(sizes)], sizes)
+        return for_keys.view(num_rows, -1), for_values.view(num_rows, -1)

@@ -1,0 +1,1 @@
+"""These modules load a checkpoint into a transformers model, and check it."""

@@ -1,0 +1,156 @@
+"""Read a checkpoint into a transformers model."""
+
+import gc
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from workbench.engines.runners.transformers.layers.narrow import widen_arithmetic
+from workbench.engines.runners.transformers.loading.adapter import with_adapter
+from workbench.engines.telemetry.store import Telemetry
+from workbench.types.errors import LaunchError
+from workbench.types.options import DType
+from workbench.types.plan import Plan
+from workbench.types.records import Progress
+
+_CAUSAL = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+_loading = threading.Lock()  # the library swaps process-wide settings while it loads
+
+
+def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -> Any:
+    config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code)
+    auto = _auto_class(plan, config)
+    if auto is transformers.AutoModelForImageTextToText and type(config) in _CAUSAL:
+        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        # Its text model may have a class of its own, which fine-tunes use.
+        if _CAUSAL[type(config)] is not whole:
+            try:
+                if "mm_encoder_outputs" not in inspect.signature(whole.forward).parameters:
+                    raise LaunchError("Its encoder cannot run apart from its decoder.")
+                return _load_as(auto, config, plan, telemetry, read_as)
+            except LaunchError as error:
+                telemetry.log(f"Loading only its text model. With the vision encoder: {error.cause}")
+            gc.collect()
+            auto = transformers.AutoModelForCausalLM
+    return _load_as(auto, config, plan, telemetry, read_as)
+
+
+def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: DType | None) -> Any:
+    # The library's default attention leaves soft caps out.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    with _loading, _progress_to(telemetry):
+        model, report = auto.from_pretrained(
+            plan.checkpoint.path,
+            config=config,
+            dtype=getattr(torch, read_as or plan.dtype),
+            attn_implementation="eager" if capped else None,
+            trust_remote_code=plan.options.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # its own error does not name them
+            **_placement(plan),
+            **_quantization(plan),
+        )
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        raise LaunchError(
+            f"{name} has the shape {tuple(stored)}, and the config makes it {tuple(expected)}.",
+            "Check that config and weights belong to the same model.",
+        )
+    is_embedder = plan.pooling and plan.pooling.task == "embed"  # it has no use for BERT's own pooler
+    if missing := sorted(k for k in report["missing_keys"] if not (is_embedder and k.startswith("pooler."))):
+        raise LaunchError(
+            f"The checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}, so it "
+            "would answer at random.",
+            "Check that it is a complete model.",
+        )
+    if empty := [
+        name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta
+    ]:
+        raise LaunchError(
+            f"{len(empty)} of the model's tensors were left on the meta device, among them {empty[0]}.",
+            "Its code does not suit this transformers: try %llm install transformers --upgrade",
+        )
+    if read_as:
+        widen_arithmetic(model)
+    if plan.adapter:
+        telemetry.advance(Progress("Loading the adapter"))
+        model = with_adapter(model, plan)
+    return (model if _placement(plan) else model.to(plan.device)).eval().requires_grad_(False)
+
+
+def _placement(plan: Plan) -> dict[str, Any]:
+    """Quantized weights cannot be moved, and spread ones fit nowhere else, so both load in place."""
+    if len(plan.devices) > 1:  # in equal shares, as the plan has counted them: a layer's KV lies beside it
+        cards = {int(device.id.partition(":")[2]): plan.devices[-1].free_bytes for device in plan.devices}
+        return {"device_map": "balanced", "max_memory": cards}
+    return {"device_map": plan.device} if plan.quantization else {}
+
+
+def _quantization(plan: Plan) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if plan.options.quantize == "8bit":
+        settings["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    elif plan.options.quantize == "4bit":
+        settings["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=plan.dtype
+        )
+    return settings
+
+
+def _auto_class(plan: Plan, config: Any) -> Any:
+    if plan.pooling and plan.pooling.task == "rerank":
+        return transformers.AutoModelForSequenceClassification
+    if plan.pooling:
+        has_decoder = config.is_encoder_decoder or "EncoderModel" in str(config.architectures)
+        return transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
+    own = getattr(config, "auto_map", {}) if plan.options.trust_remote_code else {}
+    if "AutoModelForCausalLM" not in own:
+        if plan.has_vision and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        if type(config) not in _CAUSAL:
+            raise LaunchError(
+                f"The architecture {config.model_type!r} is not a causal language model.",
+                "Choose a text generator.",
+            )
+    return transformers.AutoModelForCausalLM
+
+
+def _load_config(folder: str, with_code: bool) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=with_code)
+    has_own_code = with_code and any(name.startswith("AutoModel") for name in getattr(config, "auto_map", {}))
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if not has_own_code and rope.get("rope_type", "default") not in (
+        "default",
+        *transformers.ROPE_INIT_FUNCTIONS,
+    ):
+        raise LaunchError(  # the library would raise a bare KeyError
+            f"transformers {transformers.__version__} does not know the rope type {rope['rope_type']!r}.",
+            "Upgrade it: %llm install transformers --upgrade",
+        )
+    return config
+
+
+@contextmanager
+def _progress_to(telemetry: Telemetry) -> Iterator[None]:
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # or each such class starts a thread that never ends
+
+        def __iter__(self) -> Iterator[Any]:
+            for done, item in enumerate(self.iterable):
+                telemetry.advance(Progress("Loading weights", done, int(self.total or 0)))
+                yield item
+
+    def hook(_: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bar:
+        kwargs["disable"] = True
+        return Bar(*args, **kwargs)
+
+    previous = transformers.logging.set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(previous)

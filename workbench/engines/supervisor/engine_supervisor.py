@@ -1,0 +1,312 @@
+"""One model over the lives of its engines. It tells its state through the telemetry."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import wait
+
+from msgspec.structs import replace
+
+from workbench.engines.base import STOPPED, Engine
+from workbench.engines.diagnosis import diagnose
+from workbench.engines.stream import EventStream
+from workbench.engines.supervisor.numerics import with_remedies
+from workbench.engines.supervisor.request_queue import RequestQueue
+from workbench.engines.supervisor.self_test import SelfTest
+from workbench.engines.supervisor.watchdog import Activity, Watchdog
+from workbench.engines.telemetry.store import Telemetry
+from workbench.types.errors import Failure, LaunchError, NumericsError, UnavailableError, WorkbenchError
+from workbench.types.events import Event
+from workbench.types.plan import MAX_QUEUE, Plan, RemoteModel, fingerprint
+from workbench.types.records import EngineInfo, EngineReport, EngineStatus, Progress, State
+from workbench.types.requests import AnyRequest, EngineCommand
+from workbench.types.units import format_seconds, parse_seconds
+
+MAX_RESTARTS = 3
+HEALTHY_S = 600  # after this long without a fault, the count starts anew
+_TICK_S = 0.25
+_DYING_S = 10
+_FOLDED_LINES = 80
+_RESTARTED = Failure.of(UnavailableError("The model was restarted.", "Send the request again."))
+_HAS_A_LOG = ("LaunchError", "EngineError", "NumericsError")
+
+
+class EngineSupervisor:
+    def __init__(
+        self,
+        plan: Plan | RemoteModel,
+        telemetry: Telemetry,
+        start: Callable[[Plan | RemoteModel, Telemetry], Engine],
+    ) -> None:
+        self._plan, self._telemetry, self._start = plan, telemetry, start
+        self._engine: Engine | None = None
+        self._watchdog: Watchdog | None = None
+        self._info: EngineInfo | None = None
+        self._notes: tuple[str, ...] = ()
+        self._num_restarts, self._restarted_at = 0, 0.0
+        self._is_closed = self._is_paused = self._in_paused_block = self._is_to_restart = False
+        self._woken = threading.Event()
+        self._changing = threading.RLock()  # of the engine and the state, against `close`
+        limit = plan.max_batch + plan.max_queue if isinstance(plan, Plan) else MAX_QUEUE
+        self._queue = RequestQueue(limit, self._explain, self._record_progress, self._woken.set)
+        telemetry.follow(self._on_report)
+        self._thread = threading.Thread(target=self._run, name="workbench-caretaker", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: AnyRequest) -> EventStream:
+        return self._queue.submit(request)
+
+    def cancel(self, request_id: str) -> None:
+        self._queue.cancel(request_id)
+
+    def send_command(self, command: EngineCommand) -> None:
+        with self._changing:
+            if self._engine is None or self._telemetry.engine_status.state != "ready":
+                return
+            if command is EngineCommand.RESTART:
+                self._queue.pause()  # what is sent from now on waits for the next engine
+                self._publish("restarting")
+                self._is_to_restart = True
+                self._woken.set()
+                return
+            if command in (EngineCommand.ENTER_PAUSED, EngineCommand.EXIT_PAUSED):
+                self._in_paused_block = command is EngineCommand.ENTER_PAUSED
+            else:
+                self._is_paused = command is not EngineCommand.RESUME
+            if command is EngineCommand.ENTER_PAUSED or not self._in_paused_block:
+                self._engine.send_command(
+                    EngineCommand.PAUSE
+                    if command is EngineCommand.EXIT_PAUSED and self._is_paused
+                    else command
+                )
+            self._publish("ready")
+
+    def close(self) -> None:
+        with self._changing:
+            self._publish("stopped")
+            self._is_closed = True
+        self._queue.close(STOPPED)
+        self._woken.set()
+        self._unload()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._load_or_widen()
+            while not self._is_closed:
+                self._serve()
+        except Exception as error:
+            if not isinstance(error, WorkbenchError):
+                self._telemetry.log(traceback.format_exc())
+                error = diagnose(LaunchError, "The engine cannot be started", error, "the engine")
+            failure = Failure.of(error)
+            failure = failure if failure.log else self._with_log(self._explain(failure))
+            self._queue.pause()
+            if self._info is None:  # a failed launch leaves nothing behind
+                self._unload()
+            self._publish("failed", failure)
+            self._queue.close(failure)
+        self._unload()
+        self._telemetry.unfollow(self._on_report)
+
+    def _load_or_widen(self) -> None:
+        while True:
+            try:
+                return self._load("loading")
+            except NumericsError as error:
+                if not isinstance(plan := self._plan, Plan) or plan.fallback is None:
+                    raise
+                self._plan = wider = plan.fallback
+                self._notes = (
+                    f"It runs in {wider.dtype}, because {plan.dtype} failed the self-test. {error.cause}",
+                )
+                self._telemetry.log(self._notes[0])
+                self._unload()
+
+    def _load(self, state: State, problem: Failure | None = None) -> None:
+        with self._changing:
+            if self._is_closed:
+                raise STOPPED.error()
+            if changed := self._changed_files():
+                raise LaunchError(changed, "Launch it again.")
+            engine = self._engine = self._start(self._plan, self._telemetry)
+            if isinstance(self._plan, Plan):
+                self._watchdog = Watchdog(self._plan, engine.pid)
+            self._publish(state, problem)
+        while not wait([engine.loaded], timeout=_TICK_S).done:
+            self._watch("load" if self._queue.is_awaited else None)
+        info = engine.loaded.result()
+        if isinstance(self._plan, Plan) and self._plan.replicas:
+            self._watchdog = None  # from here on, each has its own
+        self._telemetry.advance(Progress("Self-test"))
+        speed = self._test(engine, info)
+        self._info = replace(info, tokens_per_s=speed, notes=(*self._notes, *info.notes))
+        self._publish("ready")
+        self._queue.open(engine)
+
+    def _test(self, engine: Engine, info: EngineInfo) -> float | None:
+        try:
+            return SelfTest(
+                self._plan, info, lambda request: self._collect_events(engine.submit(request))
+            ).perform()
+        except UnavailableError:
+            # A dying server stops answering seconds before it exits, and only its exit tells why.
+            deadline = time.monotonic() + _DYING_S * bool(isinstance(self._plan, Plan) and self._plan.python)
+            while not engine.failure and time.monotonic() < deadline:
+                time.sleep(_TICK_S)
+            if engine.failure and time.monotonic() < deadline:
+                raise engine.failure.error() from None
+            raise
+
+    def _changed_files(self) -> str | None:
+        """A name must not come to stand for other weights unasked."""
+        if self._info and isinstance(self._plan, Plan) and not self._plan.live_model:
+            for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
+                if part.fingerprint and fingerprint(part.files) != part.fingerprint:
+                    return f"The files of {part.source} have changed or gone."
+        return None
+
+    def _collect_events(self, stream: EventStream) -> list[Event]:
+        num_seen = 0
+        while not stream.ended:
+            if events := stream.read(num_seen, _TICK_S):
+                num_seen += len(events)
+                self._record_progress()
+            else:
+                self._watch("other")
+        return stream.read(0)
+
+    def _watch(self, awaited: Activity | None) -> None:
+        if self._is_closed:
+            raise STOPPED.error()
+        if self._watchdog and (how := self._watchdog.tick(_TICK_S, awaited)):
+            if engine := self._engine:
+                engine.log_stacks()
+            remedy = "%llm logs has the details. If it was only slow, set WORKBENCH_WATCHDOG=off."
+            raise UnavailableError(f"The model hung: {how}.", remedy)
+
+    def _serve(self) -> None:
+        """Until the engine has been replaced."""
+        plan, engine = self._plan, self._engine
+        idle_s = parse_seconds(plan.options.idle) if isinstance(plan, Plan) and plan.options.idle else None
+        try:
+            while engine and not (idle_s and not self._is_paused and self._queue.pause(if_unused_for=idle_s)):
+                if not self._sleep(_TICK_S):
+                    self._watch(self._awaited_activity)
+                if failure := engine.failure:
+                    raise failure.error()
+                if self._is_to_restart:
+                    return self._reload()
+        except WorkbenchError as error:
+            self._restart(error)
+        else:
+            if idle_s and not self._is_closed:
+                self._unload_until_needed(idle_s)
+
+    @property
+    def _awaited_activity(self) -> Activity | None:
+        if self._is_paused or self._in_paused_block or not self._queue.is_awaited:
+            return None
+        return "step" if self._queue.has_accepted else "other"
+
+    def _reload(self) -> None:
+        self._telemetry.log("Restarting, as asked")
+        self._queue.pause()
+        self._queue.fail(_RESTARTED)
+        self._unload()
+        self._load("restarting")
+
+    def _restart(self, error: WorkbenchError) -> None:
+        self._queue.pause()
+        if time.monotonic() - self._restarted_at > HEALTHY_S:
+            self._num_restarts = 0
+        while not self._is_closed:
+            failure = self._with_log(self._explain(Failure.of(error)))
+            self._telemetry.log(failure.message)
+            changed = self._changed_files()
+            if (
+                changed or isinstance(self._plan, RemoteModel) or self._plan.in_kernel
+            ):  # a thread cannot be killed
+                raise replace(
+                    failure, remedy=" ".join(filter(None, (failure.remedy, changed, "Launch it again.")))
+                ).error()
+            if self._num_restarts == MAX_RESTARTS:
+                remedy = f"It was restarted {MAX_RESTARTS} times, and is now given up. {failure.remedy}"
+                raise replace(failure, remedy=remedy).error()
+            self._num_restarts += 1
+            count = f"{self._num_restarts} of at most {MAX_RESTARTS}"
+            told = replace(
+                failure, kind="UnavailableError", remedy=f"It is being restarted ({count}). {failure.remedy}"
+            )
+            self._publish("restarting", told)
+            self._queue.fail(told)
+            self._unload()
+            earlier = (note for note in self._notes if not note.startswith("It was restarted"))
+            self._notes = (*earlier, f"It was restarted ({count}). {failure.cause}")
+            try:
+                self._load("restarting", told)
+                self._restarted_at = time.monotonic()
+                return
+            except WorkbenchError as next_error:
+                error = next_error
+                self._queue.fail(self._with_log(Failure.of(error)), waiting_too=True)
+
+    def _unload_until_needed(self, idle_s: float) -> None:
+        self._telemetry.log(f"Unused for {format_seconds(idle_s)}, and so unloaded")
+        problem = None
+        while not self._is_closed:
+            self._unload()
+            self._publish("idle", problem)
+            if problem:  # such as memory that another has taken: the next request may find it free
+                self._queue.fail(replace(problem, kind="UnavailableError"), waiting_too=True)
+            while not (self._is_closed or self._queue.is_awaited):
+                self._sleep(None)
+            try:
+                return self._load("waking")
+            except WorkbenchError as error:
+                problem = self._with_log(self._explain(Failure.of(error)))
+        return None
+
+    def _sleep(self, seconds: float | None) -> bool:
+        """Whether it was woken."""
+        if is_woken := self._woken.wait(seconds):
+            self._woken.clear()
+        return is_woken
+
+    def _unload(self) -> None:
+        with self._changing:
+            engine, self._engine, self._watchdog = self._engine, None, None
+        if engine:
+            engine.close()
+
+    def _publish(self, state: State, problem: Failure | None = None) -> None:
+        with self._changing:
+            engine = self._engine if state not in ("failed", "stopped") else None
+            pid = engine.pid if engine and not engine.failure else None
+            if state != "ready":  # an order is for one engine
+                self._is_paused = self._in_paused_block = self._is_to_restart = False
+            if not self._is_closed:
+                status = EngineStatus(
+                    state, pid, self._info, problem, self._is_paused or self._in_paused_block
+                )
+                self._telemetry.apply(EngineReport(engine_status=status))
+
+    def _explain(self, failure: Failure) -> Failure:
+        if failure.kind == "NumericsError":
+            failure = with_remedies(failure, self._plan, self._telemetry.last_lines())
+        return self._with_log(failure) if failure.kind in _HAS_A_LOG else failure
+
+    def _with_log(self, failure: Failure) -> Failure:
+        return replace(failure, log="\n".join(self._telemetry.last_lines(_FOLDED_LINES)))
+
+    def _record_progress(self) -> None:
+        if watchdog := self._watchdog:
+            watchdog.record_progress()
+
+    def _on_report(self, report: EngineReport) -> None:
+        if watchdog := self._watchdog:
+            if report.progress:
+                watchdog.record_progress()
+            for step in report.steps:
+                watchdog.record_progress(step)

@@ -1,0 +1,51 @@
+"""What to try when a model's output is numerically broken."""
+
+import re
+
+from msgspec.structs import replace
+
+from workbench.engines.external.dialects import DIALECTS
+from workbench.types.errors import Failure
+from workbench.types.plan import Plan, RemoteModel
+
+_KERNEL = re.compile(r"\b(?:Using|Selected) (\w+Kernel) for")  # in vLLM's log
+_ALL_REDUCE = "--disable-custom-all-reduce"
+
+
+def with_remedies(failure: Failure, plan: Plan | RemoteModel, log: list[str]) -> Failure:
+    cause, remedies = _for_server(plan) if isinstance(plan, RemoteModel) else _for_plan(plan, log)
+    remedy = f"Try {'; or '.join(remedies)}. {failure.remedy}".strip()
+    return replace(failure, cause=f"{failure.cause.removesuffix('.')} ({cause}).", remedy=remedy)
+
+
+def _for_plan(plan: Plan, log: list[str]) -> tuple[str, list[str]]:
+    setting, remedies = f"{plan.engine} {plan.version or ''}".strip(), []
+    if plan.live_model:
+        wider = ["a wider dtype, as by model.float()"] * (plan.dtype != "float32")
+        return f"{setting} in {plan.dtype}", ["weights from before the training diverged, if it did", *wider]
+    if plan.devices and not plan.checkpoint.is_gguf:
+        setting += f" in {plan.dtype}"
+        if plan.dtype != "float32":
+            remedies.append(f"--dtype {'bfloat16 or ' * (plan.dtype == 'float16')}float32")
+    if plan.quantization not in (None, "F32", "F16", "BF16"):
+        kernel = next((found[1] for found in map(_KERNEL.search, log) if found), None)
+        setting += f", {plan.quantization} weights" + (f" on {kernel}" if kernel else "")
+        remedies.append("weights in another quantization or in none, which take another kernel")
+    else:
+        remedies.append(f"a fresh copy of the weights{' and the adapter' * bool(plan.adapter)}")
+    if plan.engine in ("vllm", "sglang") and len(plan.devices) > 1:
+        remedies.append(f"--engine-arg={_ALL_REDUCE}")
+    how = f" (%llm install {plan.engine} --upgrade)" if plan.version else ""
+    return setting, [*remedies, f"another version of the engine{how}"]
+
+
+def _for_server(remote: RemoteModel) -> tuple[str, list[str]]:
+    """Its dtype and its GPUs are not ours to know."""
+    remedies = [
+        "starting the server with a wider dtype than float16",
+        "weights in another quantization, which take another kernel",
+        "another version of the server",
+    ]
+    if remote.kind in ("vllm", "sglang"):
+        remedies.append(f"{_ALL_REDUCE}, if it runs on several GPUs")
+    return f"{DIALECTS[remote.kind].title} {remote.version or ''}".strip(), remedies

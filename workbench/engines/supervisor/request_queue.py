@@ -1,0 +1,112 @@
+"""Requests go to the engine if there is one, and otherwise wait for the next."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from workbench.engines.base import Engine
+from workbench.engines.stream import EventStream, OpenStreams
+from workbench.types.errors import Failure
+from workbench.types.events import Event, Failed, Finished, Usage
+from workbench.types.requests import AnyRequest
+
+
+@dataclass(eq=False)
+class PendingRequest:
+    request: AnyRequest
+    outer: EventStream
+    inner: EventStream | None = None
+    is_accepted: bool = False
+
+
+class RequestQueue:
+    """`on_event` hears that the engine is alive, and `wake` that the caretaker is needed."""
+
+    def __init__(
+        self,
+        limit: int,
+        explain: Callable[[Failure], Failure],
+        on_event: Callable[[], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._explain, self._on_event, self._wake = explain, on_event, wake
+        self._streams = OpenStreams(limit)
+        self._pending: dict[str, PendingRequest] = {}
+        self._engine: Engine | None = None
+        self._used_at = time.monotonic()
+        self._lock = threading.RLock()
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def has_accepted(self) -> bool:
+        return any(pending.is_accepted for pending in list(self._pending.values()))
+
+    def submit(self, request: AnyRequest) -> EventStream:
+        def forget_when_ended(_: Event) -> None:
+            if stream.ended:
+                self._used_at = time.monotonic()
+                self._pending.pop(request.id, None)
+
+        stream = self._streams.open(request.id, partial(self.cancel, request.id))
+        with self._lock:
+            pending = self._pending[request.id] = PendingRequest(request, stream)
+            stream.listen(forget_when_ended)
+            if self._engine:
+                self._forward(self._engine, pending)
+            else:
+                pending.request = replace(request, submitted=time.time())
+                self._wake()
+        return stream
+
+    def open(self, engine: Engine) -> None:
+        with self._lock:
+            self._engine, self._used_at = engine, time.monotonic()
+            for pending in list(self._pending.values()):
+                self._forward(engine, pending)
+
+    def pause(self, if_unused_for: float = 0) -> bool:
+        """From now on requests wait."""
+        with self._lock:
+            if if_unused_for and (self._pending or time.monotonic() - self._used_at < if_unused_for):
+                return False
+            self._engine = None
+            return True
+
+    def fail(self, failure: Failure, *, waiting_too: bool = False) -> None:
+        for pending in list(self._pending.values()):
+            if pending.inner or waiting_too:
+                pending.outer.put(Failed(failure))
+
+    def close(self, failure: Failure) -> None:
+        self.pause()
+        self._streams.close(failure)
+
+    def _forward(self, engine: Engine, pending: PendingRequest) -> None:
+        def relay(event: Event) -> None:
+            self._on_event()
+            pending.is_accepted = True
+            if not isinstance(event, Failed):
+                pending.outer.put(event)
+            elif engine.failure:  # whoever hears of a death must find the model's state changed already
+                self._wake()
+            else:
+                pending.outer.put(Failed(self._explain(event.failure)))
+
+        if not pending.outer.ended:
+            pending.inner = engine.submit(pending.request)
+            pending.inner.listen(relay)
+
+    def cancel(self, request_id: str) -> None:
+        with self._lock:
+            if pending := self._pending.get(request_id):
+                if pending.inner:
+                    pending.inner.cancel()
+                else:
+                    pending.outer.put(Finished("cancelled", Usage(None, 0)))

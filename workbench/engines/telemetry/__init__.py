@@ -1,0 +1,1 @@
+"""Engines report here, and every view of an engine reads from here."""

@@ -1,0 +1,106 @@
+"""One model's way of talking: from a request to its prompt, its reply's parser and its grammar."""
+
+from dataclasses import dataclass
+
+from workbench.engines.text.chat import ChatPrompt, encode_chat
+from workbench.engines.text.grammar_matcher import GrammarCompiler, GrammarMatcher
+from workbench.engines.text.infill import encode_infill
+from workbench.engines.text.lark import Grammar
+from workbench.engines.text.reply_parser import ReplyParser
+from workbench.engines.text.tokenizer import Tokenizer
+from workbench.engines.text.tool_formats import FORMATS, THINK_TAGS
+from workbench.types.errors import InputError
+from workbench.types.options import ToolFormatName
+from workbench.types.requests import ChatRequest, CompletionRequest, Request, Tool
+
+_ANALYSIS = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+
+
+@dataclass(frozen=True)
+class RenderedPrompt:
+    token_ids: list[int]
+    end_ids: frozenset[int]
+    parser: ReplyParser | None = None
+    grammar: str | None = None
+    drops_space: bool = False  # SentencePiece starts a text with one, and a chat reply starts a text
+    chat: ChatPrompt | None = None
+
+
+class PromptRenderer:
+    def __init__(
+        self, tokenizer: Tokenizer, tool_format: ToolFormatName | None, reply_opening: str = ""
+    ) -> None:
+        """A model of no known format is taught the commonest."""
+        self.tokenizer, self._form, self._is_own = (
+            tokenizer,
+            FORMATS[tool_format or "hermes"],
+            bool(tool_format),
+        )
+        self._opens_with_space = tokenizer.adds_leading_space or reply_opening == " "
+        self._tags = next((tags for tags in THINK_TAGS if tags[1] in tokenizer.template), None)
+        self._compiler = GrammarCompiler(tokenizer, ReplyParser(self._form, [Tool("", "", "")]).keeps)
+
+    def render(self, request: Request) -> RenderedPrompt:
+        return self._chat(request) if isinstance(request, ChatRequest) else self._completion(request)
+
+    def matcher(self, request: Request, grammar: str) -> GrammarMatcher:
+        return self._compiler.start(grammar, request.constraint.kind if request.constraint else "tools")
+
+    def _completion(self, request: CompletionRequest) -> RenderedPrompt:
+        tokenizer, prompt, text = self.tokenizer, request.prompt, None
+        if request.constraint:
+            grammar = Grammar(FORMATS["hermes"])  # a bare text has no channels
+            text = grammar.text(grammar.answer(request.constraint))
+        if not isinstance(prompt, str):
+            if request.suffix is not None:
+                raise InputError("A suffix needs a prompt that is a text.", option="suffix")
+            return RenderedPrompt(list(prompt), tokenizer.end_ids, grammar=text)
+        if request.suffix is not None:
+            infill = encode_infill(tokenizer, prompt, request.suffix)
+            return RenderedPrompt(infill.token_ids, tokenizer.end_ids | infill.end_ids, grammar=text)
+        token_ids = tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
+        return RenderedPrompt(token_ids, tokenizer.end_ids, grammar=text)
+
+    def _chat(self, request: ChatRequest) -> RenderedPrompt:
+        prompt, constraint = (
+            encode_chat(self.tokenizer, request, self._form, is_own=self._is_own),
+            request.constraint,
+        )
+        is_parallel = request.parallel_tool_calls and request.tool_name is None
+        may_think = not prompt.has_thought and (self._tags is not None or constraint is None)
+        parser = ReplyParser(
+            self._form,
+            request.callable_tools,
+            may_think=may_think,
+            thinking_until=prompt.thinking_until,
+            max_calls=None if is_parallel else 1,
+        )
+        is_literal = constraint is not None and (
+            constraint.kind == "regex" or any(value.startswith(" ") for value in constraint.values)
+        )
+        drops_space = self._opens_with_space and not is_literal
+        grammar = self._grammar(request, prompt, is_parallel=is_parallel, drops_space=drops_space)
+        return RenderedPrompt(prompt.token_ids, self.tokenizer.end_ids, parser, grammar, drops_space, prompt)
+
+    def _grammar(
+        self, request: ChatRequest, prompt: ChatPrompt, *, is_parallel: bool, drops_space: bool
+    ) -> str | None:
+        grammar, tools, lead = Grammar(self._form), request.callable_tools, '" "?' if drops_space else '""'
+        tags = None if prompt.has_thought or prompt.thinking_until else self._tags
+        if request.tool_choice == "required":
+            body = grammar.calls(tools, is_parallel=is_parallel)
+        elif request.constraint and tools:
+            body = f"({grammar.calls(tools, is_parallel=is_parallel)} | {grammar.answer(request.constraint)})"
+        elif request.constraint:
+            body = grammar.answer(request.constraint)
+        elif any(tool.strict for tool in tools):
+            lead, body = '""', grammar.text_or_calls(tools, tags and tags[0], is_parallel=is_parallel)
+        else:
+            return None
+        if prompt.thinking_until:
+            lead = grammar.thought("", prompt.thinking_until)
+        elif self._form.has_channels:
+            lead = f"({grammar.thought(*_ANALYSIS)})?"
+        elif tags:
+            lead = f"({grammar.thought(*tags)} | {lead})"
+        return grammar.text(f"{lead} {body}")

@@ -1,0 +1,1 @@
+"""Every process that Workbench starts has its main function here."""

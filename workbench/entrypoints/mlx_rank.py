@@ -1,0 +1,72 @@
+"""What each further host of an MLX pipeline runs. It is told what to do on its standard input."""
+
+import os
+import sys
+import threading
+import time
+from queue import SimpleQueue
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from workbench.engines.rpc.messages import PROTOCOL_VERSION
+from workbench.engines.runners.mlx.pipeline import READY, Start, join
+from workbench.engines.runners.mlx.runner import MlxRunner
+from workbench.engines.telemetry.store import Telemetry
+from workbench.planning.sources.encodings import in_utf8
+from workbench.planning.sources.source import Source, is_local
+from workbench.types.errors import LaunchError, WorkbenchError
+from workbench.types.plan import Plan
+from workbench.types.records import Progress
+from workbench.types.units import format_bytes
+
+_HEARTBEAT_S = 10
+
+
+def _listen(lines: SimpleQueue[bytes]) -> None:
+    """On a thread, since a rank that waits inside MLX would never notice that the first is gone."""
+    for line in sys.stdin.buffer:
+        lines.put(line)
+    os._exit(0)
+
+
+def _with_own_files(plan: Plan) -> Plan:
+    source, options, told_at = plan.checkpoint.source, plan.options, 0.0
+
+    def tell(progress: Progress) -> None:
+        nonlocal told_at
+        if time.monotonic() - told_at > _HEARTBEAT_S:
+            told_at = time.monotonic()
+            print(f"Downloading: {format_bytes(progress.done)}", flush=True)
+
+    if (free := psutil.virtual_memory().available) < plan.weights_bytes and not options.force:
+        raise LaunchError(
+            f"Its layers need {format_bytes(plan.weights_bytes)}, and it has {format_bytes(free)} free."
+        )
+    if not is_local(source):
+        found = Source(source, options.hub, options.revision, with_code=options.trust_remote_code)
+        return replace(plan, checkpoint=in_utf8(found.files().download(tell)))
+    if not all(map(os.path.exists, plan.checkpoint.files)):
+        raise LaunchError(f"It does not have {source}.")
+    return replace(plan, checkpoint=in_utf8(plan.checkpoint))
+
+
+def main() -> None:
+    lines = SimpleQueue[bytes]()
+    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+    try:
+        if int(lines.get()) != PROTOCOL_VERSION:
+            raise LaunchError("It has another version of Workbench.")
+        start = msgspec.json.decode(lines.get(), type=Start)
+        plan = _with_own_files(start.plan)
+        print(READY, flush=True)
+        MlxRunner(plan, Telemetry(), group=join(start.ring, start.rank)).follow(iter(lines.get, None))
+    except WorkbenchError as error:
+        print(error, flush=True)
+        time.sleep(1)  # if the first rank finds the same, its own words are the clearer
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

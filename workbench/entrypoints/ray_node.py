@@ -1,0 +1,70 @@
+"""What a Ray actor runs: a launch on its own node, behind a worker's socket."""
+
+import os
+import socket
+import threading
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from workbench.api.inputs.files import explaining_files
+from workbench.engines import registry
+from workbench.engines.base import Engine
+from workbench.engines.rpc.messages import PROTOCOL_VERSION
+from workbench.engines.telemetry.store import Telemetry
+from workbench.engines.worker.server import WorkerServer
+from workbench.planning.launch_planner import LaunchPlanner
+from workbench.planning.sources.source import is_local
+from workbench.types.errors import Failure, LaunchError, WorkbenchError
+from workbench.types.plan import Hardware, Plan
+
+__all__ = ["PROTOCOL_VERSION", "open_worker"]
+
+
+def open_worker() -> socket.socket:
+    ours, theirs = socket.socketpair()
+    host = WorkerServer(theirs, _start)
+
+    def serve() -> None:
+        with theirs:  # or a fault would leave the other end waiting
+            host.serve()
+
+    def watch() -> None:
+        while True:
+            host.tell_of_failure()
+            time.sleep(0.25)
+
+    for target in (serve, watch):
+        threading.Thread(target=target, daemon=True).start()
+    return ours
+
+
+def _start(asked: Plan, telemetry: Telemetry) -> Engine:
+    """The kernel knows neither this node's memory nor its files, so the plan is made here."""
+    node = socket.gethostname()
+    for part in filter(None, (asked.checkpoint, asked.adapter)):
+        if is_local(part.source) and not all(Path(file).exists() for file in part.files):
+            raise LaunchError(
+                f"The Ray node {node} does not have {part.source}.",
+                "Put it on a disk that all nodes share, under the same path, or launch it from a hub.",
+            )
+    device = asked.options.device or (None if os.environ.get("CUDA_VISIBLE_DEVICES") else "cpu")
+    options = replace(
+        asked.options, engine=asked.engine, device=device, replicas=None, ray=None, max_batch=asked.max_batch
+    )
+    try:
+        with explaining_files():
+            planner = LaunchPlanner(asked.checkpoint.source, options, _share)
+            plan = planner.download(planner.choose()[0], telemetry.advance)
+    except WorkbenchError as error:
+        raise replace(Failure.of(error), cause=f"On the Ray node {node}: {error.cause}").error() from None
+    plan = replace(plan, max_queue=asked.max_queue, node=node)
+    return (registry.start if registry.find(plan.engine).server else registry.start_here)(plan, telemetry)
+
+
+def _share(machine: Hardware) -> Hardware:
+    """Of the node's memory it takes as much as Ray has given it of the cores."""
+    num_cores = int(os.environ["OMP_NUM_THREADS"])
+    free_bytes = machine.cpu.free_bytes * min(num_cores, machine.num_cores) // machine.num_cores
+    return replace(machine, cpu=replace(machine.cpu, free_bytes=free_bytes), num_cores=num_cores)

@@ -1,0 +1,22 @@
+"""The worker's entry point: host one engine until the kernel is gone."""
+
+import faulthandler
+import signal
+import socket
+import sys
+import threading
+
+from workbench.engines import registry
+from workbench.engines.worker.parent_watch import end_group, end_with_parent
+from workbench.engines.worker.server import WorkerServer
+
+
+def main() -> None:
+    faulthandler.register(signal.SIGUSR1)
+    parent_pid, descriptor = map(int, sys.argv[1:])
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    host = WorkerServer(connection, registry.start_here)
+    threading.Thread(target=end_with_parent, args=(parent_pid, host.tell_of_failure), daemon=True).start()
+    host.serve()
+    end_group()

@@ -1,0 +1,213 @@
+"""From a source and this machine to a Plan for each engine. No weights are downloaded until one is taken."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from workbench.engines import environments, registry
+from workbench.engines.external.arguments import engine_arguments, has_flag
+from workbench.engines.registry import EngineSpec
+from workbench.planning.choice import candidates, check_able, check_supported
+from workbench.planning.machine import hardware, versions
+from workbench.planning.metadata.architectures import check_architecture
+from workbench.planning.metadata.config import read_metadata
+from workbench.planning.metadata.gguf import read_gguf_metadata
+from workbench.planning.sizing import replicas, spreading
+from workbench.planning.sizing.alternatives import with_alternatives
+from workbench.planning.sizing.sizes import make_plan
+from workbench.planning.sources import gguf_names
+from workbench.planning.sources.adapters import open_adapter
+from workbench.planning.sources.encodings import files_with_a_bom, in_utf8
+from workbench.planning.sources.files import Files
+from workbench.planning.sources.source import Source, names_gguf
+from workbench.types.errors import LaunchError, WorkbenchError
+from workbench.types.options import LaunchOptions
+from workbench.types.plan import Checkpoint, Hardware, ModelMetadata, Plan
+from workbench.types.records import Progress
+
+
+def check_early(source: str, options: LaunchOptions) -> None:
+    """What can be refused without a look at the model."""
+    engine_arguments(options.engine_arg)
+    if options.ray and not options.is_split_over_ray and not environments.has_extra("ray"):
+        raise LaunchError(
+            "Ray is not installed.", "Run: %llm install ray. Its version must be the cluster's."
+        )
+    name = "llama.cpp" if options.engine == "auto" and names_gguf(source) else options.engine
+    if name != "auto":
+        check_supported(spec := registry.find(name), options)
+        if not options.ray:
+            environments.require(spec, options.python)
+
+
+class LaunchPlanner:
+    """`adjust` says how the machine will be by the time that the model loads. Without `can_wait`, a hub that
+    is slow to answer counts as away."""
+
+    def __init__(
+        self,
+        source: str,
+        options: LaunchOptions,
+        adjust: Callable[[Hardware], Hardware] = lambda same: same,
+        *,
+        can_wait: bool = True,
+    ) -> None:
+        self._options = options
+        with_code = options.trust_remote_code or has_flag(options.engine_arg, "--trust-remote-code")
+        found = Source(source, options.hub, options.revision, with_code=with_code, can_wait=can_wait)
+        self._adapter = (
+            open_adapter(options.adapter, options.hub, can_wait=can_wait) if options.adapter else None
+        )
+        self._files = cache(lambda prefer_gguf: found.files(prefer_gguf=prefer_gguf))
+        self._metadata = cache(
+            lambda is_gguf: (read_gguf_metadata if is_gguf else read_metadata)(self._files(is_gguf))
+        )
+        self._python = cache(lambda spec: environments.require(spec, options.python))
+        self._machine = cache(
+            lambda spec: adjust(
+                hardware.detect(spec.name, self._python(spec), cpu_only=options.device == "cpu")
+            )
+        )
+
+    @property
+    def metadata(self) -> ModelMetadata:
+        return self._metadata(self._files_for(self._options.engine).is_gguf)
+
+    def check_readable(self) -> None:
+        """Raises what is wrong with the model itself, whatever the engine."""
+        self._metadata(self._files_for(self._options.engine).is_gguf)
+
+    def is_current(self, plan: Plan) -> bool:
+        """Whether a running model's files and engine are the ones that are there now."""
+        parts = zip((plan.checkpoint, plan.adapter), self._checkpoints(self._options.engine), strict=True)
+        is_same = all(
+            old.fingerprint == new.fingerprint if old.fingerprint else old.path == new.path
+            for old, new in parts
+            if old and new
+        )
+        if plan.options.ray:
+            return is_same
+        return is_same and plan.version == self._installed(registry.find(plan.engine))[1]
+
+    def download_bytes(self, engine: str) -> int:
+        return sum(files.download_bytes for files in self._all_files(engine))
+
+    def choose(self) -> tuple[Plan, str]:
+        """The plan that a launch runs, and the reason for its engine."""
+        is_gguf = self._files_for(self._options.engine).is_gguf
+        *preferred, last = candidates(
+            self._options, self.metadata, is_gguf=is_gguf, runs_on_gpu=self._runs_on_gpu
+        )
+        for engine, reason in preferred:
+            try:
+                return self.plan_for(engine), reason
+            except WorkbenchError:
+                continue
+        return self.plan_for(last[0]), last[1]
+
+    def plan_for(self, engine: str) -> Plan:
+        """Raises why not."""
+        spec, files, options = registry.find(engine), self._files_for(engine), self._options
+        metadata = self._metadata(files.is_gguf)
+        check_able(spec, options, metadata, is_gguf=files.is_gguf)
+        if options.ray:
+            checkpoint, adapter = (part and replicas.on_a_node(part) for part in self._checkpoints(engine))
+            assert checkpoint
+            plan = replicas.on_ray(checkpoint, metadata, options, engine)
+            own_python = self._python(spec) if plan.uses_ray_executor else None
+            return _throughout(plan, lambda p: replace(p, adapter=adapter, python=own_python))
+        python = self._python(spec)
+        package, version = self._installed(spec)
+        check_architecture(engine, package, version, metadata, options)
+        if options.in_kernel:
+            versions.check_fresh(engine)
+        plan = self._sized(spec, files, metadata)
+        if engine == "transformers" and options.quantize and not environments.has_extra("bitsandbytes"):
+            raise LaunchError(
+                "--quantize on transformers needs bitsandbytes.",
+                "Run: %llm install bitsandbytes. Or launch a GGUF version, which llama.cpp runs.",
+            )
+        for part in self._all_files(engine) if not options.force else ():
+            part.check_disk()
+        notes = tuple(filter(None, (part.repository.note for part in self._all_files(engine))))
+        adapter, python_used = self._checkpoints(engine)[1], python if spec.server else None
+        return _throughout(
+            plan,
+            lambda p: replace(p, python=python_used, version=version, adapter=adapter, notes=notes + p.notes),
+        )
+
+    def download(self, plan: Plan, on_progress: Callable[[Progress], None]) -> Plan:
+        """The same plan, with its files in place."""
+        if plan.options.ray and not plan.uses_ray_executor:  # each node fetches its own
+            return plan
+        for files in self._all_files(plan.engine):
+            files.download(on_progress)
+        parts = self._checkpoints(plan.engine)
+        for part in filter(None, parts) if plan.uses_ray_executor else ():
+            if marked := files_with_a_bom(part):
+                raise LaunchError(
+                    f"{marked[0]} starts with a byte-order mark, and the other nodes would misread it.",
+                    "Save it as UTF-8 without one, on every node.",
+                )
+        checkpoint, adapter = (part and in_utf8(part) for part in parts)
+        return _throughout(plan, lambda p: replace(p, checkpoint=checkpoint, adapter=adapter))
+
+    def _installed(self, spec: EngineSpec) -> tuple[Path | None, str | None]:
+        package = environments.locate(spec.module, self._python(spec)) if spec.module else None
+        return package, environments.version_of(spec, package)
+
+    def _sized(self, spec: EngineSpec, files: Files, metadata: ModelMetadata) -> Plan:
+        checkpoint = files.checkpoint
+        if spec.name not in registry.BUILT_IN:
+            if (self._options.replicas or 1) > 1:
+                raise LaunchError(
+                    f"{spec.name} chooses its own devices, so they cannot be divided.", "Use --ray."
+                )
+            return Plan(
+                checkpoint=checkpoint,
+                engine=spec.name,
+                options=self._options,
+                num_parameters=metadata.num_parameters,
+            )
+        tune, machine = hardware.is_tuning_on(), self._machine(spec)
+
+        def plan(metadata: ModelMetadata, options: LaunchOptions) -> Plan:
+            def on(share: Hardware, own: LaunchOptions) -> Plan:
+                return make_plan(checkpoint, metadata, share, own, spec.name, tune=tune)
+
+            return replicas.divide(on, machine, options, spec.name)
+
+        if hosts := self._options.hosts:
+            metadata = spreading.share_of_this_host(metadata, hosts)
+        return with_alternatives(
+            plan,
+            metadata,
+            self._options,
+            spec.options,
+            gguf_names.sizes_by_quantization(files.repository.sizes) if files.is_gguf else {},
+        )
+
+    def _files_for(self, engine: str) -> Files:
+        files = self._files(engine != "auto" and registry.find(engine).reads_gguf)
+        return self._files(files.is_gguf)  # one object for each format
+
+    def _all_files(self, engine: str) -> list[Files]:
+        return [self._files_for(engine), *filter(None, [self._adapter])]
+
+    def _checkpoints(self, engine: str) -> tuple[Checkpoint, Checkpoint | None]:
+        return self._files_for(engine).checkpoint, self._adapter.checkpoint if self._adapter else None
+
+    def _runs_on_gpu(self, spec: EngineSpec) -> bool:
+        if self._options.ray:  # this machine says nothing about the nodes
+            return False
+        suits = hardware.has_gpu_driver() if spec.server else hardware.is_apple_silicon()
+        return suits and bool(environments.interpreter(spec) and self._machine(spec).accelerators)
+
+
+def _throughout(plan: Plan, change: Callable[[Plan], Plan]) -> Plan:
+    each = tuple(map(change, plan.replicas))
+    return replace(
+        change(plan), replicas=each, fallback=_throughout(plan.fallback, change) if plan.fallback else None
+    )

@@ -1,0 +1,1 @@
+"""These modules find the hardware, limits and package versions of this machine."""

@@ -1,0 +1,1 @@
+"""These modules read what a checkpoint's config and file headers say."""

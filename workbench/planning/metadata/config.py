@@ -1,0 +1,210 @@
+"""What a checkpoint's config and file headers say."""
+
+import json
+import math
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from workbench.planning.metadata.pooling import read_pooling
+from workbench.planning.sources import adapters
+from workbench.planning.sources.files import Files, weight_files
+from workbench.types.errors import LaunchError
+from workbench.types.plan import ModelMetadata, Pooling
+
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMultimodalLM")
+_MAX_HEADER_BYTES = 100_000_000
+_PACKED_COLUMNS = 512  # the packed kernel pads a matrix to a multiple of this
+_PARTS = {
+    "embedding": re.compile(r"\b(embed_tokens\w*|wte|wpe|embeddings|word_embeddings|embed_in)\.weight"),
+    "head": re.compile(r"\b(lm_head|embed_out)\.weight"),
+    "experts": re.compile(r"\.experts\."),
+    "vision": re.compile(r"\b(vision_\w+|visual|connector|multi_modal_projector|merger|audio_tower)\."),
+}
+
+
+def damaged(where: str) -> LaunchError:
+    return LaunchError(f"{where} is cut short or damaged.", "Delete it and download it again.")
+
+
+def refuse_lfs_pointer(where: str, first_bytes: bytes) -> None:
+    if first_bytes == b"version ":
+        raise LaunchError(f"{where} is a Git LFS pointer, not the weights.", "Run: git lfs pull")
+
+
+def read_metadata(files: Files) -> ModelMetadata:
+    try:
+        return _read_metadata(files)
+    except (TypeError, AttributeError) as error:
+        raise LaunchError(
+            f"{files.where('config.json')} has a value of the wrong type ({error}).",
+            "Repair it, or download it again.",
+        ) from None
+
+
+def _read_config(files: Files) -> dict[str, Any]:
+    if "config.json" not in files.names and adapters.CONFIG in files.names:
+        base = files.read_json(adapters.CONFIG).get("base_model_name_or_path") or "MODEL"
+        raise LaunchError(
+            f"{files.source} is an adapter, not a whole model.",
+            f"Run: %llm launch {base} --adapter {files.source}",
+        )
+    if "config.json" not in files.names:
+        raise LaunchError(
+            f"{files.repository.place} has no config.json and no GGUF file.",
+            "Give a model in one of these formats, such as a folder written by save_pretrained().",
+        )
+    return files.read_json("config.json")
+
+
+def _check_generates(config: dict[str, Any]) -> None:
+    architectures = config.get("architectures") or []
+    generates = all(name.endswith(_GENERATORS) for name in architectures) or _has_own_code(config)
+    if config.get("is_encoder_decoder") or not generates:
+        kind = ", ".join(architectures) or "sequence-to-sequence model"
+        raise LaunchError(
+            f"This is a {kind}, not a causal language model, an embedding model or a reranker.",
+            "Choose a text generator, such as HuggingFaceTB/SmolLM2-360M-Instruct.",
+        )
+
+
+def _has_own_code(config: dict[str, Any]) -> bool:
+    return "AutoModelForCausalLM" in (config.get("auto_map") or {})
+
+
+def _read_metadata(files: Files) -> ModelMetadata:
+    whole = _read_config(files)
+    if (pooling := read_pooling(files, whole)) is None:
+        _check_generates(whole)
+    config = whole | (whole.get("text_config") or {})
+    if not (names := weight_files(files.names)):
+        raise LaunchError(
+            f"{files.repository.place} has no weights.", "It needs model.safetensors or pytorch_model.bin."
+        )
+    with ThreadPoolExecutor(8) as pool:  # a large model has a hundred shards, each a request away
+        counts = sum(pool.map(partial(_count_parameters, files, config), names), Counter[str]())
+    is_tied = config.get("tie_word_embeddings") is True
+    return ModelMetadata(
+        num_parameters=counts["all"] - is_tied * counts["head"],
+        embedding_parameters=counts["embedding"],
+        head_parameters=0 if is_tied else counts["head"],
+        expert_parameters=counts["experts"],
+        stored_dtype=max(_DTYPES.values(), key=lambda dtype: counts[dtype]),
+        vision_parameters=counts["vision"],
+        has_vision=bool(whole.get("vision_config")) and not pooling,
+        pooling=pooling,
+        max_context=_longest_text(config, pooling) if pooling else _max_context(config),
+        kv_values_per_token=0 if pooling else _kv_values_per_token(config),
+        num_layers=_num_layers(config),
+        num_heads=_first(config, "num_attention_heads", "n_head", "num_heads", "n_heads"),
+        num_kv_heads=_num_kv_heads(config),
+        has_experts=bool(_first(config, "num_experts", "num_local_experts", "n_routed_experts")),
+        stored_bytes=sum(map(files.size, names)),
+        quantization=_quantization(config),
+        is_greedy=not _generation_config(files, whole).get("do_sample"),
+        model_type=whole.get("model_type"),
+        has_own_code=bool(whole.get("auto_map")) if pooling else _has_own_code(whole),
+        is_one_dtype=counts["listed"] == counts["all"] == max(counts[dtype] for dtype in _DTYPES.values()),
+        packing_slack=counts["slack"] + counts["embedding slack" if is_tied else "head slack"],
+    )
+
+
+def _generation_config(files: Files, config: dict[str, Any]) -> dict[str, Any]:
+    with suppress(LaunchError):
+        if "generation_config.json" in files.names:
+            return files.read_json("generation_config.json")
+    return config
+
+
+def _quantization(config: dict[str, Any]) -> str | None:
+    if "bits" in (by_mlx := config.get("quantization") or {}):
+        return f"MLX {by_mlx['bits']}bit"
+    method: str | None = (config.get("quantization_config") or {}).get("quant_method")
+    return method
+
+
+def _first(config: dict[str, Any], *keys: str) -> Any:
+    return next((config[key] for key in keys if config.get(key)), None)
+
+
+def _max_context(config: dict[str, Any]) -> int | None:
+    limit = _first(config, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    rope = _first(config, "rope_parameters", "rope_scaling") or {}
+    if limit and _first(rope, "rope_type", "type") == "yarn" and rope.get("factor"):
+        limit = max(limit, rope["factor"] * rope.get("original_max_position_embeddings", limit))
+    return int(limit) if limit else None
+
+
+def _longest_text(config: dict[str, Any], pooling: Pooling) -> int | None:
+    limit = _max_context(config)
+    if limit and re.search("roberta|camembert|mpnet", str(config.get("model_type"))):
+        limit -= 2  # their positions start behind the padding token's id
+    return min(filter(None, (limit, pooling.max_tokens)), default=None)
+
+
+def _num_kv_heads(config: dict[str, Any]) -> int | None:
+    heads: int | list[int] | None = config.get("num_key_value_heads")
+    return max(heads) if isinstance(heads, list) else heads
+
+
+def _num_layers(config: dict[str, Any]) -> int:
+    return int(_first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers") or 1)
+
+
+def _kv_values_per_token(config: dict[str, Any]) -> int:
+    num_layers = _num_layers(config)
+    if kinds := config.get("layer_types"):
+        num_layers = max(1, sum(kind not in ("linear_attention", "conv", "mamba") for kind in kinds))
+    num_heads = _first(config, "num_attention_heads", "n_head", "num_heads", "n_heads") or 1
+    if "qk_nope_head_dim" in config:  # latent attention is cached in its expanded form
+        sizes = (config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"])
+        return int(num_layers * num_heads * sum(sizes))
+    head_size = (
+        config.get("head_dim") or (_first(config, "hidden_size", "n_embd", "d_model") or 4096) // num_heads
+    )
+    return int(2 * num_layers * (_num_kv_heads(config) or num_heads) * head_size)
+
+
+def _count_parameters(files: Files, config: dict[str, Any], name: str) -> Counter[str]:
+    """In all, by dtype, and by part."""
+    counts: Counter[str] = Counter()
+    with files.open(name) as file:
+        refuse_lfs_pointer(files.where(name), start := file.read(8))
+        if not name.endswith(".safetensors"):  # a pickle has no header to read
+            dtype = _first(config, "dtype", "torch_dtype") or "float32"
+            return Counter(
+                dict.fromkeys(("all", dtype), files.size(name) // (4 if dtype == "float32" else 2))
+            )
+        try:
+            if (header_bytes := int.from_bytes(start, "little")) > _MAX_HEADER_BYTES:
+                raise ValueError
+            tensors = json.loads(file.read(header_bytes))
+            tensors.pop("__metadata__", None)
+            for key, tensor in tensors.items():
+                if 8 + header_bytes + tensor["data_offsets"][1] > files.size(name):
+                    raise ValueError
+                parts = [part for part, pattern in _PARTS.items() if pattern.search(key)]
+                if len(shape := tensor["shape"]) == 2:
+                    counts[" ".join([*parts, "slack"])] += shape[0] * (-shape[1] % _PACKED_COLUMNS)
+                for group in ("all", "listed", _DTYPES.get(tensor["dtype"], "other"), *parts):
+                    counts[group] += math.prod(shape)
+        except (ValueError, LookupError, AttributeError, TypeError):
+            raise damaged(files.where(name)) from None
+    return counts
+
+
+def live_model_metadata(whole: dict[str, Any], dtype: str) -> ModelMetadata:
+    """Of a model whose weights are in memory already, and so count as nothing."""
+    config = whole | (whole.get("text_config") or {})
+    return ModelMetadata(
+        num_parameters=0,
+        has_vision=bool(whole.get("vision_config")),
+        stored_dtype=dtype,
+        max_context=_max_context(config),
+        kv_values_per_token=_kv_values_per_token(config),
+        quantization=_quantization(config),
+    )

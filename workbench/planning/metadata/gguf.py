@@ -1,0 +1,112 @@
+"""What a GGUF file's header says.
+
+The gguf package's reader builds an object for every token, which takes seconds; this skips the vocabulary.
+"""
+
+import math
+import struct
+from typing import Any, BinaryIO
+
+from workbench.planning.metadata.config import damaged, refuse_lfs_pointer
+from workbench.planning.sources import gguf_names
+from workbench.planning.sources.files import Files
+from workbench.types.errors import LaunchError
+from workbench.types.plan import ModelMetadata
+
+_STRING, _ARRAY = 8, 9
+_MAX_HEADER_BYTES = 200_000_000
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 7: "Q8_0", 15: "Q4_K_M", 17: "Q5_K_M", 18: "Q6_K", 32: "BF16"}
+
+
+class _Header:
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file, self._room = file, min(size, _MAX_HEADER_BYTES) - 8
+        num_tensors, num_settings = self._numbers("Q", 2)
+        self.settings = {self._string().decode(): self._value(self._number("I")) for _ in range(num_settings)}
+        self.num_parameters = last_start = 0
+        for _ in range(num_tensors):
+            self._string()
+            self.num_parameters += math.prod(self._numbers("Q", self._number("I")))
+            self._number("I")
+            last_start = max(last_start, self._number("Q"))
+        # llama.cpp finds a cut within the last tensor.
+        if min(size, _MAX_HEADER_BYTES) - self._room + last_start > size:
+            raise ValueError
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string().decode(errors="replace")
+        if kind != _ARRAY:
+            return self._number(_NUMBERS[kind])
+        kind, count = self._number("I"), self._number("Q")
+        if kind in _NUMBERS:
+            return self._numbers(_NUMBERS[kind], count)
+        for _ in range(count):
+            self._string() if kind == _STRING else self._value(kind)
+        return None
+
+    def _string(self) -> bytes:
+        return self._take(int.from_bytes(self._take(8), "little"))
+
+    def _take(self, count: int) -> bytes:
+        self._room -= count
+        if self._room < 0:
+            raise ValueError
+        return self._file.read(count)
+
+    def _number(self, code: str) -> Any:
+        return self._numbers(code, 1)[0]
+
+    def _numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        return struct.unpack(layout := f"<{count}{code}", self._take(struct.calcsize(layout)))
+
+
+def _read_header(files: Files, name: str) -> _Header:
+    path = files.where(name)
+    with files.open(name) as file:
+        refuse_lfs_pointer(path, start := file.read(8))
+        if start not in (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0"):
+            raise LaunchError(
+                f"{path} is no little-endian GGUF file of version 2 or 3.", "Download or convert it again."
+            )
+        try:
+            return _Header(file, files.size(name))
+        except (ValueError, KeyError, OverflowError, RecursionError, struct.error):
+            raise damaged(path) from None
+
+
+def read_gguf_metadata(files: Files) -> ModelMetadata:
+    first_shard, headers = files.names[0], [_read_header(files, name) for name in files.names]
+    settings = headers[0].settings
+    architecture = settings.get("general.architecture")
+
+    def size(key: str) -> Any:
+        return settings.get(f"{architecture}.{key}")
+
+    num_layers = size("block_count")
+    if (
+        not num_layers
+        or size("attention.causal") is False
+        or settings.get("general.type", "model") != "model"
+    ):
+        raise LaunchError(
+            f"{files.where(first_shard)} is not a causal language model.", "Choose a text generator."
+        )
+    heads, kv_heads = size("attention.head_count") or 0, size("attention.head_count_kv")
+    kv_heads = heads if kv_heads is None else kv_heads  # either may be given for each layer
+    head_size = (size("embedding_length") or 0) // max(1, max(heads) if isinstance(heads, tuple) else heads)
+    sizes = (size("attention.key_length") or head_size) + (size("attention.value_length") or head_size)
+    return ModelMetadata(
+        num_parameters=sum(header.num_parameters for header in headers),
+        stored_dtype="float16",
+        max_context=size("context_length"),
+        kv_values_per_token=max(
+            1, sizes * (sum(kv_heads) if isinstance(kv_heads, tuple) else kv_heads * num_layers)
+        ),
+        num_layers=num_layers,
+        stored_bytes=sum(map(files.size, files.names)),
+        model_type=architecture,
+        quantization=gguf_names.quantization(first_shard)
+        or _FILE_TYPES.get(settings.get("general.file_type", -1), "GGUF"),
+    )

@@ -1,0 +1,47 @@
+"""A launch's source and options in one spelling, so that two launches can be compared."""
+
+from msgspec.structs import replace
+
+from workbench.planning.sources.source import default_name, is_local, normalize, pasted_options
+from workbench.types.checking import changed
+from workbench.types.errors import InputError
+from workbench.types.options import LaunchOptions
+from workbench.types.units import parse_bytes, parse_seconds
+
+
+def normalize_launch(given: object, options: LaunchOptions) -> tuple[str, LaunchOptions]:
+    source, pasted = normalize(given), pasted_options(given)
+    for name, value in pasted.items():
+        if changed(options).get(name, value) != value:
+            raise InputError(
+                f"The address names the {name} {value}, and --{name} another.", "Keep one of the two."
+            )
+    options = replace(options, **pasted)
+    adapter = normalize(options.adapter) if options.adapter else None
+    if adapter and pasted_options(options.adapter).get("revision"):
+        raise InputError(
+            "An adapter is taken from its main branch.", "Download that revision, and give the folder."
+        )
+    if adapter and pasted_options(options.adapter).get("hub", options.hub) != options.hub:
+        raise InputError("The adapter is on another hub than the model.", "Give both from one, with --hub.")
+    if is_local(source) and options.revision:
+        raise InputError(f"{source} is on this machine, and has no revisions.", "Leave out --revision.")
+    if "hub" in changed(options) and is_local(source) and (adapter is None or is_local(adapter)):
+        raise InputError(f"{source} is on this machine, and needs no hub.", "Leave out --hub.")
+    if options.keep and options.in_kernel:
+        raise InputError("A model in the kernel cannot outlive it.", "Leave out --keep or --in-kernel.")
+    for name in ("replicas", "ray", "threads", "hosts"):
+        if options.in_kernel and getattr(options, name):
+            raise InputError(f"--{name} needs processes beside the kernel.", "Leave out --in-kernel.")
+    if options.hosts and (options.replicas or options.ray):
+        raise InputError("--hosts makes one engine of several machines.", "Leave out --replicas and --ray.")
+    if options.ray and options.device not in (None, "cpu", "cuda"):
+        raise InputError("On a cluster, Ray picks the cards.", "Give --device cuda or --device cpu.")
+    return source, replace(
+        options,
+        name=options.name or "+".join(map(default_name, filter(None, (source, adapter)))),
+        adapter=adapter,
+        in_kernel=options.in_kernel or None,
+        memory=parse_bytes(options.memory) if options.memory else None,
+        idle=parse_seconds(options.idle) if options.idle else None,
+    )

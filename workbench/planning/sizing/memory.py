@@ -1,0 +1,59 @@
+"""How much memory a model will take. `benchmarks.memory` holds these figures against measured ones."""
+
+from workbench.types.options import DType, LaunchOptions
+from workbench.types.plan import LEAN_FAMILIES, Device, ModelMetadata
+
+_MB = 10**6
+_GPU_RUNTIME_BYTES = 1000 * _MB
+_CPU_RUNTIME_BYTES = {"transformers": 440 * _MB, "llama.cpp": 110 * _MB, "mlx": 450 * _MB}
+_SERVER_RUNTIME_BYTES = 2000 * _MB  # several processes, each with torch
+
+
+def width(dtype: DType) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def runtime_bytes(engine: str, device: Device) -> int:
+    """The libraries themselves, and a step's activations."""
+    return _CPU_RUNTIME_BYTES.get(engine, _SERVER_RUNTIME_BYTES) if device.id == "cpu" else _GPU_RUNTIME_BYTES
+
+
+def loading_bytes(engine: str, metadata: ModelMetadata, options: LaunchOptions, dtype: DType) -> int:
+    """The weights, as they are before any packing."""
+    if not options.quantize:
+        return metadata.stored_bytes if metadata.quantization else metadata.num_parameters * width(dtype)
+    whole = 0 if engine == "mlx" else metadata.embedding_parameters + metadata.head_parameters
+    half_bits = 2 * int(options.quantize[0]) + 1  # half a bit is for the scales
+    return whole * width(dtype) + (metadata.num_parameters - whole) * half_bits // 16
+
+
+def narrow_dtype(metadata: ModelMetadata, options: LaunchOptions) -> DType | None:
+    """The dtype in which a model can wait to be packed. Other families' code rounds constants to it."""
+    is_known = metadata.model_type in [name.lower() for name in LEAN_FAMILIES] and not metadata.has_own_code
+    if not is_known or not metadata.is_one_dtype or options.adapter or metadata.stored_dtype == "float32":
+        return None
+    return "float16" if metadata.stored_dtype == "float16" else "bfloat16"
+
+
+def packed_bytes(metadata: ModelMetadata, options: LaunchOptions) -> int:
+    """In float32 on a CPU, linear layers that were stored in 16 bits go back to that. A tied output layer
+    becomes a copy of its own."""
+    unpacked = metadata.embedding_parameters + metadata.expert_parameters + metadata.vision_parameters
+    tied = 0 if metadata.head_parameters else metadata.embedding_parameters
+    linear_bytes = _packed_width(metadata, options) * (metadata.num_parameters - unpacked + tied)
+    return (2 if narrow_dtype(metadata, options) else 4) * unpacked + linear_bytes
+
+
+def packing_bytes(metadata: ModelMetadata, options: LaunchOptions) -> int:
+    """The most that the weights take on their way to being packed."""
+    if narrow_dtype(metadata, options):  # the output layer, which is the largest, passes through float32
+        return packed_bytes(metadata, options) + 4 * metadata.embedding_parameters
+    return 4 * metadata.num_parameters
+
+
+def slack_bytes(metadata: ModelMetadata, options: LaunchOptions) -> int:
+    return 2 * metadata.packing_slack if _packed_width(metadata, options) == 2 else 0
+
+
+def _packed_width(metadata: ModelMetadata, options: LaunchOptions) -> int:
+    return 4 if metadata.stored_dtype == "float32" or options.adapter else 2

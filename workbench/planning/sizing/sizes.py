@@ -1,0 +1,220 @@
+"""Choose device, dtype and sizes. A pure function of the facts, the hardware and the options."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from workbench.planning.sizing import memory
+from workbench.planning.sizing.devices import (
+    check_divisible,
+    check_engine_limits,
+    check_quantize,
+    choose_devices,
+    split_layers,
+)
+from workbench.types.errors import InputError, TooLargeError
+from workbench.types.options import DType, LaunchOptions
+from workbench.types.plan import BLOCK_TOKENS, Checkpoint, Device, Hardware, ModelMetadata, Plan
+from workbench.types.units import format_bytes, parse_bytes
+
+_FALLBACK_CONTEXT = 8192  # for models that state no limit
+_SHARED_MEMORY_KV_TOKENS = 32_768  # idle prefixes fill any cache in time, and the notebook needs RAM too
+_LLAMA_CPP_KV_TOKENS = 16_384  # it takes all of its cache at once
+_LEAST_KV_TOKENS = 256  # less would be "ready" and of no use
+_FORCED_KV_TOKENS = 2048
+_POOLED_REQUESTS = 256
+
+
+@dataclass(frozen=True)
+class _Room:
+    """For weights and cache."""
+
+    free: int
+    cap: int | None
+
+    @property
+    def budget(self) -> int:
+        return min(self.free, self.cap or self.free)
+
+    def describe(self, devices: tuple[Device, ...]) -> str:
+        limit = "under --memory" if self.budget < self.free else "free"
+        if len(devices) == 1:
+            return f"{devices[0].id} has {format_bytes(self.budget)} {limit}"
+        each = f"{format_bytes(self.budget / len(devices))} each"
+        return f"{len(devices)} cards have {each} {limit}, as the fullest of them, {devices[-1].id}, allows"
+
+
+def make_plan(
+    checkpoint: Checkpoint,
+    metadata: ModelMetadata,
+    hardware: Hardware,
+    options: LaunchOptions,
+    engine: str = "transformers",
+    *,
+    tune: bool = True,
+) -> Plan:
+    notes: list[str] = []
+    devices = choose_devices(hardware, options, engine)
+    device, gpu_layers = devices[0], None
+    quantization = options.quantize or metadata.quantization
+    can_pack = tune and hardware.packs_weights and not (quantization or metadata.pooling)
+    can_pack &= (engine, device.id) == ("transformers", "cpu") and options.dtype in (None, "float32")
+    runtime_bytes = memory.runtime_bytes(engine, device) + can_pack * memory.slack_bytes(metadata, options)
+    free = len(devices) * max(0, devices[-1].free_bytes - runtime_bytes)
+    if engine == "llama.cpp":
+        gpu_layers, free = split_layers(metadata, hardware, device, free, options, notes)
+    check_quantize(engine, metadata, device, options, notes)
+    check_engine_limits(engine, device, options, notes, is_gguf=checkpoint.is_gguf)
+    room = _Room(free, parse_bytes(options.memory) if options.memory else None)
+    wide_bytes = memory.loading_bytes(engine, metadata, options, "float32")
+    wide_bytes = memory.packing_bytes(metadata, options) if can_pack else wide_bytes
+    dtype = options.dtype or (
+        "float16" if checkpoint.is_gguf else _choose_dtype(device, metadata, wide_bytes, room, notes)
+    )
+    weights_bytes = loading_bytes = memory.loading_bytes(engine, metadata, options, dtype)
+    if packs := can_pack and dtype == "float32":
+        weights_bytes, loading_bytes = memory.packed_bytes(metadata, options), wide_bytes
+    plan = Plan(
+        checkpoint=checkpoint,
+        engine=engine,
+        in_kernel=bool(options.in_kernel),
+        device=device.id,
+        dtype=dtype,
+        read_as=memory.narrow_dtype(metadata, options) if packs else None,
+        num_threads=options.threads or hardware.num_cores,
+        context=_choose_context(metadata, options),
+        weights_bytes=weights_bytes,
+        runtime_bytes=runtime_bytes * len(devices),
+        prefix_cache=options.prefix_cache,
+        tune=tune,
+        notes=tuple(notes),
+        options=options,
+        quantization=quantization,
+        gpu_layers=gpu_layers,
+        devices=devices,
+        is_greedy=metadata.is_greedy,
+        num_parameters=metadata.num_parameters,
+        has_vision=metadata.has_vision,
+        pooling=metadata.pooling,
+    )
+    if engine in ("vllm", "sglang"):
+        check_divisible(metadata, plan.tensor_parallel, options.pipeline_parallel or 1)
+    plan, shortage = (_without_cache if metadata.pooling else _with_cache)(
+        plan, metadata, room, loading_bytes
+    )
+    if shortage and not options.force:
+        raise shortage
+    forced = [f"It is forced, and may run out of memory. {shortage.cause}"] if shortage else []
+    return replace(plan, is_forced=bool(shortage), notes=(*plan.notes, *forced))
+
+
+def _without_cache(
+    plan: Plan, metadata: ModelMetadata, room: _Room, loading_bytes: int
+) -> tuple[Plan, TooLargeError | None]:
+    assert metadata.pooling
+    shortage = TooLargeError(f"{_weights_need(plan, loading_bytes)}, and {room.describe(plan.devices)}.")
+    sized = replace(
+        plan,
+        max_batch=plan.options.max_batch or _POOLED_REQUESTS,
+        # A CPU is fastest while a step's activations stay in its cache.
+        max_step_tokens=plan.options.max_step_tokens or {"cpu": 1024, "mps": 4096}.get(plan.device, 16_384),
+        notes=(*plan.notes, *filter(None, [metadata.pooling.note])),
+    )
+    return sized, shortage if loading_bytes > room.budget else None
+
+
+def _weights_need(plan: Plan, loading_bytes: int) -> str:
+    size = format_bytes(max(loading_bytes, plan.weights_bytes))
+    return f"The weights need {size} in {plan.quantization or plan.dtype}"
+
+
+def _with_cache(
+    plan: Plan, metadata: ModelMetadata, room: _Room, loading_bytes: int
+) -> tuple[Plan, TooLargeError | None]:
+    options, devices, device = plan.options, plan.devices, plan.devices[0]
+    context, weights_bytes, notes = plan.context, plan.weights_bytes, list(plan.notes)
+    token_bytes = metadata.kv_values_per_token * memory.width(plan.dtype)
+    if plan.engine != "transformers":  # each GPU needs a whole head
+        token_bytes *= max(1, plan.tensor_parallel // (metadata.num_kv_heads or plan.tensor_parallel))
+
+    max_batch = options.max_batch or (64 if device.id.startswith("cuda") else 32)
+    least = min(options.kv_tokens or context, context, _LEAST_KV_TOKENS)
+    affordable = (room.budget - weights_bytes) // token_bytes // BLOCK_TOKENS * BLOCK_TOKENS
+    shortage = None
+    if loading_bytes > room.budget or affordable < least:
+        weights = _weights_need(plan, loading_bytes)
+        cache = f" and the smallest cache {format_bytes(least * token_bytes)}" * (
+            loading_bytes <= room.budget
+        )
+        shortage = TooLargeError(f"{weights}{cache}, and {room.describe(devices)}.")
+        kv_tokens = _whole_blocks(options.kv_tokens or options.context or min(context, _FORCED_KV_TOKENS))
+    else:
+        # Machines are shared: without a cap, leave half of what the weights leave.
+        share = affordable if room.cap else max(least, affordable // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
+        wanted = min(share, _useful_tokens(plan.engine, device, options, max_batch, context))
+        kv_tokens = _whole_blocks(options.kv_tokens or max(wanted, options.context or 1))
+        if kv_tokens > affordable:
+            shortage = TooLargeError(
+                f"A KV cache of {kv_tokens} tokens needs {format_bytes(kv_tokens * token_bytes)}, and the "
+                f"weights leave {format_bytes(room.budget - weights_bytes)}.",
+                f"--{'kv-tokens' if options.kv_tokens else 'context'} {affordable} would fit.",
+            )
+    sized = replace(
+        plan,
+        context=_within_cache(context, kv_tokens, options, notes)
+        if options.force or not shortage
+        else context,
+        kv_tokens=kv_tokens,
+        kv_bytes=kv_tokens * token_bytes,
+        max_batch=max_batch,
+        # Running streams pause for a whole step, and a CPU gains nothing from longer ones.
+        max_step_tokens=options.max_step_tokens or {"cpu": 256, "mps": 512}.get(device.id, 2048),
+        notes=tuple(notes),
+    )
+    return sized, shortage
+
+
+def _whole_blocks(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_TOKENS) * BLOCK_TOKENS
+
+
+def _useful_tokens(engine: str, device: Device, options: LaunchOptions, max_batch: int, context: int) -> int:
+    wanted = max_batch * context if device.id.startswith("cuda") else max(context, _SHARED_MEMORY_KV_TOKENS)
+    return min(wanted, _LLAMA_CPP_KV_TOKENS) if engine == "llama.cpp" and not options.memory else wanted
+
+
+def _within_cache(context: int, kv_tokens: int, options: LaunchOptions, notes: list[str]) -> int:
+    if context > kv_tokens:
+        if options.context:
+            raise InputError(
+                f"A context of {context} tokens does not fit a KV cache of {kv_tokens}.",
+                "Raise --kv-tokens or lower --context.",
+            )
+        notes.append(
+            f"The context is {kv_tokens:,} tokens, not {context:,}: the cache holds no more. See --context."
+        )
+    return min(context, kv_tokens)
+
+
+def _choose_dtype(
+    device: Device, metadata: ModelMetadata, float32_bytes: int, room: _Room, notes: list[str]
+) -> DType:
+    if device.id == "cpu":
+        if float32_bytes < 0.9 * room.budget:
+            return "float32"  # most CPUs emulate 16-bit arithmetic, several times slower
+        notes.append("It runs in bfloat16, which is slow on most CPUs, because float32 would not fit.")
+        return "bfloat16"
+    if device.fast_bfloat16 and metadata.stored_dtype != "float16":
+        return "bfloat16"
+    if metadata.stored_dtype == "bfloat16":
+        notes.append("It runs in float16, because this GPU has no fast bfloat16.")
+    return "float16"
+
+
+def _choose_context(metadata: ModelMetadata, options: LaunchOptions) -> int:
+    if options.context and metadata.max_context and options.context > metadata.max_context:
+        raise InputError(
+            f"A context of {options.context} tokens is more than the model's {metadata.max_context}.",
+            "Lower --context.",
+        )
+    return options.context or metadata.max_context or _FALLBACK_CONTEXT

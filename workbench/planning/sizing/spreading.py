@@ -1,0 +1,65 @@
+"""One model on several of this machine's GPUs, or on several Macs."""
+
+import ipaddress
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from workbench.types.errors import InputError, TooLargeError
+from workbench.types.options import LaunchOptions
+from workbench.types.plan import Hardware, ModelMetadata, Plan
+
+
+def over_gpus(
+    plan: Callable[[LaunchOptions], Plan], machine: Hardware, options: LaunchOptions, engine: str
+) -> Plan:
+    """transformers takes as many more cards as it needs. They take turns, so more would be no faster."""
+    try:
+        return plan(options)
+    except TooLargeError:
+        cards = sorted(
+            (gpu for gpu in machine.accelerators if gpu.id.startswith("cuda")),
+            key=lambda gpu: -gpu.free_bytes,
+        )
+        for count in (
+            range(2, len(cards) + 1) if engine == "transformers" and options.device in (None, "cuda") else ()
+        ):
+            with suppress(TooLargeError):
+                spread = plan(replace(options, device=",".join(gpu.id for gpu in cards[:count])))
+                note = f"No one card has room for it, so its layers are spread over {count}."
+                return replace(spread, options=options, notes=(*spread.notes, note))
+        raise
+
+
+def share_of_this_host(metadata: ModelMetadata, hosts: str) -> ModelMetadata:
+    """The first of a pipeline has the most layers. Every one has the embedding and the output layer."""
+    addresses = hosts.split(",")
+    try:
+        if len([ipaddress.IPv4Address(address) for address in addresses]) < 2:
+            raise ValueError
+    except ValueError:
+        raise InputError(
+            f"--hosts takes two or more IPv4 addresses, not {hosts!r}.",
+            "Write them as 192.168.1.10,192.168.1.11.",
+        ) from None
+    try:
+        socket.create_server((addresses[0], 0)).close()
+    except OSError:
+        raise InputError(f"{addresses[0]} is no address of this machine.", "Name this one first.") from None
+    if len(addresses) > metadata.num_layers:
+        raise InputError(
+            f"The model has {metadata.num_layers} layers, too few for {len(addresses)} hosts.", "Use fewer."
+        )
+    share, ends = (
+        -(-metadata.num_layers // len(addresses)) / metadata.num_layers,
+        metadata.embedding_parameters + metadata.head_parameters,
+    )
+    num_parameters = ends + int(share * (metadata.num_parameters - ends))
+    return replace(
+        metadata,
+        num_parameters=num_parameters,
+        stored_bytes=metadata.stored_bytes * num_parameters // max(1, metadata.num_parameters),
+        kv_values_per_token=max(1, int(share * metadata.kv_values_per_token)),
+    )

@@ -1,0 +1,71 @@
+"""Which GGUF files make one model, by their names."""
+
+import re
+from pathlib import PurePosixPath
+
+from workbench.types.errors import InputError, LaunchError
+
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(?:gguf|safetensors|bin)$)", re.IGNORECASE)
+_QUANTIZATION = r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?16|FP?32|MXFP4\w*)"
+_USUAL = "Q4_K_M"
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def stem(name: str) -> str:
+    """Without folder, shard number and suffix."""
+    return PurePosixPath(_SHARD.sub("", name)).stem
+
+
+def quantization(name: str) -> str | None:
+    found = re.findall(rf"(?:^|[-._/])({_QUANTIZATION})(?=[-./]|$)", _SHARD.sub("", name), re.IGNORECASE)
+    return found[-1].upper() if found else None
+
+
+def shards(name: str, present: list[str]) -> list[str]:
+    """All parts of the model that `name` is a part of, in order. Other formats are split the same way."""
+    shard = _SHARD.search(name)
+    if shard and not int(shard[1]):  # a few are counted from 0, and end where they like
+        shard = None
+    parts = [_SHARD.sub(rf"-{n:05}-of-\2", name) for n in range(1, int(shard[2]) + 1)] if shard else [name]
+    if missing := [part for part in parts if part not in present]:
+        raise LaunchError(f"{missing[0]} is missing.", "A split model needs all its shards in one folder.")
+    return parts
+
+
+def _is_companion(name: str) -> bool:
+    """A vision projector, or calibration data."""
+    return "mmproj" in stem(name).lower() or ("imatrix" in stem(name).lower() and not quantization(name))
+
+
+def sizes_by_quantization(sizes: dict[str, int]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for name, size in sizes.items():
+        if is_gguf(name) and not _is_companion(name) and (tag := quantization(name)):
+            found[tag] = found.get(tag, 0) + size
+    return found
+
+
+def choose(names: list[str], wanted: str | None, where: str) -> list[str]:
+    """The shards of the model with that quantization or file name; by default the only or the usual one."""
+    models = {
+        _SHARD.sub("", name): name for name in sorted(names) if is_gguf(name) and not _is_companion(name)
+    }
+    if not models:
+        raise LaunchError(f"{where} has no GGUF model.", "Leave out the part after the colon.")
+    if wanted and is_gguf(wanted):
+        matches = [whole for whole in models if whole == _SHARD.sub("", wanted)]
+    elif wanted or len(models) > 1:
+        matches = [whole for whole in models if quantization(whole) == (wanted or _USUAL).upper()]
+    else:
+        matches = list(models)
+    if len(matches) == 1:
+        return shards(models[matches[0]], names)
+    tags = [quantization(whole) for whole in models]
+    choices = ", ".join(
+        tag if tag and tags.count(tag) == 1 else name for tag, name in zip(tags, models, strict=True)
+    )
+    problem = f"no {wanted}" if wanted and not matches else f"{len(matches) or len(models)} GGUF models"
+    raise InputError(f"{where} has {problem}.", f"Name one after a colon: {choices}.")

@@ -1,0 +1,109 @@
+"""ModelScope, through its own client. That client's cache, token and endpoint settings apply."""
+
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import modelscope_hub as client
+
+from workbench.planning.sources.repository import Cached, Hub, Repository, first_bytes
+from workbench.types.errors import LaunchError, innermost
+
+_MAIN = "master"
+
+
+class ModelScope(Hub):
+    title = "ModelScope"
+    cache_variable = "MODELSCOPE_CACHE"
+
+    def __init__(self) -> None:
+        self._config = client.HubConfig()
+        self.api = client.HubApi(self._config)
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self._config.cache_dir)
+
+    def cached(self) -> list[Cached]:
+        return [
+            Cached(repo.repo_id, folder, repo.size_on_disk, folder.stat().st_atime)
+            for repo in self.api.scan_cache(self.cache_folder).repos
+            # It also takes any folder two levels down for a model.
+            if (folder := Path(repo.local_path or "")) == self._folder_of(repo.repo_id)
+        ]
+
+    def remove(self, repo_id: str) -> None:
+        self.api.clear_cache(cache_dir=self.cache_folder, repo_type="model", repo_id=repo_id)
+
+    def _folder_of(self, repo_id: str) -> Path:
+        return self.cache_folder / "models" / repo_id.replace("/", "--")
+
+    def _list(self, repo_id: str, revision: str | None, can_wait: bool) -> Repository:
+        files = self.api.list_repo_files(repo_id, "model", revision=revision)
+        [folder] = self._snapshots(repo_id, revision)
+        return _Snapshot(self, repo_id, revision or _MAIN, folder, [f for f in files if not f.is_dir])
+
+    def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
+        return [self._folder_of(repo_id) / "snapshots" / (revision or _MAIN)]
+
+    def _explain(self, repo_id: str, revision: str | None, error: Exception) -> LaunchError:
+        if isinstance(
+            error, client.NotExistError | client.AuthenticationError | client.PermissionDeniedError
+        ):
+            wanted = f"{repo_id} at {revision}" if revision else repo_id
+            return LaunchError(
+                f"ModelScope has no model {wanted} that you may read.",
+                "Check the spelling; for a private or gated model, set MODELSCOPE_API_TOKEN.",
+            )
+        return LaunchError(
+            f"{repo_id} is not in the cache and cannot be downloaded from ModelScope.",
+            "Check the network, or launch a local folder.",
+            detail=innermost(error),
+        )
+
+
+class _Snapshot(Repository):
+    hub: ModelScope
+
+    def __init__(self, hub: ModelScope, repo_id: str, revision: str, folder: Path, files: list[Any]) -> None:
+        super().__init__(repo_id, folder, {file.path: file.size for file in files})
+        self.hub, self._revision = hub, revision
+        self._files = {file.path: file for file in files}
+
+    def find(self, name: str) -> Path | None:
+        """Its cache is by branch, not by commit, and hashing the weights at each launch takes minutes."""
+        if (path := super().find(name)) is None:
+            return None
+        stat, changed = path.stat(), self._files[name].last_modified
+        is_older = isinstance(changed, datetime) and stat.st_mtime < changed.timestamp()
+        return None if is_older or self.is_cut_short(name, path) else path
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with (
+            self.hub.explaining(self.place, None),
+            self.hub.api.legacy.download_stream(self.place, "model", name, self._revision, headers) as reply,
+        ):
+            return first_bytes(reply.iter_content(1 << 16), start, stop, is_range=reply.status_code == 206)
+
+    def download(self, name: str, on_bytes: Callable[[int], None]) -> None:
+        class Counter(client.ProgressCallback):  # type: ignore[misc]
+            done = 0
+
+            def update(self, size: int) -> None:
+                self.done += size
+                on_bytes(self.done)
+
+        with self.hub.explaining(self.place, None):
+            self.hub.api.downloader.download_file(
+                self.place,
+                "model",
+                name,
+                self._revision,
+                local_dir=self.folder,
+                force=True,
+                expected_sha256=self._files[name].sha256,
+                file_size=self.sizes[name],
+                progress_callbacks=[Counter],
+            )

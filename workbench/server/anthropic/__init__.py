@@ -1,0 +1,1 @@
+"""These routes speak Anthropic's Messages protocol."""

@@ -1,0 +1,61 @@
+"""A reply as a row of blocks that open, grow and close, which is how the newer protocols stream."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Literal
+from uuid import uuid4
+
+from workbench.api.stream import EventStream
+from workbench.server.http.errors import raise_unless_whole
+from workbench.types.events import Delta, Finished
+from workbench.types.requests import ToolCall
+
+BlockKind = Literal["reasoning", "text", "call"]
+Change = Literal["open", "grow", "close"]
+
+
+@dataclass
+class ContentBlock:
+    index: int
+    kind: BlockKind
+    call: ToolCall | None = None
+    text: str = ""  # of a call, its arguments
+    id: str = field(default_factory=lambda: uuid4().hex)
+
+
+class ContentBlocks:
+    def __init__(self, stream: EventStream) -> None:
+        self.all: list[ContentBlock] = []
+        self.finished: Finished | None = None
+        self._stream = stream
+
+    async def changes(self) -> AsyncIterator[tuple[Change, ContentBlock, str]]:
+        position = 0
+        while events := await self._stream.read_async(position):
+            position += len(events)
+            for event in events:
+                raise_unless_whole(event, self._stream)
+                self.finished = event if isinstance(event, Finished) else None
+                for kind, text, call in _pieces(event) if isinstance(event, Delta) else ():
+                    if call or not self.all or self.all[-1].kind != kind:
+                        if self.all:
+                            yield "close", self.all[-1], ""
+                        self.all.append(ContentBlock(len(self.all), kind, call))
+                        yield "open", self.all[-1], ""
+                    self.all[-1].text += text
+                    yield "grow", self.all[-1], text
+        if self.all:
+            yield "close", self.all[-1], ""
+
+    async def complete(self) -> None:
+        async for _ in self.changes():
+            pass
+
+
+def _pieces(delta: Delta) -> list[tuple[BlockKind, str, ToolCall | None]]:
+    pieces: list[tuple[BlockKind, str, ToolCall | None]] = [
+        ("reasoning", delta.reasoning, None),
+        ("text", delta.text, None),
+    ]
+    pieces += (("call", call.arguments, call) for call in delta.calls)
+    return [piece for piece in pieces if piece[1]]

@@ -1,0 +1,1 @@
+"""Every route shares this authentication, error handling and request tracking."""

@@ -1,0 +1,94 @@
+"""Routes whose JSON is read within limits, and their streamed responses."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.responses import Response, StreamingResponse
+from fastapi.routing import APIRoute
+from starlette.types import Message, Send
+
+from workbench.api.inputs.json_values import is_deeper
+from workbench.api.inputs.requests import prepare_chat
+from workbench.types.requests import Request as ModelRequest
+
+KEEP_ALIVE_S = 10
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 500_000  # parsing holds the interpreter, and with it every other stream
+
+
+class _LimitedRequest(Request):
+    async def json(self) -> Any:
+        body = await self.body()
+        if sum(map(body.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+            raise HTTPException(413, f"A body may have at most {MAX_JSON_VALUES} commas and brackets")
+        try:
+            if not is_deeper(value := json.loads(body), MAX_JSON_DEPTH):
+                return value
+        except RecursionError:
+            pass
+        raise HTTPException(400, f"JSON may be nested at most {MAX_JSON_DEPTH} deep")
+
+
+class _LimitedRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_within_limits(request: Request) -> Response:
+            return await handle(_LimitedRequest(request.scope, request.receive))
+
+        return handle_within_limits
+
+
+class _EventResponse(StreamingResponse):
+    """A queue, a long prompt or a long call gives nothing to send, and clients and proxies would give up."""
+
+    async def stream_response(self, send: Send) -> None:
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_S)
+                await send({"type": "http.response.body", "body": b": waiting\n\n", "more_body": True})
+
+        async def send_in_turn(message: Message) -> None:
+            """Or a backlog would hold up other clients, and hide this one's hang-up."""
+            if message.get("body"):  # not before the empty end: no keep-alive may follow the last event
+                await asyncio.sleep(0)
+            await send(message)
+
+        beat = asyncio.create_task(keep_alive())
+        try:
+            await super().stream_response(send_in_turn)
+        finally:
+            beat.cancel()
+
+
+def new_router() -> APIRouter:
+    return APIRouter(route_class=_LimitedRoute)
+
+
+async def read_chat(
+    http: Request, messages: object, options: dict[str, Any], system: object = None
+) -> ModelRequest:
+    """On a thread: it may have a large schema to check, or images to fetch."""
+    hosts = http.app.state.media_hosts
+    return (
+        await asyncio.to_thread(prepare_chat, messages, options, origin="http", system=system, hosts=hosts)
+    ).request
+
+
+def json_response(body: object) -> Response:
+    """ASCII, because it may quote input that is not valid Unicode."""
+    return Response(json.dumps(body, separators=(",", ":")), media_type="application/json")
+
+
+def event(data: dict[str, Any], *, is_named: bool = False) -> bytes:
+    # ASCII, because some clients also split lines at U+2028 and U+0085.
+    name = f"event: {data['type']}\n" if is_named else ""
+    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
+def event_response(events: AsyncIterator[bytes]) -> Response:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return _EventResponse(events, media_type="text/event-stream", headers=headers)

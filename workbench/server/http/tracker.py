@@ -1,0 +1,68 @@
+"""An endpoint's open requests and its counts. Only the server's thread changes them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+
+from starlette.requests import Request as HttpRequest
+from starlette.types import Scope
+
+from workbench.api.deployment import Deployment
+from workbench.api.stream import EventStream, raise_if_failed
+from workbench.types.requests import AnyRequest
+
+_WATCHERS = "workbench.watchers"
+
+
+class RequestTracker:
+    def __init__(self) -> None:
+        self.num_open = 0
+        self.statuses: Counter[int] = Counter()
+        self._streams: set[EventStream] = set()
+
+    def admit(self, scope: Scope) -> None:
+        self.num_open += 1
+        scope[_WATCHERS] = []
+
+    def release(self, scope: Scope) -> None:
+        """End whatever is still being generated for this request."""
+        for watcher in scope[_WATCHERS]:
+            watcher.cancel()
+
+    def count(self, status: int | None) -> None:
+        self.num_open -= 1
+        self.statuses.update(filter(None, [status]))
+
+    def cancel_all(self) -> None:
+        for stream in list(self._streams):
+            stream.cancel()
+
+    async def submit(
+        self, http: HttpRequest, deployment: Deployment, requests: Sequence[AnyRequest]
+    ) -> list[EventStream]:
+        """They end when the client hangs up. A refusal is raised here, while it can become an HTTP status."""
+        streams: list[EventStream] = []
+        watcher = asyncio.create_task(_hang_up(http))
+        watcher.add_done_callback(lambda _: self._cancel(streams))
+        http.scope[_WATCHERS].append(watcher)
+        for request in requests:
+            streams.append(deployment.submit(request))
+        self._streams.update(streams)
+        for stream in streams:
+            raise_if_failed((await stream.read_async(0))[0])
+        return streams
+
+    def _cancel(self, streams: list[EventStream]) -> None:
+        self._streams.difference_update(streams)
+        for stream in streams:
+            stream.cancel()
+
+
+async def _hang_up(http: HttpRequest) -> None:
+    while (await http.receive())["type"] != "http.disconnect":
+        pass
+
+
+def tracker_of(http: HttpRequest) -> RequestTracker:
+    tracker: RequestTracker = http.app.state.tracker
+    return tracker

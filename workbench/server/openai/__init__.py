@@ -1,0 +1,1 @@
+"""These routes speak OpenAI's protocols, and the rerank protocol beside them."""

@@ -1,0 +1,112 @@
+"""Events in OpenAI's two reply formats."""
+
+from typing import Any, Protocol
+
+from workbench.types.events import Round, Token, Usage
+from workbench.types.requests import call_as_dict
+
+Json = dict[str, Any]
+
+
+class ResponseFormat(Protocol):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def opening(self) -> Json | None:
+        """What a choice's first chunk holds, if it has one before its text."""
+
+    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json: ...
+
+    def logprobs(self, tokens: list[Token], offset: int) -> Json: ...
+
+
+class ChatFormat:
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def opening(self) -> Json | None:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json:
+        calls = [
+            call_as_dict(call) | ({"index": index} if streaming else {})
+            for index, call in enumerate(said.calls, first_index)
+        ]
+        # Clients look for reasoning under either name.
+        parts = {
+            "content": said.text,
+            "reasoning_content": said.reasoning,
+            "reasoning": said.reasoning,
+            "tool_calls": calls,
+        }
+        given = {name: value for name, value in parts.items() if value}
+        if streaming:
+            return {"delta": given}
+        return {"message": {"role": "assistant", "content": None if calls else "", "refusal": None} | given}
+
+    def logprobs(self, tokens: list[Token], offset: int) -> Json:
+        def entry(token: Token) -> Json:
+            return {"token": token.text, "logprob": token.logprob, "bytes": list(token.utf8)}
+
+        content = [entry(token) | {"top_logprobs": list(map(entry, token.alternatives))} for token in tokens]
+        return {"content": content, "refusal": None}
+
+
+class CompletionFormat:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def opening(self) -> Json | None:
+        return None
+
+    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json:
+        return {"text": said.text}
+
+    def logprobs(self, tokens: list[Token], offset: int) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(max(0, offset))
+            offset += count_characters(token)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            # Parts of characters can share a spelling; the likeliest is written last, and stays.
+            "top_logprobs": [
+                None
+                if token.logprob is None
+                else {t.text: t.logprob for t in (token, *token.alternatives[::-1])}
+                for token in tokens
+            ],
+            "text_offset": offsets,
+        }
+
+
+def count_characters(token: Token) -> int:
+    """How many characters begin in this token."""
+    return sum(byte & 0xC0 != 0x80 for byte in token.utf8)
+
+
+def usage(usages: list[Usage], choices_per_prompt: int) -> Json | None:
+    """A prompt counts once, however many choices it has. What an attached server did not count is null."""
+    prompts = usages[::choices_per_prompt]
+    prompt_tokens = _total([item.prompt_tokens for item in prompts])
+    completion_tokens = _total([item.completion_tokens for item in usages])
+    cached_tokens = _total([item.cached_tokens for item in prompts])
+    reasoning_tokens = _total([item.reasoning_tokens for item in usages])
+    if prompt_tokens is None or completion_tokens is None:
+        return None
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": None if cached_tokens is None else {"cached_tokens": cached_tokens},
+        "completion_tokens_details": None
+        if reasoning_tokens is None
+        else {"reasoning_tokens": reasoning_tokens},
+    }
+
+
+def _total(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))

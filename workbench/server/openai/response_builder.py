@@ -1,0 +1,125 @@
+"""Relay the streams of one HTTP request's choices."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from uuid import uuid4
+
+from workbench.api.stream import EventStream
+from workbench.server.http.errors import describe, raise_unless_whole
+from workbench.server.http.routing import event as frame
+from workbench.server.openai import formats
+from workbench.server.openai.formats import Json, ResponseFormat
+from workbench.types.errors import WorkbenchError
+from workbench.types.events import Delta, Echo, Event, Finished, Round, Token, Usage
+from workbench.types.requests import Request
+
+
+@dataclass
+class _Choice:
+    """What has arrived and is not yet sent."""
+
+    index: int
+    request: Request
+    said: Round = field(default_factory=Round)
+    tokens: list[Token] = field(default_factory=list)
+    offset: int = 0
+    num_calls: int = 0
+    finish_reason: str | None = None
+    usage: Usage = field(default_factory=Usage)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            self.said.reasoning += event.reasoning
+            self.said.text += event.text
+            self.said.calls += event.calls
+            # Whoever scores a prompt counts on one entry for each generated token, the end token too.
+            self.tokens += [token for token in event.tokens if self.request.echo or not token.is_control]
+        elif isinstance(event, Echo):
+            prompt = getattr(self.request, "prompt", None)
+            self.said.text, self.tokens = (
+                prompt if isinstance(prompt, str) else event.text,
+                list(event.tokens),
+            )
+            if (
+                self.tokens
+                and self.tokens[0].is_control
+                and not self.said.text.startswith(self.tokens[0].text)
+            ):
+                self.offset = -len(self.tokens[0].text)  # the tokenizer has added it
+        elif isinstance(event, Finished):
+            self.finish_reason, self.usage = event.reason, event.usage
+
+
+class ResponseBuilder:
+    def __init__(
+        self,
+        shape: ResponseFormat,
+        model: str,
+        requests: list[Request],
+        streams: list[EventStream],
+        *,
+        choices_per_prompt: int,
+    ) -> None:
+        self._shape, self._streams = shape, streams
+        self._head = {"id": f"{shape.id_prefix}-{uuid4().hex}", "created": int(time.time()), "model": model}
+        self._choices_per_prompt = choices_per_prompt
+        self._logprobs = requests[0].sampling.num_alternatives is not None
+        self._choices = [_Choice(index, request) for index, request in enumerate(requests)]
+        self._arrivals: asyncio.Queue[tuple[_Choice, Event]] = asyncio.Queue()
+        for choice, stream in zip(self._choices, streams, strict=True):
+            stream.listen(partial(self._hand_over, asyncio.get_running_loop(), choice))
+
+    async def whole(self) -> Json:
+        async for _ in self._advances():
+            pass
+        choices = [self._take(choice, streaming=False) for choice in self._choices]
+        body = {"object": self._shape.whole_object, "choices": choices, "usage": self._usage()}
+        return self._head | body
+
+    async def chunks(self, *, include_usage: bool) -> AsyncIterator[bytes]:
+        head = self._head | {"object": self._shape.chunk_object} | ({"usage": None} if include_usage else {})
+        if opening := self._shape.opening():
+            for choice in self._choices:
+                first = {"index": choice.index, **opening, "logprobs": None, "finish_reason": None}
+                yield frame(head | {"choices": [first]})
+        try:
+            async for choice in self._advances():
+                if choice.finish_reason or choice.said != Round():
+                    yield frame(head | {"choices": [self._take(choice, streaming=True)]})
+            if include_usage:
+                yield frame(head | {"choices": [], "usage": self._usage()})
+        except WorkbenchError as error:
+            yield frame(describe(error)[1])
+        yield b"data: [DONE]\n\n"
+
+    def _hand_over(self, loop: asyncio.AbstractEventLoop, choice: _Choice, event: Event) -> None:
+        with suppress(RuntimeError):  # the endpoint has stopped
+            loop.call_soon_threadsafe(self._arrivals.put_nowait, (choice, event))
+
+    async def _advances(self) -> AsyncIterator[_Choice]:
+        num_open = len(self._choices)
+        while num_open:
+            choice, event = await self._arrivals.get()
+            raise_unless_whole(event, self._streams[choice.index])
+            choice.add(event)
+            num_open -= isinstance(event, Finished)
+            yield choice
+
+    def _take(self, choice: _Choice, *, streaming: bool) -> Json:
+        taken = {
+            "index": choice.index,
+            **self._shape.content(choice.said, choice.num_calls, streaming=streaming),
+            "logprobs": self._shape.logprobs(choice.tokens, choice.offset) if self._logprobs else None,
+            "finish_reason": choice.finish_reason,
+        }
+        choice.offset += sum(map(formats.count_characters, choice.tokens))
+        choice.num_calls += len(choice.said.calls)
+        choice.said, choice.tokens = Round(), []
+        return taken
+
+    def _usage(self) -> Json | None:
+        return formats.usage([choice.usage for choice in self._choices], self._choices_per_prompt)

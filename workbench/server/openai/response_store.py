@@ -1,0 +1,51 @@
+"""Recent responses, for previous_response_id. They are kept in memory only."""
+
+import json
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from workbench.server.openai.formats import Json
+from workbench.types.errors import InputError
+
+MAX_RESPONSES = 256
+MAX_STORED_CHARS = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Stored:
+    """With all its history, so that it needs no other that may have been dropped."""
+
+    response: Json
+    messages: list[Json]
+    num_chars: int
+
+
+class ResponseStore:
+    def __init__(self) -> None:
+        self._stored: OrderedDict[str, Stored] = OrderedDict()  # least recently used first
+
+    def put(self, response: Json, messages: list[Json]) -> None:
+        self._stored[response["id"]] = Stored(response, messages, len(json.dumps([response, messages])))
+        while (
+            len(self._stored) > MAX_RESPONSES
+            or sum(s.num_chars for s in self._stored.values()) > MAX_STORED_CHARS
+        ):
+            self._stored.popitem(last=False)
+
+    def get(self, response_id: str) -> Stored | None:
+        if stored := self._stored.get(response_id):
+            self._stored.move_to_end(response_id)
+        return stored
+
+    def resolve(self, item: Json) -> Json:
+        """A reference to an earlier output becomes that output."""
+        if item.get("type") != "item_reference":
+            return item
+        for stored in self._stored.values():
+            for earlier in stored.response["output"]:
+                if earlier["id"] == item.get("id"):
+                    return dict(earlier)
+        raise InputError("An item_reference names no stored item.", "Send the item itself.", option="input")
+
+    def remove(self, response_id: str) -> None:
+        self._stored.pop(response_id, None)
