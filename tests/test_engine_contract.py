@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.support import VLLM_PYTHON, eventually, servers, tiny
 from tests.support.cluster import ray_cluster
-from workbench.engines import registry
+from workbench.engines import factory
 from workbench.engines.telemetry.store import Telemetry
 from workbench.planning.launch_planner import LaunchPlanner
 from workbench.types.events import Accepted, Delta, Failed, Finished
@@ -56,7 +56,7 @@ def telemetry(plan):
 
 @pytest.fixture(scope="module")
 def engine(plan, telemetry):
-    engine = registry.start(plan, telemetry)
+    engine = factory.start(plan, telemetry)
     engine.loaded.result()
     yield engine
     engine.close()
@@ -213,7 +213,7 @@ def test_a_request_can_bypass_prefix_reuse(engine):
 
 def test_closing_fails_open_and_later_requests(plan):
     telemetry = Telemetry()
-    engine = registry.start(plan, telemetry)
+    engine = factory.start(plan, telemetry)
     engine.loaded.result()
     stream = started(engine.submit(request()))
     assert engine.failure is None

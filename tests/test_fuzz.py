@@ -63,7 +63,7 @@ def test_a_connection_cut_anywhere_gives_the_whole_messages_before_it(texts, cut
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.sendall(b"".join(map(frame, sent))[:cut])
-    channel = Channel(ours, messages.FromWorker)
+    channel = Channel(ours, messages.FromServer)
     received = list(channel)
     channel.close()
     assert received == [
@@ -79,10 +79,10 @@ def test_a_damaged_message_is_read_or_refused_in_the_one_way_that_its_readers_ex
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.sendall(sent)
-    channel = Channel(ours, messages.FromWorker)
+    channel = Channel(ours, messages.FromServer)
     with suppress(msgspec.DecodeError):
         [received] = channel
-        assert isinstance(received, messages.FromWorker)
+        assert isinstance(received, messages.FromServer)
     channel.close()
 
 

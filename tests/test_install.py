@@ -87,7 +87,7 @@ def test_install_and_the_extras_ask_for_the_same_versions():
         *project["dependencies"],
         *(item for extra in project["optional-dependencies"].values() for item in extra),
     ]
-    wanted = {item for kind in registry.BUILT_IN.values() if kind.load for item in kind.requirements}
+    wanted = {item for kind in registry.BUILT_IN.values() if kind.loader for item in kind.requirements}
     wanted |= {item for extra in environments.EXTRAS.values() for item in extra.values()}
     assert wanted <= {item.partition(";")[0] for item in declared}
 

@@ -14,7 +14,7 @@ import pytest
 import workbench
 from tests.support import EMBEDDER, ROOT, arriving_together, command, eventually, is_gone, servers
 from tests.support.cluster import ray_cluster
-from workbench.engines import registry
+from workbench.engines import factory
 from workbench.engines.replicas.merger import Merger
 from workbench.engines.replicas.router import Router
 from workbench.engines.supervisor.engine_supervisor import EngineSupervisor
@@ -233,7 +233,7 @@ def test_a_hubs_model_on_ray_does_not_depend_on_the_kernels_copy(cluster, launch
 
 def test_a_full_or_absent_cluster_is_not_waited_for(cluster, replicated, monkeypatch):
     replicated(ray=cluster.address, replicas=1, name="first")
-    monkeypatch.setattr(registry, "RAY_TIMEOUT_S", 4)
+    monkeypatch.setattr(factory, "RAY_TIMEOUT_S", 4)
     with pytest.raises(LaunchError, match="Other work holds the cluster: no node had 2 CPUs free"):
         replicated(ray=cluster.address, replicas=1)
     with socket.socket() as silent:
@@ -249,7 +249,7 @@ def test_what_a_cluster_lacks_is_named(cluster, replicated, tiny_gguf, tmp_path)
     own = shutil.copy(tiny_gguf, tmp_path / "only-here.gguf")
     plan, _ = LaunchPlanner(str(own), LaunchOptions(name="own", ray=cluster.address)).choose()
     own.unlink()
-    engine = registry.start(plan, Telemetry())
+    engine = factory.start(plan, Telemetry())
     with pytest.raises(LaunchError, match=r"The Ray node .* does not have .*only-here\.gguf"):
         engine.loaded.result()
     engine.close()

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Literal
 
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
-from workbench.engines import registry
+from workbench.engines import factory
 from workbench.engines.base import STOPPED, Service, media_refusal
 from workbench.engines.daemon.client import DaemonClient
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry.store import Telemetry
 from workbench.render.cards import engine_facts
 from workbench.types.errors import InputError, UnavailableError
-from workbench.types.plan import Plan, RemoteModel
+from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo, EngineReport, Progress, Replica, State
 from workbench.types.requests import AnyRequest, EngineCommand
 
@@ -24,15 +24,16 @@ ModelStatus = Literal["loading", "ready", "failed", "stopped"]
 class Deployment:
     """The engine can be replaced; the name and the telemetry stay."""
 
-    def __init__(self, name: str, plan: Plan | RemoteModel, daemon: DaemonClient | None = None) -> None:
+    def __init__(self, name: str, plan: Plan, daemon: DaemonClient | None = None) -> None:
         self.name = name
         self.plan = plan
-        self.source = plan.source if isinstance(plan, Plan) else plan.model
+        self.source = plan.source
         self.created = time.time()
         self.telemetry = daemon.telemetry if daemon else Telemetry()
+        self.daemon = daemon
         self._service: Service | None = daemon
         self._stopped = False
-        self.live_model = plan.live_model if isinstance(plan, Plan) else None
+        self.live_model = plan.live_model
         self._paused_threads: list[int] = []  # the thread of each open `lent` block
         self._paused_lock = threading.Lock()
 
@@ -79,10 +80,6 @@ class Deployment:
         return list(filter(None, [self.pid, *own]))
 
     @property
-    def daemon(self) -> DaemonClient | None:
-        return self._service if isinstance(self._service, DaemonClient) else None
-
-    @property
     def is_unclaimed(self) -> bool:
         """Kept by an earlier kernel or by another, and not used by this one so far."""
         return self.daemon is not None and not self.daemon.is_held
@@ -93,8 +90,8 @@ class Deployment:
 
     @property
     def place(self) -> str:
-        if isinstance(self.plan, RemoteModel):
-            return f"at {self.plan.address.url}"
+        if self.plan.remote:
+            return f"at {self.plan.remote.address.url}"
         where = f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
         if count := len(self.plan.replicas):
             num_ready = sum(replica.engine_status.state == "ready" for replica in self.replicas)
@@ -193,13 +190,15 @@ class Deployment:
 
     def start(self, on_progress: Callable[[Progress], None]) -> None:
         plan = self.plan
-        self.telemetry.log(
-            f"Launching {plan.checkpoint.path} on {plan.engine}"
-            if isinstance(plan, Plan)
-            else f"Attaching {plan.model} at {plan.address.url}"
-        )
+        if plan.remote:
+            self.telemetry.log(f"Attaching {plan.remote.model} at {plan.remote.address.url}")
+        else:
+            self.telemetry.log(f"Launching {plan.checkpoint.path} on {plan.engine}")
         try:
-            self._service = registry.serve(plan, self.telemetry)
+            if plan.options.keep:
+                self._service = self.daemon = DaemonClient.start(plan, self.telemetry)
+            else:
+                self._service = factory.supervise(plan, self.telemetry)
             self._wait(on_progress)
         except BaseException:
             self.stop()

@@ -10,7 +10,6 @@ from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines.daemon.client import DaemonClient
 from workbench.types.errors import UnknownModelError, suggest
-from workbench.types.plan import RemoteModel
 
 _models: dict[str, Model] = {}  # in order of launch
 _finding = threading.Lock()
@@ -105,7 +104,7 @@ def purpose_of(options: Mapping[str, object]) -> Purpose:
 
 def _fitness(deployment: Deployment, purpose: Purpose) -> list[bool]:
     """An attached server is given images on trust, so a model that is known to see goes first."""
-    is_known = deployment.takes_media and not isinstance(deployment.plan, RemoteModel)
+    is_known = deployment.takes_media and not deployment.plan.remote
     needs = [
         deployment.takes_requests,
         deployment.generates,

@@ -6,7 +6,7 @@ from typing import Protocol
 from workbench.engines.stream import EventStream
 from workbench.types.errors import ContextLengthError, Failure, InputError, UnavailableError
 from workbench.types.records import EngineInfo
-from workbench.types.requests import AnyRequest, ChatRequest, EngineCommand, PoolRequest
+from workbench.types.requests import AnyRequest, EngineCommand
 
 STOPPED = Failure.of(UnavailableError("The model was stopped.", "Launch it again to use it."))
 NO_TEMPLATE = "It has no chat template, so it only continues text: use model.complete()."
@@ -19,17 +19,16 @@ _KINDS = {
 
 def check_able(request: AnyRequest, info: EngineInfo) -> None:
     """Raises if the request is for another kind of model."""
-    wanted = request.task if isinstance(request, PoolRequest) else "generate"
-    if wanted != info.task:
-        (kind, use), (other, _) = _KINDS[info.task], _KINDS[wanted]
+    if request.task != info.task:
+        (kind, use), (other, _) = _KINDS[info.task], _KINDS[request.task]
         raise InputError(f"This is {kind}, and the request is for {other}.", f"Use {use}.", option="model")
-    if isinstance(request, ChatRequest) and "chat" not in info.capabilities:
+    if request.is_chat and "chat" not in info.capabilities:
         raise InputError(
             "This model has no chat template, so it can only continue text.",
             "Use model.complete() or /v1/completions, or launch its instruct version.",
             option="messages",
         )
-    if not isinstance(request, PoolRequest) and request.media and "media" not in info.capabilities:
+    if request.media and "media" not in info.capabilities:
         raise media_refusal(info)
 
 

@@ -10,28 +10,30 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
+
+Role = Literal["worker", "daemon", "reaper", "ray_driver", "mlx_rank"]
+
+REAPER_GRACE_S = 3  # the reaper gives a server this long to free its shared memory
 
 # The child imports this very copy of the package, installed or not, and nothing else from beside it.
-_ENTRY = (
-    "import importlib, sys; sys.path.insert(0, sys.argv.pop(1)); import workbench; del sys.path[0]; "
-    "importlib.import_module(sys.argv.pop(1)).main()"
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); import workbench.entrypoints; del sys.path[0]; "
+    "workbench.entrypoints.main()"
 )
 _LAST_LINES_S = 20
 
 
-def entrypoint_command(name: str, *arguments: str) -> list[str]:
-    """The command that runs a module's `main`. Its first argument is this process's id."""
+def entrypoint_command(role: Role, *arguments: str) -> list[str]:
+    """Return the command that starts a child in `role`. The child's first argument is this process's id."""
+    root = Path(__file__).parents[2]
     # -P: a file beside the notebook, such as random.py, must not shadow a library.
-    return [
-        sys.executable,
-        "-P",
-        "-c",
-        _ENTRY,
-        str(Path(__file__).parents[2]),
-        name,
-        str(os.getpid()),
-        *arguments,
-    ]
+    return [sys.executable, "-P", "-c", _BOOTSTRAP, str(root), role, str(os.getpid()), *arguments]
+
+
+def remote_entrypoint_command(role: Role) -> list[str]:
+    """Return the command that starts `role` on a host that has Workbench in the same interpreter."""
+    return [sys.executable, "-P", "-m", "workbench.entrypoints", role]
 
 
 class Child:

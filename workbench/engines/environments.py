@@ -18,8 +18,7 @@ import platformdirs
 from packaging.requirements import Requirement
 
 from workbench.engines.child import Child, entrypoint_command
-from workbench.engines.registry import EngineSpec
-from workbench.entrypoints import reaper
+from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import InputError, LaunchError
 
 _FORMAT_VERSION = 1
@@ -140,9 +139,7 @@ def _uv() -> str:
 
 def _run(command: list[str], on_line: Callable[[str], None]) -> None:
     tail: deque[str] = deque(maxlen=12)
-    child = Child(
-        entrypoint_command(reaper.__name__, "", *command), {**os.environ, "NO_COLOR": "1"}, tail.append
-    )
+    child = Child(entrypoint_command("reaper", "", *command), {**os.environ, "NO_COLOR": "1"}, tail.append)
     try:
         while (status := child.wait(0.1)) is None:
             on_line(tail[-1].strip() if tail else "")

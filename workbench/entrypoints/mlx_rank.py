@@ -66,7 +66,3 @@ def main() -> None:
         print(error, flush=True)
         time.sleep(1)  # if the first rank finds the same, its own words are the clearer
         os._exit(1)
-
-
-if __name__ == "__main__":
-    main()

@@ -51,7 +51,7 @@ def _actor_class() -> type:
     return WorkbenchReplica
 
 
-class _Bridge:
+class _Driver:
     def __init__(
         self, connection: socket.socket, options: LaunchOptions, timeout_s: float, *, is_first: bool
     ) -> None:
@@ -59,13 +59,13 @@ class _Bridge:
         self._timeout_s, self._node = timeout_s, "its node"
 
     def run(self) -> None:
-        self._tell(messages.Reported(EngineReport(progress=Progress("Connecting to Ray"))))
+        self._send(messages.Reported(EngineReport(progress=Progress("Connecting to Ray"))))
         import ray
 
         self._ray: Any = ray
         self._connect()
         actor = self._start_actor()
-        threading.Thread(target=self._carry_out, args=(actor,), daemon=True).start()
+        threading.Thread(target=self._forward_to_actor, args=(actor,), daemon=True).start()
         unsent = b""
         try:
             while data := ray.get(actor.read.remote()):
@@ -76,7 +76,7 @@ class _Bridge:
             ) from None
 
     def end(self, error: WorkbenchError) -> None:
-        self._tell(messages.Ended(Failure.of(error)))
+        self._send(messages.Ended(Failure.of(error)))
 
     def _connect(self) -> None:
         remedy = (
@@ -113,12 +113,13 @@ class _Bridge:
 
         most = _GPU_CPUS if num_gpus else int(max(node.get("CPU", 1) for node in nodes))
         num_cpus = options.threads or next((n for n in range(most, 0, -1) if places(n) >= count), 1)
-        wish = f"{num_cpus} CPU{'s' * (num_cpus > 1)}" + f" and {num_gpus} GPU{'s' * (num_gpus > 1)}" * bool(
-            num_gpus
+        wanted = (
+            f"{num_cpus} CPU{'s' * (num_cpus > 1)}"
+            + f" and {num_gpus} GPU{'s' * (num_gpus > 1)}" * bool(num_gpus)
         )
         if places(num_cpus) < count and self._is_first:  # later, a lost node may come back
             raise LaunchError(
-                f"The cluster has room for {places(num_cpus)} of the {count} replicas, with {wish} each.",
+                f"The cluster has room for {places(num_cpus)} of the {count} replicas, with {wanted} each.",
                 "Lower --replicas or --threads, or add a node.",
             )
         settings = {
@@ -131,10 +132,10 @@ class _Bridge:
             .options(max_concurrency=2, scheduling_strategy="SPREAD", **settings)
             .remote()
         )
-        self._tell(messages.Reported(EngineReport(progress=Progress(f"Waiting for {wish} of the cluster"))))
+        self._send(messages.Reported(EngineReport(progress=Progress(f"Waiting for {wanted} of the cluster"))))
         if self._is_first and not ray.wait([actor.__ray_ready__.remote()], timeout=self._timeout_s)[0]:
             raise LaunchError(
-                f"Other work holds the cluster: no node had {wish} free within {self._timeout_s:.0f} s.",
+                f"Other work holds the cluster: no node had {wanted} free within {self._timeout_s:.0f} s.",
                 "Stop some of it, or launch this and your other models there with fewer --threads.",
             )
         self._node, problem = ray.get(actor.open.remote(messages.PROTOCOL_VERSION, _PIECE_BYTES))
@@ -145,7 +146,7 @@ class _Bridge:
             )
         return actor
 
-    def _carry_out(self, actor: Any) -> None:
+    def _forward_to_actor(self, actor: Any) -> None:
         """One write at a time, which keeps their order."""
         try:
             while data := self._connection.recv(_PIECE_BYTES):
@@ -165,7 +166,7 @@ class _Bridge:
         self._connection.sendall(data[:end])
         return data[end:]
 
-    def _tell(self, message: messages.FromWorker) -> None:
+    def _send(self, message: messages.FromServer) -> None:
         self._connection.sendall(frame(message))
 
 
@@ -175,16 +176,16 @@ def main() -> None:
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
     threading.Thread(target=end_with_parent, args=(int(parent_pid),), daemon=True).start()
-    bridge = _Bridge(
+    driver = _Driver(
         connection,
         msgspec.json.decode(options, type=LaunchOptions),
         float(timeout_s),
         is_first=is_first == "first",
     )
     try:
-        bridge.run()
+        driver.run()
     except WorkbenchError as error:
-        bridge.end(error)
+        driver.end(error)
     except Exception as error:
-        bridge.end(UnavailableError("Ray could not run the replica.", detail=innermost(error)))
+        driver.end(UnavailableError("Ray could not run the replica.", detail=innermost(error)))
     end_group()

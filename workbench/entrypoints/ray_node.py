@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from workbench.api.inputs.files import explaining_files
-from workbench.engines import registry
+from workbench.engines import factory, registry
 from workbench.engines.base import Engine
 from workbench.engines.rpc.messages import PROTOCOL_VERSION
 from workbench.engines.telemetry.store import Telemetry
@@ -24,15 +24,15 @@ __all__ = ["PROTOCOL_VERSION", "open_worker"]
 
 def open_worker() -> socket.socket:
     ours, theirs = socket.socketpair()
-    host = WorkerServer(theirs, _start)
+    server = WorkerServer(theirs, _start)
 
     def serve() -> None:
         with theirs:  # or a fault would leave the other end waiting
-            host.serve()
+            server.serve()
 
     def watch() -> None:
         while True:
-            host.tell_of_failure()
+            server.report_failure()
             time.sleep(0.25)
 
     for target in (serve, watch):
@@ -60,7 +60,9 @@ def _start(asked: Plan, telemetry: Telemetry) -> Engine:
     except WorkbenchError as error:
         raise replace(Failure.of(error), cause=f"On the Ray node {node}: {error.cause}").error() from None
     plan = replace(plan, max_queue=asked.max_queue, node=node)
-    return (registry.start if registry.find(plan.engine).server else registry.start_here)(plan, telemetry)
+    if registry.find(plan.engine).server:
+        return factory.start(plan, telemetry)
+    return factory.start_in_process(plan, telemetry)
 
 
 def _share(machine: Hardware) -> Hardware:

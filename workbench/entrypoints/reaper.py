@@ -14,7 +14,8 @@ from contextlib import suppress
 
 import psutil
 
-GRACE_S = 3  # for the server to free its shared memory
+from workbench.engines.child import REAPER_GRACE_S
+
 _POLL_S = 0.2
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -32,7 +33,7 @@ def main() -> None:
         descendants = psutil.Process().children(recursive=True)
         server.terminate()
         with suppress(subprocess.TimeoutExpired):
-            server.wait(GRACE_S)
+            server.wait(REAPER_GRACE_S)
         _kill([*descendants, *psutil.Process().children(recursive=True)])
     finally:
         shutil.rmtree(folder, ignore_errors=True)

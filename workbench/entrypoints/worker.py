@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 
-from workbench.engines import registry
+from workbench.engines import factory
 from workbench.engines.worker.parent_watch import end_group, end_with_parent
 from workbench.engines.worker.server import WorkerServer
 
@@ -16,7 +16,7 @@ def main() -> None:
     parent_pid, descriptor = map(int, sys.argv[1:])
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
-    host = WorkerServer(connection, registry.start_here)
-    threading.Thread(target=end_with_parent, args=(parent_pid, host.tell_of_failure), daemon=True).start()
-    host.serve()
+    server = WorkerServer(connection, factory.start_in_process)
+    threading.Thread(target=end_with_parent, args=(parent_pid, server.report_failure), daemon=True).start()
+    server.serve()
     end_group()

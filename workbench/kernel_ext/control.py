@@ -19,7 +19,6 @@ from workbench.render.page import Bundle
 from workbench.server import endpoint
 from workbench.types.checking import changed
 from workbench.types.errors import InputError, UnknownModelError
-from workbench.types.plan import Plan
 from workbench.types.requests import EngineCommand
 from workbench.widgets import assets
 from workbench.widgets.panel import Panel, PanelState
@@ -85,7 +84,7 @@ class ControlPanel(Panel):
 
         if deployment.live_model:
             deployment.send_command(EngineCommand.RESTART)
-        elif isinstance(plan := deployment.plan, Plan):
+        elif not (plan := deployment.plan).remote:
             self._start(plan.checkpoint.source, changed(plan.options), restart_if_same)
 
     def _build(self) -> PanelState:
@@ -118,7 +117,7 @@ class ControlPanel(Panel):
                     "state": d.shown_state,
                     "about": d.problem
                     or " · ".join(filter(None, (d.info.engine if d.info else "", d.place))),
-                    "attached": not isinstance(d.plan, Plan),
+                    "attached": d.plan.remote is not None,
                     "canRestart": (d.state == "ready" or (d.state == "failed" and not d.live_model))
                     and not is_launching,
                 }

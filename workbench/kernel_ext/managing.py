@@ -7,7 +7,6 @@ from workbench.kernel_ext.output import show_bundle
 from workbench.render import cards
 from workbench.render.page import printable
 from workbench.types.errors import InputError
-from workbench.types.plan import RemoteModel
 from workbench.types.units import format_bytes
 
 
@@ -53,8 +52,7 @@ def stop(model: str | None = None, all: bool = False, endpoint: bool = False) ->
         print("Stopped the endpoint.")
     for stopped in models:
         stopped.stop()
-        is_attached = isinstance(stopped._deployment.plan, RemoteModel)
-        print(f"{'Detached' if is_attached else 'Stopped'} {stopped.name}.")
+        print(f"{'Detached' if stopped._deployment.plan.remote else 'Stopped'} {stopped.name}.")
 
 
 def logs(model: str | None = None, endpoint: bool = False) -> None:

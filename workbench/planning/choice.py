@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from workbench.engines import registry
-from workbench.engines.registry import EngineSpec
+from workbench.engines.specs.built_in import LLAMA_CPP, MLX, TRANSFORMERS, VLLM
+from workbench.engines.specs.spec import EngineSpec
 from workbench.types.checking import as_flag
 from workbench.types.errors import InputError, LaunchError
 from workbench.types.options import LaunchOptions
@@ -14,11 +15,11 @@ _OF_VISION = {"processor_kwargs", "max_frames"}
 
 
 def check_able(spec: EngineSpec, options: LaunchOptions, metadata: ModelMetadata, *, is_gguf: bool) -> None:
-    if metadata.pooling and spec.name != "transformers":
+    if metadata.pooling and not spec.runs_pooling:
         raise LaunchError(
             f"Embedding and reranking models are not launched on {spec.name}.", "Use --engine transformers."
         )
-    if is_gguf and not spec.reads_gguf and not spec.name == options.engine == "vllm":
+    if is_gguf and not spec.reads_gguf and not (spec.gguf_warning and options.engine == spec.name):
         raise LaunchError(
             f"Workbench does not run GGUF files on {spec.name}.",
             "Use --engine llama.cpp, or the model's safetensors version.",
@@ -27,7 +28,7 @@ def check_able(spec: EngineSpec, options: LaunchOptions, metadata: ModelMetadata
         raise LaunchError(
             f"{spec.name} runs only GGUF files.", "Launch a GGUF version of the model, as REPOSITORY:Q4_K_M."
         )
-    if _is_mlx(metadata) and spec.name != "mlx":
+    if _is_mlx(metadata) and not spec.reads_mlx_weights:
         raise LaunchError(
             f"These weights are quantized for MLX, which {spec.name} cannot read.", "Use --engine mlx."
         )
@@ -68,33 +69,27 @@ def candidates(
     *,
     is_gguf: bool,
     runs_on_gpu: Callable[[EngineSpec], bool],
-) -> list[tuple[str, str]]:
+) -> list[tuple[EngineSpec, str]]:
     """The engines to try, each with the reason for it. `runs_on_gpu` says whether one is installed and
     finds a GPU of its own kind."""
     if options.engine != "auto":
-        return [(options.engine, "you asked for it")]
+        return [(registry.find(options.engine), "you asked for it")]
     if is_gguf:
-        return [("llama.cpp", "the weights are a GGUF file")]
+        return [(LLAMA_CPP, "the weights are a GGUF file")]
     if _is_mlx(metadata):
-        return [("mlx", "the weights are quantized for MLX")]
+        return [(MLX, "the weights are quantized for MLX")]
     if metadata.pooling:
-        return [
-            (
-                "transformers",
-                "it is an embedding model" if metadata.pooling.task == "embed" else "it is a reranker",
-            )
-        ]
-    asked, specs = options.given.keys(), registry.BUILT_IN
+        kind = "an embedding model" if metadata.pooling.task == "embed" else "a reranker"
+        return [(TRANSFORMERS, f"it is {kind}")]
     if options.hosts:
-        return [("mlx", "--hosts needs it")]
-    if name := min(asked & (specs["vllm"].options - specs["transformers"].options), default=None):
-        return [("vllm", f"{as_flag(name)} needs a server")]
-    for spec, reason in (
-        (specs["vllm"], "it is the fastest on a GPU"),
-        (specs["mlx"], "it is made for this Mac"),
-    ):
-        if spec.name == "mlx" and metadata.has_vision:  # mlx-lm would read only its text
-            continue
+        return [(MLX, "--hosts needs it")]
+    asked = options.given.keys()
+    if name := min(asked & (VLLM.options - TRANSFORMERS.options), default=None):
+        return [(VLLM, f"{as_flag(name)} needs a server")]
+    preferred = [(VLLM, "it is the fastest on a GPU")]
+    if not metadata.has_vision:  # mlx-lm would read only a vision model's text
+        preferred.append((MLX, "it is made for this Mac"))
+    for spec, reason in preferred:
         if options.device != "cpu" and asked <= spec.options and runs_on_gpu(spec):
-            return [(spec.name, reason), ("transformers", f"{spec.name} cannot run this model")]
-    return [("transformers", "it is the default for weights in this format")]
+            return [(spec, reason), (TRANSFORMERS, f"{spec.name} cannot run this model")]
+    return [(TRANSFORMERS, "it is the default for weights in this format")]

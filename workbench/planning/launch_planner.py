@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from workbench.engines import environments, registry
 from workbench.engines.external.arguments import engine_arguments, has_flag
-from workbench.engines.registry import EngineSpec
+from workbench.engines.specs.built_in import LLAMA_CPP
+from workbench.engines.specs.spec import EngineSpec
 from workbench.planning.choice import candidates, check_able, check_supported
 from workbench.planning.machine import hardware, versions
 from workbench.planning.metadata.architectures import check_architecture
@@ -35,7 +36,7 @@ def check_early(source: str, options: LaunchOptions) -> None:
         raise LaunchError(
             "Ray is not installed.", "Run: %llm install ray. Its version must be the cluster's."
         )
-    name = "llama.cpp" if options.engine == "auto" and names_gguf(source) else options.engine
+    name = LLAMA_CPP.name if options.engine == "auto" and names_gguf(source) else options.engine
     if name != "auto":
         check_supported(spec := registry.find(name), options)
         if not options.ray:
@@ -66,9 +67,7 @@ class LaunchPlanner:
         )
         self._python = cache(lambda spec: environments.require(spec, options.python))
         self._machine = cache(
-            lambda spec: adjust(
-                hardware.detect(spec.name, self._python(spec), cpu_only=options.device == "cpu")
-            )
+            lambda spec: adjust(hardware.detect(spec, self._python(spec), cpu_only=options.device == "cpu"))
         )
 
     @property
@@ -100,12 +99,12 @@ class LaunchPlanner:
         *preferred, last = candidates(
             self._options, self.metadata, is_gguf=is_gguf, runs_on_gpu=self._runs_on_gpu
         )
-        for engine, reason in preferred:
+        for spec, reason in preferred:
             try:
-                return self.plan_for(engine), reason
+                return self.plan_for(spec.name), reason
             except WorkbenchError:
                 continue
-        return self.plan_for(last[0]), last[1]
+        return self.plan_for(last[0].name), last[1]
 
     def plan_for(self, engine: str) -> Plan:
         """Raises why not."""
@@ -115,19 +114,19 @@ class LaunchPlanner:
         if options.ray:
             checkpoint, adapter = (part and replicas.on_a_node(part) for part in self._checkpoints(engine))
             assert checkpoint
-            plan = replicas.on_ray(checkpoint, metadata, options, engine)
+            plan = replicas.on_ray(checkpoint, metadata, options, spec)
             own_python = self._python(spec) if plan.uses_ray_executor else None
             return _throughout(plan, lambda p: replace(p, adapter=adapter, python=own_python))
         python = self._python(spec)
         package, version = self._installed(spec)
-        check_architecture(engine, package, version, metadata, options)
+        check_architecture(spec, package, version, metadata, options)
         if options.in_kernel:
-            versions.check_fresh(engine)
+            versions.check_fresh(spec)
         plan = self._sized(spec, files, metadata)
-        if engine == "transformers" and options.quantize and not environments.has_extra("bitsandbytes"):
+        if options.quantize and (extra := spec.quantizer.extra) and not environments.has_extra(extra):
             raise LaunchError(
-                "--quantize on transformers needs bitsandbytes.",
-                "Run: %llm install bitsandbytes. Or launch a GGUF version, which llama.cpp runs.",
+                f"--quantize on {engine} needs {extra}.",
+                f"Run: %llm install {extra}. Or launch a GGUF version, which llama.cpp runs.",
             )
         for part in self._all_files(engine) if not options.force else ():
             part.check_disk()
@@ -160,7 +159,7 @@ class LaunchPlanner:
 
     def _sized(self, spec: EngineSpec, files: Files, metadata: ModelMetadata) -> Plan:
         checkpoint = files.checkpoint
-        if spec.name not in registry.BUILT_IN:
+        if not spec.is_sized:
             if (self._options.replicas or 1) > 1:
                 raise LaunchError(
                     f"{spec.name} chooses its own devices, so they cannot be divided.", "Use --ray."
@@ -175,9 +174,9 @@ class LaunchPlanner:
 
         def plan(metadata: ModelMetadata, options: LaunchOptions) -> Plan:
             def on(share: Hardware, own: LaunchOptions) -> Plan:
-                return make_plan(checkpoint, metadata, share, own, spec.name, tune=tune)
+                return make_plan(checkpoint, metadata, share, own, spec, tune=tune)
 
-            return replicas.divide(on, machine, options, spec.name)
+            return replicas.divide(on, machine, options, spec)
 
         if hosts := self._options.hosts:
             metadata = spreading.share_of_this_host(metadata, hosts)
@@ -185,7 +184,7 @@ class LaunchPlanner:
             plan,
             metadata,
             self._options,
-            spec.options,
+            spec,
             gguf_names.sizes_by_quantization(files.repository.sizes) if files.is_gguf else {},
         )
 

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
+from workbench.engines.specs.built_in import TRANSFORMERS
 from workbench.planning.machine import hardware
 from workbench.planning.metadata.config import live_model_metadata
 from workbench.planning.sizing.sizes import make_plan
@@ -24,7 +25,7 @@ _OPTIONS = {
     *("name", "context", "memory", "kv_tokens", "max_batch", "max_step_tokens", "prefix_cache"),
     *("speculate", "tool_format", "force", "record"),
 }
-_IMPLIED = {"engine": "transformers", "in_kernel": True}
+_IMPLIED = {"engine": TRANSFORMERS.name, "in_kernel": True}
 _SAVE_IT = "Save it and its tokenizer with save_pretrained(), and launch that folder."
 
 
@@ -74,18 +75,20 @@ class LiveModelPlanner:
         return plan
 
     def choose(self) -> tuple[Plan, str]:
-        return self.plan_for("transformers"), "the model is an object of this process"
+        return self.plan_for(TRANSFORMERS.name), "the model is an object of this process"
 
     def plan_for(self, engine: str) -> Plan:
-        if engine != "transformers":
+        if engine != TRANSFORMERS.name:
             raise LaunchError(f"{engine} cannot run a model object.", _SAVE_IT)
         options, live_model = self._options, self._live_model
-        machine = self._adjust(hardware.detect(engine, sys.executable, cpu_only=options.device == "cpu"))
+        machine = self._adjust(
+            hardware.detect(TRANSFORMERS, sys.executable, cpu_only=options.device == "cpu")
+        )
         checkpoint = Checkpoint(
             f"object:{options.name}", f"a {type(live_model.model).__name__}", _setting(live_model)
         )
         try:
-            plan = make_plan(checkpoint, self.metadata, machine, options, tune=False)
+            plan = make_plan(checkpoint, self.metadata, machine, options, TRANSFORMERS, tune=False)
         except TooLargeError as error:
             remedy = error.remedy or "Free some memory, or raise --memory."
             raise TooLargeError(error.cause, f"{remedy} --force launches it anyway.") from None

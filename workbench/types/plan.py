@@ -105,6 +105,27 @@ class ModelMetadata(Struct, frozen=True, kw_only=True):
     pooling: Pooling | None = None
 
 
+class Address(Struct, frozen=True):
+    """Where an OpenAI-compatible server listens."""
+
+    url: str  # the part before /models
+    api_key: str | None = None
+    socket_file: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Address({self.url!r})"
+
+
+class RemoteModel(Struct, frozen=True):
+    """One model of a running server."""
+
+    address: Address
+    model: str
+    dialect: str
+    context: int | None
+    version: str | None = None
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     """Another package's engine makes its own choices, so its plan has no devices and no sizes."""
 
@@ -139,6 +160,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     pooling: Pooling | None = None  # then it has no KV cache
     adapter: Checkpoint | None = None
     live_model: LiveModel | None = None  # in place of the checkpoint's files
+    remote: RemoteModel | None = None  # an attached server's, in place of an engine of ours
+    uses_ray_executor: bool = False  # the server runs here, and puts its own parts on the cluster
     node: str | None = None  # of a Ray cluster, where this plan was made
     replicas: tuple["Plan", ...] = ()  # each engine's own; the sizes above are then their sum
     fallback: "Plan | None" = None  # in a wider dtype, for when this one overflows
@@ -160,38 +183,6 @@ class Plan(Struct, frozen=True, kw_only=True):
         )
 
     @property
-    def uses_ray_executor(self) -> bool:
-        """vLLM then runs here, and puts its own parts on the cluster."""
-        return self.engine == "vllm" and self.options.is_split_over_ray
-
-    @property
     def memory_bytes(self) -> int:
         """Once loaded, with a full KV cache."""
         return self.weights_bytes + self.kv_bytes + self.runtime_bytes
-
-
-class Address(Struct, frozen=True):
-    """Where an OpenAI-compatible server listens."""
-
-    url: str  # the part before /models
-    api_key: str | None = None
-    socket_file: str | None = None
-
-    def __repr__(self) -> str:
-        return f"Address({self.url!r})"
-
-
-class RemoteModel(Struct, frozen=True):
-    """One model of a running server."""
-
-    address: Address
-    model: str
-    kind: str  # names its dialect
-    context: int | None
-    version: str | None = None
-    force: bool = False  # one token repeated passes the self-test
-    record: bool = True
-
-
-def is_recorded(plan: Plan | RemoteModel) -> bool:
-    return plan.options.record if isinstance(plan, Plan) else plan.record

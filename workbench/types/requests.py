@@ -1,10 +1,11 @@
 """What a face asks of an engine. Schemas and arguments travel as JSON text, which keeps any number whole."""
 
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 from uuid import uuid4
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from workbench.types.media import Media, split_at_marks
 from workbench.types.options import Sampling
@@ -62,6 +63,8 @@ def new_request_id() -> str:
 
 
 class _Request(Struct, frozen=True, kw_only=True):
+    """Every kind of request has these fields, and answers these questions about itself."""
+
     id: str = field(default_factory=new_request_id)
     sampling: Sampling = Sampling()
     origin: str = "python"  # python, cell, chat, inspect, compare, map, http, bench or trial
@@ -72,8 +75,28 @@ class _Request(Struct, frozen=True, kw_only=True):
     echo: bool = False  # tell the prompt's tokens, and with `logprobs` score them
     generate: bool = True  # with only `echo`, a request tokenizes or detokenizes
 
+    @property
+    def media(self) -> list[Media]:
+        """Return the images and videos of the prompt, in order."""
+        return []
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        """Return the tools that the model may call."""
+        return ()
+
+    @property
+    def cacheable_prompt(self) -> str | list[int]:
+        """Return the input whose start a prefix cache could reuse, before any template."""
+        return ""
+
 
 class ChatRequest(_Request, frozen=True, kw_only=True, tag="chat"):
+    """A chat request asks for the assistant's next message."""
+
+    task: ClassVar[Literal["generate"]] = "generate"
+    is_chat: ClassVar[Literal[True]] = True
+
     messages: list[Message]
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
@@ -87,25 +110,65 @@ class ChatRequest(_Request, frozen=True, kw_only=True, tag="chat"):
         return [item for message in self.messages for item in message.media]
 
     @property
+    def media_chat(self) -> "ChatRequest | None":
+        """Return the chat that holds the media, which token ids alone do not carry."""
+        return replace(self, constraint=None) if self.media else None
+
+    @property
     def callable_tools(self) -> tuple[Tool, ...]:
         offered = () if self.tool_choice == "none" else self.tools
         return tuple(tool for tool in offered if self.tool_name in (None, tool.name))
 
+    @property
+    def num_chars(self) -> int:
+        contents = [message.content for message in self.messages]
+        calls = [call.arguments for message in self.messages for call in message.tool_calls]
+        tools = [text for tool in self.tools for text in (tool.description, tool.parameters)]
+        return sum(len(text) + 1 for text in (*contents, *calls, *tools, self.chat_template_kwargs))
+
+    @property
+    def cacheable_prompt(self) -> str:
+        tools = [tool.name + tool.description + tool.parameters for tool in self.tools]
+        return "\0".join([*tools, *(message.content for message in self.messages)])
+
+    def with_prompt(self, prompt: Message) -> "ChatRequest":
+        """Return a copy with `prompt` in place of the last message."""
+        return replace(self, messages=[*self.messages[:-1], prompt])
+
 
 class CompletionRequest(_Request, frozen=True, kw_only=True, tag="completion"):
+    """A completion request asks the model to continue a text or token ids, with no template."""
+
+    task: ClassVar[Literal["generate"]] = "generate"
+    is_chat: ClassVar[Literal[False]] = False
+
     prompt: str | list[int]
     suffix: str | None = None
     add_special_tokens: bool = True
     score_from: int = 1  # the first token has nothing before it
-    opening: ChatRequest | None = None  # the chat that its token ids begin with, if that has media
+    media_chat: ChatRequest | None = None  # the chat that its token ids begin with, if that has media
 
     @property
     def media(self) -> list[Media]:
-        return self.opening.media if self.opening else []
+        return self.media_chat.media if self.media_chat else []
+
+    @property
+    def num_chars(self) -> int:
+        return len(self.prompt) + len(self.suffix or "")
+
+    @property
+    def cacheable_prompt(self) -> str | list[int]:
+        return self.prompt
+
+    def with_prompt(self, prompt: Message) -> "CompletionRequest":
+        """Return a copy that continues the text of `prompt`."""
+        return replace(self, prompt=prompt.content)
 
 
 class PoolRequest(_Request, frozen=True, kw_only=True, tag="pool"):
-    """A vector for each text, or with a query a score."""
+    """A pooling request asks for a vector for each text, or with a query for a score."""
+
+    is_chat: ClassVar[Literal[False]] = False
 
     texts: list[str]
     query: str | None = None
@@ -116,6 +179,10 @@ class PoolRequest(_Request, frozen=True, kw_only=True, tag="pool"):
     @property
     def task(self) -> Literal["embed", "rerank"]:
         return "embed" if self.query is None else "rerank"
+
+    @property
+    def num_chars(self) -> int:
+        return sum(map(len, self.texts)) + len(self.texts) * (1 + len(self.query or ""))
 
 
 Request = ChatRequest | CompletionRequest

@@ -22,7 +22,6 @@ from workbench.types.checking import check_options
 from workbench.types.errors import InputError
 from workbench.types.events import Token
 from workbench.types.options import Sampling
-from workbench.types.requests import ChatRequest
 from workbench.widgets import assets
 from workbench.widgets.model_panel import ModelPanel
 from workbench.widgets.panel import PanelState, require_notebook
@@ -98,12 +97,12 @@ class InspectorPanel(ModelPanel):
         is_chat = self._system is not None or prompt is not None or running.purpose_of(self._options) == "see"
         if is_chat or (typed and deployment.can_chat):
             request = prepare_chat(prompt or typed, self._options, system=self._system, origin=ORIGIN).request
-            assert isinstance(request, ChatRequest)
+            assert request.is_chat
             if (last := request.messages[-1]).text != typed:
                 last = replace(
                     last, content="".join(item.mark for item in last.media) + to_text(typed, "prompt")
                 )
-            request = replace(request, messages=[*request.messages[:-1], last])
+            request = request.with_prompt(last)
         else:
             request = prepare_completion(typed, self._options, origin=ORIGIN).request
         branch = (

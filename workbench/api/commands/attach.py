@@ -2,8 +2,6 @@
 
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
-
 from workbench.api import running
 from workbench.api.commands.launch import deploy, starting
 from workbench.api.model import Model
@@ -11,8 +9,8 @@ from workbench.engines.external.discovery import discover
 from workbench.planning.sources.source import default_name
 from workbench.types.checking import check_key, check_options
 from workbench.types.errors import InputError
-from workbench.types.options import AttachOptions
-from workbench.types.plan import Address, RemoteModel
+from workbench.types.options import AttachOptions, LaunchOptions
+from workbench.types.plan import Address, Checkpoint, Plan
 
 
 def attach(
@@ -33,20 +31,25 @@ def attach(
         AttachOptions, {"model": model, "name": name, "force": force, "record": record} | unknown
     )
     address = Address(_base_url(url), None if api_key is None else check_key(api_key, "The key"))
-    remote = replace(discover(address, options.model), force=options.force, record=options.record)
+    remote = discover(address, options.model)
     name = options.name or default_name(remote.model)
+    plan = Plan(
+        checkpoint=Checkpoint(remote.model, address.url, ""),
+        engine="",
+        remote=remote,
+        options=LaunchOptions(name=name, force=options.force, record=options.record),
+    )
     with starting(name) as bar:
         previous = running.named(name)
         if previous and previous._deployment.takes_requests:
-            if previous._deployment.plan in (remote, replace(remote, force=not remote.force)):
+            old = previous._deployment.plan
+            if (old.remote, old.options.record) == (remote, options.record):
                 previous._deployment.telemetry.set_outage(None)
                 running.register(previous)
                 return previous
-            if not isinstance(
-                previous._deployment.plan, RemoteModel
-            ):  # it may be the very model behind the URL
+            if not old.remote:  # it may be the very model behind the URL
                 raise InputError(f"A launched model is already called {name}.", "Choose another with --name.")
-        return deploy(name, remote, bar)
+        return deploy(name, plan, bar)
 
 
 def _base_url(url: object) -> str:

@@ -11,7 +11,6 @@ from workbench.planning.sources.source import find_hub
 from workbench.types.checking import check_options
 from workbench.types.errors import InputError, suggest
 from workbench.types.options import CacheOptions, HubName
-from workbench.types.plan import Plan
 from workbench.types.units import format_bytes
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ def _remove(wanted: str, downloads: list[tuple[HubName, Cached]]) -> None:
     [(name, found)] = matches
     for model in running.models():
         plan = model._deployment.plan
-        parts = (plan.checkpoint, plan.adapter) if isinstance(plan, Plan) and model.status != "failed" else ()
+        parts = (plan.checkpoint, plan.adapter) if model.status != "failed" else ()
         files = [Path(file) for part in parts if part for file in part.files]
         places = [place.resolve() for file in files for place in (file, file.parent)]  # either may be a link
         if any(place.is_relative_to(found.folder.resolve()) for place in places):

@@ -13,6 +13,7 @@ from workbench.api import running
 from workbench.api.model import Model
 from workbench.engines import environments, registry
 from workbench.engines.diagnosis import diagnose
+from workbench.engines.specs.built_in import TRANSFORMERS
 from workbench.planning.machine import hardware, limits, versions
 from workbench.render.cards import engine_facts
 from workbench.render.page import printable
@@ -39,7 +40,6 @@ _SHOWN = (
 _ONLY_NAMED = re.compile(r"(HF|VLLM|SGLANG|NCCL|MODELSCOPE|WORKBENCH|GGML)_\w+|HTTPS?_PROXY", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _SECRET = re.compile(r"\b(hf_|sk-|wb-)[\w-]{16,}|(?<=://)[^/\s@]+(?=@)")
-_IMPORTS = {"transformers": "import torch; from transformers import AutoModelForCausalLM, LlamaForCausalLM"}
 _IMPORT_S = 120
 
 
@@ -71,7 +71,7 @@ def doctor() -> str:
 
 
 def _hardware() -> list[str]:
-    machine = hardware.detect("transformers", sys.executable, cpu_only=True)
+    machine = hardware.detect(TRANSFORMERS, sys.executable, cpu_only=True)
     name = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -99,13 +99,13 @@ def _engine(name: str) -> str:
         name = (
             f"{name} {environments.version_of(spec, environments.locate(spec.module, python)) or ''}".strip()
         )
-        command = [python, "-P", "-c", _IMPORTS.get(spec.name, f"import {spec.module}")]
+        command = [python, "-P", "-c", spec.import_check or f"import {spec.module}"]
         attempt = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_IMPORT_S, check=False
         )
         if attempt.returncode:
             raise diagnose(LaunchError, "It cannot be imported", attempt.stderr.splitlines(), spec.name, "")
-        gpus = hardware.detect(spec.name, python).accelerators
+        gpus = hardware.detect(spec, python).accelerators
         devices = ", ".join(["cpu", *(f"{gpu.id} ({format_bytes(gpu.free_bytes)} free)" for gpu in gpus)])
         return f"{name}: imports, and finds {devices}"
     except WorkbenchError as error:

@@ -24,7 +24,7 @@ def install(engine: str, *, upgrade: bool = False, **unknown: object) -> None:
         return
     if spec and not spec.requirements:
         raise InputError(f"{engine} names nothing to install.", "See the package that adds it.")
-    if engine in ("vllm", "sglang") and not hardware.has_gpu_driver():
+    if spec and spec.needs_gpu_to_install and not hardware.has_gpu_driver():
         raise LaunchError(
             f"The published build of {engine} needs a GPU, and this machine has no driver for one.",
             f"Build it for this machine, and launch with: --engine {engine} --python PATH",

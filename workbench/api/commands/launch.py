@@ -25,7 +25,7 @@ from workbench.types.checking import check_options
 from workbench.types.errors import InputError
 from workbench.types.live_model import LiveModel
 from workbench.types.options import LaunchOptions
-from workbench.types.plan import Hardware, Plan, RemoteModel
+from workbench.types.plan import Hardware, Plan
 from workbench.types.records import Progress
 
 _launching = threading.Lock()  # each plan must see the memory that the one before it took
@@ -103,7 +103,7 @@ class LaunchRequest:
     def _same_plan(self) -> Plan | None:
         """The running model's, if it was asked for in the same words."""
         model = self._previous
-        if model and model.status != "failed" and isinstance(plan := model._deployment.plan, Plan):
+        if model and model.status != "failed" and not (plan := model._deployment.plan).remote:
             if any(replica.engine_status.state == "failed" for replica in model._deployment.replicas):
                 return None
             asked = (plan.checkpoint.source, replace(plan.options, force=self.options.force))
@@ -111,8 +111,8 @@ class LaunchRequest:
         return None
 
     def choose(self) -> tuple[Plan, str]:
-        if self.reusable and isinstance(plan := self.reusable._deployment.plan, Plan):
-            info = self.reusable._deployment.info
+        if self.reusable:
+            plan, info = self.reusable._deployment.plan, self.reusable._deployment.info
             while plan.fallback and info and info.dtype != plan.dtype:
                 plan = plan.fallback
             return plan, "it is running so already"
@@ -143,7 +143,7 @@ def starting(name: str, watch: Callable[[str], Watcher] = ProgressBar) -> Iterat
         bar.close()
 
 
-def deploy(name: str, plan: Plan | RemoteModel, bar: Watcher) -> Model:
+def deploy(name: str, plan: Plan, bar: Watcher) -> Model:
     running.release_name(name)  # only now: a launch that cannot be planned leaves the old model running
     deployment = Deployment(name, plan)
     model = Model(deployment)
@@ -153,12 +153,12 @@ def deploy(name: str, plan: Plan | RemoteModel, bar: Watcher) -> Model:
 
 
 def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:
-    if not (old and old.pids and old.info and isinstance(plan := old.plan, Plan) and plan.devices):
+    if not (old and old.pids and old.info and (plan := old.plan).devices):
         return machine
     if old.is_used_elsewhere:  # and so it stays
         return machine
     # On a CPU, only the part of our own KV cache that has been used takes memory.
-    is_lazy = plan.device == "cpu" and plan.engine in ("transformers", "mlx")
+    is_lazy = plan.device == "cpu" and registry.find(plan.engine).allocates_kv_lazily
     weights = 0 if plan.live_model else old.info.weights_bytes or plan.weights_bytes
     held = weights + (0 if is_lazy else plan.kv_bytes)
     freed = (held + (0 if plan.in_kernel else plan.runtime_bytes)) // len(plan.devices)

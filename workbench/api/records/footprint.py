@@ -7,7 +7,6 @@ from contextlib import suppress
 import psutil
 
 from workbench.api.deployment import Deployment
-from workbench.types.plan import Plan
 
 _QUERY = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
 
@@ -15,7 +14,7 @@ _QUERY = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits
 def footprint(deployment: Deployment) -> tuple[int | None, int | None]:
     """The bytes of its processes in main memory, and on NVIDIA GPUs. None is what cannot be told."""
     plan = deployment.plan
-    if isinstance(plan, Plan) and deployment.pids:
+    if deployment.pids:
         with suppress(psutil.Error):
             family = list(map(psutil.Process, deployment.pids))
             family += [

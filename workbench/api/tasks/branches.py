@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from workbench.api.deployment import Deployment
-from workbench.api.tasks.scoring import media_in, perplexity, scoring_requests, tokenize
+from workbench.api.tasks.scoring import perplexity, scoring_requests, tokenize
 from workbench.engines.stream import EventStream
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import Delta, Echo, Event, Failed, Finished, Token, Usage
@@ -47,7 +47,7 @@ class Branch:
         def prepare() -> tuple[Request, int]:
             count = request.sampling.num_alternatives or 0
             [(scoring, start)] = scoring_requests(deployment, [text], request, count)
-            branch.opening = CompletionRequest(prompt=scoring.prompt[:start], opening=scoring.opening)
+            branch.opening = CompletionRequest(prompt=scoring.prompt[:start], media_chat=scoring.media_chat)
             return scoring, start
 
         branch._grow(prepare)
@@ -93,7 +93,7 @@ class Branch:
         ]
         head, *tails = tokenize(self.deployment, requests)
         token_ids = [*head, *(token_id or 0 for token_id in known[:count]), *(tails[0] if tails else ())]
-        return CompletionRequest(prompt=token_ids, sampling=self.sampling, opening=media_in(self.opening))
+        return CompletionRequest(prompt=token_ids, sampling=self.sampling, media_chat=self.opening.media_chat)
 
     def _grow(self, prepare: Callable[[], tuple[Request, int]]) -> None:
         def run() -> None:

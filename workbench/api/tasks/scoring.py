@@ -25,13 +25,6 @@ def only_tokenizing(request: Request) -> Request:
     return replace(request, echo=True, generate=False, constraint=None, sampling=Sampling())
 
 
-def media_in(request: Request) -> ChatRequest | None:
-    """The `opening` of a request that goes on from its token ids, which do not tell what an image shows."""
-    if isinstance(request, CompletionRequest):
-        return request.opening
-    return replace(request, constraint=None) if request.media else None
-
-
 def echo_in(events: list[Event]) -> Echo:
     raise_if_failed(events[-1])
     if echo := next((event for event in events if isinstance(event, Echo)), None):
@@ -62,7 +55,7 @@ def scoring_requests(
     deployment: Deployment, texts: list[str], opening: Request, num_alternatives: int = 0
 ) -> list[tuple[CompletionRequest, int]]:
     """Each with the position at which its text starts. A token that spans the border is the text's."""
-    if isinstance(opening, CompletionRequest) and isinstance(start := opening.prompt, str):
+    if not opening.is_chat and isinstance(start := opening.prompt, str):
         head, *token_lists = tokenize(
             deployment, [CompletionRequest(prompt=start + text) for text in ("", *texts)]
         )
@@ -81,7 +74,7 @@ def scoring_requests(
         (
             CompletionRequest(
                 prompt=token_ids,
-                opening=media_in(opening),
+                media_chat=opening.media_chat,
                 echo=True,
                 generate=False,
                 sampling=sampling,
@@ -96,7 +89,7 @@ def scoring_requests(
 def as_reply(deployment: Deployment, request: Request, text: str) -> str:
     """As the model would write it in answer to that."""
     info = deployment.info
-    opening = info.reply_opening if info and text and isinstance(request, ChatRequest) else ""
+    opening = info.reply_opening if info and text and request.is_chat else ""
     return opening + text.removeprefix(opening)
 
 

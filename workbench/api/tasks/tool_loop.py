@@ -11,7 +11,7 @@ from workbench.api.stream import Stream
 from workbench.engines.stream import EventStream
 from workbench.types.errors import Failure, WorkbenchError
 from workbench.types.events import Accepted, Delta, Event, Failed, Finished, ToolResult, Usage, rounds_of
-from workbench.types.requests import ChatRequest, Message, new_request_id
+from workbench.types.requests import Message, new_request_id
 
 
 class ToolLoop:
@@ -50,7 +50,7 @@ class ToolLoop:
     def advance(self) -> None:
         """Answer the calls of the round that has ended, and start the next."""
         [said], request = rounds_of(self._round.read(0)), self._request
-        assert isinstance(request, ChatRequest)
+        assert request.is_chat
         if self.events.ended:  # the round's end had not been passed on yet
             return
         messages = [Message("assistant", said.text, tool_calls=tuple(said.calls), reasoning=said.reasoning)]

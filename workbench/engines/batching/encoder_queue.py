@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from workbench.engines.batching.multimodal import MultiModalEncoder, MultiModalInputs
-from workbench.engines.batching.request_state import RequestState
+from workbench.engines.batching.request_state import AnyState
 from workbench.engines.diagnosis import diagnose, is_fatal
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import EngineError, Failure, UnavailableError, WorkbenchError
@@ -27,20 +27,20 @@ class EncoderQueue:
         plan: Plan,
         telemetry: Telemetry,
         post: Callable[[Callable[[], None]], None],
-        on_done: Callable[[RequestState, Failure | None], None],
+        on_done: Callable[[AnyState, Failure | None], None],
     ) -> None:
         self._mm_encoder, self._plan, self._telemetry = mm_encoder, plan, telemetry
         self._post, self._on_done = post, on_done
-        self._waiting: list[RequestState] = []
-        self._served: set[RequestState] = set()  # they hold features
-        self._current: RequestState | None = None
+        self._waiting: list[AnyState] = []
+        self._served: set[AnyState] = set()  # they hold features
+        self._current: AnyState | None = None
         self._is_busy, self._alive_at = False, 0.0
         self._thread = ThreadPoolExecutor(1, "workbench-encoder")
 
-    def add(self, state: RequestState) -> None:
+    def add(self, state: AnyState) -> None:
         self._waiting.append(state)
 
-    def remove(self, state: RequestState) -> bool:
+    def remove(self, state: AnyState) -> bool:
         """Returns whether it was still here."""
         self._served.discard(state)
         if state is self._current:
@@ -51,7 +51,7 @@ class EncoderQueue:
             return False
         return True
 
-    def advance(self) -> RequestState | None:
+    def advance(self) -> AnyState | None:
         """Returns the job that the encoder has now taken, if any. Features take memory, so it works no
         further ahead than one batch."""
         taken = None
@@ -75,7 +75,7 @@ class EncoderQueue:
         self._current = None
         self._thread.shutdown()
 
-    def _encode(self, state: RequestState, mm_inputs: MultiModalInputs) -> None:
+    def _encode(self, state: AnyState, mm_inputs: MultiModalInputs) -> None:
         def on_progress() -> None:
             if self._current is not state:
                 raise UnavailableError("Nobody waits for this image.")
@@ -95,7 +95,7 @@ class EncoderQueue:
                 return self._post(partial(_raise, failure))
         return self._post(partial(self._finish, state, failure))
 
-    def _finish(self, state: RequestState, failure: Failure | None) -> None:
+    def _finish(self, state: AnyState, failure: Failure | None) -> None:
         self._is_busy = False
         if self._current is state:
             self._current = state if failure else None  # ending it removes it

@@ -14,11 +14,14 @@ from queue import SimpleQueue
 
 from workbench.engines.base import STOPPED
 from workbench.engines.batching.core import EngineCore
+from workbench.engines.batching.generation.input_processor import GenerationInputProcessor
 from workbench.engines.batching.input_processor import InputProcessor
 from workbench.engines.batching.pooling.input_processor import PoolingInputProcessor
 from workbench.engines.batching.pooling.runner import PoolingRunner
-from workbench.engines.batching.pooling.scheduler import PoolStepper
+from workbench.engines.batching.pooling.scheduler import PoolingScheduler
+from workbench.engines.batching.request_state import AnyState
 from workbench.engines.batching.runner import Runner
+from workbench.engines.batching.scheduler import Scheduler
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.engines.telemetry.store import Telemetry
@@ -35,21 +38,23 @@ from workbench.types.requests import AnyRequest, EngineCommand
 _CLOSE_WAIT_S = 30
 
 Loader = Callable[[Plan, Telemetry], Runner | PoolingRunner]
+_Call = Callable[[EngineCore], None]
 
 
 class BatchingEngine:
+    """This Engine runs a model under our scheduler. Other threads reach the core through an inbox."""
+
     def __init__(self, plan: Plan, telemetry: Telemetry, load: Loader) -> None:
         self.loaded: Future[EngineInfo] = Future()
         self.pid = os.getpid()
         self._plan = plan
         self._telemetry = telemetry
         self._streams = OpenStreams(limit=plan.max_batch + plan.max_queue)
-        self._intake: InputProcessor | PoolingInputProcessor | None = None
-        # A function is called on the engine's thread, an id cancels, and None ends.
-        self._commands: SimpleQueue[Callable[[], None] | EngineCommand | str | None] = SimpleQueue()
+        self._input_processor: InputProcessor | None = None
+        self._inbox: SimpleQueue[_Call | None] = SimpleQueue()  # None ends the loop
         self._steps_allowed = inf
         self._thread = threading.Thread(
-            target=self._own_model, args=(load,), name="workbench-engine", daemon=True
+            target=self._load_and_serve, args=(load,), name="workbench-engine", daemon=True
         )
         self._thread.start()
 
@@ -58,13 +63,13 @@ class BatchingEngine:
         return self._streams.failure
 
     def submit(self, request: AnyRequest) -> EventStream:
-        stream = self._streams.open(request.id, on_cancel=lambda: self._commands.put(request.id))
-        if not stream.ended and (intake := self._intake):
-            intake.add(request, stream)
+        stream = self._streams.open(request.id, on_cancel=partial(self._cancel, request.id))
+        if not stream.ended and (input_processor := self._input_processor):
+            input_processor.add(request, stream)
         return stream
 
     def send_command(self, command: EngineCommand) -> None:
-        self._commands.put(command)
+        self._inbox.put(partial(self._apply_command, command))
 
     def log_stacks(self) -> None:
         if frame := sys._current_frames().get(self._thread.ident or 0):
@@ -75,11 +80,14 @@ class BatchingEngine:
         if self.loaded.done():  # a load cannot be interrupted; its thread drops the model when it ends
             self._thread.join(_CLOSE_WAIT_S)
 
+    def _cancel(self, request_id: str) -> None:
+        self._inbox.put(lambda core: core.cancel(request_id))
+
     def _shut(self, failure: Failure) -> None:
         self._streams.close(failure)
-        self._commands.put(None)
+        self._inbox.put(None)
 
-    def _own_model(self, load: Loader) -> None:
+    def _load_and_serve(self, load: Loader) -> None:
         try:
             self._serve(load(self._plan, self._telemetry))
         except Exception as error:
@@ -102,58 +110,67 @@ class BatchingEngine:
     def _serve(self, runner: Runner | PoolingRunner) -> None:
         with ExitStack() as stack:
             stack.callback(runner.close)  # last: a native tokenizer is freed with its model
-            core, self._intake = self._assemble(runner, stack)
-            stack.callback(self._intake.close)
-            stack.callback(setattr, self, "_intake", None)
+            core = EngineCore(runner, self._make_scheduler(runner), self._plan, self._telemetry, self._post)
+            stack.callback(core.close)
+            self._input_processor = self._make_input_processor(runner)
+            stack.callback(self._input_processor.close)
+            stack.callback(setattr, self, "_input_processor", None)
             self.loaded.set_result(runner.info)
-            while self._handle(core):
-                if self._steps_allowed:
-                    self._steps_allowed -= 1
+            self._run_busy_loop(core)
+
+    def _run_busy_loop(self, core: EngineCore) -> None:
+        while self._drain_inbox(core):
+            if self._steps_allowed:
+                self._steps_allowed -= 1
+                core.advance_encoder()
+                if core.has_work:
                     core.step()
-                else:
-                    core.publish()
+                    continue
+            core.publish()
 
-    def _assemble(
-        self, runner: Runner | PoolingRunner, stack: ExitStack
-    ) -> tuple[EngineCore | PoolStepper, InputProcessor | PoolingInputProcessor]:
-        plan, telemetry, post = self._plan, self._telemetry, self._commands.put
-        if isinstance(runner, PoolingRunner):
-            pooling = PoolStepper(runner, plan, telemetry)
-            return pooling, PoolingInputProcessor(
-                runner, plan, telemetry, lambda state: post(partial(pooling.add, state))
-            )
-        core = EngineCore(runner, plan, telemetry, post)
-        stack.callback(core.close)
-        return core, InputProcessor(runner, plan, telemetry, lambda state: post(partial(core.add, state)))
-
-    def _handle(self, core: EngineCore | PoolStepper) -> bool:
-        """Carry out the pending commands; when idle or paused, wait for one. False means stop."""
-        wait = not (core.has_work and self._steps_allowed)
-        while wait or not self._commands.empty():
-            command, wait = self._commands.get(), False
-            if command is None:
+    def _drain_inbox(self, core: EngineCore) -> bool:
+        """Run the pending calls. When idle or paused, wait for one. Return False once it is closed."""
+        must_wait = not (core.has_work and self._steps_allowed)
+        while must_wait or not self._inbox.empty():
+            call, must_wait = self._inbox.get(), False
+            if call is None:
                 return False
-            if isinstance(command, EngineCommand):
-                self._follow(command, core)
-            elif isinstance(command, str):
-                core.cancel(command)
-            else:
-                command()
+            call(core)
         return True
 
-    def _follow(self, command: EngineCommand, core: EngineCore | PoolStepper) -> None:
-        owed = 0 if self._steps_allowed == inf else self._steps_allowed
-        self._steps_allowed = {
-            EngineCommand.PAUSE: 0,
-            EngineCommand.ENTER_PAUSED: 0,
-            EngineCommand.STEP: owed + 1,
-        }.get(command, inf)
-        if (
-            (live_model := self._plan.live_model)
-            and command is EngineCommand.ENTER_PAUSED
-            and isinstance(core, EngineCore)
-        ):
-            core.forget()
-            live_model.is_released.set()
-        elif live_model:
-            live_model.is_released.clear()
+    def _make_scheduler(self, runner: Runner | PoolingRunner) -> Scheduler | PoolingScheduler:
+        plan = self._plan
+        if runner.runner_type == "pooling":
+            return PoolingScheduler(max_batch=plan.max_batch, max_step_tokens=plan.max_step_tokens)
+        return Scheduler(
+            runner.cache,
+            max_batch=plan.max_batch,
+            max_step_tokens=plan.max_step_tokens,
+            recompute_beyond=runner.recompute_beyond,
+            speculate=plan.options.speculate,
+        )
+
+    def _make_input_processor(self, runner: Runner | PoolingRunner) -> InputProcessor:
+        if runner.runner_type == "pooling":
+            return PoolingInputProcessor(runner, self._plan, self._telemetry, self._add)
+        return GenerationInputProcessor(runner, self._plan, self._telemetry, self._add)
+
+    def _add(self, state: AnyState) -> None:
+        self._inbox.put(lambda core: core.add(state))
+
+    def _post(self, function: Callable[[], None]) -> None:
+        self._inbox.put(lambda _: function())
+
+    def _apply_command(self, command: EngineCommand, core: EngineCore) -> None:
+        if command is EngineCommand.STEP:
+            self._steps_allowed = 1 if self._steps_allowed == inf else self._steps_allowed + 1
+        elif command in (EngineCommand.PAUSE, EngineCommand.ENTER_PAUSED):
+            self._steps_allowed = 0
+        else:
+            self._steps_allowed = inf
+        if live_model := self._plan.live_model:
+            if command is EngineCommand.ENTER_PAUSED:
+                core.reset_cache()
+                live_model.is_released.set()
+            else:
+                live_model.is_released.clear()

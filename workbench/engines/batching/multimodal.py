@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from workbench.engines.text.tokenizer import Conversation, Variables
 from workbench.types.media import Media
@@ -40,10 +40,3 @@ class MultiModalEncoder(Protocol):
 
     def encode(self, mm_inputs: MultiModalInputs, on_progress: Callable[[], None]) -> None:
         """Give it the others. `on_progress` is called often, and raises to break the work off."""
-
-
-@runtime_checkable
-class Seer(Protocol):
-    """A Runner that may have eyes."""
-
-    mm_encoder: MultiModalEncoder | None

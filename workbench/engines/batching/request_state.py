@@ -1,192 +1,112 @@
-"""The outward side of one sequence: its text, its events and its record."""
+"""A RequestState turns the runner's results into one request's events, trace and record."""
 
 import time
+from abc import ABC, abstractmethod
+from typing import Any, Generic, NamedTuple
 
-from workbench.engines.batching.runner import Chunk, Sampled
-from workbench.engines.batching.sequence import Sequence
+from workbench.engines.batching.interface import ChunkT, ResultT, SequenceT
 from workbench.engines.stream import EventStream
-from workbench.engines.text.decoder import ReplyDecoder
-from workbench.engines.text.grammar_matcher import GrammarMatcher
-from workbench.engines.text.prompt_renderer import RenderedPrompt
-from workbench.engines.text.reply_parser import Parts
-from workbench.engines.text.tokenizer import Tokenizer, spell
 from workbench.types.errors import Failure
-from workbench.types.events import Delta, Echo, Event, Failed, Finished, FinishReason, Token, Usage
+from workbench.types.events import Event, Failed, Finished, FinishReason, Usage
 from workbench.types.records import Phase, RequestRecord, Trace
-from workbench.types.requests import Request
+from workbench.types.requests import AnyRequest
 
 
-class RequestState:
-    def __init__(
-        self,
-        request: Request,
-        sequence: Sequence,
-        tokenizer: Tokenizer,
-        rendered: RenderedPrompt,
-        matcher: GrammarMatcher | None,
-        stream: EventStream,
-        submitted: float,
-        *,
-        is_recorded: bool,
-    ) -> None:
+class Submission(NamedTuple):
+    """A submission is a request as the engine received it."""
+
+    request: AnyRequest
+    stream: EventStream
+    time: float
+    number: int  # order of arrival
+
+
+class RequestState(ABC, Generic[SequenceT, ChunkT, ResultT]):
+    """This is the engine's state of one open request. Events collect here until they are drained."""
+
+    def __init__(self, submission: Submission, sequence: SequenceT, trace: Trace) -> None:
+        request, self.stream, self._submitted, self._number = submission
+        self.id, self.is_background, self._origin = request.id, request.priority < 0, request.origin
         self.sequence = sequence
-        self.stream = stream
-        self._phases: tuple[tuple[Phase, float], ...] = (("queued", submitted),)
-        self._is_recorded = is_recorded
-        self._trace = Trace(prompt=_spellings(sequence, tokenizer) if is_recorded else [])
-        self._origin, self._generates = request.origin, request.generate
-        self._tokenizer, self._parser, self._matcher = tokenizer, rendered.parser, matcher
-        self._end_ids = rendered.end_ids
-        self._decoder = ReplyDecoder([], drop_leading_space=rendered.drops_space)
-        self._stops = ReplyDecoder(sequence.sampling.stop_strings)  # not within a thought or a call
-        self._submitted = submitted
+        self._trace = trace
+        self._events: list[Event] = []
+        self._phases: tuple[tuple[Phase, float], ...] = (("queued", self._submitted),)
         self._admitted: float | None = None
         self._first_token: float | None = None
         self._finished: float | None = None
         self._finish_reason: str | None = None
-        self._events: list[Event] = []
-        self._num_reasoning_tokens, self._has_called = 0, False
-        self._echo: Echo | None = None
-        if request.echo:
-            token_ids, is_scored = list(sequence.token_ids), sequence.sampling.num_alternatives is not None
-            unscored = [
-                self._token(Sampled(token_id)) for token_id in token_ids[: sequence.score_from] if is_scored
-            ]
-            self._echo = Echo(token_ids, spell(tokenizer, token_ids), unscored)
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage:
+        """Return the token counts so far."""
+
+    @property
+    def num_preemptions(self) -> int | None:
+        return None
 
     @property
     def phase(self) -> Phase:
         return "done" if self._finished else self._phases[-1][0]
 
+    @abstractmethod
+    def update(self, chunk: ChunkT, result: ResultT) -> tuple[list[int], FinishReason | None]:
+        """Take a chunk's result. Return the new tokens of the reply, and why it ends, if it does."""
+
     def enter(self, phase: Phase, at: float) -> None:
         if phase != self.phase:
             self._phases += ((phase, max(at, self._phases[-1][1])),)
 
-    def start_prefill(self, at: float, reused_blocks: list[int]) -> None:
+    def start_prefill(self, at: float, reused_blocks: list[int] | None) -> None:
         self.enter("prefill", at)
-        self._admitted = self._admitted or at
+        self._admitted = self._admitted or max(at, self._submitted)
         self._trace.reused_blocks = reused_blocks
 
-    def take(self, chunk: Chunk, outcome: list[Sampled]) -> tuple[list[int], FinishReason | None]:
-        """The leading new tokens that belong to the reply, and why it ends with them, if it does."""
-        sequence, num_scored = self.sequence, len(chunk.scored_ids)
-        if self._echo:
-            self._echo.tokens.extend(map(self._token, outcome[:num_scored]))
-            sequence.score_from = (
-                None if chunk.samples or sequence.score_from is None else sequence.score_from + num_scored
-            )
-            if chunk.samples:
-                self._events.append(self._echo)
-                self._echo = None
-        if not self._generates:
-            return [], "length" if chunk.samples else None
-        token_ids: list[int] = []
-        for sampled in outcome[num_scored:]:
-            token_ids.append(sampled.token_id)
-            if reason := self._take_token(sampled, sequence.num_output_tokens + len(token_ids)):
-                return token_ids, reason
-            if sequence.draft and token_ids != sequence.draft[: len(token_ids)]:
-                break  # the later rows followed a wrong guess
-        return token_ids, None
-
     def end(self, ending: FinishReason | Failure) -> None:
+        """Add the last event."""
         self._finished = time.time()
-        held = self._decoder.flush()
-        parts = self._parser.finish(held, is_cut=ending != "stop") if self._parser else Parts(text=held)
-        parts = Parts() if self._stops.stopped_by else self._until_stop(parts, is_last=True)
-        if parts != Parts():
-            self._add_delta(parts, [])
         if isinstance(ending, Failure):
             self._finish_reason = "error"
             self._events.append(Failed(ending))
         else:
-            sequence = self.sequence
-            counts = (sequence.num_prompt_tokens, sequence.num_output_tokens, sequence.num_cached_tokens)
-            usage = Usage(*counts, self._num_reasoning_tokens)
-            reason = "tool_calls" if ending == "stop" and self._has_called else ending
-            self._finish_reason = reason
-            self._events.append(Finished(reason, usage, self._stops.stopped_by))
-
-    def _take_token(self, sampled: Sampled, count: int) -> FinishReason | None:
-        token, parser, sampling = self._token(sampled), self._parser, self.sequence.sampling
-        is_end = token.is_end
-        is_text = not token.is_control or (not is_end and parser is not None and parser.keeps(token.text))
-        text = self._decoder.push(token.utf8) if is_text else ""
-        self.enter("decode", now := time.time())
-        self._first_token = self._first_token or now
-        self._add_delta(self._until_stop(parser.push(text) if parser else Parts(text=text)), [token])
-        self._num_reasoning_tokens += bool(parser and parser.is_thinking)
-        if self._stops.stopped_by or (parser and parser.has_all_calls):
-            return "stop"
-        if is_end and (self._matcher or not sampling.ignore_eos):
-            return "stop"
-        if self._matcher:
-            self._matcher.advance(sampled.token_id)
-            self.sequence.allowed_tokens = self._matcher.mask
-            if self._matcher.is_finished:
-                return "stop"
-        return "length" if count == sampling.max_tokens else None
-
-    def _until_stop(self, parts: Parts, *, is_last: bool = False) -> Parts:
-        text = self._stops.push(parts.text.encode())
-        text += self._stops.flush() if is_last or parts.calls else ""
-        calls = [] if self._stops.stopped_by else parts.calls
-        self._has_called |= bool(calls)
-        return Parts(parts.reasoning, text, calls)
-
-    def _add_delta(self, parts: Parts, tokens: list[Token]) -> None:
-        elapsed_s = time.time() - self._submitted
-        self._events.append(Delta(parts.text, tokens, elapsed_s, parts.reasoning, tuple(parts.calls)))
+            finished = self._finish(ending)
+            self._finish_reason = finished.reason
+            self._events.append(finished)
 
     def drain(self) -> tuple[list[Event], Trace]:
-        """What is new, for its stream and for the telemetry."""
-        events, trace, self._events, self._trace = self._events, self._trace, [], Trace()
-        for event in events if self._is_recorded else ():
-            if isinstance(event, Delta):
-                trace.output += (token.utf8 for token in event.tokens)
-                trace.times += [self._submitted + event.elapsed_s] * len(event.tokens)
-                trace.reasoning += event.reasoning
-                trace.text += event.text
-                trace.calls += event.calls
-            elif isinstance(event, Failed):
-                trace.error = event.failure.message
+        """Return what is new, for the stream and for the telemetry."""
+        events, trace = self._events, self._trace
+        self._events, self._trace = [], Trace()
+        for event in events:
+            self._add_to_trace(trace, event)
         return events, trace
 
     def record(self, engine_id: str) -> RequestRecord:
+        usage = self.usage
         return RequestRecord(
             engine_id=engine_id,
-            request_id=self.sequence.id,
-            number=self.sequence.number,
+            request_id=self.id,
+            number=self._number,
             origin=self._origin,
             phase=self.phase,
             submitted=self._submitted,
             admitted=self._admitted,
             first_token=self._first_token,
             finished=self._finished,
-            prompt_tokens=self.sequence.num_prompt_tokens,
-            cached_tokens=self.sequence.num_cached_tokens,
-            completion_tokens=self.sequence.num_output_tokens,
-            num_preemptions=self.sequence.num_preemptions,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            completion_tokens=usage.completion_tokens,
+            num_preemptions=self.num_preemptions,
             finish_reason=self._finish_reason,
             phases=self._phases,
         )
 
-    def _token(self, sampled: Sampled) -> Token:
-        token_id, alternatives = (
-            sampled.token_id,
-            tuple(self._token(Sampled(*other)) for other in sampled.alternatives),
-        )
-        is_end, utf8 = token_id in self._end_ids, self._tokenizer.token_bytes(token_id)
-        is_control = is_end or token_id in self._tokenizer.control_ids
-        return Token(token_id, utf8, sampled.logprob, alternatives, is_control, is_end)
+    def _finish(self, reason: FinishReason) -> Finished:
+        return Finished(reason, self.usage)
+
+    def _add_to_trace(self, trace: Trace, event: Event) -> None:
+        if isinstance(event, Failed):
+            trace.error = event.failure.message
 
 
-def _spellings(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
-    """An image's many tokens are all alike, and so it is spelt once, by its content."""
-    spellings = list(map(tokenizer.token_bytes, sequence.token_ids))
-    for placeholder in sequence.mm_inputs.placeholders if sequence.mm_inputs else ():
-        for position in placeholder.positions:
-            spellings[position] = (
-                placeholder.media.tag.encode() if position == placeholder.positions[0] else b""
-            )
-    return spellings
+AnyState = RequestState[Any, Any, Any]

@@ -2,13 +2,13 @@
 
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, Literal
 
 from workbench.engines.batching.cache import KVCache
+from workbench.engines.batching.interface import ModelRunner
 from workbench.engines.batching.sequence import Sequence
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.types.errors import Failure
-from workbench.types.records import EngineInfo
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,10 @@ class Chunk:
     @property
     def num_tokens(self) -> int:
         return self.end - self.start
+
+    @property
+    def num_draft_tokens(self) -> int:
+        return len(self.sequence.draft)
 
     @property
     def token_ids(self) -> list[int]:
@@ -69,29 +73,16 @@ class Sampled:
 Outcome = list[Sampled] | Failure
 
 
-class Runner(Protocol):
-    """Made, run and closed on one thread. It owns positions, embeddings and sampling."""
+class Runner(ModelRunner[Chunk, list[Sampled]]):
+    """A runner for a model that generates. It owns positions, embeddings and sampling.
 
-    info: EngineInfo
+    A chunk's result holds its scored tokens, then its new ones.
+    """
+
+    runner_type: ClassVar[Literal["generate"]] = "generate"
+
     tokenizer: Tokenizer
     cache: KVCache
 
-    recompute_beyond: int | None
-    """A length past which the model encodes every position differently, so that earlier KV is void."""
-
-    def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        """Each chunk's scored tokens and new ones, or why it alone failed. If it raises, all start anew."""
-
-    def close(self) -> None:
-        """Free the weights and the KV memory."""
-
-
-@runtime_checkable
-class SharedWeights(Protocol):
-    """A Runner whose weights belong to the notebook, which may change them at any time."""
-
-    def has_changed(self, *, thoroughly: bool) -> bool:
-        """Since the last look. A thorough one reads every weight, and takes about as long as a step."""
-
-    def free_kv_cache(self) -> None:
-        """Free the KV memory, which no sequence holds. The next step takes the model as it then is."""
+    recompute_beyond: int | None = None
+    """Past this length the model encodes every position differently, so that earlier KV is void."""

@@ -1,15 +1,18 @@
 """Who runs in the next step, and how far."""
 
+import time
 from bisect import insort
 from collections import defaultdict
-from dataclasses import dataclass, field
 from operator import attrgetter
 
 from workbench.engines.batching.background_budget import BackgroundBudget
 from workbench.engines.batching.cache import KVCache
+from workbench.engines.batching.interface import SchedulerInterface, SchedulerOutput
 from workbench.engines.batching.ngram_proposer import NgramProposer
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.sequence import Sequence
+from workbench.types.errors import LaunchError
+from workbench.types.records import Block
 
 _RANK = attrgetter("rank")
 _MAX_SCORED_TOKENS = 256  # in a step: each takes a row of logits, as wide as the vocabulary
@@ -17,14 +20,10 @@ _DRAFT_ROWS = 16  # beyond about this many, a CPU pays for each row in full
 _LONG = (0, b"long")
 
 
-@dataclass
-class SchedulerOutput:
-    budget: int  # tokens left to give out
-    chunks: list[Chunk] = field(default_factory=list)
-    preempted: list[Sequence] = field(default_factory=list)
+_Output = SchedulerOutput[Sequence, Chunk]
 
 
-class Scheduler:
+class Scheduler(SchedulerInterface[Sequence, Chunk]):
     """A step spends one token budget on the gap between each sequence's known and computed tokens.
 
     Prefill, chunked prefill, decode and resuming after preemption are all that one rule. The best-ranked
@@ -42,16 +41,33 @@ class Scheduler:
         recompute_beyond: int | None = None,
         speculate: bool = False,
     ) -> None:
+        if speculate and not cache.can_reject_draft:
+            raise LaunchError(
+                "This model's cache cannot drop a rejected draft token.", "Leave out --speculate."
+            )
         self.running: list[Sequence] = []  # by rank, as is waiting
         self.waiting: list[Sequence] = []
         self.background_budget = BackgroundBudget(max_step_tokens)
         self._cache = cache
+        self._last_step = (0, 0.0)  # its tokens, and when it was scheduled
         self._max_batch = max_batch
         self._max_step_tokens = max_step_tokens
         self._recompute_beyond = recompute_beyond
         self._proposers: defaultdict[str, NgramProposer] | None = (
             defaultdict(NgramProposer) if speculate else None
         )
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.waiting)
+
+    @property
+    def num_used_blocks(self) -> int:
+        return self._cache.pool.num_used
 
     def add(self, sequence: Sequence) -> None:
         if self._became_long(sequence):
@@ -74,8 +90,8 @@ class Scheduler:
         sequence.num_preemptions += 1
         insort(self.waiting, sequence, key=_RANK)
 
-    def schedule(self) -> SchedulerOutput:
-        output = SchedulerOutput(self._max_step_tokens)
+    def schedule(self) -> _Output:
+        started, output = time.perf_counter(), _Output(self._max_step_tokens)
         self._preempt_for_priority(output)
         # Victims come from the end of `running`, which has no part in this step yet.
         while len(output.chunks) < len(self.running) and self._has_budget(
@@ -92,6 +108,7 @@ class Scheduler:
             if not (admitted := self._admit_next()):
                 break
             self._add_chunk(admitted, output)
+        self._last_step = (sum(chunk.num_tokens for chunk in output.chunks), started)
         return output
 
     def record(self, chunk: Chunk, new_token_ids: list[int]) -> None:
@@ -106,20 +123,37 @@ class Scheduler:
             self.roll_back(sequence, 0)
             sequence.cache_keys.append(_LONG)
 
+    def finish_step(self) -> None:
+        num_tokens, started = self._last_step
+        self.background_budget.learn(num_tokens, time.perf_counter() - started)
+
+    def reset_cache(self) -> list[Sequence]:
+        preempted = list(self.running)
+        for sequence in preempted:
+            self.preempt(sequence, reusable=False)
+        self._cache.clear()
+        return preempted
+
+    def reused_blocks(self, chunk: Chunk) -> list[int]:
+        return self._cache.blocks_of(chunk.sequence)[: self._cache.pool.blocks_for(chunk.start)]
+
+    def drain_block_changes(self) -> dict[int, Block]:
+        return self._cache.pool.drain_changes()
+
     def roll_back(self, sequence: Sequence, num_tokens: int) -> None:
         """Have a running sequence computed again from position `num_tokens`, or from before it."""
         sequence.num_computed_tokens = self._cache.trim(
             sequence, min(num_tokens, sequence.num_computed_tokens)
         )
 
-    def _has_budget(self, sequence: Sequence, output: SchedulerOutput) -> bool:
+    def _has_budget(self, sequence: Sequence, output: _Output) -> bool:
         if sequence.is_background and output.budget:
             is_awaited = any(not (c.sequence.is_background or c.is_decode) for c in output.chunks)
             left = self.background_budget.num_tokens - sum(chunk.num_tokens for chunk in output.chunks)
             output.budget = 0 if is_awaited else max(0, min(output.budget, left))
         return output.budget > 0
 
-    def _propose_draft(self, sequence: Sequence, output: SchedulerOutput) -> None:
+    def _propose_draft(self, sequence: Sequence, output: _Output) -> None:
         """Guesses use only what is spare: rows of a small batch, and memory that is free."""
         is_decoding = sequence.num_output_tokens and sequence.num_computed_tokens == sequence.num_tokens - 1
         if self._proposers is None or not is_decoding or sequence.allowed_tokens or self.waiting:
@@ -139,7 +173,7 @@ class Scheduler:
         limit = self._recompute_beyond
         return limit is not None and sequence.num_tokens > limit and _LONG not in sequence.cache_keys
 
-    def _preempt_for_priority(self, output: SchedulerOutput) -> None:
+    def _preempt_for_priority(self, output: _Output) -> None:
         def outranked() -> bool:
             return (
                 bool(self.running and self.waiting) and self.waiting[0].priority > self.running[-1].priority
@@ -162,7 +196,7 @@ class Scheduler:
         insort(self.running, sequence, key=_RANK)
         return sequence
 
-    def _add_chunk(self, sequence: Sequence, output: SchedulerOutput) -> None:
+    def _add_chunk(self, sequence: Sequence, output: _Output) -> None:
         start = sequence.num_computed_tokens
         if sequence.score_from is not None:
             output.budget = min(output.budget, _MAX_SCORED_TOKENS)
@@ -177,6 +211,6 @@ class Scheduler:
         )
         output.budget = max(0, output.budget - (end - start))
 
-    def _preempt_last(self, output: SchedulerOutput) -> None:
+    def _preempt_last(self, output: _Output) -> None:
         output.preempted.append(self.running[-1])
         self.preempt(self.running[-1])

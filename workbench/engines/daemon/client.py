@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-import msgspec
 import psutil
 from msgspec.structs import replace
 
@@ -18,14 +17,14 @@ from workbench.engines.child import entrypoint_command
 from workbench.engines.daemon import sockets
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.rpc import messages
-from workbench.engines.rpc.channel import Channel
-from workbench.engines.stream import EventStream, OpenStreams
+from workbench.engines.rpc.client import EngineClient
+from workbench.engines.stream import EventStream
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, UnavailableError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Plan
 from workbench.types.records import EngineReport, State
-from workbench.types.requests import AnyRequest, EngineCommand
+from workbench.types.requests import AnyRequest
 
 LINGER_S = 30 * 60
 _GREETING_S = 3
@@ -37,20 +36,17 @@ _OTHER_VERSION = Failure.of(
 )
 
 
-class DaemonClient:
+class DaemonClient(EngineClient):
+    """This Service stands for a model that a daemon supervises. Several kernels may each have one."""
+
     def __init__(self, path: Path, connection: socket.socket, telemetry: Telemetry) -> None:
-        self.path, self.telemetry = path, telemetry
+        self.path = path
         self.plan: Plan | None = None
         self.is_held = False  # by this kernel
         self._holders: list[int] = []
         self._process: psutil.Process | None = None
         self._is_known = threading.Event()
-        self._streams = OpenStreams()
-        self._channel: Channel[messages.FromDaemon, messages.ToDaemon] = Channel(
-            connection, messages.FromDaemon
-        )
-        self._reader = threading.Thread(target=self._read_messages, name="workbench-kept", daemon=True)
-        self._reader.start()
+        super().__init__(connection, telemetry)
 
     @classmethod
     def start(cls, plan: Plan, telemetry: Telemetry) -> Self:
@@ -58,9 +54,7 @@ class DaemonClient:
         ours, theirs = socket.socketpair()
         with theirs, path.with_suffix(".log").open("wb") as log:
             subprocess.run(
-                entrypoint_command(
-                    "workbench.engines.daemon.server", str(theirs.fileno()), str(path), str(LINGER_S)
-                ),
+                entrypoint_command("daemon", str(theirs.fileno()), str(path), str(LINGER_S)),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -89,22 +83,13 @@ class DaemonClient:
         return any(pid != os.getpid() for pid in self._holders)
 
     def hold(self) -> None:
-        if not self.is_held and not self._streams.failure:
+        if not self.is_held and not self.failure:
             self.is_held = True
             self._channel.send(messages.Hold(os.getpid()))
 
     def submit(self, request: AnyRequest) -> EventStream:
-        stream = self._streams.open(request.id, lambda: self.cancel(request.id))
-        if not stream.ended:
-            self.hold()
-            self._channel.send(messages.Submit(request))
-        return stream
-
-    def cancel(self, request_id: str) -> None:
-        self._channel.send(messages.Cancel(request_id))
-
-    def send_command(self, command: EngineCommand) -> None:
-        self._channel.send(messages.Command(command))
+        self.hold()
+        return super().submit(request)
 
     def leave(self) -> None:
         """It runs on."""
@@ -119,11 +104,8 @@ class DaemonClient:
             with suppress(psutil.Error):
                 self._process.kill()
 
-    def _read_messages(self) -> None:
-        try:
-            for message in self._channel:
-                self._handle(message)
-        except msgspec.DecodeError:
+    def _on_disconnect(self, error: Exception | None) -> None:
+        if error:
             self._end("failed", _OTHER_VERSION)
         if self.telemetry.engine_status.state == "stopped":  # by another kernel, perhaps
             self._end("stopped", STOPPED)
@@ -139,23 +121,24 @@ class DaemonClient:
         self._channel.close()
         self._is_known.set()
 
-    def _handle(self, message: messages.FromDaemon) -> None:
+    def _handle(self, message: messages.FromServer) -> None:
         match message:
-            case messages.Answered(request_id, event):
-                if stream := self._streams.get(request_id):
-                    stream.put(event)
-            case messages.Reported(report):
-                self.telemetry.apply(replace(report, engine_status=None) if self._streams.failure else report)
+            case messages.Greeting():
+                self._greet(message)
             case messages.DaemonState(plan, holders):
                 self.plan, self._holders = plan, holders
                 self._is_known.set()
-            case messages.Greeting():
-                self._greet(message)
+            case messages.Reported(report) if self.failure:  # the state that `_end` set must stand
+                self.telemetry.apply(replace(report, engine_status=None))
+            case _:
+                super()._handle(message)
 
     def _greet(self, greeting: messages.Greeting) -> None:
         with suppress(psutil.Error):
-            keeper = psutil.Process(greeting.pid)
-            self._process = keeper if str(self.path) in keeper.cmdline() else None  # not in another container
+            process = psutil.Process(greeting.pid)
+            self._process = (
+                process if str(self.path) in process.cmdline() else None
+            )  # not in another container
         if greeting.version == messages.PROTOCOL_VERSION:
             self._channel.send(messages.Follow())
             if self.is_held:
@@ -167,7 +150,7 @@ class DaemonClient:
         self._is_known.set()
 
     def _end(self, state: State, failure: Failure) -> None:
-        if not self._streams.failure:
+        if not self.failure:
             problem = failure if state == "failed" else None
             ended = replace(
                 self.telemetry.engine_status, state=state, pid=None, problem=problem, is_paused=False

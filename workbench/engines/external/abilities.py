@@ -19,7 +19,7 @@ def require(ability: str, dialect: Dialect) -> None:
 
 
 def prompt_fields(request: Request, dialect: Dialect) -> Json:
-    if not isinstance(request, ChatRequest):
+    if not request.is_chat:
         if request.media:
             raise InputError(
                 f"{dialect.title} cannot score or continue tokens that follow an image.",
@@ -62,8 +62,7 @@ def constraint_fields(constraint: Constraint, dialect: Dialect, *, is_chat: bool
 def _tool_fields(request: ChatRequest, dialect: Dialect) -> Json:
     fields: Json = {"tools": list(map(tool_as_dict, request.callable_tools))}
     for tool, described in zip(request.callable_tools, fields["tools"], strict=True):
-        # Without it, vLLM enforces only the name of a required call.
-        if tool.strict or (request.tool_choice == "required" and dialect.title == "vLLM"):
+        if tool.strict or (request.tool_choice == "required" and dialect.needs_strict_calls):
             described["function"]["strict"] = True
     # A named tool is the only one offered: not every server takes a name.
     if request.tool_choice == "required":

@@ -6,6 +6,7 @@ from typing import Literal
 
 from workbench.types.options import Sampling
 
+PLAIN_ALL_REDUCE_FLAG = "--disable-custom-all-reduce"
 _PORTABLE = ("max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop")
 _OPENAI = {name: name for name in (*_PORTABLE, "logit_bias", "logprobs")}
 _ALL = {name: name for name in Sampling.__struct_fields__}
@@ -27,6 +28,11 @@ class Dialect:
         {"schema", "tool_choice", "parallel_tool_calls", "suffix", "dimensions"}
     )
     spelling: Literal["vllm", "sglang", "llamacpp"] | None = None  # of what OpenAI's protocol lacks
+    text_field: str = "prompt"  # in /tokenize and /detokenize
+    info_route: Literal["version", "props"] | None = None  # where it tells its version
+    needs_strict_calls: bool = False  # or it enforces only the name of a required call
+    embeds_with_rerankers: bool = False  # so an answer from /embeddings does not tell the model's task
+    plain_all_reduce_flag: str | None = None  # turns off its own all-reduce kernel, a known source of NaN
     metrics: Mapping[str, str] = field(default_factory=dict)  # its name for each gauge
 
     @property
@@ -42,6 +48,9 @@ DIALECTS = {
         abilities=_COMMON | {"regex", "scoring", "truncate", "dimensions"},
         spelling="vllm",
         options=_ALL,
+        info_route="version",
+        needs_strict_calls=True,
+        plain_all_reduce_flag=PLAIN_ALL_REDUCE_FLAG,
         extras={"return_token_ids": True},
         counts_as_it_streams=True,
         no_reuse={"cache_salt": None},
@@ -60,6 +69,7 @@ DIALECTS = {
         title="SGLang",
         abilities=_COMMON | {"regex", "scoring"},
         spelling="sglang",
+        plain_all_reduce_flag=PLAIN_ALL_REDUCE_FLAG,
         options={name: name for name in _ALL if name != "seed"},  # ignored outside its deterministic mode
         counts_as_it_streams=True,
         no_reuse={"cache_salt": None},
@@ -78,6 +88,9 @@ DIALECTS = {
         title="llama-server",
         abilities=_COMMON,
         spelling="llamacpp",
+        text_field="content",
+        info_route="props",
+        embeds_with_rerankers=True,
         options=_ALL | {"repetition_penalty": "repeat_penalty"},
         no_top_k=0,
         no_reuse={"cache_prompt": False},

@@ -85,18 +85,20 @@ def discover(address: Address, model: str | None, *, first: bool = False) -> Rem
     if model is not None and model not in cards:
         raise InputError(f"The server has no model {model!r}.", suggest(model, cards))
     card = cards[model or next(iter(cards))]
-    kind = str(card.get("owned_by")) if str(card.get("owned_by")) in DIALECTS else "other"
+    dialect = str(card.get("owned_by")) if str(card.get("owned_by")) in DIALECTS else "other"
     context = card.get("max_model_len") or cards.get(str(card.get("parent")), {}).get("max_model_len")
     version = None
-    if kind == "vllm":
+    if DIALECTS[dialect].info_route == "version":
         with suppress(ValueError, KeyError, TypeError):
             version = str(get(address, beside(address, "version")).json()["version"])
-    if kind == "llamacpp":
+    if DIALECTS[dialect].info_route == "props":
         with suppress(ValueError, KeyError, TypeError):
             properties = get(address, beside(address, "props")).json()
             context = properties["default_generation_settings"]["n_ctx"]
             version = str(properties["build_info"])
-    return RemoteModel(address, str(card["id"]), kind, context if isinstance(context, int) else None, version)
+    return RemoteModel(
+        address, str(card["id"]), dialect, context if isinstance(context, int) else None, version
+    )
 
 
 def _list_models(address: Address) -> dict[str, dict[str, Any]]:

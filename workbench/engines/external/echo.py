@@ -12,11 +12,11 @@ from workbench.engines.external.wire import ChunkReader, error_of, from_columns
 from workbench.types.errors import InputError
 from workbench.types.events import Echo, Token
 from workbench.types.plan import RemoteModel
-from workbench.types.requests import ChatRequest, Request
+from workbench.types.requests import Request
 
 
 async def fetch_echo(http: httpx.AsyncClient, remote: RemoteModel, request: Request) -> Echo:
-    dialect = DIALECTS[remote.kind]
+    dialect = DIALECTS[remote.dialect]
 
     async def post(url: str, **fields: object) -> Any:
         response = await http.post(url, json={"model": remote.model, **fields})
@@ -24,13 +24,10 @@ async def fetch_echo(http: httpx.AsyncClient, remote: RemoteModel, request: Requ
             raise error_of(response.status_code, response.text)
         return response.json()
 
-    is_scored, key = (
-        request.sampling.num_alternatives is not None,
-        "content" if remote.kind == "llamacpp" else "prompt",
-    )
+    is_scored, key = request.sampling.num_alternatives is not None, dialect.text_field
     if is_scored or not request.generate:
         require("scoring" if is_scored else "tokenizing", dialect)
-    if isinstance(request, ChatRequest):
+    if request.is_chat:
         if dialect.spelling != "vllm":
             raise InputError(f"{dialect.title} tokenizes only a text.", "Give a prompt.", option="messages")
         fields = await asyncio.to_thread(prompt_fields, request, dialect)

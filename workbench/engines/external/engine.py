@@ -21,9 +21,9 @@ from workbench.engines.stream import EventStream, OpenStreams
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, InputError, LaunchError, WorkbenchError, innermost
 from workbench.types.events import Failed
-from workbench.types.plan import MAX_QUEUE, RemoteModel
+from workbench.types.plan import Plan, RemoteModel
 from workbench.types.records import Capability, EngineInfo, EngineReport
-from workbench.types.requests import AnyRequest, ChatRequest, EngineCommand, PoolRequest
+from workbench.types.requests import AnyRequest, EngineCommand
 
 _POLL_S = 0.2
 _WATCH_INTERVAL_S = 1
@@ -62,7 +62,7 @@ class AttachedServer:
     def start(self) -> tuple[RemoteModel, EngineInfo]:
         # No server says whether its model sees, so it has the last word on images.
         return self._remote, EngineInfo(
-            engine=DIALECTS[self._remote.kind].title, capabilities=frozenset({"media"})
+            engine=DIALECTS[self._remote.dialect].title, capabilities=frozenset({"media"})
         )
 
     def check(self) -> None:
@@ -73,21 +73,12 @@ class AttachedServer:
 
 
 class ExternalEngine:
-    def __init__(
-        self,
-        server: Server,
-        telemetry: Telemetry,
-        max_batch: int = 0,
-        max_queue: int = MAX_QUEUE,
-        *,
-        is_recorded: bool = True,
-    ) -> None:
+    def __init__(self, server: Server, plan: Plan, telemetry: Telemetry) -> None:
         self.loaded: Future[EngineInfo] = Future()
         self.pid = server.pid
-        self._server, self._telemetry = server, telemetry
+        self._server, self._plan, self._telemetry = server, plan, telemetry
         self._id, self._numbers = uuid4().hex[:8], count(1)
-        self._streams = OpenStreams(limit=max_batch + max_queue)
-        self._max_batch, self._is_recorded = max_batch, is_recorded
+        self._streams = OpenStreams(limit=plan.max_batch + plan.max_queue)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._thread = threading.Thread(target=self._own_server, name="workbench-external", daemon=True)
         self._thread.start()
@@ -105,20 +96,21 @@ class ExternalEngine:
         info = self.loaded.result()
         try:
             # llama-server and Ollama can embed with a model that also chats, and have the last word on that.
-            if not (
-                isinstance(request, PoolRequest)
-                and isinstance(self._server, AttachedServer)
-                and info.task == "generate"
-            ):
+            if not (self._plan.remote and info.task == "generate" and request.task != "generate"):
                 check_able(request, info)
         except InputError as error:
             stream.put(Failed(Failure.of(error)))
-        if isinstance(request, ChatRequest) and request.callable_tools and "tools" in info.unsupported:
+        if request.callable_tools and "tools" in info.unsupported:
             stream.put(Failed(_NO_TOOLS))
         if not stream.ended:
             request = replace(request, sampling=request.sampling.with_defaults(info.defaults))
             relay = Relay(
-                request, stream, self._telemetry, self._id, next(self._numbers), is_recorded=self._is_recorded
+                request,
+                stream,
+                self._telemetry,
+                self._id,
+                next(self._numbers),
+                is_recorded=self._plan.options.record,
             )
             with suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._start, request.id, relay)
@@ -149,7 +141,7 @@ class ExternalEngine:
 
     async def _serve(self, remote: RemoteModel, info: EngineInfo) -> None:
         self._loop, self._remote = asyncio.get_running_loop(), remote
-        self._http = Clients(remote.address, max(_MAX_CONNECTIONS, self._max_batch), self._note_contact)
+        self._http = Clients(remote.address, max(_MAX_CONNECTIONS, self._plan.max_batch), self._note_contact)
         async with self._http.streams, self._http.short:
             background = asyncio.create_task(self._greet_and_watch(info))
             try:
@@ -164,7 +156,7 @@ class ExternalEngine:
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     def _note_contact(self, error: Exception | None) -> None:
-        if isinstance(self._server, AttachedServer):  # one of our own is restarted instead
+        if self._plan.remote:  # one of our own is restarted instead
             self._telemetry.set_outage(str(unreachable(self._remote.address, error)) if error else None)
 
     def _start(self, request_id: str, relay: Relay) -> None:
@@ -182,7 +174,7 @@ class ExternalEngine:
 
     async def _greet_and_watch(self, info: EngineInfo) -> None:
         remote, (capabilities, dimensions) = self._remote, await self._find_abilities()
-        dialect = DIALECTS[remote.kind]
+        dialect = DIALECTS[remote.dialect]
         self.loaded.set_result(
             replace(
                 info,

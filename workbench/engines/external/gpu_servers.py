@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from workbench.engines.external.arguments import has_flag
-from workbench.engines.external.parser_flags import parser_flags
+from workbench.engines.external.parser_flags import parser_flags, takes_tools
 from workbench.engines.external.server_engine import ServerEngine, ServerLaunch
 from workbench.types.media import DEFAULT_FRAMES
 from workbench.types.plan import Checkpoint, Plan
@@ -109,7 +109,8 @@ class Vllm(ServerEngine):
             "--mm-processor-kwargs": json.dumps(asked.processor_kwargs) if asked.processor_kwargs else None,
             "--media-io-kwargs": plan.has_vision
             and json.dumps({"video": {"num_frames": asked.max_frames or DEFAULT_FRAMES}}),
-            **parser_flags(plan),
+            "--enable-auto-tool-choice": takes_tools(plan),
+            **parser_flags(plan, "vllm"),
             **_memory_flags(plan),
         }
         if plan.adapter:
@@ -173,7 +174,7 @@ class Sglang(ServerEngine):
             "--enable-metrics": True,
             "--enable-cache-report": True,
             "--log-level-http": "warning",
-            **parser_flags(plan),
+            **parser_flags(plan, "sglang"),
         }
         return [launch.python, "-P", "-m", "sglang.launch_server", *_flags(flags)]
 

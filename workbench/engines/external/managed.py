@@ -11,14 +11,13 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from workbench.engines.child import Child, entrypoint_command
+from workbench.engines.child import REAPER_GRACE_S, Child, entrypoint_command
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.external.discovery import beside, discover, get
 from workbench.engines.external.parser_flags import takes_tools
 from workbench.engines.external.server_engine import ServerEngine, ServerLaunch
 from workbench.engines.telemetry.store import Telemetry
-from workbench.entrypoints import reaper
 from workbench.types.errors import LaunchError, UnavailableError, WorkbenchError
 from workbench.types.options import Sampling
 from workbench.types.plan import Address, Plan, RemoteModel
@@ -58,9 +57,7 @@ class ManagedServer:
             raise
         self._log(" ".join(command))
         telemetry.advance(Progress(f"Starting {plan.engine}"))
-        self._child = Child(
-            entrypoint_command(reaper.__name__, launch.folder, *command), environment, self._log
-        )
+        self._child = Child(entrypoint_command("reaper", launch.folder, *command), environment, self._log)
         self.pid = self._child.pid
 
     def start(self) -> tuple[RemoteModel, EngineInfo]:
@@ -92,9 +89,9 @@ class ManagedServer:
     def stop(self) -> None:
         with self._stopping:
             self._child.send(signal.SIGTERM)
-            self._child.wait(reaper.GRACE_S + 2)
+            self._child.wait(REAPER_GRACE_S + 2)
             self._child.finish()
-            shutil.rmtree(self._launch.folder, ignore_errors=True)  # in case the supervisor was killed
+            shutil.rmtree(self._launch.folder, ignore_errors=True)  # in case the reaper was killed
 
     def _explain_end(self, kind: type[WorkbenchError], when: str = "") -> WorkbenchError:
         event = f"{self._plan.engine} {self._child.finish()}{when}"

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from workbench.engines.external.arguments import has_flag
 from workbench.engines.text.tool_formats import FORMATS, recognize
@@ -21,18 +22,20 @@ def read_template(plan: Plan) -> str:
     return ""
 
 
-def parser_flags(plan: Plan) -> dict[str, object]:
-    template, is_vllm = read_template(plan), plan.engine == "vllm"
+def parser_flags(plan: Plan, server: Literal["vllm", "sglang"]) -> dict[str, object]:
+    """Return the flags that name the model's tool parser and reasoning parser, in that server's words."""
+    template = read_template(plan)
     form = FORMATS[plan.options.tool_format or recognize(template) or "hermes"]
-    thinking = form.reasoning_parser
-    if thinking is None and "<think>" in template.rpartition("add_generation_prompt")[2]:
+    reasoning = form.reasoning_parser
+    if reasoning is None and "<think>" in template.rpartition("add_generation_prompt")[2]:
         # Without a switch the template always opens a thought, and the other parser counts on that.
-        thinking = ("qwen3", "qwen3") if "enable_thinking" in template else ("deepseek_r1", "deepseek-r1")
-    has_tools = takes_tools(plan)
+        reasoning = ("qwen3", "qwen3") if "enable_thinking" in template else ("deepseek_r1", "deepseek-r1")
+    vllm_reasoning, sglang_reasoning = reasoning or (None, None)
+    parsers = {"vllm": (form.vllm, vllm_reasoning), "sglang": (form.sglang, sglang_reasoning)}
+    tool_parser, reasoning_parser = parsers[server]
     return {
-        "--enable-auto-tool-choice": has_tools and is_vllm,
-        "--tool-call-parser": (form.vllm if is_vllm else form.sglang) if has_tools else None,
-        "--reasoning-parser": thinking and thinking[not is_vllm],
+        "--tool-call-parser": tool_parser if takes_tools(plan) else None,
+        "--reasoning-parser": reasoning_parser,
     }
 
 

@@ -24,7 +24,7 @@ async def pool(
     http: httpx.AsyncClient, remote: RemoteModel, request: PoolRequest
 ) -> AsyncIterator[tuple[Pooled, int | None]]:
     """Some rows at a time, with the tokens that they took."""
-    dialect = DIALECTS[remote.kind]
+    dialect = DIALECTS[remote.dialect]
     options = {
         name: value for name in ("truncate", "prompt_name", "dimensions") if (value := getattr(request, name))
     }
@@ -66,7 +66,7 @@ async def find_task(
     probe = PoolRequest(texts=["Hi"])
     probes = [probe, replace(probe, query="Hi")]
     # vLLM also ranks with an embedding model, and llama-server also embeds with a reranker.
-    for request in reversed(probes) if remote.kind == "llamacpp" else probes:
+    for request in reversed(probes) if DIALECTS[remote.dialect].embeds_with_rerankers else probes:
         with suppress(WorkbenchError, httpx.HTTPError, ValueError, LookupError, TypeError):
             [(pooled, _)] = [answer async for answer in pool(http, remote, request)]
             return request.task, len(pooled.values) // 4 if request.task == "embed" else None

@@ -49,10 +49,10 @@ class Relay:
     async def run(self, http: Clients, remote: RemoteModel) -> None:
         try:
             request = self._request
-            if isinstance(request, PoolRequest):
-                self.end(await self._pool(http, remote, request))
+            if request.task == "generate":
+                self.end(await self._generate(http, remote, request))
             else:
-                self.end(await self._converse(http, remote, request))
+                self.end(await self._pool(http, remote, request))
         except WorkbenchError as error:
             self.end(Failure.of(error))
         except httpx.HTTPError as error:
@@ -84,8 +84,8 @@ class Relay:
             self._stream.put(pooled)
         return "stop"
 
-    async def _converse(self, http: Clients, remote: RemoteModel, request: Request) -> FinishReason:
-        dialect = DIALECTS[remote.kind]
+    async def _generate(self, http: Clients, remote: RemoteModel, request: Request) -> FinishReason:
+        dialect = DIALECTS[remote.dialect]
 
         def prepare() -> tuple[Json, str]:
             body = request_body(request, remote.model, dialect)

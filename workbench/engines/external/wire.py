@@ -14,7 +14,7 @@ from workbench.types import errors
 from workbench.types.checking import changed
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.events import FinishReason, Token, Usage
-from workbench.types.requests import AnyRequest, ChatRequest, Request, ToolCall, new_call_id
+from workbench.types.requests import AnyRequest, Request, ToolCall, new_call_id
 
 Json = dict[str, Any]
 _TOO_LONG = re.compile(
@@ -43,12 +43,11 @@ def request_body(request: Request, model: str, dialect: Dialect) -> Json:
     body |= {"stream": True, "stream_options": {"include_usage": True, **counting}}
     if not request.reuse_prefix and dialect.no_reuse:
         body |= {name: uuid4().hex if value is None else value for name, value in dialect.no_reuse.items()}
-    is_chat = isinstance(request, ChatRequest)
     if "logprobs" in body:
         count = body["logprobs"] or 1  # some servers take 0 for none
-        body |= {"logprobs": True, "top_logprobs": count} if is_chat else {"logprobs": count}
+        body |= {"logprobs": True, "top_logprobs": count} if request.is_chat else {"logprobs": count}
     if request.constraint:
-        body |= constraint_fields(request.constraint, dialect, is_chat=is_chat)
+        body |= constraint_fields(request.constraint, dialect, is_chat=request.is_chat)
     return body | prompt_fields(request, dialect)
 
 
@@ -60,9 +59,7 @@ class ChunkReader:
         self._num_alternatives = request.sampling.num_alternatives or 0
         self._stop_strings = request.sampling.stop_strings
         # Not every server splits reasoning off.
-        self._parser = ReplyParser(
-            FORMATS["hermes"], may_think=isinstance(request, ChatRequest) and not request.constraint
-        )
+        self._parser = ReplyParser(FORMATS["hermes"], may_think=request.is_chat and not request.constraint)
         self._is_after_reasoning = False
         self._calls: list[Json] = []  # they arrive in fragments
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from itertools import count, takewhile
 
-from workbench.types.requests import AnyRequest, ChatRequest, PoolRequest
+from workbench.types.requests import AnyRequest
 
 _PIECE_CHARS = 64  # about a block of the KV cache
 _CHARS_PER_TOKEN = 4
@@ -46,15 +46,11 @@ class Router:
 
 def _pieces(request: AnyRequest) -> list[int]:
     """A hash of each longer start of its prompt."""
-    if isinstance(request, PoolRequest) or not request.reuse_prefix:
-        return []
-    if isinstance(request, ChatRequest):
-        tools = (tool.name + tool.description + tool.parameters for tool in request.tools)
-        text = "\0".join([*tools, *(message.content for message in request.messages)])
-    elif isinstance(request.prompt, str):
-        text = request.prompt
+    prompt = request.cacheable_prompt if request.reuse_prefix else ""
+    if isinstance(prompt, str):
+        text = prompt
     else:
-        token_ids = request.prompt[: _MAX_PIECES * _PIECE_CHARS // _CHARS_PER_TOKEN]
+        token_ids = prompt[: _MAX_PIECES * _PIECE_CHARS // _CHARS_PER_TOKEN]
         text = "".join(f"{token_id & 0xFFFF:04x}" for token_id in token_ids)
     hashes = [0]
     for end in range(_PIECE_CHARS, min(len(text), _MAX_PIECES * _PIECE_CHARS) + 1, _PIECE_CHARS):

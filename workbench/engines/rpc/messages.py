@@ -84,7 +84,5 @@ class DaemonState(Struct, tag=True):
     holders: list[int]
 
 
-ToDaemon = Load | Follow | Hold | Submit | Cancel | Command | Stop
-FromDaemon = Greeting | DaemonState | Answered | Reported
-ToWorker = Load | Submit | Cancel | Command
-FromWorker = Hello | Loaded | Ended | Answered | Reported
+ToServer = Load | Submit | Cancel | Command | Follow | Hold | Stop
+FromServer = Answered | Reported | Hello | Loaded | Ended | Greeting | DaemonState

@@ -1,31 +1,60 @@
-"""The open requests of one connection, on the side that answers them."""
+"""An EngineServer answers one connection's requests, in a worker or in a daemon."""
 
-from collections.abc import Callable
+import socket
 from functools import partial
+from typing import Protocol
 
-from workbench.engines.rpc.messages import Answered
+from workbench.engines.rpc import messages
+from workbench.engines.rpc.channel import Channel
 from workbench.engines.stream import EventStream
 from workbench.types.events import Event, Failed, Finished
+from workbench.types.records import EngineReport
+from workbench.types.requests import AnyRequest, EngineCommand
 
 
-class Answers:
-    def __init__(self, send: Callable[[Answered], None]) -> None:
-        self._send = send
+class Target(Protocol):
+    """A target takes a server's requests. It is an engine or a supervisor."""
+
+    def submit(self, request: AnyRequest) -> EventStream: ...
+
+    def send_command(self, command: EngineCommand) -> None: ...
+
+
+class EngineServer:
+    """It passes requests and commands to its target, and sends each request's events back.
+
+    A subclass sets the target, and handles the messages that are its own.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.channel: Channel[messages.ToServer, messages.FromServer] = Channel(connection, messages.ToServer)
+        self._inbox = iter(self.channel)
+        self._target: Target | None = None
         self._streams: dict[str, EventStream] = {}
 
-    def relay(self, request_id: str, stream: EventStream) -> None:
-        self._streams[request_id] = stream
-        stream.listen(partial(self._pass_on, request_id))
+    def serve(self) -> None:
+        """Handle messages until the client hangs up."""
+        for message in self._inbox:
+            self._handle(message)
 
-    def cancel(self, request_id: str) -> None:
+    def _handle(self, message: messages.ToServer) -> None:
+        match message:
+            case messages.Submit(request) if self._target:
+                stream = self._streams[request.id] = self._target.submit(request)
+                stream.listen(partial(self._send_event, request.id))
+            case messages.Cancel(request_id):
+                self._cancel(request_id)
+            case messages.Command(command) if self._target:
+                self._target.send_command(command)
+
+    def _cancel(self, request_id: str) -> None:
         if stream := self._streams.get(request_id):
             stream.cancel()
 
-    def cancel_all(self) -> None:
-        for request_id in list(self._streams):
-            self.cancel(request_id)
-
-    def _pass_on(self, request_id: str, event: Event) -> None:
-        self._send(Answered(request_id, event))
+    def _send_event(self, request_id: str, event: Event) -> None:
+        self.channel.send(messages.Answered(request_id, event))
         if isinstance(event, Finished | Failed):
             del self._streams[request_id]
+
+    def _send_report(self, report: EngineReport) -> None:
+        self.channel.send(messages.Reported(report))

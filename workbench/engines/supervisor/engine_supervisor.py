@@ -18,7 +18,7 @@ from workbench.engines.supervisor.watchdog import Activity, Watchdog
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, LaunchError, NumericsError, UnavailableError, WorkbenchError
 from workbench.types.events import Event
-from workbench.types.plan import MAX_QUEUE, Plan, RemoteModel, fingerprint
+from workbench.types.plan import Plan, fingerprint
 from workbench.types.records import EngineInfo, EngineReport, EngineStatus, Progress, State
 from workbench.types.requests import AnyRequest, EngineCommand
 from workbench.types.units import format_seconds, parse_seconds
@@ -35,9 +35,9 @@ _HAS_A_LOG = ("LaunchError", "EngineError", "NumericsError")
 class EngineSupervisor:
     def __init__(
         self,
-        plan: Plan | RemoteModel,
+        plan: Plan,
         telemetry: Telemetry,
-        start: Callable[[Plan | RemoteModel, Telemetry], Engine],
+        start: Callable[[Plan, Telemetry], Engine],
     ) -> None:
         self._plan, self._telemetry, self._start = plan, telemetry, start
         self._engine: Engine | None = None
@@ -48,7 +48,7 @@ class EngineSupervisor:
         self._is_closed = self._is_paused = self._in_paused_block = self._is_to_restart = False
         self._woken = threading.Event()
         self._changing = threading.RLock()  # of the engine and the state, against `close`
-        limit = plan.max_batch + plan.max_queue if isinstance(plan, Plan) else MAX_QUEUE
+        limit = plan.max_batch + plan.max_queue
         self._queue = RequestQueue(limit, self._explain, self._record_progress, self._woken.set)
         telemetry.follow(self._on_report)
         self._thread = threading.Thread(target=self._run, name="workbench-caretaker", daemon=True)
@@ -115,7 +115,8 @@ class EngineSupervisor:
             try:
                 return self._load("loading")
             except NumericsError as error:
-                if not isinstance(plan := self._plan, Plan) or plan.fallback is None:
+                plan = self._plan
+                if plan.fallback is None:
                     raise
                 self._plan = wider = plan.fallback
                 self._notes = (
@@ -131,13 +132,13 @@ class EngineSupervisor:
             if changed := self._changed_files():
                 raise LaunchError(changed, "Launch it again.")
             engine = self._engine = self._start(self._plan, self._telemetry)
-            if isinstance(self._plan, Plan):
+            if not self._plan.remote:
                 self._watchdog = Watchdog(self._plan, engine.pid)
             self._publish(state, problem)
         while not wait([engine.loaded], timeout=_TICK_S).done:
             self._watch("load" if self._queue.is_awaited else None)
         info = engine.loaded.result()
-        if isinstance(self._plan, Plan) and self._plan.replicas:
+        if self._plan.replicas:
             self._watchdog = None  # from here on, each has its own
         self._telemetry.advance(Progress("Self-test"))
         speed = self._test(engine, info)
@@ -152,7 +153,7 @@ class EngineSupervisor:
             ).perform()
         except UnavailableError:
             # A dying server stops answering seconds before it exits, and only its exit tells why.
-            deadline = time.monotonic() + _DYING_S * bool(isinstance(self._plan, Plan) and self._plan.python)
+            deadline = time.monotonic() + (_DYING_S if self._plan.python else 0)
             while not engine.failure and time.monotonic() < deadline:
                 time.sleep(_TICK_S)
             if engine.failure and time.monotonic() < deadline:
@@ -161,7 +162,7 @@ class EngineSupervisor:
 
     def _changed_files(self) -> str | None:
         """A name must not come to stand for other weights unasked."""
-        if self._info and isinstance(self._plan, Plan) and not self._plan.live_model:
+        if self._info and not self._plan.live_model:
             for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
                 if part.fingerprint and fingerprint(part.files) != part.fingerprint:
                     return f"The files of {part.source} have changed or gone."
@@ -189,7 +190,7 @@ class EngineSupervisor:
     def _serve(self) -> None:
         """Until the engine has been replaced."""
         plan, engine = self._plan, self._engine
-        idle_s = parse_seconds(plan.options.idle) if isinstance(plan, Plan) and plan.options.idle else None
+        idle_s = parse_seconds(plan.options.idle) if plan.options.idle else None
         try:
             while engine and not (idle_s and not self._is_paused and self._queue.pause(if_unused_for=idle_s)):
                 if not self._sleep(_TICK_S):
@@ -225,9 +226,7 @@ class EngineSupervisor:
             failure = self._with_log(self._explain(Failure.of(error)))
             self._telemetry.log(failure.message)
             changed = self._changed_files()
-            if (
-                changed or isinstance(self._plan, RemoteModel) or self._plan.in_kernel
-            ):  # a thread cannot be killed
+            if changed or self._plan.remote or self._plan.in_kernel:  # a thread cannot be killed
                 raise replace(
                     failure, remedy=" ".join(filter(None, (failure.remedy, changed, "Launch it again.")))
                 ).error()

@@ -4,16 +4,16 @@ import re
 
 from msgspec.structs import replace
 
+from workbench.engines import registry
 from workbench.engines.external.dialects import DIALECTS
 from workbench.types.errors import Failure
 from workbench.types.plan import Plan, RemoteModel
 
 _KERNEL = re.compile(r"\b(?:Using|Selected) (\w+Kernel) for")  # in vLLM's log
-_ALL_REDUCE = "--disable-custom-all-reduce"
 
 
-def with_remedies(failure: Failure, plan: Plan | RemoteModel, log: list[str]) -> Failure:
-    cause, remedies = _for_server(plan) if isinstance(plan, RemoteModel) else _for_plan(plan, log)
+def with_remedies(failure: Failure, plan: Plan, log: list[str]) -> Failure:
+    cause, remedies = _for_server(plan.remote) if plan.remote else _for_plan(plan, log)
     remedy = f"Try {'; or '.join(remedies)}. {failure.remedy}".strip()
     return replace(failure, cause=f"{failure.cause.removesuffix('.')} ({cause}).", remedy=remedy)
 
@@ -33,8 +33,8 @@ def _for_plan(plan: Plan, log: list[str]) -> tuple[str, list[str]]:
         remedies.append("weights in another quantization or in none, which take another kernel")
     else:
         remedies.append(f"a fresh copy of the weights{' and the adapter' * bool(plan.adapter)}")
-    if plan.engine in ("vllm", "sglang") and len(plan.devices) > 1:
-        remedies.append(f"--engine-arg={_ALL_REDUCE}")
+    if len(plan.devices) > 1 and (flag := registry.find(plan.engine).plain_all_reduce_flag):
+        remedies.append(f"--engine-arg={flag}")
     how = f" (%llm install {plan.engine} --upgrade)" if plan.version else ""
     return setting, [*remedies, f"another version of the engine{how}"]
 
@@ -46,6 +46,6 @@ def _for_server(remote: RemoteModel) -> tuple[str, list[str]]:
         "weights in another quantization, which take another kernel",
         "another version of the server",
     ]
-    if remote.kind in ("vllm", "sglang"):
-        remedies.append(f"{_ALL_REDUCE}, if it runs on several GPUs")
-    return f"{DIALECTS[remote.kind].title} {remote.version or ''}".strip(), remedies
+    if flag := DIALECTS[remote.dialect].plain_all_reduce_flag:
+        remedies.append(f"{flag}, if it runs on several GPUs")
+    return f"{DIALECTS[remote.dialect].title} {remote.version or ''}".strip(), remedies

@@ -11,7 +11,7 @@ from typing import Any
 from workbench.types.errors import ContextLengthError, EngineError, InputError, NumericsError
 from workbench.types.events import Delta, Event, Failed, Finished, Pooled, Token, tokens_per_second
 from workbench.types.options import Sampling
-from workbench.types.plan import Plan, RemoteModel
+from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
 from workbench.types.requests import AnyRequest, ChatRequest, CompletionRequest, Message, PoolRequest, Request
 
@@ -27,9 +27,7 @@ _IMPOSSIBLE = -1000  # for the likeliest token; servers write NaN as -9999, or a
 class SelfTest:
     """`run` submits a request and returns all its events."""
 
-    def __init__(
-        self, plan: Plan | RemoteModel, info: EngineInfo, run: Callable[[AnyRequest], list[Event]]
-    ) -> None:
+    def __init__(self, plan: Plan, info: EngineInfo, run: Callable[[AnyRequest], list[Event]]) -> None:
         self._plan, self._info, self._run = plan, info, run
         self._has_logprobs = "logprobs" not in info.unsupported
         self._speeds: list[float] = []
@@ -40,7 +38,7 @@ class SelfTest:
             self._try_pooling()
             return None
         can_chat = "chat" in self._info.capabilities
-        only_chat = can_chat and isinstance(self._plan, RemoteModel)  # not every server has the other route
+        only_chat = can_chat and bool(self._plan.remote)  # not every server has the other route
         if not only_chat:  # a template makes any prompt too long for the kernels of the smallest batches
             self._try_counting(3, "short", as_chat=False)
         if can_chat:
@@ -61,21 +59,14 @@ class SelfTest:
             raise last.failure.error()
         values = array("f", b"".join(event.values for event in events if isinstance(event, Pooled)))
         one, other = values[: len(values) // 2], values[len(values) // 2 :]
-        if math.dist(one, other) <= 1e-5 * math.hypot(*one) and not self._is_forced:
+        if math.dist(one, other) <= 1e-5 * math.hypot(*one) and not self._plan.options.force:
             raise NumericsError(
                 "The model gives the same output for different texts.", "--force accepts that."
             )
 
-    @property
-    def _is_forced(self) -> bool:
-        return self._plan.force if isinstance(self._plan, RemoteModel) else self._plan.options.force
-
     def _num_long_words(self) -> int:
         plan, (fewest, most) = self._plan, _LONG_WORDS
-        if (
-            isinstance(plan, RemoteModel)
-            or max(self._speeds, default=_SLOW_TOKENS_PER_S) < _SLOW_TOKENS_PER_S
-        ):
+        if plan.remote or max(self._speeds, default=_SLOW_TOKENS_PER_S) < _SLOW_TOKENS_PER_S:
             return fewest
         affordable = _LONG_CPU_FLOPS // (2 * plan.num_parameters + 1) if plan.device == "cpu" else most
         return min(max(affordable, fewest), most)
@@ -126,7 +117,7 @@ class SelfTest:
         )
         if any(token.logprob is not None and token.logprob <= _IMPOSSIBLE for token in tokens):
             raise NumericsError(f"The model's log-probabilities are NaN or infinite on a {size} prompt.")
-        if self._is_forced:
+        if self._plan.options.force:
             return
         if self._is_ours:  # their logits are known to be finite, and an untrained model may well stutter
             is_broken = _repeats(text, tokens) and all(map(_is_tie, tokens))

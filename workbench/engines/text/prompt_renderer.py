@@ -41,7 +41,7 @@ class PromptRenderer:
         self._compiler = GrammarCompiler(tokenizer, ReplyParser(self._form, [Tool("", "", "")]).keeps)
 
     def render(self, request: Request) -> RenderedPrompt:
-        return self._chat(request) if isinstance(request, ChatRequest) else self._completion(request)
+        return self._chat(request) if request.is_chat else self._completion(request)
 
     def matcher(self, request: Request, grammar: str) -> GrammarMatcher:
         return self._compiler.start(grammar, request.constraint.kind if request.constraint else "tools")

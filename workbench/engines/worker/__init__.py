@@ -1,1 +1,1 @@
-"""Any Engine in a child process, and any model in a keeper that outlives the kernel."""
+"""A worker runs one engine in a child process of the kernel."""

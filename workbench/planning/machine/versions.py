@@ -8,6 +8,7 @@ from importlib import metadata
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
+from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import LaunchError
 
 # Modules, by the distributions that hold them.
@@ -27,11 +28,6 @@ PACKAGES = {
     },
 }
 _SHARED = ("numpy", "transformers", "tokenizers", "huggingface-hub", "safetensors")
-_BY_ENGINE = {
-    "transformers": ("torch", "peft", "accelerate", "bitsandbytes", *_SHARED),
-    "llama.cpp": ("llama-cpp-python", *_SHARED),
-    "mlx": ("mlx", "mlx-lm", *_SHARED),
-}
 
 
 def installed(name: str) -> str | None:
@@ -50,9 +46,9 @@ def stale_imports(names: Iterable[str] = PACKAGES) -> list[str]:
     return found
 
 
-def check_fresh(engine: str) -> None:
+def check_fresh(spec: EngineSpec) -> None:
     """Half of the old version and half of the new one fail in any number of ways."""
-    if stale := stale_imports(_BY_ENGINE.get(engine, _SHARED)):
+    if stale := stale_imports([*spec.libraries, *_SHARED]):
         raise LaunchError(
             f"{'; '.join(stale)}.", "Restart the kernel, or leave out --in-kernel: a worker needs no restart."
         )

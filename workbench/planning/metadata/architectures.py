@@ -6,26 +6,28 @@ errs on the side of yes: the engine then has the last word.
 
 from pathlib import Path
 
+from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import LaunchError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import ModelMetadata
 
-_LISTS = {
-    "transformers": "models/auto/*.py",
-    "mlx": "utils.py",
-    "llama.cpp": "lib/libllama.*",
-}
-
 
 def check_architecture(
-    engine: str, package: Path | None, version: str | None, metadata: ModelMetadata, options: LaunchOptions
+    spec: EngineSpec,
+    package: Path | None,
+    version: str | None,
+    metadata: ModelMetadata,
+    options: LaunchOptions,
 ) -> None:
-    if options.force or package is None or _is_known(engine, package, metadata.model_type):
+    if options.force or package is None or _is_known(spec, package, metadata.model_type):
         return
-    cause = f"{engine} {version or ''}".strip() + f" does not know the architecture {metadata.model_type!r}."
-    upgrade = f"%llm install {engine} --upgrade"
-    if not metadata.has_own_code or engine != "transformers":
-        other = "Try --engine transformers. Or upgrade" if engine == "mlx" else "Upgrade"
+    cause = (
+        f"{spec.name} {version or ''}".strip() + f" does not know the architecture {metadata.model_type!r}."
+    )
+    upgrade = f"%llm install {spec.name} --upgrade"
+    if not metadata.has_own_code or not spec.runs_model_code:
+        has_alternative = not (spec.runs_model_code or spec.reads_gguf)
+        other = "Try --engine transformers. Or upgrade" if has_alternative else "Upgrade"
         raise LaunchError(cause, f"{other} it: {upgrade}")
     if metadata.has_vision and not options.trust_remote_code:
         raise LaunchError(
@@ -41,10 +43,11 @@ def check_architecture(
         )
 
 
-def _is_known(engine: str, package: Path, name: str | None) -> bool:
-    """vLLM and SGLang fall back on transformers and on plug-ins, so no list of theirs is complete."""
-    if not name or engine not in _LISTS or not (lists := list(package.glob(_LISTS[engine]))):
+def _is_known(spec: EngineSpec, package: Path, name: str | None) -> bool:
+    listing = spec.architectures
+    if not name or listing is None or not (files := list(package.glob(listing.files))):
         return True
-    spelling = (f"{name}\0" if engine == "llama.cpp" else f'"{name}"').encode()
-    is_module = engine == "mlx" and any(package.glob(f"models/{name}*"))
-    return is_module or any(spelling in path.read_bytes() for path in lists)
+    if listing.modules and any(package.glob(listing.modules.format(name))):
+        return True
+    entry = listing.entry.format(name).encode()
+    return any(entry in file.read_bytes() for file in files)

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import TooLargeError, WorkbenchError
 from workbench.types.options import DType, LaunchOptions
 from workbench.types.plan import ModelMetadata, Plan
@@ -17,18 +18,18 @@ def with_alternatives(
     plan: PlanFunction,
     metadata: ModelMetadata,
     options: LaunchOptions,
-    allowed: frozenset[str],
+    spec: EngineSpec,
     gguf_sizes: dict[str, int],
 ) -> Plan:
-    """`allowed` are the engine's options, and `gguf_sizes` the repository's other quantizations."""
+    """`gguf_sizes` holds the repository's other quantizations."""
     try:
         chosen = plan(metadata, options)
     except TooLargeError as error:
-        remedy = error.remedy or _what_would_fit(plan, metadata, options, allowed, gguf_sizes)
+        remedy = error.remedy or _what_would_fit(plan, metadata, options, spec, gguf_sizes)
         raise TooLargeError(error.cause, f"{remedy} --force launches it anyway.") from None
-    if options.dtype or "dtype" not in allowed or chosen.checkpoint.is_gguf:
+    if options.dtype or "dtype" not in spec.options or chosen.checkpoint.is_gguf:
         return chosen
-    return replace(chosen, fallback=_wider(plan, metadata, chosen))
+    return replace(chosen, fallback=_wider(plan, spec, metadata, chosen))
 
 
 def _attempt(
@@ -39,17 +40,17 @@ def _attempt(
     return None
 
 
-def _wider(plan: PlanFunction, metadata: ModelMetadata, narrow: Plan) -> Plan | None:
+def _wider(plan: PlanFunction, spec: EngineSpec, metadata: ModelMetadata, narrow: Plan) -> Plan | None:
     dtypes: list[DType] = [] if narrow.dtype == "float32" else ["float32"]
     if narrow.dtype == "float16" and narrow.devices[0].fast_bfloat16:
         dtypes.insert(0, "bfloat16")
-    elif narrow.dtype == "float16" and narrow.engine == "transformers":
+    elif narrow.dtype == "float16" and spec.emulates_bfloat16:
         dtypes.append("bfloat16")  # emulated, and slow; but it has the range, in the same memory
     for dtype in dtypes:
         if wider := _attempt(plan, metadata, narrow.options, dtype=dtype):
             is_last = dtype == dtypes[-1]
             wider = replace(wider, options=narrow.options)
-            return wider if is_last else replace(wider, fallback=_wider(plan, metadata, wider))
+            return wider if is_last else replace(wider, fallback=_wider(plan, spec, metadata, wider))
     return None
 
 
@@ -57,7 +58,7 @@ def _what_would_fit(
     plan: PlanFunction,
     metadata: ModelMetadata,
     options: LaunchOptions,
-    allowed: frozenset[str],
+    spec: EngineSpec,
     gguf_sizes: dict[str, int],
 ) -> str:
     changes: dict[str, dict[str, Any]] = {
@@ -71,7 +72,7 @@ def _what_would_fit(
     }
     fitting: dict[str, str] = {}  # the mildest change of each option
     for words, change in changes.items():
-        if (name := next(iter(change))) in allowed and _attempt(plan, metadata, options, **change):
+        if (name := next(iter(change))) in spec.options and _attempt(plan, metadata, options, **change):
             fitting.setdefault(name, words)
     for tag in sorted(gguf_sizes, key=lambda tag: -gguf_sizes[tag]):
         if _attempt(plan, replace(metadata, stored_bytes=gguf_sizes[tag]), options):

@@ -1,16 +1,15 @@
 """Which devices a model goes on, and what each engine cannot do there."""
 
+from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import InputError, LaunchError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Device, Hardware, ModelMetadata
 
-_LLAMA_CPP_MAX_SEQUENCES = 256
 
-
-def choose_devices(hardware: Hardware, options: LaunchOptions, engine: str) -> tuple[Device, ...]:
+def choose_devices(hardware: Hardware, options: LaunchOptions, spec: EngineSpec) -> tuple[Device, ...]:
     """The freest first."""
     asked, count = options.device, options.num_parts
-    gpus = [gpu for gpu in hardware.accelerators if gpu.id != "mps" or engine not in ("vllm", "sglang")]
+    gpus = [gpu for gpu in hardware.accelerators if gpu.id != "mps" or spec.runs_on_mps]
     if asked == "cpu" or (asked is None and (not gpus or options.gpu_layers == 0)):
         return (hardware.cpu,)
     listed = asked.split(",") if asked and "," in asked else []
@@ -20,23 +19,25 @@ def choose_devices(hardware: Hardware, options: LaunchOptions, engine: str) -> t
     if not matching or len(matching) < len(listed):
         asked = min(set(listed) - {gpu.id for gpu in gpus}, default=asked)
         available = ", ".join(device.id for device in (hardware.cpu, *gpus))
-        raise LaunchError(f"{engine} finds no device {asked} on this machine.", f"Choose from: {available}.")
+        raise LaunchError(
+            f"{spec.name} finds no device {asked} on this machine.", f"Choose from: {available}."
+        )
     if listed and not options.replicas:
-        _check_listed(len(listed), options, engine)
+        _check_listed(len(listed), options, spec)
         count = len(listed)
     if len(matching) < count:
         found = ", ".join(gpu.id for gpu in matching)
         raise LaunchError(
-            f"{count} GPUs are needed, and {engine} has {found}.",
+            f"{count} GPUs are needed, and {spec.name} has {found}.",
             "Lower --tensor-parallel or --pipeline-parallel.",
         )
     return tuple(sorted(matching, key=lambda gpu: -gpu.free_bytes)[:count])
 
 
-def _check_listed(count: int, options: LaunchOptions, engine: str) -> None:
-    if engine not in ("transformers", "vllm", "sglang"):
+def _check_listed(count: int, options: LaunchOptions, spec: EngineSpec) -> None:
+    if spec.multi_gpu is None:
         raise LaunchError(
-            f"{engine} runs on one card here.", "Name one, or give each a model with --replicas."
+            f"{spec.name} runs on one card here.", "Name one, or give each a model with --replicas."
         )
     if count % options.num_parts or (options.tensor_parallel and count != options.num_parts):
         raise InputError(
@@ -98,40 +99,34 @@ def split_layers(
 
 
 def check_quantize(
-    engine: str, metadata: ModelMetadata, device: Device, options: LaunchOptions, notes: list[str]
+    spec: EngineSpec, metadata: ModelMetadata, device: Device, options: LaunchOptions, notes: list[str]
 ) -> None:
-    if not options.quantize or engine == "mlx":
+    if not options.quantize:
         return
-    stored = "a GGUF version of the model, which llama.cpp runs"
-    if device.id == "mps" or (device.id == "cpu" and engine != "transformers"):
-        able = "--engine mlx" if device.id == "mps" else stored
-        raise LaunchError(f"{engine} cannot quantize on {device.id}.", f"Use {able}.")
-    if engine == "sglang" and options.quantize == "4bit":
+    quantizer, stored = spec.quantizer, "a GGUF version of the model, which llama.cpp runs"
+    if device.id == "mps" and not quantizer.on_mps:
+        raise LaunchError(f"{spec.name} cannot quantize on mps.", "Use --engine mlx.")
+    if device.id == "cpu" and not quantizer.on_cpu:
+        raise LaunchError(f"{spec.name} cannot quantize on cpu.", f"Use {stored}.")
+    if refusal := quantizer.refusals.get(options.quantize):
+        raise LaunchError(refusal, f"Use an AWQ version, or {stored}.")
+    if metadata.has_experts and options.quantize in quantizer.widths_without_experts:
         raise LaunchError(
-            "SGLang cannot quantize to 4 bits as it loads.", f"Use an AWQ version, or {stored}."
-        )
-    if metadata.has_experts and (engine == "transformers" or options.quantize == "4bit"):
-        raise LaunchError(
-            f"{engine} would leave this model's experts, most of its weights, as they are.",
+            f"{spec.name} would leave this model's experts, most of its weights, as they are.",
             f"Use an AWQ version, or {stored}.",
         )
-    if device.id == "cpu":
-        notes.append("Quantized by bitsandbytes, it is slow on a CPU: llama.cpp runs a GGUF version faster.")
+    if device.id == "cpu" and quantizer.cpu_note:
+        notes.append(quantizer.cpu_note)
 
 
 def check_engine_limits(
-    engine: str, device: Device, options: LaunchOptions, notes: list[str], *, is_gguf: bool
+    spec: EngineSpec, device: Device, options: LaunchOptions, notes: list[str], *, is_gguf: bool
 ) -> None:
-    if engine == "vllm" and is_gguf:
-        notes.append(
-            "vLLM reads GGUF only through its vllm-gguf-plugin, slowly, and often fails with it on several "
-            "GPUs. --engine llama.cpp is made for this file."
-        )
-    if engine == "llama.cpp" and (options.max_batch or 0) > _LLAMA_CPP_MAX_SEQUENCES:
-        raise InputError(
-            f"llama.cpp runs at most {_LLAMA_CPP_MAX_SEQUENCES} requests at once.", "Lower --max-batch."
-        )
-    if engine == "vllm" and options.engine == "auto":
-        notes.append("vLLM shows no steps and no KV map: those need --engine transformers.")
-    if engine == "mlx" and device.id == "cpu":
-        notes.append("MLX is slow on a CPU: transformers and llama.cpp are many times faster there.")
+    if spec.max_batch and (options.max_batch or 0) > spec.max_batch:
+        raise InputError(f"{spec.name} runs at most {spec.max_batch} requests at once.", "Lower --max-batch.")
+    if spec.gguf_warning and is_gguf:
+        notes.append(spec.gguf_warning)
+    if spec.auto_note and options.engine == "auto":
+        notes.append(spec.auto_note)
+    if spec.cpu_note and device.id == "cpu":
+        notes.append(spec.cpu_note)

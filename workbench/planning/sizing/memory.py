@@ -1,28 +1,28 @@
 """How much memory a model will take. `benchmarks.memory` holds these figures against measured ones."""
 
+from workbench.engines.specs.spec import EngineSpec
 from workbench.types.options import DType, LaunchOptions
 from workbench.types.plan import LEAN_FAMILIES, Device, ModelMetadata
 
-_MB = 10**6
-_GPU_RUNTIME_BYTES = 1000 * _MB
-_CPU_RUNTIME_BYTES = {"transformers": 440 * _MB, "llama.cpp": 110 * _MB, "mlx": 450 * _MB}
-_SERVER_RUNTIME_BYTES = 2000 * _MB  # several processes, each with torch
+_GPU_RUNTIME_BYTES = 10**9
 
 
 def width(dtype: DType) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def runtime_bytes(engine: str, device: Device) -> int:
+def runtime_bytes(spec: EngineSpec, device: Device) -> int:
     """The libraries themselves, and a step's activations."""
-    return _CPU_RUNTIME_BYTES.get(engine, _SERVER_RUNTIME_BYTES) if device.id == "cpu" else _GPU_RUNTIME_BYTES
+    return spec.cpu_runtime_bytes if device.id == "cpu" else _GPU_RUNTIME_BYTES
 
 
-def loading_bytes(engine: str, metadata: ModelMetadata, options: LaunchOptions, dtype: DType) -> int:
+def loading_bytes(spec: EngineSpec, metadata: ModelMetadata, options: LaunchOptions, dtype: DType) -> int:
     """The weights, as they are before any packing."""
     if not options.quantize:
         return metadata.stored_bytes if metadata.quantization else metadata.num_parameters * width(dtype)
-    whole = 0 if engine == "mlx" else metadata.embedding_parameters + metadata.head_parameters
+    whole = (
+        0 if spec.quantizer.shrinks_embeddings else metadata.embedding_parameters + metadata.head_parameters
+    )
     half_bits = 2 * int(options.quantize[0]) + 1  # half a bit is for the scales
     return whole * width(dtype) + (metadata.num_parameters - whole) * half_bits // 16
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from workbench.engines.specs.spec import EngineSpec
 from workbench.planning.sizing.devices import check_divisible, choose_devices
 from workbench.planning.sizing.spreading import over_gpus
 from workbench.planning.sources.source import is_local
@@ -18,15 +19,18 @@ _RAY_BATCH = 64  # of each replica
 
 
 def divide(
-    plan: Callable[[Hardware, LaunchOptions], Plan], machine: Hardware, options: LaunchOptions, engine: str
+    plan: Callable[[Hardware, LaunchOptions], Plan],
+    machine: Hardware,
+    options: LaunchOptions,
+    spec: EngineSpec,
 ) -> Plan:
     """`plan` plans one engine."""
     if (count := options.replicas or 1) == 1:
-        alone = over_gpus(partial(plan, machine), machine, replace(options, replicas=None), engine)
+        alone = over_gpus(partial(plan, machine), machine, replace(options, replicas=None), spec)
         return replace(alone, options=options)
     own = _of_each(options)
     try:
-        plans = [plan(share, own) for share in _shares(machine, options, engine, count)]
+        plans = [plan(share, own) for share in _shares(machine, options, spec, count)]
     except TooLargeError as error:
         raise TooLargeError(f"For each of {count} replicas: {error.cause}", error.remedy) from None
     sizes = ("kv_tokens", "weights_bytes", "kv_bytes", "runtime_bytes", "max_batch")
@@ -53,15 +57,16 @@ def on_a_node(part: Checkpoint) -> Checkpoint:
     return part if is_local(part.source) else replace(part, fingerprint="")
 
 
-def on_ray(checkpoint: Checkpoint, metadata: ModelMetadata, options: LaunchOptions, engine: str) -> Plan:
+def on_ray(checkpoint: Checkpoint, metadata: ModelMetadata, options: LaunchOptions, spec: EngineSpec) -> Plan:
     check_divisible(metadata, options.tensor_parallel or 1, options.pipeline_parallel or 1)
     count = options.replicas or 1
     each = Plan(
         checkpoint=checkpoint,
-        engine=engine,
+        engine=spec.name,
         options=_of_each(options),
         num_parameters=metadata.num_parameters,
         max_batch=options.max_batch or count * _RAY_BATCH,
+        uses_ray_executor=spec.has_ray_executor and options.is_split_over_ray,
     )
     if not each.uses_ray_executor:
         return replace(each, options=options, replicas=(each,) * count)
@@ -97,13 +102,13 @@ def _of_each(options: LaunchOptions) -> LaunchOptions:
     )
 
 
-def _shares(machine: Hardware, options: LaunchOptions, engine: str, count: int) -> list[Hardware]:
-    [first, *_], width = choose_devices(machine, options, engine), options.num_parts
+def _shares(machine: Hardware, options: LaunchOptions, spec: EngineSpec, count: int) -> list[Hardware]:
+    [first, *_], width = choose_devices(machine, options, spec), options.num_parts
     cpu = replace(machine.cpu, free_bytes=machine.cpu.free_bytes // count)
     share = replace(machine, cpu=cpu, num_cores=max(1, machine.num_cores // count))
     if first.id == "cpu":
-        if engine in ("vllm", "sglang"):
-            raise LaunchError(f"On a CPU, {engine} takes all cores for itself.", "Leave out --replicas.")
+        if spec.takes_all_cores:
+            raise LaunchError(f"On a CPU, {spec.name} takes all cores for itself.", "Leave out --replicas.")
         return [share] * count
     if first.id in (options.device, "mps") and width == 1:  # one card, which they share
         return [replace(share, accelerators=(replace(first, free_bytes=first.free_bytes // count),))] * count
@@ -119,7 +124,7 @@ def _shares(machine: Hardware, options: LaunchOptions, engine: str, count: int) 
         )
     if len(gpus) < count * width:
         raise LaunchError(
-            f"{count} replicas need {count * width} GPUs, and {engine} finds {len(gpus)}.",
+            f"{count} replicas need {count * width} GPUs, and {spec.name} finds {len(gpus)}.",
             f"Lower --replicas, or have them share one with --device {first.id}.",
         )
     return [replace(share, accelerators=tuple(gpus[at * width : (at + 1) * width])) for at in range(count)]

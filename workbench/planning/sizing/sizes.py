@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from workbench.engines.specs.spec import EngineSpec
 from workbench.planning.sizing import memory
 from workbench.planning.sizing.devices import (
     check_divisible,
@@ -19,7 +20,6 @@ from workbench.types.units import format_bytes, parse_bytes
 
 _FALLBACK_CONTEXT = 8192  # for models that state no limit
 _SHARED_MEMORY_KV_TOKENS = 32_768  # idle prefixes fill any cache in time, and the notebook needs RAM too
-_LLAMA_CPP_KV_TOKENS = 16_384  # it takes all of its cache at once
 _LEAST_KV_TOKENS = 256  # less would be "ready" and of no use
 _FORCED_KV_TOKENS = 2048
 _POOLED_REQUESTS = 256
@@ -49,34 +49,34 @@ def make_plan(
     metadata: ModelMetadata,
     hardware: Hardware,
     options: LaunchOptions,
-    engine: str = "transformers",
+    spec: EngineSpec,
     *,
     tune: bool = True,
 ) -> Plan:
     notes: list[str] = []
-    devices = choose_devices(hardware, options, engine)
+    devices = choose_devices(hardware, options, spec)
     device, gpu_layers = devices[0], None
     quantization = options.quantize or metadata.quantization
     can_pack = tune and hardware.packs_weights and not (quantization or metadata.pooling)
-    can_pack &= (engine, device.id) == ("transformers", "cpu") and options.dtype in (None, "float32")
-    runtime_bytes = memory.runtime_bytes(engine, device) + can_pack * memory.slack_bytes(metadata, options)
+    can_pack &= spec.packs_weights and device.id == "cpu" and options.dtype in (None, "float32")
+    runtime_bytes = memory.runtime_bytes(spec, device) + can_pack * memory.slack_bytes(metadata, options)
     free = len(devices) * max(0, devices[-1].free_bytes - runtime_bytes)
-    if engine == "llama.cpp":
+    if "gpu_layers" in spec.options:
         gpu_layers, free = split_layers(metadata, hardware, device, free, options, notes)
-    check_quantize(engine, metadata, device, options, notes)
-    check_engine_limits(engine, device, options, notes, is_gguf=checkpoint.is_gguf)
+    check_quantize(spec, metadata, device, options, notes)
+    check_engine_limits(spec, device, options, notes, is_gguf=checkpoint.is_gguf)
     room = _Room(free, parse_bytes(options.memory) if options.memory else None)
-    wide_bytes = memory.loading_bytes(engine, metadata, options, "float32")
+    wide_bytes = memory.loading_bytes(spec, metadata, options, "float32")
     wide_bytes = memory.packing_bytes(metadata, options) if can_pack else wide_bytes
     dtype = options.dtype or (
         "float16" if checkpoint.is_gguf else _choose_dtype(device, metadata, wide_bytes, room, notes)
     )
-    weights_bytes = loading_bytes = memory.loading_bytes(engine, metadata, options, dtype)
+    weights_bytes = loading_bytes = memory.loading_bytes(spec, metadata, options, dtype)
     if packs := can_pack and dtype == "float32":
         weights_bytes, loading_bytes = memory.packed_bytes(metadata, options), wide_bytes
     plan = Plan(
         checkpoint=checkpoint,
-        engine=engine,
+        engine=spec.name,
         in_kernel=bool(options.in_kernel),
         device=device.id,
         dtype=dtype,
@@ -97,11 +97,12 @@ def make_plan(
         has_vision=metadata.has_vision,
         pooling=metadata.pooling,
     )
-    if engine in ("vllm", "sglang"):
+    if spec.multi_gpu == "tensor":
         check_divisible(metadata, plan.tensor_parallel, options.pipeline_parallel or 1)
-    plan, shortage = (_without_cache if metadata.pooling else _with_cache)(
-        plan, metadata, room, loading_bytes
-    )
+    if metadata.pooling:
+        plan, shortage = _without_cache(plan, metadata, room, loading_bytes)
+    else:
+        plan, shortage = _with_cache(plan, spec, metadata, room, loading_bytes)
     if shortage and not options.force:
         raise shortage
     forced = [f"It is forced, and may run out of memory. {shortage.cause}"] if shortage else []
@@ -129,12 +130,12 @@ def _weights_need(plan: Plan, loading_bytes: int) -> str:
 
 
 def _with_cache(
-    plan: Plan, metadata: ModelMetadata, room: _Room, loading_bytes: int
+    plan: Plan, spec: EngineSpec, metadata: ModelMetadata, room: _Room, loading_bytes: int
 ) -> tuple[Plan, TooLargeError | None]:
     options, devices, device = plan.options, plan.devices, plan.devices[0]
     context, weights_bytes, notes = plan.context, plan.weights_bytes, list(plan.notes)
     token_bytes = metadata.kv_values_per_token * memory.width(plan.dtype)
-    if plan.engine != "transformers":  # each GPU needs a whole head
+    if spec.multi_gpu == "tensor":  # each GPU needs a whole head
         token_bytes *= max(1, plan.tensor_parallel // (metadata.num_kv_heads or plan.tensor_parallel))
 
     max_batch = options.max_batch or (64 if device.id.startswith("cuda") else 32)
@@ -151,7 +152,7 @@ def _with_cache(
     else:
         # Machines are shared: without a cap, leave half of what the weights leave.
         share = affordable if room.cap else max(least, affordable // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
-        wanted = min(share, _useful_tokens(plan.engine, device, options, max_batch, context))
+        wanted = min(share, _useful_tokens(spec, device, options, max_batch, context))
         kv_tokens = _whole_blocks(options.kv_tokens or max(wanted, options.context or 1))
         if kv_tokens > affordable:
             shortage = TooLargeError(
@@ -178,9 +179,13 @@ def _whole_blocks(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_TOKENS) * BLOCK_TOKENS
 
 
-def _useful_tokens(engine: str, device: Device, options: LaunchOptions, max_batch: int, context: int) -> int:
+def _useful_tokens(
+    spec: EngineSpec, device: Device, options: LaunchOptions, max_batch: int, context: int
+) -> int:
     wanted = max_batch * context if device.id.startswith("cuda") else max(context, _SHARED_MEMORY_KV_TOKENS)
-    return min(wanted, _LLAMA_CPP_KV_TOKENS) if engine == "llama.cpp" and not options.memory else wanted
+    if spec.max_default_kv_tokens and not options.memory:
+        return min(wanted, spec.max_default_kv_tokens)
+    return wanted
 
 
 def _within_cache(context: int, kv_tokens: int, options: LaunchOptions, notes: list[str]) -> int:

@@ -7,13 +7,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import InputError, TooLargeError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Hardware, ModelMetadata, Plan
 
 
 def over_gpus(
-    plan: Callable[[LaunchOptions], Plan], machine: Hardware, options: LaunchOptions, engine: str
+    plan: Callable[[LaunchOptions], Plan], machine: Hardware, options: LaunchOptions, spec: EngineSpec
 ) -> Plan:
     """transformers takes as many more cards as it needs. They take turns, so more would be no faster."""
     try:
@@ -24,7 +25,9 @@ def over_gpus(
             key=lambda gpu: -gpu.free_bytes,
         )
         for count in (
-            range(2, len(cards) + 1) if engine == "transformers" and options.device in (None, "cuda") else ()
+            range(2, len(cards) + 1)
+            if spec.multi_gpu == "layers" and options.device in (None, "cuda")
+            else ()
         ):
             with suppress(TooLargeError):
                 spread = plan(replace(options, device=",".join(gpu.id for gpu in cards[:count])))

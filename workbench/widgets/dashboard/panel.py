@@ -14,7 +14,6 @@ from workbench.render.page import Bundle
 from workbench.render.timeline import timeline_html
 from workbench.types.checking import refuse_unknown
 from workbench.types.errors import InputError, WorkbenchError
-from workbench.types.plan import is_recorded
 from workbench.types.records import RequestRecord
 from workbench.types.requests import EngineCommand
 from workbench.types.units import format_bytes
@@ -124,7 +123,7 @@ class DashboardPanel(ModelPanel):
             block_tokens = deployment.info.block_tokens if deployment.info else 0
             self._prompt = (
                 key,
-                request.prompt(record, snapshot, block_tokens, is_recorded=is_recorded(deployment.plan)),
+                request.prompt(record, snapshot, block_tokens, is_recorded=deployment.plan.options.record),
             )
         return self._prompt[1]
 

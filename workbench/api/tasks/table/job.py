@@ -19,7 +19,6 @@ from workbench.api.tasks.table.task import RowRequests, Task
 from workbench.render.job import JobProgress, JobView, ShownRow, job_bundle, summary
 from workbench.render.page import Bundle, in_notebook
 from workbench.types.errors import Failure, InputError, WorkbenchError, innermost
-from workbench.types.plan import Plan
 
 _INTERVAL_S = 0.25
 _NUM_LATEST = 5
@@ -55,7 +54,7 @@ class MapJob:
         self._answers = [NOT_RUN] * len(self._prompts)
         self._latest: deque[int] = deque(maxlen=_NUM_LATEST)
         self._counts = Counter[str]()
-        self._notes = [_UNSEEN] if file and not isinstance(deployment.plan, Plan) else []
+        self._notes = [_UNSEEN] if file and deployment.plan.remote else []
         # The answers of jobs that did not get to their end, by key. Each job hands them to the next.
         self._kept: dict[str, RowResult] = earlier._kept if earlier else {}
         self._own_keys: list[str] = []
@@ -271,5 +270,5 @@ class MapJob:
 
 def _usual_width(deployment: Deployment) -> int:
     """Our scheduler keeps a place free itself. A server knows no priorities, and must be left one."""
-    batch = deployment.plan.max_batch if isinstance(deployment.plan, Plan) else 0
+    batch = deployment.plan.max_batch
     return min(512, 2 * batch if deployment.has_steps else max(1, batch - 1) if batch else _UNKNOWN_BATCH)

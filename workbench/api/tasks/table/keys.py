@@ -5,8 +5,7 @@ import json
 
 from workbench.api.deployment import Deployment
 from workbench.types.checking import changed
-from workbench.types.plan import Plan
-from workbench.types.requests import ChatRequest, Request
+from workbench.types.requests import Request
 
 _MEDIA_OPTIONS = ("processor_kwargs", "max_frames")
 
@@ -23,8 +22,8 @@ def weights_of(deployment: Deployment) -> str:
 def model_key(deployment: Deployment) -> str:
     plan, info = deployment.plan, deployment.info
     assert info
-    if not isinstance(plan, Plan):
-        return digest(plan.address.url, plan.model, plan.kind)
+    if remote := plan.remote:
+        return digest(remote.address.url, remote.model, remote.dialect)
     files = [part.fingerprint or part.path for part in (plan.checkpoint, plan.adapter) if part]
     media_options = {name: value for name, value in changed(plan.options).items() if name in _MEDIA_OPTIONS}
     parts = (files, plan.engine, info.dtype, info.quantization, plan.options.engine_arg)
@@ -36,7 +35,7 @@ def options_key(request: Request, *, with_probabilities: bool) -> str:
     options = changed(request.sampling)
     if request.constraint:
         options[request.constraint.kind] = request.constraint.values
-    if isinstance(request, ChatRequest):
+    if request.is_chat:
         options["messages"] = [message.content for message in request.messages]
         options["template"] = [json.loads(request.chat_template_kwargs), request.reasoning_effort]
     return digest(options, with_probabilities)

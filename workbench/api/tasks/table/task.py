@@ -13,13 +13,13 @@ from pydantic_core import to_jsonable_python
 from workbench.api.deployment import Deployment
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
 from workbench.api.reply import Reply
-from workbench.api.tasks.scoring import as_reply, echo_in, media_in, only_tokenizing
+from workbench.api.tasks.scoring import as_reply, echo_in, only_tokenizing
 from workbench.api.tasks.table.row_result import RowResult
 from workbench.types.checking import changed, check_options, describe, refuse_unknown
 from workbench.types.errors import InputError
 from workbench.types.events import Event
 from workbench.types.options import MapOptions, Sampling
-from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request, new_request_id
+from workbench.types.requests import CompletionRequest, Message, Request, new_request_id
 
 RowRequests = Generator[list[Request], list[list[Event]], RowResult]
 
@@ -72,11 +72,7 @@ class Task:
         return bool(self.request.sampling.temperature) and self.request.sampling.seed is None
 
     def requests_for(self, prompt: Message) -> RowRequests:
-        request = replace(self.request, id=new_request_id(), sampling=self._asked)
-        if isinstance(request, ChatRequest):
-            request = replace(request, messages=[*request.messages[:-1], prompt])
-        else:
-            request = replace(request, prompt=prompt.content)
+        request = replace(self.request.with_prompt(prompt), id=new_request_id(), sampling=self._asked)
         return self._weigh(request) if self.options.probabilities else self._ask(request)
 
     def judge(self, answer: RowResult) -> RowResult:
@@ -127,7 +123,12 @@ class Task:
         if not head:
             raise InputError("The prompt is empty.")
         scored = yield [
-            raw(head + tail, sampling=Sampling(logprobs=0), score_from=len(head), opening=media_in(request))
+            raw(
+                head + tail,
+                sampling=Sampling(logprobs=0),
+                score_from=len(head),
+                media_chat=request.media_chat,
+            )
             for tail in tails
         ]
         logprobs = [

@@ -1,58 +1,44 @@
-"""From a PoolRequest to a job, or a refusal. Every text is checked before any is computed."""
+"""This processor tokenizes a pooling request, or refuses it. Every text is checked before any is computed."""
 
-from collections.abc import Callable
-
-from workbench.engines.base import check_able
-from workbench.engines.batching.lanes import LARGE_CHARS, Lanes, Submission
+from workbench.engines.batching.input_processor import InputProcessor, OnReady
 from workbench.engines.batching.pooling.request_state import PoolingState
-from workbench.engines.batching.pooling.runner import PoolingInput, PoolingRunner
-from workbench.engines.stream import EventStream
+from workbench.engines.batching.pooling.runner import PoolingInput, PoolingRunner, PoolingSequence
+from workbench.engines.batching.request_state import Submission
 from workbench.engines.telemetry.history import pool_trace
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import ContextLengthError, InputError, suggest
-from workbench.types.events import Accepted
 from workbench.types.plan import Plan
 from workbench.types.records import Progress, Trace
-from workbench.types.requests import AnyRequest, PoolRequest
+from workbench.types.requests import PoolRequest
 
 _SLICE = 512  # texts between two looks for a cancellation
 
 
-class PoolingInputProcessor:
-    def __init__(
-        self, runner: PoolingRunner, plan: Plan, telemetry: Telemetry, hand_on: Callable[[PoolingState], None]
-    ) -> None:
+class PoolingInputProcessor(InputProcessor):
+    """It adds the model's prompt to each text, and checks that each fits the context."""
+
+    def __init__(self, runner: PoolingRunner, plan: Plan, telemetry: Telemetry, on_ready: OnReady) -> None:
         assert plan.pooling
-        self._runner, self._plan, self._pooling = runner, plan, plan.pooling
-        self._telemetry, self._hand_on = telemetry, hand_on
-        self._lanes = Lanes(["plain", "large"], self._admit, telemetry, plan.engine)
+        self._runner, self._pooling = runner, plan.pooling
+        super().__init__(["plain", "large"], runner.info, plan, telemetry, on_ready)
 
-    def add(self, request: AnyRequest, stream: EventStream) -> None:
-        is_large = isinstance(request, PoolRequest) and _size(request) > LARGE_CHARS
-        self._lanes.put("large" if is_large else "plain", request, stream)
-
-    def close(self) -> None:
-        self._lanes.close()
-
-    def _admit(self, submission: Submission) -> None:
-        request, stream, width = submission.request, submission.stream, self._runner.info.dimensions
-        check_able(request, self._runner.info)
-        assert isinstance(request, PoolRequest)
+    def _process(self, submission: Submission) -> PoolingState | None:
+        request, stream, width = submission.request, submission.stream, self._info.dimensions
+        assert request.task != "generate"
         if width and (request.dimensions or 0) > width:
             raise InputError(f"dimensions must be at most the model's {width}.", option="dimensions")
         prompt, texts = self._prompt(request.prompt_name), list[PoolingInput]()
         for start in range(0, len(request.texts), _SLICE):
             if stream.cancelled or stream.ended:
-                return
+                return None
             if start:  # the watchdog hears this
                 self._telemetry.advance(Progress("Tokenizing", start, len(request.texts)))
             some = request.texts[start : start + _SLICE]
             texts += self._runner.tokenize(some, request.query, prompt, truncate=request.truncate)
         self._check_lengths(request, [len(text.token_ids) for text in texts])
         texts = [text._replace(dimensions=request.dimensions) for text in texts]
-        state = PoolingState(submission, texts, pool_trace(request) if self._plan.options.record else Trace())
-        stream.put(Accepted(state.num_tokens))
-        self._hand_on(state)
+        trace = pool_trace(request) if self._plan.options.record else Trace()
+        return PoolingState(submission, PoolingSequence(request.id, request.priority, texts), trace)
 
     def _prompt(self, name: str | None) -> str:
         prompts = self._pooling.prompts
@@ -72,7 +58,3 @@ class PoolingInputProcessor:
                 f"{others}.",
                 "Split it, or set truncate to have its end cut off.",
             )
-
-
-def _size(request: PoolRequest) -> int:
-    return sum(map(len, request.texts)) + len(request.texts) * (1 + len(request.query or ""))

@@ -1,31 +1,85 @@
-"""What the batching engine needs of an embedding or reranking model."""
+"""A PoolingRunner is what the engine needs of an embedding or reranking model."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import ClassVar, Literal, NamedTuple
 
+from workbench.engines.batching.interface import ModelRunner
 from workbench.types.errors import Failure
-from workbench.types.records import EngineInfo
 
 
 class PoolingInput(NamedTuple):
+    """This is one tokenized text, or one pair of a query and a document."""
+
     token_ids: Sequence[int]
     type_ids: Sequence[int] | None  # tell a query from its document
     num_unpooled: int = 0  # leading tokens, which are a prompt
     dimensions: int | None = None
 
 
-@runtime_checkable
-class PoolingRunner(Protocol):
-    """Run and closed on one thread, while others tokenize."""
+@dataclass(eq=False)
+class PoolingSequence:
+    """This is a pooling request as the scheduler sees it."""
 
-    info: EngineInfo
+    id: str
+    priority: int
+    texts: list[PoolingInput]
+    remaining: list[int] = field(init=False)  # the indexes of the texts that have no result yet
 
+    def __post_init__(self) -> None:
+        # Longest first: texts of one length share a pass, and a lack of memory shows at once.
+        by_length = sorted(range(len(self.texts)), key=lambda index: len(self.texts[index].token_ids))
+        self.remaining = by_length[::-1]
+
+
+@dataclass(eq=False)
+class PoolingChunk:
+    """A chunk holds the texts that one request has in a step."""
+
+    sequence: PoolingSequence
+    indexes: list[int] = field(default_factory=list)
+
+    is_decode: ClassVar[bool] = False
+    num_draft_tokens: ClassVar[int] = 0
+
+    @property
+    def texts(self) -> list[PoolingInput]:
+        return [self.sequence.texts[index] for index in self.indexes]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(text.token_ids) for text in self.texts)
+
+    @property
+    def is_last(self) -> bool:
+        return len(self.indexes) == len(self.sequence.remaining)
+
+
+class PoolingRunner(ModelRunner[PoolingChunk, list[bytes]]):
+    """A runner for a model that reads a text in one pass. Other threads tokenize while it runs."""
+
+    runner_type: ClassVar[Literal["pooling"]] = "pooling"
+
+    @abstractmethod
     def tokenize(
         self, texts: list[str], query: str | None, prompt: str, *, truncate: bool
     ) -> list[PoolingInput]:
-        """The prompt goes before the query, if there is one, and else before each text."""
+        """Tokenize the texts. The prompt goes before the query, or without one before each text."""
 
+    @abstractmethod
     def pool(self, texts: list[PoolingInput]) -> list[bytes | Failure]:
-        """Each text's row of float32, or why it alone failed."""
+        """Return each text's row of float32, or why it alone failed."""
 
-    def close(self) -> None: ...
+    def run(self, chunks: list[PoolingChunk]) -> list[list[bytes] | Failure]:
+        texts = [text for chunk in chunks for text in chunk.texts]
+        rows = iter(self.pool(texts) if texts else ())
+        return [_rows_or_failure(list(islice(rows, len(chunk.indexes)))) for chunk in chunks]
+
+
+def _rows_or_failure(rows: list[bytes | Failure]) -> list[bytes] | Failure:
+    for row in rows:
+        if isinstance(row, Failure):
+            return row
+    return [row for row in rows if isinstance(row, bytes)]

@@ -3,7 +3,7 @@
 import llama_cpp as lib
 
 from workbench.engines.batching.cache import KVCache
-from workbench.engines.batching.runner import Chunk, Outcome
+from workbench.engines.batching.runner import Chunk, Outcome, Runner
 from workbench.engines.batching.slot_cache import SlotCache
 from workbench.engines.runners.info import describe, slot_notes
 from workbench.engines.runners.llama_cpp.native import Native
@@ -26,9 +26,7 @@ _DEFAULTS = {
 _NOT_APPLIED = ("mirostat", "xtc_probability", "penalty_last_n")
 
 
-class LlamaCppRunner:
-    recompute_beyond: int | None = None
-
+class LlamaCppRunner(Runner):
     def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
         telemetry.log(f"llama-cpp-python {lib.__version__}")
         self._native = native = Native(plan, telemetry)

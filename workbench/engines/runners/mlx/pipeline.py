@@ -24,12 +24,12 @@ from msgspec import Struct
 
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.slot_cache import Slots
+from workbench.engines.child import remote_entrypoint_command
 from workbench.engines.runners.mlx.forward import Forward
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
 
 READY = "workbench: ready to join"
-_MODULE = "workbench.entrypoints.mlx_rank"
 
 
 class Start(Struct):
@@ -84,7 +84,7 @@ class _Follower:
 
     def __init__(self, host: str, log: Callable[[str], None]) -> None:
         self.host, self._log = host, log
-        command = [sys.executable, "-P", "-m", _MODULE]
+        command = remote_entrypoint_command("mlx_rank")
         if host != "127.0.0.1":
             command = ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", host, shlex.join(command)]
         self._process = subprocess.Popen(

@@ -15,9 +15,10 @@ from mlx_lm.utils import load_config, load_model
 from msgspec.structs import replace
 
 from workbench.engines.batching.cache import KVCache
-from workbench.engines.batching.runner import Chunk, Outcome
+from workbench.engines.batching.runner import Chunk, Outcome, Runner
 from workbench.engines.batching.slot_cache import SlotCache
 from workbench.engines.diagnosis import diagnose
+from workbench.engines.rpc.messages import PROTOCOL_VERSION
 from workbench.engines.runners import parity
 from workbench.engines.runners.info import describe, slot_notes
 from workbench.engines.runners.library_defaults import load_generation_config, read_defaults, read_end_ids
@@ -35,9 +36,7 @@ from workbench.types.records import Progress
 _GROUP_SIZES = (64, 32)
 
 
-class MlxRunner:
-    recompute_beyond: int | None = None
-
+class MlxRunner(Runner):
     def __init__(
         self, plan: Plan, telemetry: Telemetry, *, group: Any = None, followers: Followers | None = None
     ) -> None:
@@ -45,7 +44,7 @@ class MlxRunner:
         telemetry.log(f"mlx {version('mlx')}, mlx-lm {version('mlx-lm')}")
         self._device = mx.cpu if plan.device == "cpu" else mx.gpu
         with mx.stream(self._device):
-            model, config = _load(plan, telemetry, group)
+            model, config = _load_model(plan, telemetry, group)
             plan = _within_window(plan, model, config)
             generation = load_generation_config(plan.checkpoint.path)
             self.tokenizer: Tokenizer = LibraryTokenizer.load(
@@ -93,7 +92,16 @@ class MlxRunner:
         mx.clear_cache()
 
 
-def _load(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict[str, Any]]:
+def load(plan: Plan, telemetry: Telemetry) -> MlxRunner:
+    """Load the plan's model, here alone or as the first rank of a pipeline."""
+    if not plan.options.hosts:
+        return MlxRunner(plan, telemetry)
+    telemetry.advance(Progress("Waiting for the other hosts"))
+    followers = Followers(plan, PROTOCOL_VERSION, telemetry.log)
+    return MlxRunner(plan, telemetry, group=followers.group, followers=followers)
+
+
+def _load_model(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict[str, Any]]:
     try:
         folder = Path(plan.checkpoint.path)
         respelt = _with_older_spellings(load_config(folder))

@@ -9,7 +9,7 @@ import torch
 
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.multimodal import MultiModalEncoder
-from workbench.engines.batching.runner import Chunk, Outcome, Sampled
+from workbench.engines.batching.runner import Chunk, Outcome, Runner, Sampled
 from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.sampling import outcomes
 from workbench.engines.runners.transformers.forward import Forward
@@ -20,13 +20,13 @@ from workbench.types.records import EngineInfo
 
 
 @dataclass
-class TransformersRunner:
+class TransformersRunner(Runner):
     info: EngineInfo
     tokenizer: Tokenizer
     cache: KVCache
     forward: Forward
-    recompute_beyond: int | None
     threads: Threads
+    recompute_beyond: int | None = None
     mm_encoder: MultiModalEncoder | None = None
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:

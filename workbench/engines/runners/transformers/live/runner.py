@@ -91,7 +91,7 @@ class SharedWeightsForward:
 class SharedWeightsRunner(TransformersRunner):
     forward: SharedWeightsForward
 
-    def has_changed(self, *, thoroughly: bool) -> bool:
+    def have_weights_changed(self, *, thoroughly: bool) -> bool:
         return self.forward.has_changed(thoroughly=thoroughly)
 
     def free_kv_cache(self) -> None:
@@ -130,7 +130,7 @@ def load_shared_weights_runner(plan: Plan, telemetry: Telemetry) -> SharedWeight
         cache="native" if is_native else "paged",
     )
     return SharedWeightsRunner(
-        info, tokenizer, cache, forward, long_rope.threshold, Threads(1, torch.set_num_threads)
+        info, tokenizer, cache, forward, Threads(1, torch.set_num_threads), long_rope.threshold
     )
 
 

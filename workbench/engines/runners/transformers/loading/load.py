@@ -84,7 +84,7 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
         vision_error=vision.vision_error,
     )
     return TransformersRunner(
-        info, tokenizer, cache, forward, long_rope.threshold, own_threads(plan), vision.mm_encoder
+        info, tokenizer, cache, forward, own_threads(plan), long_rope.threshold, vision.mm_encoder
     )
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from workbench.engines.batching.pooling.runner import PoolingInput
+from workbench.engines.batching.pooling.runner import PoolingInput, PoolingRunner
 from workbench.engines.runners.transformers.loading.weights import load_model
 from workbench.engines.runners.transformers.pooling.head import Head
 from workbench.engines.runners.transformers.runner import own_threads, return_freed_memory
@@ -25,7 +25,7 @@ _CPU_PADDING, _GPU_PADDING = 48, 4096
 _NOT_FINITE = Failure.of(NumericsError("The model's output is NaN or infinite."))
 
 
-class TransformersPoolingRunner:
+class TransformersPoolingRunner(PoolingRunner):
     def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
         assert plan.pooling
         telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")

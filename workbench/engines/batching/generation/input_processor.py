@@ -1,0 +1,126 @@
+"""This processor turns a chat or a completion request into a sequence, or refuses it."""
+
+import secrets
+
+from msgspec.structs import replace
+
+from workbench.engines.base import too_long
+from workbench.engines.batching.generation.request_state import GenerationState
+from workbench.engines.batching.input_processor import InputProcessor, OnReady
+from workbench.engines.batching.multimodal import MultiModalInputs
+from workbench.engines.batching.request_state import Submission
+from workbench.engines.batching.runner import Runner
+from workbench.engines.batching.sequence import Sequence
+from workbench.engines.telemetry.store import Telemetry
+from workbench.engines.text.prompt_renderer import PromptRenderer, RenderedPrompt
+from workbench.engines.text.tokenizer import spell
+from workbench.types.errors import ContextLengthError, InputError
+from workbench.types.events import Accepted, Echo, Finished, Usage
+from workbench.types.options import Sampling
+from workbench.types.plan import Plan
+from workbench.types.requests import AnyRequest, Request
+
+_HOPELESS_CHARS = 1_000_000  # and more than this many for each token of the context:
+_CHARS_PER_TOKEN = 16
+
+
+class GenerationInputProcessor(InputProcessor):
+    """It applies the chat template, reads the media and compiles the grammar."""
+
+    def __init__(self, runner: Runner, plan: Plan, telemetry: Telemetry, on_ready: OnReady) -> None:
+        info = runner.info
+        assert info.context
+        self._context, self._mm_encoder = info.context, runner.mm_encoder
+        self._renderer = PromptRenderer(runner.tokenizer, info.tool_format, info.reply_opening)
+        queue_names = ["plain", "large", "grammar", "background"]
+        if self._mm_encoder:
+            queue_names.append("media")
+        super().__init__(queue_names, info, plan, telemetry, on_ready)
+
+    def _queue_for(self, request: AnyRequest) -> str:
+        if request.priority < 0:
+            return "background"
+        if request.media and self._mm_encoder:
+            return "media"
+        by_size = super()._queue_for(request)
+        has_grammar = request.constraint or request.callable_tools
+        return "grammar" if has_grammar and by_size == "plain" else by_size
+
+    def _process(self, submission: Submission) -> GenerationState | None:
+        request, stream = submission.request, submission.stream
+        assert request.task == "generate"
+        self._check(request)
+        rendered, tokenizer = self._renderer.render(request), self._renderer.tokenizer
+        mm_inputs = self._read_media(request, rendered)
+        token_ids = list(mm_inputs.token_ids) if mm_inputs and request.is_chat else rendered.token_ids
+        is_scored = request.echo and request.sampling.num_alternatives is not None
+        if not (request.generate or is_scored):
+            for event in (Accepted(len(token_ids)), Echo(token_ids, spell(tokenizer, token_ids), [])):
+                stream.put(event)
+            stream.put(Finished("length", Usage(len(token_ids), 0, 0)))
+            return None
+        if not token_ids:
+            raise InputError("The prompt is empty.", "Give the model some text to continue.", option="prompt")
+        if len(token_ids) + request.generate > self._context:
+            raise too_long(len(token_ids), self._context)
+        matcher = self._renderer.matcher(request, rendered.grammar) if rendered.grammar else None
+        first_scored = 1 if request.is_chat else request.score_from
+        sequence = Sequence(
+            id=request.id,
+            number=submission.number,
+            token_ids=token_ids,
+            sampling=_with_defaults(
+                request.sampling, self._info.defaults, room=self._context - len(token_ids)
+            ),
+            priority=request.priority,
+            reuse_prefix=request.reuse_prefix and self._plan.prefix_cache,
+            cache_keys=[(placeholder.positions[0], placeholder.key) for placeholder in mm_inputs.placeholders]
+            if mm_inputs
+            else [],
+            mm_inputs=mm_inputs,
+            allowed_tokens=matcher.mask if matcher else None,
+            score_from=first_scored if is_scored and first_scored < len(token_ids) else None,
+        )
+        is_recorded = self._plan.options.record
+        return GenerationState(submission, sequence, tokenizer, rendered, matcher, is_recorded=is_recorded)
+
+    def _read_media(self, request: Request, rendered: RenderedPrompt) -> MultiModalInputs | None:
+        if not (self._mm_encoder and request.media):
+            return None
+        opening = None if request.is_chat else request.media_chat
+        chat = (self._renderer.render(opening) if opening else rendered).chat
+        assert chat
+        mm_inputs = self._mm_encoder.read(chat.conversation, chat.variables, request.media)
+        if opening and rendered.token_ids[: len(mm_inputs.token_ids)] != mm_inputs.token_ids:
+            raise InputError("The model now reads these images differently.", "Ask again from the start.")
+        return mm_inputs
+
+    def _check(self, request: Request) -> None:
+        if (size := request.num_chars) > max(_HOPELESS_CHARS, _CHARS_PER_TOKEN * self._context):
+            raise ContextLengthError(
+                f"The prompt has {size} characters, far too many for {self._context} tokens.",
+                "Shorten the prompt.",
+            )
+        prompt = "" if request.is_chat else request.prompt
+        given = {
+            "prompt": [] if isinstance(prompt, str) else prompt,
+            "logit_bias": request.sampling.logit_bias or (),
+        }
+        limit = self._renderer.tokenizer.vocab_size
+        for option, token_ids in given.items():
+            for token_id in token_ids:
+                if not 0 <= token_id < limit:
+                    raise InputError(
+                        f"{option} has the token id {token_id}, but this model's ids run from 0 to "
+                        f"{limit - 1}.",
+                        option=option,
+                    )
+
+
+def _with_defaults(asked: Sampling, defaults: Sampling, room: int) -> Sampling:
+    """Fill in the model's defaults, a seed and the token limit."""
+    return replace(
+        asked.with_defaults(defaults),
+        max_tokens=min(room, asked.max_tokens or room),
+        seed=secrets.randbits(63) if asked.seed is None else asked.seed,
+    )

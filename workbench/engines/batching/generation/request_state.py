@@ -1,0 +1,153 @@
+"""A GenerationState turns one sequence's sampled tokens into text, reasoning and tool calls."""
+
+import time
+
+from workbench.engines.batching.request_state import RequestState, Submission
+from workbench.engines.batching.runner import Chunk, Sampled
+from workbench.engines.batching.sequence import Sequence
+from workbench.engines.text.decoder import ReplyDecoder
+from workbench.engines.text.grammar_matcher import GrammarMatcher
+from workbench.engines.text.prompt_renderer import RenderedPrompt
+from workbench.engines.text.reply_parser import Parts
+from workbench.engines.text.tokenizer import Tokenizer, spell
+from workbench.types.errors import Failure
+from workbench.types.events import Delta, Echo, Event, Finished, FinishReason, Token, Usage
+from workbench.types.records import Trace
+
+
+class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
+    """This state decodes and parses the reply, advances its grammar, and decides when it ends."""
+
+    def __init__(
+        self,
+        submission: Submission,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        rendered: RenderedPrompt,
+        matcher: GrammarMatcher | None,
+        *,
+        is_recorded: bool,
+    ) -> None:
+        trace = Trace(prompt=_spellings(sequence, tokenizer) if is_recorded else [])
+        super().__init__(submission, sequence, trace)
+        request = submission.request
+        self._is_recorded, self._generates = is_recorded, request.generate
+        self._tokenizer, self._parser, self._matcher = tokenizer, rendered.parser, matcher
+        self._end_ids = rendered.end_ids
+        self._decoder = ReplyDecoder([], drop_leading_space=rendered.drops_space)
+        self._stops = ReplyDecoder(sequence.sampling.stop_strings)  # not within a thought or a call
+        self._num_reasoning_tokens, self._has_called = 0, False
+        self._echo: Echo | None = None
+        if request.echo:
+            token_ids, is_scored = list(sequence.token_ids), sequence.sampling.num_alternatives is not None
+            unscored = [
+                self._token(Sampled(token_id)) for token_id in token_ids[: sequence.score_from] if is_scored
+            ]
+            self._echo = Echo(token_ids, spell(tokenizer, token_ids), unscored)
+
+    @property
+    def usage(self) -> Usage:
+        sequence = self.sequence
+        counts = (sequence.num_prompt_tokens, sequence.num_output_tokens, sequence.num_cached_tokens)
+        return Usage(*counts, self._num_reasoning_tokens)
+
+    @property
+    def num_preemptions(self) -> int:
+        return self.sequence.num_preemptions
+
+    def update(self, chunk: Chunk, result: list[Sampled]) -> tuple[list[int], FinishReason | None]:
+        sequence, num_scored = self.sequence, len(chunk.scored_ids)
+        if self._echo:
+            self._echo.tokens.extend(map(self._token, result[:num_scored]))
+            sequence.score_from = (
+                None if chunk.samples or sequence.score_from is None else sequence.score_from + num_scored
+            )
+            if chunk.samples:
+                self._events.append(self._echo)
+                self._echo = None
+        if not self._generates:
+            return [], "length" if chunk.samples else None
+        token_ids: list[int] = []
+        for sampled in result[num_scored:]:
+            token_ids.append(sampled.token_id)
+            if reason := self._take_token(sampled, sequence.num_output_tokens + len(token_ids)):
+                return token_ids, reason
+            if sequence.draft and token_ids != sequence.draft[: len(token_ids)]:
+                break  # the later rows followed a wrong guess
+        return token_ids, None
+
+    def end(self, ending: FinishReason | Failure) -> None:
+        held = self._decoder.flush()
+        parts = self._parser.finish(held, is_cut=ending != "stop") if self._parser else Parts(text=held)
+        parts = Parts() if self._stops.stopped_by else self._until_stop(parts, is_last=True)
+        if parts != Parts():
+            self._add_delta(parts, [])
+        self.sequence.mm_inputs = None  # an idle slot may hold the sequence for long
+        super().end(ending)
+
+    def _finish(self, reason: FinishReason) -> Finished:
+        if reason == "stop" and self._has_called:
+            reason = "tool_calls"
+        return Finished(reason, self.usage, self._stops.stopped_by)
+
+    def _take_token(self, sampled: Sampled, count: int) -> FinishReason | None:
+        token, parser, sampling = self._token(sampled), self._parser, self.sequence.sampling
+        is_end = token.is_end
+        is_text = not token.is_control or (not is_end and parser is not None and parser.keeps(token.text))
+        text = self._decoder.push(token.utf8) if is_text else ""
+        self.enter("decode", now := time.time())
+        self._first_token = self._first_token or now
+        self._add_delta(self._until_stop(parser.push(text) if parser else Parts(text=text)), [token])
+        self._num_reasoning_tokens += bool(parser and parser.is_thinking)
+        if self._stops.stopped_by or (parser and parser.has_all_calls):
+            return "stop"
+        if is_end and (self._matcher or not sampling.ignore_eos):
+            return "stop"
+        if self._matcher:
+            self._matcher.advance(sampled.token_id)
+            self.sequence.allowed_tokens = self._matcher.mask
+            if self._matcher.is_finished:
+                return "stop"
+        return "length" if count == sampling.max_tokens else None
+
+    def _until_stop(self, parts: Parts, *, is_last: bool = False) -> Parts:
+        text = self._stops.push(parts.text.encode())
+        text += self._stops.flush() if is_last or parts.calls else ""
+        calls = [] if self._stops.stopped_by else parts.calls
+        self._has_called |= bool(calls)
+        return Parts(parts.reasoning, text, calls)
+
+    def _add_delta(self, parts: Parts, tokens: list[Token]) -> None:
+        elapsed_s = time.time() - self._submitted
+        self._events.append(Delta(parts.text, tokens, elapsed_s, parts.reasoning, tuple(parts.calls)))
+
+    def _add_to_trace(self, trace: Trace, event: Event) -> None:
+        if not self._is_recorded:
+            return
+        super()._add_to_trace(trace, event)
+        if isinstance(event, Delta):
+            trace.output += (token.utf8 for token in event.tokens)
+            trace.times += [self._submitted + event.elapsed_s] * len(event.tokens)
+            trace.reasoning += event.reasoning
+            trace.text += event.text
+            trace.calls += event.calls
+
+    def _token(self, sampled: Sampled) -> Token:
+        token_id, alternatives = (
+            sampled.token_id,
+            tuple(self._token(Sampled(*other)) for other in sampled.alternatives),
+        )
+        is_end, utf8 = token_id in self._end_ids, self._tokenizer.token_bytes(token_id)
+        is_control = is_end or token_id in self._tokenizer.control_ids
+        return Token(token_id, utf8, sampled.logprob, alternatives, is_control, is_end)
+
+
+def _spellings(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
+    """An image's many tokens are all alike, and so it is spelt once, by its content."""
+    spellings = list(map(tokenizer.token_bytes, sequence.token_ids))
+    for placeholder in sequence.mm_inputs.placeholders if sequence.mm_inputs else ():
+        for position in placeholder.positions:
+            spellings[position] = (
+                placeholder.media.tag.encode() if position == placeholder.positions[0] else b""
+            )
+    return spellings

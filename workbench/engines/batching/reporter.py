@@ -1,0 +1,109 @@
+"""The StepReporter watches the engine core, and publishes what changed to the telemetry and the streams."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+from uuid import uuid4
+
+from workbench.engines.batching.interface import SchedulerInterface, SchedulerOutput
+from workbench.engines.batching.request_state import AnyState
+from workbench.engines.telemetry.store import Telemetry
+from workbench.types.records import EngineReport, Phase, StepRecord
+
+
+class StepReporter:
+    """It reads the scheduler and the requests, and takes no part in any decision.
+
+    Records go out before events, so whoever has seen a reply end finds it in the telemetry.
+    """
+
+    def __init__(self, scheduler: SchedulerInterface[Any, Any], telemetry: Telemetry) -> None:
+        self._scheduler, self._telemetry = scheduler, telemetry
+        self._engine_id = uuid4().hex[:8]
+        self._changed: dict[str, AnyState] = {}
+        self._num_steps = 0
+        self._step: _RunningStep | None = None
+
+    def on_change(self, state: AnyState, phase: Phase | None = None, at: float | None = None) -> None:
+        """Note that a request has changed, and perhaps entered a phase."""
+        self._changed[state.id] = state
+        if phase:
+            state.enter(phase, at or time.time())
+
+    def on_scheduled(self, output: SchedulerOutput[Any, Any], states: Mapping[str, AnyState]) -> None:
+        """Publish a step before it runs, so that a long prefill shows as one while it lasts."""
+        step = self._step = _RunningStep(output, states, self._scheduler.num_used_blocks)
+        for sequence in output.preempted:
+            self.on_change(states[sequence.id], "preempted", step.started)
+        for chunk, state in zip(output.chunks, step.states, strict=True):
+            if state.phase in ("queued", "preempted"):
+                state.start_prefill(step.started, self._scheduler.reused_blocks(chunk))
+                self.on_change(state)
+        self.publish(at=step.started)
+
+    def on_stepped(self) -> None:
+        """Publish the step that has just run, with all its events."""
+        step, self._step = self._step, None
+        assert step
+        self._num_steps += 1
+        for state in step.states:
+            self.on_change(state)
+        self.publish(step.record(self._engine_id, self._num_steps, self._scheduler.num_waiting))
+
+    def publish(self, *steps: StepRecord, at: float | None = None) -> None:
+        """Send out whatever has changed."""
+        states, self._changed = list(self._changed.values()), {}
+        blocks = self._scheduler.drain_block_changes()
+        if not (states or blocks or steps):
+            return
+        drained = {state: state.drain() for state in states}
+        self._telemetry.apply(
+            EngineReport(
+                steps=list(steps),
+                requests=[state.record(self._engine_id) for state in states],
+                traces={state.id: trace for state, (_, trace) in drained.items()},
+                blocks=blocks,
+                blocks_at=at or time.time(),
+            )
+        )
+        for state, (events, _) in drained.items():
+            for event in events:
+                state.stream.put(event)
+
+
+class _RunningStep:
+    """This holds the counts that must be taken before a step changes its sequences."""
+
+    def __init__(
+        self, output: SchedulerOutput[Any, Any], states: Mapping[str, AnyState], used_blocks: int
+    ) -> None:
+        self.started, self._clock = time.time(), time.perf_counter()
+        self.states = [states[chunk.sequence.id] for chunk in output.chunks]
+        self._num_tokens = sum(chunk.num_tokens for chunk in output.chunks)
+        self._decode_tokens = sum(chunk.is_decode for chunk in output.chunks)
+        self._draft_tokens = [chunk.num_draft_tokens for chunk in output.chunks]
+        self._lengths_before = self._reply_lengths()
+        self._num_preempted, self._used_blocks = len(output.preempted), used_blocks
+
+    def record(self, engine_id: str, number: int, num_waiting: int) -> StepRecord:
+        lengths = zip(self._reply_lengths(), self._lengths_before, strict=True)
+        generated = [after - before for after, before in lengths]
+        with_drafts = zip(generated, self._draft_tokens, strict=True)
+        return StepRecord(
+            engine_id=engine_id,
+            step=number,
+            started=self.started,
+            duration_s=time.perf_counter() - self._clock,
+            num_requests=len(self.states),
+            prefill_tokens=self._num_tokens - self._decode_tokens - sum(self._draft_tokens),
+            decode_tokens=self._decode_tokens,
+            generated_tokens=sum(generated),
+            drafted_tokens=sum(self._draft_tokens),
+            accepted_tokens=sum(count - 1 for count, drafted in with_drafts if count and drafted),
+            num_preempted=self._num_preempted,
+            num_waiting=num_waiting,
+            used_blocks=self._used_blocks,
+        )
+
+    def _reply_lengths(self) -> list[int]:
+        return [state.usage.completion_tokens or 0 for state in self.states]

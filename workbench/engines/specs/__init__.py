@@ -1,0 +1,1 @@
+"""A spec says, as data, how one engine differs from the others."""
