@@ -18,10 +18,10 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **fields: Any) 
         capabilities.add("chat")
     if fields.get("max_frames"):
         capabilities.add("media")
-    elif plan.has_vision and not fields.get("blindness"):
+    elif plan.has_vision and not fields.get("vision_error"):
         where = "as a model object" if plan.live_model else f"on {plan.engine}"
         remedy = "For images, launch its files on transformers."
-        fields["blindness"] = Failure.of(InputError(f"This model takes only text {where}.", remedy))
+        fields["vision_error"] = Failure.of(InputError(f"This model takes only text {where}.", remedy))
     fields.setdefault("dtype", plan.dtype)
     return EngineInfo(
         engine=plan.engine,
