@@ -1,16 +1,15 @@
 """One model over the lives of its engines. It tells its state through the telemetry."""
 
 import threading
-import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import wait
 
 from msgspec.structs import replace
 
 from workbench.engines.base import STOPPED, Engine
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream
+from workbench.engines.supervisor.clock import Clock
 from workbench.engines.supervisor.numerics import with_remedies
 from workbench.engines.supervisor.request_queue import RequestQueue
 from workbench.engines.supervisor.self_test import SelfTest
@@ -38,8 +37,10 @@ class EngineSupervisor:
         plan: Plan,
         telemetry: Telemetry,
         start: Callable[[Plan, Telemetry], Engine],
+        clock: Clock | None = None,
     ) -> None:
         self._plan, self._telemetry, self._start = plan, telemetry, start
+        self._clock = clock or Clock()
         self._engine: Engine | None = None
         self._watchdog: Watchdog | None = None
         self._info: EngineInfo | None = None
@@ -49,9 +50,9 @@ class EngineSupervisor:
         self._woken = threading.Event()
         self._changing = threading.RLock()  # of the engine and the state, against `close`
         limit = plan.max_batch + plan.max_queue
-        self._queue = RequestQueue(limit, self._explain, self._record_progress, self._woken.set)
+        self._queue = RequestQueue(limit, self._explain, self._record_progress, self._woken.set, self._clock)
         telemetry.follow(self._on_report)
-        self._thread = threading.Thread(target=self._run, name="workbench-caretaker", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="workbench-supervisor", daemon=True)
         self._thread.start()
 
     def submit(self, request: AnyRequest) -> EventStream:
@@ -135,7 +136,9 @@ class EngineSupervisor:
             if not self._plan.remote:
                 self._watchdog = Watchdog(self._plan, engine.pid)
             self._publish(state, problem)
-        while not wait([engine.loaded], timeout=_TICK_S).done:
+        has_loaded = threading.Event()
+        engine.loaded.add_done_callback(lambda _: has_loaded.set())
+        while not self._clock.wait(has_loaded, _TICK_S):
             self._watch("load" if self._queue.is_awaited else None)
         info = engine.loaded.result()
         if self._plan.replicas:
@@ -153,10 +156,10 @@ class EngineSupervisor:
             ).perform()
         except UnavailableError:
             # A dying server stops answering seconds before it exits, and only its exit tells why.
-            deadline = time.monotonic() + (_DYING_S if self._plan.python else 0)
-            while not engine.failure and time.monotonic() < deadline:
-                time.sleep(_TICK_S)
-            if engine.failure and time.monotonic() < deadline:
+            deadline = self._clock.now() + (_DYING_S if self._plan.python else 0)
+            while not engine.failure and self._clock.now() < deadline:
+                self._clock.wait(threading.Event(), _TICK_S)
+            if engine.failure and self._clock.now() < deadline:
                 raise engine.failure.error() from None
             raise
 
@@ -169,10 +172,11 @@ class EngineSupervisor:
         return None
 
     def _collect_events(self, stream: EventStream) -> list[Event]:
-        num_seen = 0
+        has_news = threading.Event()
+        stream.listen(lambda _: has_news.set())
         while not stream.ended:
-            if events := stream.read(num_seen, _TICK_S):
-                num_seen += len(events)
+            if self._clock.wait(has_news, _TICK_S):
+                has_news.clear()
                 self._record_progress()
             else:
                 self._watch("other")
@@ -220,7 +224,7 @@ class EngineSupervisor:
 
     def _restart(self, error: WorkbenchError) -> None:
         self._queue.pause()
-        if time.monotonic() - self._restarted_at > HEALTHY_S:
+        if self._clock.now() - self._restarted_at > HEALTHY_S:
             self._num_restarts = 0
         while not self._is_closed:
             failure = self._with_log(self._explain(Failure.of(error)))
@@ -245,7 +249,7 @@ class EngineSupervisor:
             self._notes = (*earlier, f"It was restarted ({count}). {failure.cause}")
             try:
                 self._load("restarting", told)
-                self._restarted_at = time.monotonic()
+                self._restarted_at = self._clock.now()
                 return
             except WorkbenchError as next_error:
                 error = next_error
@@ -269,7 +273,7 @@ class EngineSupervisor:
 
     def _sleep(self, seconds: float | None) -> bool:
         """Whether it was woken."""
-        if is_woken := self._woken.wait(seconds):
+        if is_woken := self._clock.wait(self._woken, seconds):
             self._woken.clear()
         return is_woken
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from workbench.engines.base import Engine
 from workbench.engines.stream import EventStream, OpenStreams
+from workbench.engines.supervisor.clock import Clock
 from workbench.types.errors import Failure
 from workbench.types.events import Event, Failed, Finished, Usage
 from workbench.types.requests import AnyRequest
@@ -32,12 +33,13 @@ class RequestQueue:
         explain: Callable[[Failure], Failure],
         on_event: Callable[[], None],
         wake: Callable[[], None],
+        clock: Clock,
     ) -> None:
-        self._explain, self._on_event, self._wake = explain, on_event, wake
+        self._explain, self._on_event, self._wake, self._clock = explain, on_event, wake, clock
         self._streams = OpenStreams(limit)
         self._pending: dict[str, PendingRequest] = {}
         self._engine: Engine | None = None
-        self._used_at = time.monotonic()
+        self._used_at = self._clock.now()
         self._lock = threading.RLock()
 
     @property
@@ -51,7 +53,7 @@ class RequestQueue:
     def submit(self, request: AnyRequest) -> EventStream:
         def forget_when_ended(_: Event) -> None:
             if stream.ended:
-                self._used_at = time.monotonic()
+                self._used_at = self._clock.now()
                 self._pending.pop(request.id, None)
 
         stream = self._streams.open(request.id, partial(self.cancel, request.id))
@@ -67,14 +69,14 @@ class RequestQueue:
 
     def open(self, engine: Engine) -> None:
         with self._lock:
-            self._engine, self._used_at = engine, time.monotonic()
+            self._engine, self._used_at = engine, self._clock.now()
             for pending in list(self._pending.values()):
                 self._forward(engine, pending)
 
     def pause(self, if_unused_for: float = 0) -> bool:
         """From now on requests wait."""
         with self._lock:
-            if if_unused_for and (self._pending or time.monotonic() - self._used_at < if_unused_for):
+            if if_unused_for and (self._pending or self._clock.now() - self._used_at < if_unused_for):
                 return False
             self._engine = None
             return True
