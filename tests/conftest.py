@@ -1,29 +1,23 @@
+"""These hooks and fixtures serve every tier. None imports an ML library before a test asks for one."""
+
 import gc
 import os
-import shutil
+import sys
 import tempfile
 
 import httpx
 import pytest
 from hypothesis import settings
 
-import workbench
-from tests.support import SMOL, checkpoints, gguf_files, servers, tiny, tiny_vision
-from workbench.server.http import keys
-from workbench.widgets import panel
+pytest.register_assert_rewrite("tests.support")
 
-pytest_plugins = ["tests.support.browser"]
+import workbench  # noqa: E402
+from tests.support import ROOT, scripted_engine, servers  # noqa: E402
+from workbench.server.http import keys  # noqa: E402
+from workbench.widgets import panel  # noqa: E402
 
-_SLOW = {
-    "browser",
-    "browser_inside",
-    "checkpoint",
-    "equivalence",
-    "examples",
-    "notebooks",
-    "replicas",
-    "vision",
-}
+_TIERS = ["e2e", "models", "integration", "unit"]
+_SLOW = {"browser", "browser_inside", "examples", "notebooks", "equivalence", "replicas", "vision", "keep"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,13 +28,21 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    """A slow file that came last would leave the other core idle."""
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _SLOW)
+    """Put slow files first: one that came last would leave the other core idle.
+
+    Each tier stays in one piece, so that what it shares is set up once.
+    """
+
+    def rank(item):
+        return _TIERS.index(item.path.parent.name), item.path.stem.removeprefix("test_") not in _SLOW
+
+    items.sort(key=rank)
 
 
 def pytest_collection_finish():
-    """Each launch and each stop collects garbage, and a walk through the libraries is slow."""
-    import workbench.engines.runners.transformers.loading.load  # noqa: F401
+    """Freeze what is imported: each launch and each stop collects garbage, and libraries are slow to walk."""
+    if "torch" in sys.modules:
+        import workbench.engines.runners.transformers.loader  # noqa: F401
 
     gc.collect()
     gc.freeze()
@@ -56,7 +58,7 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_settings(tmp_path_factory):
-    """Keeps the tests, and the processes that they start, away from the user's own key and profiles."""
+    """Keep the tests, and the processes that they start, away from the user's own key and profiles."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as short:
         patch.setenv("XDG_RUNTIME_DIR", short)  # for the sockets of kept models
         for name in (
@@ -76,57 +78,61 @@ def private_settings(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    """A two-layer random Llama with a byte-level tokenizer and a chat template."""
-    return tiny.save("llama", tmp_path_factory.mktemp("models") / "tiny")
+@pytest.fixture(scope="session", autouse=True)
+def scripted_plugin(tmp_path_factory):
+    """Add the engine "scripted" to this process, and to all that it starts."""
+    entries = {"scripted": f"{scripted_engine.__name__}:SPEC"}
+    folder = servers.write_package(tmp_path_factory.mktemp("plugin"), "scripted_engine", entries)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("PYTHONPATH", f"{folder}{os.pathsep}{ROOT}", prepend=os.pathsep)
+        yield
 
 
-@pytest.fixture(scope="session")
-def seeing_folder(tmp_path_factory):
-    """The same, with a vision encoder that cuts an image into tiles."""
-    return tiny_vision.save("idefics3", tmp_path_factory.mktemp("models") / "seeing")
-
-
-@pytest.fixture
-def folder(tiny_folder, tmp_path):
-    """A copy to change."""
-    return shutil.copytree(tiny_folder, tmp_path / "my modèl")
-
-
-@pytest.fixture(scope="session")
-def tiny_gguf(tiny_folder):
-    return gguf_files.convert(tiny_folder, tiny_folder.with_name("tiny.gguf"))
-
-
-@pytest.fixture(scope="session")
-def smol_gguf(tmp_path_factory):
-    folder = checkpoints.fetch(SMOL).path
-    return gguf_files.convert(folder, tmp_path_factory.mktemp("gguf") / "smol-F16.gguf", "F16", "smollm")
-
-
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def plugins(tmp_path_factory):
-    """As if a package were installed that adds the engines of tests.support.servers."""
+    """Act as if a package were installed that adds the engines of tests.support.servers."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(servers.write_package(tmp_path_factory.mktemp("plugins")))
         yield
 
 
 @pytest.fixture(scope="session")
-def smol():
-    model = workbench.launch(SMOL, device="cpu")
-    yield model
-    model.stop()
+def scripted_folder(tmp_path_factory):
+    """This is a model for the scripted engine. It is called "tiny"."""
+    return scripted_engine.save(tmp_path_factory.mktemp("scripted") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """This is a two-layer random Llama with a byte-level tokenizer and a chat template."""
+    from tests.support import tiny
+
+    return tiny.save("llama", tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    """This is the tiny Llama with a vision encoder that cuts an image into tiles."""
+    from tests.support import tiny_vision
+
+    return tiny_vision.save("idefics3", tmp_path_factory.mktemp("models") / "vision")
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny_folder):
+    from tests.support import gguf_files
+
+    return gguf_files.convert(tiny_folder, tiny_folder.with_name("tiny.gguf"))
 
 
 @pytest.fixture
 def launch():
-    """`workbench.launch`, in this process and on the CPU unless told otherwise, and stopped afterwards."""
+    """This is `workbench.launch`, in this process and on the CPU by default. Its models stop afterwards."""
     before = workbench.models()
     yield lambda given, **options: workbench.launch(given, **{"in_kernel": True, "device": "cpu"} | options)
     for model in workbench.models():
-        if model not in before and model.name != SMOL.split("/")[1]:
+        if model not in before:
             model.stop()
 
 
@@ -152,7 +158,7 @@ def http(endpoint):
 
 @pytest.fixture
 def panels(monkeypatch):
-    """Panels with no page, whose state a test reads. Append each, to have it closed."""
+    """Let panels open with no page, so that a test can read their state. Append each, to have it closed."""
     monkeypatch.setattr(panel, "in_notebook", lambda: True)
     yield (opened := [])
     for each in opened:

@@ -56,3 +56,13 @@ def command(panel, do, **fields):
     panel._commands.put({"do": do, "page": "test", "serial": serial, **fields})
     eventually(lambda: panel._sent.get("handled", {}).get("test") == serial)
     return panel._sent
+
+
+def replica_states(model):
+    return [replica.engine_status.state for replica in model._deployment.replicas]
+
+
+def asked(model):
+    """Return the records of a model's requests, without those of its self-tests."""
+    requests = model.requests()
+    return requests[requests.origin != "trial"]

@@ -2,8 +2,6 @@
 
 import json
 
-from safetensors.torch import load_file, save_file
-
 from workbench.planning.launch_planner import LaunchPlanner
 from workbench.planning.sources.source import Source
 from workbench.types.options import LaunchOptions
@@ -18,6 +16,8 @@ def metadata_of(source):
 
 
 def edit_weights(folder, edit, name="model.safetensors"):
+    from safetensors.torch import load_file, save_file  # It imports torch.
+
     tensors = load_file(folder / name)
     edit(tensors)
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "next.tmp")

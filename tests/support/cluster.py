@@ -36,7 +36,9 @@ class Cluster:
     def address(self):
         return self._ray.address
 
-    def add_node(self, num_cpus, python_path=ROOT):
+    def add_node(self, num_cpus, python_path=None):
+        """Start a node. By default it sees the checkout, and the engines that this process sees."""
+        python_path = python_path or os.environ.get("PYTHONPATH", ROOT)
         head = {} if self.nodes else {"include_dashboard": False, "temp_dir": self._folder}
         own = {"PYTHONPATH": str(python_path), "HOME": self._folder, "HF_HOME": constants.HF_HOME}
         with mock.patch.dict(os.environ, own):

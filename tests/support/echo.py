@@ -3,14 +3,14 @@
 import re
 from unittest import mock
 
-from tests.support import tiny
+from tests.support.byte_tokenizer import END, ByteTokenizer
+from tests.support.scripted_runner import ScriptedRunner
 from workbench.engines.batching.runner import Sampled
-from workbench.engines.runners.transformers import runner
 
 
-def answering(answer=str.upper, asked=None):
+def answering(answer=str.upper, asked=None, on=ScriptedRunner):
     """`answer` gets what stands in the prompt between < and >, and `asked` collects that."""
-    tokenizer, scripts = tiny.byte_tokenizer(), {}
+    tokenizer, scripts = ByteTokenizer(), {}
 
     def script(sequence):
         if sequence.id not in scripts:
@@ -18,7 +18,7 @@ def answering(answer=str.upper, asked=None):
             question = re.search("<(.*)>", prompt, re.DOTALL)[1]
             if asked is not None:
                 asked.append(question)
-            scripts[sequence.id] = [*tokenizer.encode(answer(question)), tiny.END]
+            scripts[sequence.id] = [*tokenizer.encode(answer(question)), END]
         return scripts[sequence.id]
 
     def run(_runner, chunks):
@@ -26,4 +26,4 @@ def answering(answer=str.upper, asked=None):
             [Sampled(script(c.sequence)[c.sequence.num_output_tokens])] if c.samples else [] for c in chunks
         ]
 
-    return mock.patch.object(runner.TransformersRunner, "run", run)
+    return mock.patch.object(on, "run", run)

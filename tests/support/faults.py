@@ -1,4 +1,7 @@
-"""Force tokens, delays and faults on a model that runs in this process."""
+"""These patches force tokens, delays and faults on a model that runs in this process.
+
+They act on the scripted runner, unless `on` names another runner's class.
+"""
 
 import json
 import threading
@@ -6,14 +9,14 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
-from tests.support import tiny
+from tests.support.byte_tokenizer import END, ByteTokenizer
+from tests.support.scripted_runner import ScriptedRunner
 from workbench.engines.batching.runner import Sampled
-from workbench.engines.runners.transformers import runner
 
 
-def script(text, tokenizer=None, *, delay=0, per_step=1):
-    """A patch under which every reply is `text` and then the end token, through the real output path."""
-    token_ids = [*(tokenizer or tiny.byte_tokenizer()).encode(text), tiny.END]
+def script(text, tokenizer=None, *, delay=0, per_step=1, on=ScriptedRunner):
+    """Return a patch under which every reply is `text` and the end token, through the real output path."""
+    token_ids = [*(tokenizer or ByteTokenizer()).encode(text), END]
 
     def run(_runner, chunks):
         time.sleep(delay)
@@ -23,28 +26,58 @@ def script(text, tokenizer=None, *, delay=0, per_step=1):
             for chunk, at in zip(chunks, starts, strict=True)
         ]
 
-    return mock.patch.object(runner.TransformersRunner, "run", run)
+    return mock.patch.object(on, "run", run)
+
+
+def replies(*texts, tokenizer=None, delay=0, on=ScriptedRunner):
+    """Return a patch like that of `script`, which takes the next text for each new request."""
+    remaining, scripts, tokenizer = iter(texts), {}, tokenizer or ByteTokenizer()
+
+    def run(_runner, chunks):
+        time.sleep(delay)
+        for chunk in chunks:
+            if chunk.sequence.id not in scripts:
+                scripts[chunk.sequence.id] = [*tokenizer.encode(next(remaining)), END]
+        return [
+            [Sampled(scripts[chunk.sequence.id][chunk.sequence.num_output_tokens])] * chunk.samples
+            for chunk in chunks
+        ]
+
+    return mock.patch.object(on, "run", run)
 
 
 @contextmanager
-def frozen():
-    """Steps wait until the block ends."""
-    thaw, real = threading.Event(), runner.TransformersRunner.run
+def frozen(on=ScriptedRunner):
+    """Make every step wait until the block ends."""
+    thaw, real = threading.Event(), on.run
 
     def run(self, chunks):
         thaw.wait()
         return real(self, chunks)
 
-    with mock.patch.object(runner.TransformersRunner, "run", run):
+    with mock.patch.object(on, "run", run):
         try:
             yield
         finally:
             thaw.set()
 
 
+def raising(error, when=bool, on=ScriptedRunner):
+    """Return a patch under which a step raises `error`, if `when` is true of its chunks."""
+    real = on.run
+
+    def run(self, chunks):
+        outcomes = real(self, chunks)  # so the caches have moved on, as they may have in a real fault
+        if when(chunks):
+            raise error
+        return outcomes
+
+    return mock.patch.object(on, "run", run)
+
+
 def spy_on_prompts(prompts):
-    """A patch that appends each prompt, as the tiny model gets it, to `prompts`."""
-    tokenizer, real = tiny.byte_tokenizer(), runner.TransformersRunner.run
+    """Return a patch that appends each prompt, as the scripted model gets it, to `prompts`."""
+    tokenizer, real = ByteTokenizer(), ScriptedRunner.run
 
     def run(self, chunks):
         prompts.extend(
@@ -54,28 +87,9 @@ def spy_on_prompts(prompts):
         )
         return real(self, chunks)
 
-    return mock.patch.object(runner.TransformersRunner, "run", run)
-
-
-def replies(*texts, tokenizer=None, delay=0):
-    """As `script`, with the next text for each new request."""
-    remaining, scripts = iter(texts), {}
-
-    def run(_runner, chunks):
-        time.sleep(delay)
-        for chunk in chunks:
-            if chunk.sequence.id not in scripts:
-                scripts[chunk.sequence.id] = [
-                    *(tokenizer or tiny.byte_tokenizer()).encode(next(remaining)),
-                    tiny.END,
-                ]
-        return [
-            [Sampled(scripts[chunk.sequence.id][chunk.sequence.num_output_tokens])] * chunk.samples
-            for chunk in chunks
-        ]
-
-    return mock.patch.object(runner.TransformersRunner, "run", run)
+    return mock.patch.object(ScriptedRunner, "run", run)
 
 
 def call(name, **arguments):
+    """Return a tool call as a model writes it, in the Hermes format."""
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"

@@ -10,6 +10,18 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from tests.support.servers import on_loopback
 
+GGUF_FILES = [
+    "README.md",
+    "config.json",
+    "mmproj-F16.gguf",
+    "Model-F16.gguf",
+    "Model-BF16.gguf",
+    "Model-Q4_K_M.gguf",
+    "Model-UD-Q4_K_XL.gguf",
+    "model.iq4_xs.gguf",
+    "Q8_0/Model-Q8_0-00001-of-00002.gguf",
+    "Q8_0/Model-Q8_0-00002-of-00002.gguf",
+]
 _ID = r"(?P<id>[^/]+/[^/]+)"
 _ROUTES = {
     rf"/api/models/{_ID}(/revision/(?P<revision>[^/]+))?": "_info",

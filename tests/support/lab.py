@@ -45,7 +45,7 @@ def open_lab(folder, scale=1, app="jupyterlab", python=None):
         "JUPYTER_DATA_DIR": str(folder / ".data"),
         "JUPYTERLAB_SETTINGS_DIR": str(folder / ".settings"),
         "JUPYTERLAB_WORKSPACES_DIR": str(folder / ".workspaces"),
-        "PYTHONPATH": "" if python else str(ROOT),
+        "PYTHONPATH": "" if python else os.environ.get("PYTHONPATH", str(ROOT)),
     }
     flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     offline = ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]

@@ -54,12 +54,13 @@ REPLICA_CELLS = [
 SCRIPT = """
 from pathlib import Path
 from tests.support import faults, tiny
-from tests.test_tools import weather
+from tests.support.samples import weather
+from workbench.engines.runners.transformers.runner import TransformersRunner
 tiny.save("llama", Path("scripted"))
 thought = "<think>Two cities are named, so I need the forecast for each before I answer.</think>"
 calls = faults.call("weather", city="Oslo", days=2) + faults.call("weather", city="Atlantis")
 answer = "In **Oslo**, yes: it stays at -4 degrees. There is no forecast for Atlantis."
-patch = faults.replies(*[thought + calls, answer] * 2)
+patch = faults.replies(*[thought + calls, answer] * 2, on=TransformersRunner)
 None"""
 BREAK = """
 from pathlib import Path

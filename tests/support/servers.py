@@ -7,8 +7,6 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import pytest
-
 import workbench
 from tests.support import ROOT
 from workbench.engines.environments import is_importable
@@ -20,6 +18,8 @@ def need(name):
         name
     )
     if (module and not is_importable(module)) or (name == "llama-server" and not shutil.which(name)):
+        import pytest  # Servers import this module too.
+
         pytest.skip(f"{name} is not installed")
 
 
@@ -64,17 +64,20 @@ class Installable(Script):
     requirements = ("six",)
 
 
-def write_package(folder):
-    info = folder / "some_engines-1.dist-info"
+_ENTRIES = {
+    "llama-server": f"{__name__}:LlamaServer",
+    "script": f"{__name__}:Script",
+    "installable": f"{__name__}:Installable",
+    "broken": f"{__name__}:Gone",
+}
+
+
+def write_package(folder, name="some_engines", entries=_ENTRIES):
+    """Write the metadata of a package that adds engines, and return `folder`, to be put on the path."""
+    info = folder / f"{name}-1.dist-info"
     info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: some-engines\nVersion: 1\n")
-    classes = {
-        "llama-server": "LlamaServer",
-        "script": "Script",
-        "installable": "Installable",
-        "broken": "Gone",
-    }
-    lines = [f"{name} = {__name__}:{target}" for name, target in classes.items()]
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+    lines = [f"{engine} = {target}" for engine, target in entries.items()]
     (info / "entry_points.txt").write_text("\n".join(["[workbench.engines]", *lines]))
     return folder
 

@@ -4,13 +4,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-SPECIALS = ["<|im_start|>", "<|im_end|>"]
-END = 1
-VOCAB_SIZE = 264  # a little more than the tokenizer has, as in many real models
+from tests.support.byte_tokenizer import END, SPECIALS, TEMPLATE, VOCAB_SIZE
 
 _COMMON = {
     "hidden_size": 48,

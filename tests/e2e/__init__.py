@@ -1,0 +1,1 @@
+"""These tests do what a user does: in JupyterLab, in notebooks, and by the manual."""

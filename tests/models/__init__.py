@@ -1,0 +1,1 @@
+"""These tests run real models on the real runners, and compare them with their libraries."""

@@ -1,0 +1,81 @@
+"""A real llama-server, attached as a model."""
+
+import os
+import socket
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+import workbench
+from tests.support import SMOL, checkpoints, eventually, gguf_files, servers
+from tests.support.samples import Part
+
+KEY = "a-key-for-llama-server"
+
+
+@pytest.fixture(autouse=True)
+def detach(launch):
+    """`launch` stops the models that a test leaves."""
+
+
+@pytest.fixture(scope="module")
+def llama_server(tmp_path_factory):
+    servers.need("llama-server")
+    path = tmp_path_factory.mktemp("gguf") / "smol-F32.gguf"  # a generic build is half as fast on F16
+    gguf_files.convert(checkpoints.fetch(SMOL).path, path, "F32", "smollm")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = servers.llama_server_command(path, port, context=512)
+    with subprocess.Popen(
+        command, env=os.environ | {"LLAMA_API_KEY": KEY}, stderr=subprocess.DEVNULL
+    ) as server:
+
+        def is_up():
+            with suppress(workbench.WorkbenchError):
+                return workbench.attach(f"127.0.0.1:{port}", api_key=KEY).stop() is None
+
+        try:
+            eventually(is_up, seconds=60)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def test_llama_server_answers_like_our_own_engine_and_outlives_stop(llama_server, smol):
+    model = workbench.attach(llama_server, api_key=KEY)
+    assert (model.name, model.status, model.pid) == ("smol-F32", "ready", None)
+    assert workbench.attach(f"{llama_server}/v1/", api_key=KEY) is model
+    card = model._repr_mimebundle_()["text/plain"]
+    assert ("llama-server" in card, "512 tokens" in card, KEY in card + model.logs()) == (True, True, False)
+
+    ours, theirs = (m.ask("Name three rivers.", max_tokens=8, temperature=0) for m in (smol, model))
+    assert (theirs.text, theirs.finish_reason) == (ours.text, "length")
+    assert theirs.usage.total_tokens == ours.usage.total_tokens
+    assert eventually(
+        lambda: [g for g in model._deployment.telemetry.snapshot().gauges if g.generated_tokens]
+    )
+    with pytest.warns(UserWarning, match="shows no steps"):
+        assert model.steps().dtypes.equals(smol.steps().dtypes)
+    assert model.requests().dtypes.equals(smol.requests().dtypes)
+    model.stop()
+    assert workbench.attach(llama_server, api_key=KEY).ask("Hi", max_tokens=1).text
+
+
+@pytest.mark.parametrize("key", [None, "wrong"])
+def test_a_missing_or_wrong_key_is_named(llama_server, key):
+    with pytest.raises(workbench.WorkbenchError, match="--api-key-from"):
+        workbench.attach(llama_server, api_key=key)
+
+
+def test_llama_server_keeps_to_a_shape_and_tokenizes(llama_server, smol, http):
+    model = workbench.attach(llama_server, api_key=KEY)
+    assert isinstance(model.ask("A part?", schema=Part, max_tokens=60).parsed, Part)
+    assert isinstance(model.complete("A part:", schema=Part, max_tokens=60).parsed, Part)
+    assert model.ask("Hi", choices=['a "b"', "雪"]).text in ('a "b"', "雪")
+    ours, theirs = (
+        http.post("/tokenize", json={"model": m.name, "prompt": "Hi you"}).json() for m in (smol, model)
+    )
+    assert ours["tokens"] == theirs["tokens"]
+    with pytest.raises(workbench.WorkbenchError, match="scoring cannot be passed to llama-server"):
+        model.score("Hi you")

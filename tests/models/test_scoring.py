@@ -1,0 +1,79 @@
+"""Log-probabilities of given text, tokenizing, and filling in the middle."""
+
+import pytest
+import torch
+
+from tests.support import faults, gguf_files, library, servers, tiny
+from workbench.api.stream import Stream
+from workbench.engines.runners.transformers.runner import TransformersRunner
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def expected_logprobs(folder, token_ids):
+    with torch.no_grad():
+        logits = library.Library(folder).model(torch.tensor([token_ids])).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, torch.tensor(token_ids[1:])[:, None])[:, 0].tolist()
+
+
+@pytest.mark.parametrize("engine", ["transformers", "native", "llama.cpp", "mlx"])
+def test_scores_equal_the_librarys_in_chunks_and_beside_other_requests(
+    engine, launch, tiny_folder, tiny_gguf, tmp_path
+):
+    servers.need(engine)
+    folder = tiny.save("lfm2-hybrid", tmp_path) if engine == "native" else tiny_folder
+    source = tiny_gguf if engine == "llama.cpp" else folder
+    model = launch(source, engine=engine.replace("native", "transformers"), max_step_tokens=24, kv_tokens=256)
+    prompt, texts = (
+        "A prompt that fills three blocks of the cache, and so is shared: ",
+        ["x", "a longer text " * 5],
+    )
+    model.complete(prompt + texts[1], max_tokens=1)  # what is cached must be scored all the same
+    other = Stream(library.start(model, library.prompt_of(60, 0), 120))
+    tolerance = 0.05 if engine == "llama.cpp" else 1e-3  # its cache is in float16
+    for start, frame in ((prompt, model.score(texts, prompt)), ("", model.score(texts[1:]))):
+        for row in frame.itertuples():
+            expected = expected_logprobs(folder, tiny.byte_tokenizer().encode(start + row.text))[
+                -len(row.text) :
+            ]
+            assert [logprob for _, logprob in row.tokens] == pytest.approx(expected, abs=tolerance)
+            assert (row.logprob, row.num_tokens) == (pytest.approx(sum(expected), rel=0.01), len(expected))
+    assert len(other.reply.token_ids) == 120
+
+
+def test_a_real_model_prefers_the_true_answer(smol):
+    scores = smol.score([" Paris", " Madrid", ""], "The capital of France is")
+    assert (scores.logprob[0] > scores.logprob[1] + 3, scores.num_tokens.tolist()) == (True, [1, 1, 0])
+    replies = smol.score(["Hello!", "Purple seven."], [{"role": "user", "content": "Hi"}])
+    assert replies.perplexity[0] < replies.perplexity[1]
+
+
+def test_echo_scores_lists_of_texts_and_ids_whole_and_streamed(client, launch, tiny_folder):
+    launch(tiny_folder)
+    token_ids = tiny.byte_tokenizer().encode("Score me")
+    options = {"model": "tiny", "echo": True, "logprobs": 2, "max_tokens": 0}
+    for prompt in (["Score me", "x"], [token_ids, token_ids[:1]]):
+        first, second = (answer := client.completions.create(prompt=prompt, **options)).choices
+        scores = first.logprobs
+        assert (first.text, scores.token_logprobs[0], scores.top_logprobs[0]) == ("Score me", None, None)
+        assert scores.token_logprobs[1:] == pytest.approx(expected_logprobs(tiny_folder, token_ids), abs=1e-3)
+        assert (scores.text_offset, second.logprobs.token_logprobs) == (list(range(8)), [None])
+        assert answer.usage.completion_tokens == 0
+    options |= {"prompt": "Score me", "max_tokens": 3, "logit_bias": {"70": 100}}
+    pieces = [chunk.choices[0] for chunk in client.completions.create(stream=True, **options)]
+    assert "".join(piece.text for piece in pieces) == client.completions.create(**options).choices[0].text
+    assert sum(len(piece.logprobs.tokens) for piece in pieces) == 11
+
+
+@pytest.mark.parametrize("engine", ["transformers", "llama.cpp"])
+def test_a_suffix_goes_between_the_models_own_tokens(engine, launch, client, folder, tmp_path):
+    servers.need(engine)
+    marks = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
+    tokenizer = tiny.with_tokens(folder, marks)
+    model = launch(gguf_files.convert(folder, tmp_path / "f.gguf") if engine == "llama.cpp" else folder)
+    by_hand = model.complete("<|fim_prefix|>def f(<|fim_suffix|>):<|fim_middle|>", max_tokens=5)
+    assert model.complete("def f(", suffix="):", max_tokens=5).token_ids == by_hand.token_ids
+    if engine == "transformers":
+        with faults.script("x<|file_sep|>another file", tokenizer, on=TransformersRunner):
+            [choice] = client.completions.create(model=model.name, prompt="def f(", suffix="):").choices
+        assert (choice.text, choice.finish_reason) == ("x", "stop")

@@ -1,0 +1,1 @@
+"""These tests start no process, open no socket and import no ML library."""
