@@ -65,9 +65,9 @@ def measure() -> Iterator[Result]:
     runs, turns = [], count()
     for _ in range(3):
         with mock.patch.object(Router, "choose", lambda _self, _request, loads: next(turns) % len(loads)):
-            blind = _hit_rate(two)
-        runs.append((_hit_rate(two), blind))
-    rates, seconds = ([(ours[at], blind[at]) for ours, blind in runs] for at in (0, 1))
+            round_robin = _hit_rate(two)
+        runs.append((_hit_rate(two), round_robin))
+    rates, seconds = ([(ours[at], round_robin[at]) for ours, round_robin in runs] for at in (0, 1))
     yield ratio_of(
         "Hit rate, routed by prefix against round robin", rates, "{:.0%} against {:.0%}", at_least=1
     )

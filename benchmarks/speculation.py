@@ -9,7 +9,7 @@ from statistics import median
 
 import workbench
 
-_CODE = '''def summarize(orders, tax_rate):
+_CODE = '''def summarise(orders, tax_rate):
     """Totals for each customer, with tax."""
     totals = {}
     for order in orders:
@@ -38,19 +38,19 @@ def _run(model: workbench.Model, prompt: str, num_clients: int) -> tuple[float, 
 
 
 def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    plain, guessing = (workbench.launch(source, name=str(on), speculate=on) for on in (False, True))
+    plain, speculating = (workbench.launch(source, name=str(on), speculate=on) for on in (False, True))
     for title, prompt in _PROMPTS.items():
         for num_clients in (1, 4):
-            num_steps = len(guessing.steps())
+            num_steps = len(speculating.steps())
             runs = [
-                [_run(model, prompt, num_clients) for model in (plain, guessing)] for _ in range(_NUM_RUNS)
+                [_run(model, prompt, num_clients) for model in (plain, speculating)] for _ in range(_NUM_RUNS)
             ]
-            steps = guessing.steps()[num_steps:]
+            steps = speculating.steps()[num_steps:]
             ratio = median(slow / fast for (slow, _), (fast, _) in runs)
             accepted = steps.accepted_tokens.sum() / max(1, steps.drafted_tokens.sum())
             print(
                 f"{title}, {num_clients} at once: {ratio:.2f} times as fast, "
-                f"{accepted:.0%} of the guesses accepted, "
+                f"{accepted:.0%} of the draft tokens accepted, "
                 f"same texts: {all(one == other for (_, one), (_, other) in runs)}",
                 flush=True,
             )

@@ -33,7 +33,7 @@ def _check(template: str) -> str:
     raw.bos_token = tiny.SPECIALS[0]
     tokenizer, name = LibraryTokenizer(raw, vocab_size=len(raw), end_ids=set()), recognize(template)
     form = FORMATS[name or "hermes"]
-    style, expected = PromptRenderer(tokenizer, name), _ARGUMENTS[: 1 if form.between is None else 2]
+    renderer, expected = PromptRenderer(tokenizer, name), _ARGUMENTS[: 1 if form.between is None else 2]
     calls = [
         {"id": f"call_{n}", "function": {"name": "weather", "arguments": a}} for n, a in enumerate(expected)
     ]
@@ -43,7 +43,7 @@ def _check(template: str) -> str:
         prepare_chat(messages, {"tools": [weather]}, origin="python").request
         for messages in (asked, [*asked, {"role": "assistant", "tool_calls": calls}, *results])
     ]
-    before, after = (spell(tokenizer, style.prepare(request).token_ids) for request in requests)
+    before, after = (spell(tokenizer, renderer.render(request).token_ids) for request in requests)
     if "weather" not in before or "Snow" not in after:
         raise ValueError("the tools or the results do not reach the prompt")
     prompt = before

@@ -17,7 +17,7 @@ from tests.support.tiny_vision import user
 
 _SETTINGS = {"size": {"longest_edge": 1024}}  # five tiles
 _OPTIONS = {"max_tokens": 32, "temperature": 0, "ignore_eos": True}
-_QUESTIONS = ("Describe this image.", "Which colours does it have?")
+_QUESTIONS = ("Describe this picture.", "Which colours does it have?")
 
 
 def measure() -> Iterator[Result]:
