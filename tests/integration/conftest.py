@@ -3,6 +3,17 @@ from functools import partial
 
 import pytest
 
+from tests.support import scripted_engine
+from workbench.engines import registry
+
+
+@pytest.fixture(scope="package", autouse=True)
+def registered():
+    """Spare this process the search of all entry points, which each launch would repeat a dozen times."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(registry.BUILT_IN, "scripted", scripted_engine.SPEC)
+        yield
+
 
 @pytest.fixture
 def launch(launch):

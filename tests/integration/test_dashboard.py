@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 import workbench
-from tests.support import ROOT, command, eventually, faults
+from tests.support import ROOT, asked, command, eventually, faults
 from tests.support.byte_tokenizer import END, ByteTokenizer
 from tests.support.records import RecordsContract, crowd
 from tests.support.samples import weather
@@ -109,9 +109,11 @@ def test_a_paused_engine_takes_single_steps_and_is_no_hang(
     eventually(lambda: panel._sent["status"] == "paused")
     before, pid = len(model.steps()), model.pid
     kept, dropped = (model.stream(text, max_tokens=4, ignore_eos=True) for text in ("One", "Two"))
+    eventually(lambda: len(asked(model)) == 2)
     command(panel, "step")
     command(panel, "step")
-    time.sleep(1.5)
+    eventually(lambda: len(model.steps()) - before >= 2)
+    time.sleep(1.5)  # It is time for a third step, or for a verdict of the watchdog.
     assert (len(model.steps()) - before, model.pid, model.status) == (2, pid, "ready")
     command(panel, "cancel", request=model.requests().request_id.iloc[-1])
     assert (dropped.reply.finish_reason, dropped.reply.usage.completion_tokens) == ("cancelled", 2)

@@ -190,8 +190,10 @@ def test_the_batch_is_full_but_for_one_place_and_shares_the_instruction(model):
     assert (rows_of(model).query("submitted > @started").cached_tokens >= 288).sum() >= len(WORDS) - 1
 
 
-def test_a_question_goes_ahead_of_a_job_which_can_be_cancelled(model):
-    job = model.start_map(range(5000), "{item}", max_tokens=20, ignore_eos=True)
+def test_a_question_goes_ahead_of_a_job_which_can_be_cancelled(launch, tmp_path):
+    # Steps are counted below, so each must outlast the tokenizing of a question by far.
+    model = launch(scripted_engine.save(tmp_path, step_s=0.1), max_batch=8)
+    job = model.start_map(range(5000), "{item}", max_tokens=8, ignore_eos=True)
     eventually(lambda: job.num_done)
     model.ask("Hello", max_tokens=2)
     asked = model.requests().query("origin == 'python'").iloc[-1]

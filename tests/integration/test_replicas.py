@@ -62,7 +62,7 @@ def test_replicas_share_the_work_and_look_like_one_model(replicated, launch, scr
     assert all(map(is_gone, pids))
 
 
-def test_a_death_moves_what_has_no_output_and_fails_what_has(replicated):
+def test_a_death_moves_what_has_no_output_and_fails_what_has(replicated, scripted_folder):
     model = replicated(max_batch=2)
     running = [model.stream(letter, ignore_eos=True, **LETTERS) for letter in "ab"]
     for stream in running:
@@ -86,14 +86,15 @@ def test_a_death_moves_what_has_no_output_and_fails_what_has(replicated):
 
     eventually(lambda: replica_states(model) == ["ready"] * 2)
     assert model._deployment.pids[1] == spared
-    for pid in model._deployment.pids:
-        os.kill(pid, signal.SIGKILL)
-    eventually(lambda: "ready" not in replica_states(model))
+    with scripted_engine.held_loading(scripted_folder):
+        for pid in model._deployment.pids:
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: "ready" not in replica_states(model))
     assert len(model.ask("Hi", max_tokens=2, **LETTERS).text) == 2  # it waits for the first that is back
 
 
 def test_a_waiting_request_goes_to_the_first_that_is_back_and_a_launch_mends_the_rest(
-    replicated, monkeypatch
+    replicated, scripted_folder, monkeypatch
 ):
     model, held, load = replicated(), threading.Event(), EngineSupervisor._load
     late = model._deployment._service._engine._replicas[1]
@@ -105,10 +106,11 @@ def test_a_waiting_request_goes_to_the_first_that_is_back_and_a_launch_mends_the
         load(supervisor, *arguments)
 
     monkeypatch.setattr(EngineSupervisor, "_load", load_late)
-    for pid in model._deployment.pids:
-        os.kill(pid, signal.SIGKILL)
-    eventually(lambda: "ready" not in replica_states(model))
-    streams = [model.stream(letter, max_tokens=2, **LETTERS) for letter in "abcd"]
+    with scripted_engine.held_loading(scripted_folder):
+        for pid in model._deployment.pids:
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: "ready" not in replica_states(model))
+        streams = [model.stream(letter, max_tokens=2, **LETTERS) for letter in "abcd"]
     assert [len(stream.reply.text) for stream in streams] == [2] * 4
     assert replica_states(model) == ["ready", "restarting"]
     held.set()

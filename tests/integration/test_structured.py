@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import workbench
-from tests.support import faults, scripted_engine
+from tests.support import arriving_together, faults, scripted_engine
 from tests.support.byte_tokenizer import END, TEMPLATE, ByteTokenizer
 from tests.support.samples import Order, Part
 from workbench.engines.text.tool_formats import FORMATS
@@ -24,7 +24,8 @@ def cancel():
 
 def test_a_preempted_request_keeps_its_place_in_the_grammar(launch, scripted_folder):
     model = launch(scripted_folder, kv_tokens=160, context=160)
-    streams = [model.stream("Hi", regex="a{40}b{40}[cd]", temperature=1) for _ in range(3)]
+    with arriving_together(model, 3):
+        streams = [model.stream("Hi", regex="a{40}b{40}[cd]", temperature=1) for _ in range(3)]
     assert [stream.reply.text[:80] for stream in streams] == ["a" * 40 + "b" * 40] * 3
     assert model.requests().num_preemptions.sum() > 0
 

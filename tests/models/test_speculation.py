@@ -3,7 +3,7 @@
 import pytest
 
 import workbench
-from tests.support import held_blocks, library, servers, tiny
+from tests.support import arriving_together, held_blocks, library, servers, tiny
 from workbench.api.stream import Stream
 
 # Few tokens, so that a random model's text repeats in part: some draft tokens hold and some do not.
@@ -26,10 +26,11 @@ def test_it_gives_the_plain_tokens_greedy_sampled_and_preempted(
     options = {"engine": engine.replace("window", "transformers"), "kv_tokens": 256, "max_step_tokens": 32}
     plain, model = launch(source, name="plain", **options), launch(source, speculate=True, **options)
     prompts = [library.prompt_of(20, n) for n in range(3)]
-    streams = [
-        model._deployment.complete(p, FEW | s, origin="python")
-        for p, s in zip(prompts, SETTINGS, strict=True)
-    ]
+    with arriving_together(model, 3):
+        streams = [
+            model._deployment.complete(p, FEW | s, origin="python")
+            for p, s in zip(prompts, SETTINGS, strict=True)
+        ]
     for prompt, settings, stream in zip(prompts, SETTINGS, streams, strict=True):
         reply, expected = Stream(stream).reply, plain.complete(prompt, **FEW | settings)
         assert reply.token_ids == expected.token_ids

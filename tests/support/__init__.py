@@ -1,3 +1,5 @@
+"""This package holds what the test modules share. They never import each other."""
+
 import os
 import time
 from contextlib import contextmanager
@@ -42,7 +44,7 @@ def held_blocks(model):
 
 @contextmanager
 def arriving_together(model, count):
-    """A tiny model could otherwise finish the first request before the last has arrived."""
+    """Pause until `count` more requests have arrived. A tiny model could otherwise finish the first early."""
     num_requests = len(model.requests()) + count
     model._deployment.send_command(EngineCommand.PAUSE)
     yield
@@ -51,7 +53,7 @@ def arriving_together(model, count):
 
 
 def command(panel, do, **fields):
-    """Has a panel obey, as from a page, and returns the state that it then sends."""
+    """Send a panel a command as a page does, and return the state that it then sends."""
     serial = panel._sent.get("handled", {}).get("test", -1) + 1
     panel._commands.put({"do": do, "page": "test", "serial": serial, **fields})
     eventually(lambda: panel._sent.get("handled", {}).get("test") == serial)

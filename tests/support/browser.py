@@ -1,4 +1,4 @@
-"""Fixtures for the tests in a browser."""
+"""The browser tests share this skip mark, and this handle on a chat panel."""
 
 import pytest
 from playwright.sync_api import expect

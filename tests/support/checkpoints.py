@@ -1,4 +1,4 @@
-"""Fetch, read and damage a model's files."""
+"""These helpers fetch, read and damage a model's files."""
 
 import json
 

@@ -62,7 +62,7 @@ class Cluster:
         return found
 
     def kill(self, node):
-        """As by a power cut."""
+        """End a node at once, as a power cut would."""
         for process in self.processes(node):
             with suppress(psutil.Error):
                 process.kill()

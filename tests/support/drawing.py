@@ -1,4 +1,4 @@
-"""Images and videos that the tests draw."""
+"""These helpers draw the tests' images and videos."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""A model in this process that answers by a function of its prompt."""
+"""This patch makes a model in this process answer by a function of its prompt."""
 
 import re
 from unittest import mock
@@ -8,7 +8,7 @@ from tests.support.scripted_runner import ScriptedRunner
 from workbench.engines.batching.runner import Sampled
 
 
-def answering(answer=str.upper, asked=None, on=ScriptedRunner):
+def answering(answer=str.upper, asked=None):
     """`answer` gets what stands in the prompt between < and >, and `asked` collects that."""
     tokenizer, scripts = ByteTokenizer(), {}
 
@@ -26,4 +26,4 @@ def answering(answer=str.upper, asked=None, on=ScriptedRunner):
             [Sampled(script(c.sequence)[c.sequence.num_output_tokens])] if c.samples else [] for c in chunks
         ]
 
-    return mock.patch.object(on, "run", run)
+    return mock.patch.object(ScriptedRunner, "run", run)

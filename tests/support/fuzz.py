@@ -1,4 +1,7 @@
-"""schemathesis on the endpoint. Its schema is narrowed here, or few requests would get past the checks."""
+"""This program runs schemathesis on the endpoint.
+
+It narrows the schema first, or few requests would get past the checks.
+"""
 
 import json
 import os

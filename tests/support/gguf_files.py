@@ -1,4 +1,4 @@
-"""Write a Llama, Gemma 3 or Mamba checkpoint as GGUF."""
+"""This module writes a Llama, Gemma 3 or Mamba checkpoint as GGUF."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 
 def convert(folder, path, precision="F32", pre_tokenizer="gpt-2", *, tensors_per_shard=0, settings=None):
-    """Returns the file, or the first shard."""
+    """Convert a saved model. Return the file, or the first shard."""
     config = transformers.AutoConfig.from_pretrained(folder)
     family = config.model_type.removesuffix("_text")
     writer = gguf.GGUFWriter(path, family, split_max_tensors=tensors_per_shard)

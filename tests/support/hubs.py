@@ -1,4 +1,4 @@
-"""A server on loopback that answers the real clients of the Hugging Face Hub and of ModelScope."""
+"""This server on loopback answers the real clients of the Hugging Face Hub and of ModelScope."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Runs the quickstart in Chromium, on the Workbench and the JupyterLab that another interpreter has."""
+"""This program runs the quickstart in Chromium, on another interpreter's Workbench and JupyterLab."""
 
 import argparse
 import tempfile

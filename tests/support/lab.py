@@ -1,4 +1,4 @@
-"""Real JupyterLab in the system's Chromium."""
+"""This module drives real JupyterLab in the system's Chromium."""
 
 import ast
 import json
@@ -29,7 +29,7 @@ def find_browser():
 
 @contextmanager
 def open_lab(folder, scale=1, app="jupyterlab", python=None):
-    """Yields a function that opens a notebook of the given cells. The other app is "notebook".
+    """Yield a function that opens a notebook of the given cells. The other app is "notebook".
 
     Another `python` runs what is installed in it, and does not see the checkout.
     """

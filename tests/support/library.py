@@ -1,4 +1,4 @@
-"""`model.generate` as the yardstick for every runner."""
+"""The library's `generate` is the yardstick for every runner."""
 
 import random
 from functools import cache
@@ -18,7 +18,7 @@ def prompt_of(length, seed):
 
 
 class Library:
-    """`model.generate`, with the log-probability of each token and its lead over the runner-up."""
+    """This runs `generate`, and keeps each token's log-probability and its lead over the runner-up."""
 
     tolerance = TOLERANCE
 
@@ -131,7 +131,7 @@ def check_joining_and_leaving(model, library):
 
 
 def train(base, folder):
-    """Returns the library's yardstick, with the adapter on."""
+    """Save a random LoRA adapter, and return the library's yardstick with the adapter on."""
     import peft  # slow, and few tests need it
 
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""The text of docs/flags.md, from the parsers. Run it to print it."""
+"""This program prints the text of docs/flags.md, which it takes from the parsers."""
 
 from workbench.kernel_ext.commands import COMMANDS, INTO
 

@@ -1,4 +1,4 @@
-"""Images of every panel and card, on a real model under real load."""
+"""This program takes screenshots of every panel and card, on a real model under real load."""
 
 import os
 import sys
@@ -179,7 +179,7 @@ def take_speed(notebook, out):
     for theme in ("Light", "Dark"):
         notebook.set_theme(theme)
         notebook.cell(2).screenshot(path=out / f"bench-{theme.lower()}.png")
-        notebook.cell(3).screenshot(path=out / f"guesses-{theme.lower()}.png")
+        notebook.cell(3).screenshot(path=out / f"speculation-{theme.lower()}.png")
 
 
 def take_replicas(notebook, out):

@@ -1,4 +1,4 @@
-"""Images of the panels that look inside a model, and of the control panel."""
+"""These scenes show the panels that look inside a model, and the control panel."""
 
 from playwright.sync_api import expect
 
@@ -32,7 +32,7 @@ time.sleep(0.8)"""
 
 
 def themes(notebook):
-    """Yields each image's suffix, with the page in that theme or at that width."""
+    """Yield each image's suffix, with the page in that theme or at that width."""
     for theme in ("Light", "Dark"):
         notebook.set_theme(theme)
         yield theme.lower()

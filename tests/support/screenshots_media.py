@@ -1,4 +1,4 @@
-"""Images of the panels with a vision model and with an embedding model."""
+"""These scenes show the panels with a vision model and with an embedding model."""
 
 from playwright.sync_api import expect
 

@@ -1,4 +1,4 @@
-"""Engines as another package would add them, and a server that sends what it is told to."""
+"""This module has engines as another package would add them, and a server that sends what it is told to."""
 
 import json
 import shutil
@@ -51,7 +51,7 @@ class LlamaServer(workbench.ServerEngine):
 
 
 class Script(workbench.ServerEngine):
-    """Runs its engine_arg as Python, which may call serve()."""
+    """This server runs its engine_arg as Python, which may call serve()."""
 
     def command(self, launch):
         start = f"import sys; sys.path.append({str(ROOT)!r}); from tests.support.servers import scripted; "

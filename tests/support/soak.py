@@ -1,4 +1,4 @@
-"""Mixed requests on a tiny model with a small cache, with hang-ups, bad input, kills and panels."""
+"""This program wears a tiny model out with mixed requests, hang-ups, bad input, kills and panels."""
 
 import argparse
 import gc
@@ -40,7 +40,7 @@ class Clients:
         self._model, self._http = model, http
 
     def one(self, number):
-        """How it ended. Anything but an answer or a clear error is raised."""
+        """Send one request, and return how it ended. Anything but an answer or a clear error is raised."""
         rng = random.Random(number)
         prompt = rng.choice(["", "A shared start. " * 4, "Another one. " * 8]) + str(number) * rng.randint(
             1, 12
@@ -129,13 +129,13 @@ def one_round(model, numbers, *, kills):
 
 
 def own_megabytes(process):
-    """Without mapped libraries: the system drops their pages as it likes, which could hide a leak."""
+    """Leave mapped libraries out: the system drops their pages as it likes, which could hide a leak."""
     memory = process.memory_info()
     return (memory.rss - getattr(memory, "shared", 0)) // 10**6
 
 
 def held(model):
-    """What the process holds once all is quiet."""
+    """Return what the process holds once all is quiet."""
     eventually(lambda: all(each.engine_status.state == "ready" for each in model._deployment.replicas), 120)
     eventually(lambda: model.status == "ready" and (model.requests().phase == "done").all(), 120)
     eventually(lambda: not held_blocks(model))

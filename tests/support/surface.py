@@ -1,4 +1,4 @@
-"""Every public name, argument, column, flag, route and metric, one to a line. Run it to print them."""
+"""This program prints every public name, argument, column, flag, route and metric, one to a line."""
 
 import inspect
 import re
@@ -19,7 +19,7 @@ from workbench.widgets.inspector import InspectorPanel
 
 
 def _call(name, function):
-    """Positional arguments in their order, and each keyword on a line of its own."""
+    """List the positional arguments in their order, and each keyword on a line of its own."""
     positional, keywords = [], []
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
@@ -43,7 +43,7 @@ def _members(kind):
 
 
 def _beside_the_calls():
-    """What a program reaches without importing it."""
+    """Yield what a program reaches without importing it."""
     for kind in (Call, Usage):
         yield from _members(kind)
     for panel in (ChatPanel, InspectorPanel):

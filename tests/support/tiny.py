@@ -1,4 +1,4 @@
-"""Two-layer random-weight models, and small tokenizers, written on the spot."""
+"""This module writes real two-layer models with random weights, and small tokenizers."""
 
 import torch
 import transformers
@@ -114,7 +114,7 @@ def save(
 
 
 def with_tokens(folder, controls, template=TEMPLATE):
-    """Gives a saved model up to six more control tokens. Returns its tokenizer."""
+    """Give a saved model up to six more control tokens, and return its tokenizer."""
     tokenizer = byte_tokenizer(template)
     tokenizer.add_tokens(list(controls), special_tokens=True)
     tokenizer.save_pretrained(folder)
@@ -129,7 +129,7 @@ def byte_tokenizer(template=TEMPLATE):
 
 
 def sentencepiece_tokenizer():
-    """Spells a space as U+2581, adds one in front, and falls back to bytes."""
+    """Return a tokenizer that spells a space as U+2581, adds one in front, and falls back to bytes."""
     words = ["▁", *"redgnblu", "re", "▁re", "▁red"]
     symbols = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     vocabulary = {symbol: index for index, symbol in enumerate(symbols)}

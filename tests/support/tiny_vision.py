@@ -1,4 +1,4 @@
-"""Tiny random-weight vision models with their processors, and `generate` as their yardstick."""
+"""This module writes tiny vision models with their processors. `generate` is their yardstick."""
 
 import torch
 import transformers as hf
@@ -33,7 +33,7 @@ _HYBRID = {
 
 
 def _template(image, video=""):
-    """As most do, it reads only parts."""
+    """Return a chat template that reads only parts, as most do."""
     parts = (
         "{% for p in m.content if p is mapping %}"
         "{% if p.type == 'text' %}{{ p.text }}{% elif m.role == 'user' %}"
@@ -270,7 +270,7 @@ def save(family, folder):
 
 
 def user(*pieces):
-    """A message in the form that both we and the library take."""
+    """Return a message in the form that both we and the library take."""
     kinds = {str: "text", list: "video"}
     return {
         "role": "user",
@@ -316,7 +316,7 @@ def ask_together(model, chats, num_tokens):
 
 
 def check_every_way(launch, folder, cache):
-    """Alone, across turns, and mixed with text in a cache so small that they are preempted."""
+    """Check images alone, across turns, and mixed with text in a cache so small that they are preempted."""
     model, library = launch(folder, max_step_tokens=24, kv_tokens=400), VisionLibrary(folder)
     assert model._deployment.info.vision_error is None, model.logs()
     assert model._deployment.info.cache == cache

@@ -40,7 +40,7 @@ def test_a_model_made_with_an_imatrix_is_not_taken_for_one():
         (GGUF_FILES[:3], "F16", "has no GGUF model"),
     ],
 )
-def test_a_guess_is_never_made(names, wanted, message):
+def test_an_ambiguous_name_is_refused(names, wanted, message):
     with pytest.raises(workbench.WorkbenchError, match=message):
         gguf_names.choose(names, wanted, "repo")
 
