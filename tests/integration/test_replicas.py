@@ -110,7 +110,7 @@ def test_a_waiting_request_goes_to_the_first_that_is_back_and_a_launch_mends_the
         for pid in model._deployment.pids:
             os.kill(pid, signal.SIGKILL)
         eventually(lambda: "ready" not in replica_states(model))
-        streams = [model.stream(letter, max_tokens=2, **LETTERS) for letter in "abcd"]
+    streams = [model.stream(letter, max_tokens=2, **LETTERS) for letter in "abcd"]
     assert [len(stream.reply.text) for stream in streams] == [2] * 4
     assert replica_states(model) == ["ready", "restarting"]
     held.set()
