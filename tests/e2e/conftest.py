@@ -22,7 +22,7 @@ def notebook(lab, request):
 
     yield new
     for book in opened:  # none, if the test was skipped
-        book.close()
+        book.close(keep_page=True)
         assert book.problems == []
 
 

@@ -6,7 +6,7 @@ import shutil
 
 from playwright.sync_api import expect
 
-from tests.support import HOSTILE, SMOL, eventually, servers
+from tests.support import HOSTILE, eventually, scripted_engine, servers
 from tests.support.browser import Chat, needs_chromium
 
 pytestmark = needs_chromium
@@ -41,8 +41,9 @@ def fits_a_narrow_pane(book, panel):
     assert controls.evaluate_all(f"all => all.filter({unnamed}).map(c => c.outerHTML)") == []
 
 
-def test_the_dashboard_controls_and_explains_the_engine_while_a_cell_is_busy(notebook):
-    book = notebook(f"model = %llm launch {SMOL}", "panel = %llm dashboard", CROWD)
+def test_the_dashboard_controls_and_explains_the_engine_while_a_cell_is_busy(notebook, tmp_path):
+    slow = scripted_engine.save(tmp_path / "slow", words=[" Monday", " Friday"], step_s=0.05)
+    book = notebook(f"model = %llm launch '{slow}' --engine scripted", "panel = %llm dashboard", CROWD)
     book.run(1)
     book.run(2)
     book.run(3, wait=False)
@@ -101,9 +102,9 @@ def test_the_dashboard_controls_and_explains_the_engine_while_a_cell_is_busy(not
     eventually(lambda: book.python("[t.name for t in threading.enumerate()].count('workbench-panel')") == 0)
 
 
-def test_the_inspector_branches_and_scores_and_a_comparison_streams(notebook):
+def test_the_inspector_branches_and_scores_and_a_comparison_streams(notebook, scripted_folder):
     book = notebook(
-        f"model = %llm launch {SMOL}",
+        f"model = %llm launch '{scripted_folder}' --engine scripted",
         "panel = %llm inspect --max-tokens 40 --ignore-eos Name a colour.",
         "%%llm --vary max_tokens=3,9 --ignore-eos --into table\nName a colour.",
         "panel",

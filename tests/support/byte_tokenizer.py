@@ -25,25 +25,30 @@ _BREAK = "\U0010fffe"  # It stands inside a control token that a message spells,
 
 
 class ByteTokenizer:
-    """This implements the engine's Tokenizer protocol. `controls` are up to six more control tokens."""
+    """This implements the engine's Tokenizer protocol.
+
+    `controls` are more control tokens, and `words` are texts that get one token each. Six fit in all.
+    """
 
     vocab_size = VOCAB_SIZE
     end_ids = frozenset({END})
     adds_leading_space = False
 
-    def __init__(self, template=TEMPLATE, controls=()):
+    def __init__(self, template=TEMPLATE, controls=(), words=()):
         self.template = template or ""
         self._pieces = [*map(str.encode, SPECIALS), *(bytes([byte]) for byte in _BYTES)]
-        self._pieces += map(str.encode, controls)
+        self._pieces += map(str.encode, (*controls, *words))
         self._controls = {text: self._pieces.index(text.encode()) for text in (*SPECIALS, *controls)}
-        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, self._controls))})")
+        self._control_pattern = _any_of(self._controls)
+        self._added = self._controls | {word: self._pieces.index(word.encode()) for word in words}
+        self._added_pattern = _any_of(self._added)
         self.control_ids = frozenset(self._controls.values())
 
     def encode(self, text, *, add_special_tokens=True):
         token_ids = []
-        for piece in self._control_pattern.split(text):
-            if piece in self._controls:
-                token_ids.append(self._controls[piece])
+        for piece in self._added_pattern.split(text):
+            if piece in self._added:
+                token_ids.append(self._added[piece])
             else:
                 token_ids += map(_ID_OF_BYTE.get, piece.replace(_BREAK, "").encode())
         return token_ids
@@ -59,7 +64,7 @@ class ByteTokenizer:
         return self.encode(self.render_chat(self._escape(conversation), self._escape(variables)))
 
     def find(self, spelling):
-        return self._controls.get(spelling)
+        return self._added.get(spelling)
 
     def token_bytes(self, token_id):
         return self._pieces[token_id] if token_id < len(self._pieces) else b""
@@ -79,6 +84,10 @@ class ByteTokenizer:
         environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
         environment.globals["raise_exception"] = _raise
         return environment.from_string(self.template)
+
+
+def _any_of(texts):
+    return re.compile(f"({'|'.join(map(re.escape, texts))})")
 
 
 def _raise(message):

@@ -64,32 +64,43 @@ def open_lab(folder, scale=1, app="jupyterlab", python=None):
                 executable_path=find_browser(), args=["--disable-background-networking"]
             )
             expect.set_options(timeout=30_000)
-            yield lambda name, cells: Notebook(
-                browser.new_page(viewport={"width": 1100, "height": 1000}, device_scale_factor=scale),
-                folder / f"{name}.ipynb",
-                cells,
-                f"{url}{route.format(name)}/{name}.ipynb?token={token}",
-            )
+            spare_pages = []
+
+            def new_notebook(name, cells):
+                page = spare_pages.pop() if spare_pages else browser.new_page(device_scale_factor=scale)
+                address = f"{url}{route.format(name)}/{name}.ipynb?token={token}"
+                return Notebook(page, folder / f"{name}.ipynb", cells, address, spare_pages.append)
+
+            yield new_notebook
         finally:
             server.terminate()
 
 
 class Notebook:
-    def __init__(self, page, path, cells, url):
+    """This is a new notebook with its own kernel, in a new page or in one that has JupyterLab loaded."""
+
+    def __init__(self, page, path, cells, url, on_page_free):
+        self._on_page_free = on_page_free
         self.page, self.path, self.problems = page, path, []
         kernel = {"name": "python3", "display_name": "Python 3"}
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
         notebook.metadata.kernelspec = kernel
         nbformat.write(notebook, path)
-        page.on("dialog", self._on_dialog)
         own = (url[: url.index("/", 8)], "blob:", "data:")  # a panel needs no network
-        page.on("request", lambda request: request.url.startswith(own) or self.problems.append(request.url))
-        page.on(
-            "pageerror", lambda error: "blob:" in (error.stack or "") and self.problems.append(error.stack)
-        )
-        page.goto(url)
+        self._listeners = {
+            "dialog": self._on_dialog,
+            "request": lambda request: request.url.startswith(own) or self.problems.append(request.url),
+            "pageerror": lambda error: "blob:" in (error.stack or "") and self.problems.append(error.stack),
+        }
+        for event, listener in self._listeners.items():
+            page.on(event, listener)
+        page.set_viewport_size({"width": 1100, "height": 1000})
+        if is_new := page.url == "about:blank":
+            page.goto(url)
+        else:
+            self.command("docmanager:open", path=path.name)
         self._wait_for_kernel()
-        if "/lab/" in url:
+        if is_new and "/lab/" in url:
             self.command("application:toggle-left-area")
 
     def cell(self, index):
@@ -138,9 +149,16 @@ class Notebook:
     def restart_kernel(self):
         self.page.evaluate(f"() => {KERNEL}.restart()")
 
-    def close(self):
+    def close(self, *, keep_page=False):
+        """Shut the kernel down. With `keep_page`, the next notebook opens in this page, which is faster."""
         self.page.evaluate(f"() => {_PANEL}.sessionContext.shutdown()")
-        self.page.close()
+        if not keep_page:
+            self.page.close()
+            return
+        self.page.evaluate(f"() => {_PANEL}.dispose()")
+        for event, listener in self._listeners.items():
+            self.page.remove_listener(event, listener)
+        self._on_page_free(self.page)
 
     def _wait_for_kernel(self):
         self.page.wait_for_function(f"window.jupyterapp && {KERNEL}?.status === 'idle'", timeout=90_000)

@@ -29,14 +29,14 @@ _CONFIG = {
 }
 
 
-def save(folder, *, seed=0, template=TEMPLATE, controls=(), step_s=0.002, load_error=None):
+def save(folder, *, seed=0, template=TEMPLATE, controls=(), words=(), step_s=0.002, load_error=None):
     """Write a scripted model into `folder`, and return the folder.
 
     The weights hold only `seed`. Each step takes `step_s`, so that a reply to the end of the context
     outlasts a test's look at it. With `load_error`, loading raises a RuntimeError of that text.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    settings = {"controls": list(controls), "step_s": step_s, "load_error": load_error}
+    settings = {"controls": controls, "words": words, "step_s": step_s, "load_error": load_error}
     (folder / "config.json").write_text(json.dumps(_CONFIG | settings))
     (folder / "chat_template.jinja").write_text(template or "")
     header = json.dumps({"seed": {"dtype": "BF16", "shape": [4], "data_offsets": [0, 8]}}).encode()

@@ -40,7 +40,8 @@ class ScriptedRunner(Runner):
         if config["load_error"]:
             raise RuntimeError(config["load_error"])
         self._seed, self._step_s = zlib.crc32(weights.read_bytes()), config["step_s"]
-        self.tokenizer = ByteTokenizer((folder / "chat_template.jinja").read_text(), config["controls"])
+        template = (folder / "chat_template.jinja").read_text()
+        self.tokenizer = ByteTokenizer(template, config["controls"], config["words"])
         self.cache = PagedCache(plan.kv_tokens // BLOCK_TOKENS, BLOCK_TOKENS)
         sizes = {"weights_bytes": plan.weights_bytes, "kv_bytes": plan.kv_bytes}
         self.info = describe(
