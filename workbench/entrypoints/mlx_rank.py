@@ -1,4 +1,4 @@
-"""What each further host of an MLX pipeline runs. It is told what to do on its standard input."""
+"""Every host of an MLX pipeline but the first runs this. It reads rank 0's calls from standard input."""
 
 import os
 import sys
@@ -25,13 +25,17 @@ _HEARTBEAT_S = 10
 
 
 def _listen(lines: SimpleQueue[bytes]) -> None:
-    """On a thread, since a rank that waits inside MLX would never notice that the first is gone."""
+    """Queue the lines of standard input, and exit when it closes.
+
+    This runs on a thread, since a rank that waits inside MLX would never notice that rank 0 is gone.
+    """
     for line in sys.stdin.buffer:
         lines.put(line)
     os._exit(0)
 
 
 def _with_own_files(plan: Plan) -> Plan:
+    """Return the plan with this host's copy of the checkpoint, which is downloaded if need be."""
     source, options, told_at = plan.checkpoint.source, plan.options, 0.0
 
     def tell(progress: Progress) -> None:
@@ -64,5 +68,5 @@ def main() -> None:
         MlxRunner(plan, Telemetry(), group=join(start.ring, start.rank)).follow(iter(lines.get, None))
     except WorkbenchError as error:
         print(error, flush=True)
-        time.sleep(1)  # if the first rank finds the same, its own words are the clearer
+        time.sleep(1)  # if rank 0 meets the same error, its own message is the clearer
         os._exit(1)

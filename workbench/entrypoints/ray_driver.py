@@ -1,7 +1,7 @@
-"""A Ray driver for one replica. To the kernel it is a worker, whose bytes it carries to an actor and back.
+"""This process is the Ray driver of one replica.
 
-As a process of its own it keeps Ray out of the kernel, whose user may have a session too. And Ray ends an
-actor with its driver.
+To the kernel it is a worker, whose bytes it carries to an actor and back. As a process of its own it keeps
+Ray out of the kernel, whose user may have a Ray session too. And Ray ends an actor with its driver.
 """
 
 import os
@@ -27,7 +27,10 @@ _GPU_CPUS = 4  # at most, beside a GPU
 
 def _actor_class() -> type:
     class WorkbenchReplica:
-        """It travels by value, and so can tell that a node lacks the package."""
+        """This actor hosts one worker.
+
+        It is pickled by value, so it can report a node that lacks Workbench.
+        """
 
         def open(self, version: int, piece_bytes: int) -> tuple[str, str | None]:
             import importlib
@@ -52,6 +55,8 @@ def _actor_class() -> type:
 
 
 class _Driver:
+    """The driver starts one actor, and relays bytes between it and the kernel."""
+
     def __init__(
         self, connection: socket.socket, options: LaunchOptions, timeout_s: float, *, is_first: bool
     ) -> None:
@@ -147,17 +152,20 @@ class _Driver:
         return actor
 
     def _forward_to_actor(self, actor: Any) -> None:
-        """One write at a time, which keeps their order."""
+        """Forward the kernel's bytes to the actor, one write at a time, which keeps their order."""
         try:
             while data := self._connection.recv(_PIECE_BYTES):
                 self._ray.get(actor.write.remote(data))
         except self._ray.exceptions.RayError:
-            time.sleep(5)  # the reader tells why
+            time.sleep(5)  # the reading thread reports why
         finally:
             end_group()
 
     def _send_whole_frames(self, data: bytes) -> bytes:
-        """Returns the rest. After half a frame, no word of a death could be understood."""
+        """Send the complete frames in `data` to the kernel, and return the rest.
+
+        After half a frame, the kernel could not read a message that the actor has died.
+        """
         end = 0
         while end + 4 <= len(data) and (stop := end + 4 + int.from_bytes(data[end : end + 4], "big")) <= len(
             data

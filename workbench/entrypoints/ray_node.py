@@ -1,4 +1,4 @@
-"""What a Ray actor runs: a launch on its own node, behind a worker's socket."""
+"""A Ray actor runs this module, to launch a model on its own node behind a worker's socket."""
 
 import os
 import socket
@@ -23,6 +23,7 @@ __all__ = ["PROTOCOL_VERSION", "open_worker"]
 
 
 def open_worker() -> socket.socket:
+    """Start a WorkerServer on threads of this process, and return the client's end of its socket."""
     ours, theirs = socket.socketpair()
     server = WorkerServer(theirs, _start)
 
@@ -41,7 +42,7 @@ def open_worker() -> socket.socket:
 
 
 def _start(asked: Plan, telemetry: Telemetry) -> Engine:
-    """The kernel knows neither this node's memory nor its files, so the plan is made here."""
+    """Plan, download and start the model here. The kernel knows neither this node's memory nor its files."""
     node = socket.gethostname()
     for part in filter(None, (asked.checkpoint, asked.adapter)):
         if is_local(part.source) and not all(Path(file).exists() for file in part.files):
@@ -66,7 +67,7 @@ def _start(asked: Plan, telemetry: Telemetry) -> Engine:
 
 
 def _share(machine: Hardware) -> Hardware:
-    """Of the node's memory it takes as much as Ray has given it of the cores."""
+    """Return this actor's share of the node: the cores that Ray gave it, and memory in proportion."""
     num_cores = int(os.environ["OMP_NUM_THREADS"])
     free_bytes = machine.cpu.free_bytes * min(num_cores, machine.num_cores) // machine.num_cores
     return replace(machine, cpu=replace(machine.cpu, free_bytes=free_bytes), num_cores=num_cores)

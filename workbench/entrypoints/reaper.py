@@ -1,4 +1,4 @@
-"""Runs a command, and ends all its processes when it exits, on SIGTERM, or when the kernel is gone.
+"""The reaper runs a command, and kills all its processes when it exits, on SIGTERM, or when the kernel dies.
 
 Then it removes the command's private folder, if one is named.
 """
@@ -22,7 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def main() -> None:
     parent_pid, folder, *command = sys.argv[1:]
-    with suppress(AttributeError):  # on Linux, orphans become our children and so stay in sight
+    with suppress(AttributeError):  # on Linux, orphans become our children and so can still be found
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     stop_signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stop_signals.append(number))

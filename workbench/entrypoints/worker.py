@@ -1,4 +1,4 @@
-"""The worker's entry point: host one engine until the kernel is gone."""
+"""The worker's process hosts one engine until the kernel is gone."""
 
 import faulthandler
 import signal

@@ -1,1 +1,1 @@
-"""From a source to a Plan. Nothing here loads weights."""
+"""Planning turns a model's source into a Plan. Nothing here loads weights."""

@@ -1,4 +1,4 @@
-"""Which engine runs a checkpoint."""
+"""Choose the engine that runs a checkpoint."""
 
 from collections.abc import Callable
 
@@ -15,6 +15,7 @@ _OF_VISION = {"processor_kwargs", "max_frames"}
 
 
 def check_able(spec: EngineSpec, options: LaunchOptions, metadata: ModelMetadata, *, is_gguf: bool) -> None:
+    """Raise LaunchError or InputError if the engine cannot run this model with these options."""
     if metadata.pooling and not spec.runs_pooling:
         raise LaunchError(
             f"Embedding and reranking models are not launched on {spec.name}.", "Use --engine transformers."
@@ -51,6 +52,7 @@ def _check_suits(options: LaunchOptions, metadata: ModelMetadata) -> None:
 
 
 def check_supported(spec: EngineSpec, options: LaunchOptions) -> None:
+    """Raise InputError for an option that the engine does not support."""
     if name := min(options.given.keys() - spec.options, default=None):
         able = [other.name for other in registry.BUILT_IN.values() if name in other.options]
         raise InputError(
@@ -70,8 +72,10 @@ def candidates(
     is_gguf: bool,
     runs_on_gpu: Callable[[EngineSpec], bool],
 ) -> list[tuple[EngineSpec, str]]:
-    """The engines to try, each with the reason for it. `runs_on_gpu` says whether one is installed and
-    finds a GPU of its own kind."""
+    """Return the engines to try, best first, each with the reason for it.
+
+    `runs_on_gpu` says whether an engine is installed and finds a GPU of its own kind.
+    """
     if options.engine != "auto":
         return [(registry.find(options.engine), "you asked for it")]
     if is_gguf:

@@ -1,4 +1,7 @@
-"""From a source and this machine to a Plan for each engine. No weights are downloaded until one is taken."""
+"""Make a Plan for each engine from a source and this machine.
+
+No weights are downloaded until one is chosen.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -30,7 +33,7 @@ from workbench.types.records import Progress
 
 
 def check_early(source: str, options: LaunchOptions) -> None:
-    """What can be refused without a look at the model."""
+    """Raise the errors that can be found without reading the model."""
     engine_arguments(options.engine_arg)
     if options.ray and not options.is_split_over_ray and not environments.has_extra("ray"):
         raise LaunchError(
@@ -44,8 +47,11 @@ def check_early(source: str, options: LaunchOptions) -> None:
 
 
 class LaunchPlanner:
-    """`adjust` says how the machine will be by the time that the model loads. Without `can_wait`, a hub that
-    is slow to answer counts as away."""
+    """A LaunchPlanner reads one model's metadata, and plans its launch on any engine.
+
+    `adjust` returns the hardware as it will be by the time that the model loads. Without `can_wait`, a hub
+    that is slow to answer counts as unreachable.
+    """
 
     def __init__(
         self,
@@ -75,11 +81,11 @@ class LaunchPlanner:
         return self._metadata(self._files_for(self._options.engine).is_gguf)
 
     def check_readable(self) -> None:
-        """Raises what is wrong with the model itself, whatever the engine."""
+        """Raise any error that lies in the model itself, whatever the engine."""
         self._metadata(self._files_for(self._options.engine).is_gguf)
 
     def is_current(self, plan: Plan) -> bool:
-        """Whether a running model's files and engine are the ones that are there now."""
+        """Return whether a running model's files and engine version are the ones that are there now."""
         parts = zip((plan.checkpoint, plan.adapter), self._checkpoints(self._options.engine), strict=True)
         is_same = all(
             old.fingerprint == new.fingerprint if old.fingerprint else old.path == new.path
@@ -94,7 +100,7 @@ class LaunchPlanner:
         return sum(files.download_bytes for files in self._all_files(engine))
 
     def choose(self) -> tuple[Plan, str]:
-        """The plan that a launch runs, and the reason for its engine."""
+        """Return the plan that a launch runs, and the reason for its engine."""
         is_gguf = self._files_for(self._options.engine).is_gguf
         *preferred, last = candidates(
             self._options, self.metadata, is_gguf=is_gguf, runs_on_gpu=self._runs_on_gpu
@@ -107,7 +113,10 @@ class LaunchPlanner:
         return self.plan_for(last[0].name), last[1]
 
     def plan_for(self, engine: str) -> Plan:
-        """Raises why not."""
+        """Return the plan for one engine.
+
+        Raise a WorkbenchError that says why, if it cannot run the model.
+        """
         spec, files, options = registry.find(engine), self._files_for(engine), self._options
         metadata = self._metadata(files.is_gguf)
         check_able(spec, options, metadata, is_gguf=files.is_gguf)
@@ -138,7 +147,7 @@ class LaunchPlanner:
         )
 
     def download(self, plan: Plan, on_progress: Callable[[Progress], None]) -> Plan:
-        """The same plan, with its files in place."""
+        """Download what is missing, and return the same plan with its files in place."""
         if plan.options.ray and not plan.uses_ray_executor:  # each node fetches its own
             return plan
         for files in self._all_files(plan.engine):
@@ -206,6 +215,7 @@ class LaunchPlanner:
 
 
 def _throughout(plan: Plan, change: Callable[[Plan], Plan]) -> Plan:
+    """Apply `change` to a plan, its replicas and its fallbacks."""
     each = tuple(map(change, plan.replicas))
     return replace(
         change(plan), replicas=each, fallback=_throughout(plan.fallback, change) if plan.fallback else None

@@ -1,4 +1,4 @@
-"""A Plan for a model object of the notebook. Only its KV cache needs room."""
+"""Plan the launch of a model object of the notebook. Only its KV cache needs room."""
 
 import hashlib
 import sys
@@ -36,6 +36,10 @@ def is_object(source: object) -> bool:
 def normalize_live_model(
     model: Any, tokenizer: Any, options: LaunchOptions
 ) -> tuple[LiveModel, LaunchOptions]:
+    """Check a model object and its tokenizer.
+
+    Return them as a LiveModel, with the options that they imply.
+    """
     live_model = LiveModel(model, getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
     _check_model(live_model)
     _check_tokenizer(live_model)
@@ -54,7 +58,7 @@ def normalize_live_model(
 
 
 class LiveModelPlanner:
-    """As a Survey."""
+    """A LiveModelPlanner has the interface of LaunchPlanner, for a model that is already in memory."""
 
     def __init__(
         self, live_model: LiveModel, options: LaunchOptions, adjust: Callable[[Hardware], Hardware]
@@ -157,7 +161,10 @@ def _dtype(model: Any) -> str:
 
 
 def _setting(live_model: LiveModel) -> str:
-    """What its answers depend on beside the weights, whose fingerprint the engine keeps."""
+    """Hash the config and the tokenizer.
+
+    Answers also depend on the weights, which the engine fingerprints.
+    """
     tokenizer, model = live_model.tokenizer, live_model.base
     config = {name: value for name, value in model.config.to_dict().items() if name != "use_cache"}
     ends = (tokenizer.eos_token, model.generation_config.eos_token_id)

@@ -1,4 +1,4 @@
-"""A launch's source and options in one spelling, so that two launches can be compared."""
+"""Normalize a launch's source and options, so that two launches can be compared."""
 
 from msgspec.structs import replace
 
@@ -10,6 +10,7 @@ from workbench.types.units import parse_bytes, parse_seconds
 
 
 def normalize_launch(given: object, options: LaunchOptions) -> tuple[str, LaunchOptions]:
+    """Return the source and the options in canonical form. Raise InputError if they contradict each other."""
     source, pasted = normalize(given), pasted_options(given)
     for name, value in pasted.items():
         if changed(options).get(name, value) != value:

@@ -1,1 +1,1 @@
-"""Plain records and errors that every layer shares."""
+"""This package holds the plain records and errors that every layer shares."""

@@ -1,4 +1,4 @@
-"""Read the option records, and hold what a user gives against them."""
+"""Describe the option structs, and validate a user's values against them."""
 
 import os
 import reprlib
@@ -14,6 +14,8 @@ Options = TypeVar("Options", bound=Struct)
 
 
 class Option(Struct, frozen=True):
+    """An Option describes one field of an option struct, for help texts and error messages."""
+
     name: str
     type: Any
     default: Any
@@ -25,6 +27,7 @@ _described: dict[type[Struct], dict[str, Option]] = {}
 
 
 def describe(kind: type[Struct]) -> dict[str, Option]:
+    """Return the options of a struct, by name."""
     if kind not in _described:
         defaults, options = kind(), {}
         for name, hint in get_type_hints(kind, include_extras=True).items():
@@ -35,12 +38,13 @@ def describe(kind: type[Struct]) -> dict[str, Option]:
 
 
 def changed(options: Struct) -> dict[str, Any]:
-    """The options that differ from their defaults."""
+    """Return the options that differ from their defaults."""
     known = describe(type(options))
     return {name: value for name in known if (value := getattr(options, name)) != known[name].default}
 
 
 def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
+    """Build an option struct from a user's values. Raise InputError for an unknown name or a bad value."""
     options, values = describe(kind), {}
     refuse_unknown(given, options)
     for name, value in given.items():
@@ -55,6 +59,7 @@ def check_options(kind: type[Options], given: Mapping[str, object]) -> Options:
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str], where: str = "") -> None:
+    """Raise InputError, with a suggestion, for the first name that is not in `known`."""
     for name in given:
         if name not in known:
             raise InputError(f"There is no option {name}{where}.", suggest(name, known), option=name)
@@ -69,6 +74,7 @@ def one_or_several(given: str | list[str] | None) -> list[str]:
 
 
 def check_key(key: object, where: str) -> str:
+    """Return `key` if it can be an API key in an HTTP header. Raise InputError otherwise."""
     if not (isinstance(key, str) and key and all("!" <= character <= "~" for character in key)):
         raise InputError(
             f"{where} must be a text of ASCII characters with no spaces, since it travels in a header."
@@ -77,7 +83,7 @@ def check_key(key: object, where: str) -> str:
 
 
 def plain(value: object) -> object:
-    """Numbers out of arrays, tensors and DataFrames, as Python's own."""
+    """Convert arrays, tensors, NumPy scalars and paths to Python's own types, at any depth."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):

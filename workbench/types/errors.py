@@ -1,4 +1,4 @@
-"""One error tree, and its form on the wire."""
+"""This module defines Workbench's errors, and the form in which they cross processes."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,9 +7,13 @@ from msgspec import Struct
 
 
 class WorkbenchError(Exception):
-    """Root of all Workbench errors. Its text gives the cause, then the remedy.
+    """Every error that Workbench raises is a WorkbenchError. Its text gives the cause, then the remedy.
 
-    They are also in `cause` and `remedy`. `detail` is a library's innermost error, if there was one.
+    Attributes:
+        cause: What went wrong.
+        remedy: What to do about it, or "".
+        detail: A library's innermost error, or "" if there was none.
+        option: The name of the option or request field at fault, or None.
     """
 
     def __init__(self, cause: str, remedy: str = "", *, detail: str = "", option: str | None = None) -> None:
@@ -26,39 +30,67 @@ class WorkbenchError(Exception):
 
 
 class InputError(WorkbenchError, ValueError):
-    """An option, a prompt or a magic line is wrong."""
+    """An option, a prompt or a magic line is wrong.
+
+    It is also a ValueError. Where one option or request field is at fault, `option` names it.
+    """
 
 
 class ContextLengthError(InputError):
-    """A prompt leaves no room for a reply."""
+    """A prompt does not fit the model's context, or leaves no room for a reply.
+
+    Shorten the prompt, or launch the model with a larger `context`.
+    """
 
 
 class UnknownModelError(WorkbenchError, LookupError):
-    """No launched model goes by that name."""
+    """No launched model goes by that name.
+
+    It is also a LookupError.
+    """
 
 
 class UnavailableError(WorkbenchError):
-    """The model is loading, stopped or dead."""
+    """The model cannot take the request, because it is loading, stopped or dead, or its server is down.
+
+    The request is not at fault. `remedy` says whether to send it again or to launch the model again.
+    """
 
 
 class QueueFullError(WorkbenchError):
-    """Too many requests are waiting."""
+    """Too many requests are waiting.
+
+    The request was not queued. Send it again when some have finished.
+    """
 
 
 class LaunchError(WorkbenchError):
-    """A model cannot be found, planned or loaded."""
+    """A model cannot be found, planned or loaded.
+
+    If a library failed, `detail` holds its error.
+    """
 
 
 class TooLargeError(LaunchError):
-    """A model does not fit the memory."""
+    """A model does not fit the free memory, or the cap that `memory` sets.
+
+    `remedy` names the changes that would make it fit. `force=True` launches it anyway.
+    """
 
 
 class EngineError(WorkbenchError):
-    """The engine failed on a valid request."""
+    """The engine failed on a valid request.
+
+    If a library failed, `detail` holds its error, and the model's log has the traceback.
+    """
 
 
 class NumericsError(EngineError):
-    """The model's output is numerically broken."""
+    """The model's output is numerically broken.
+
+    Its logits or vectors are NaN or infinite, or its output in the self-test is degenerate, such as one token
+    repeated. `remedy` lists what to try, such as a wider dtype.
+    """
 
 
 _KINDS: dict[str, type[WorkbenchError]] = {
@@ -69,7 +101,10 @@ _KINDS: dict[str, type[WorkbenchError]] = {
 
 
 class Failure(Struct, frozen=True):
-    """An error as data: it crosses processes, and keeps no traceback (and so no tensor) alive."""
+    """A Failure is an error as plain data.
+
+    It crosses processes, and keeps no traceback (and so no tensor) alive.
+    """
 
     kind: str
     cause: str
@@ -87,6 +122,7 @@ class Failure(Struct, frozen=True):
         return _sentences(self.cause, self.remedy, self.detail)
 
     def error(self) -> WorkbenchError:
+        """Rebuild the exception. An unknown kind becomes a WorkbenchError."""
         kind = _KINDS.get(self.kind, WorkbenchError)
         error = kind(self.cause, self.remedy, detail=self.detail, option=self.option)
         error._log = self.log
@@ -99,7 +135,7 @@ def _sentences(cause: str, remedy: str, detail: str) -> str:
 
 
 def innermost(error: BaseException) -> str:
-    """The error at the start of a chain, on one line: libraries bury the real cause there."""
+    """Describe the root cause of an exception chain in one line. Libraries bury the real cause there."""
     while inner := error.__cause__ or _failed_import(error):
         error = inner
     first_line = str(error).strip().partition("\n")[0]
@@ -107,13 +143,16 @@ def innermost(error: BaseException) -> str:
 
 
 def _failed_import(error: BaseException) -> BaseException | None:
-    """What was being handled is seldom the cause, except while importing."""
+    """Return the implicit context of `error` if either is an ImportError.
+
+    Otherwise the exception that was being handled is seldom the cause.
+    """
     inner = None if error.__suppress_context__ else error.__context__
     return inner if isinstance(error, ImportError) or isinstance(inner, ImportError) else None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A remedy for a word that is not among the known ones."""
+    """Return a remedy for an unknown word: the closest known one, or else all of them."""
     names = list(known)
     if nearest := get_close_matches(word, names, n=1):
         return f"Did you mean {nearest[0]}?"

@@ -1,5 +1,8 @@
-"""What an engine answers. A request gets Accepted, an Echo if it asked, any Deltas or Pooled, then
-Finished; Failed may take the place of any of these, and ends the stream."""
+"""An engine answers a request with a stream of these events.
+
+A request gets Accepted, an Echo if it asked, any Deltas or Pooled, then Finished; Failed may take the place
+of any of these, and ends the stream.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,7 +16,9 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 class Token(Struct, frozen=True):
-    id: int | None  # not every server tells
+    """A Token is one token of a prompt or a reply, with its log-probability if that was requested."""
+
+    id: int | None  # not every server reports it
     utf8: bytes  # may be part of a character
     logprob: float | None = None
     alternatives: tuple["Token", ...] = ()
@@ -26,7 +31,14 @@ class Token(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
-    """A count that a server does not give is None."""
+    """Usage counts the tokens of one request. A count that a server does not report is None.
+
+    Attributes:
+        prompt_tokens: The length of the prompt, after the chat template.
+        completion_tokens: The tokens that were generated.
+        cached_tokens: The prompt tokens that came from the prefix cache.
+        reasoning_tokens: The part of `completion_tokens` that was reasoning.
+    """
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -35,22 +47,29 @@ class Usage(Struct, frozen=True):
 
     @property
     def total_tokens(self) -> int | None:
+        """Return the prompt and completion tokens together, or None if either count is unknown."""
         if self.prompt_tokens is None or self.completion_tokens is None:
             return None
         return self.prompt_tokens + self.completion_tokens
 
 
 class Accepted(Struct, frozen=True, tag=True):
+    """The engine has accepted the request."""
+
     prompt_tokens: int | None
 
 
 class Echo(Struct, frozen=True, tag=True):
-    token_ids: list[int] | None  # not every server tells
+    """An Echo returns the prompt and its tokens, to a request that set `echo`."""
+
+    token_ids: list[int] | None  # not every server reports it
     text: str
     tokens: list[Token]  # if they were scored
 
 
 class Delta(Struct, frozen=True, tag=True):
+    """A Delta holds the next part of a reply."""
+
     text: str
     tokens: list[Token]
     elapsed_s: float  # since submission
@@ -59,24 +78,31 @@ class Delta(Struct, frozen=True, tag=True):
 
 
 class Pooled(Struct, frozen=True, tag=True):
-    """The vectors or scores of some of a request's texts."""
+    """This event holds the vectors or scores of some of a request's texts."""
 
     indexes: list[int]
     values: bytes  # a row of float32 for each
 
 
 class Finished(Struct, frozen=True, tag=True):
+    """The request has ended without an error. No event follows."""
+
     reason: FinishReason
     usage: Usage
     stop_string: str | None = None
 
 
 class Failed(Struct, frozen=True, tag=True):
+    """The request has ended with an error. No event follows."""
+
     failure: Failure
 
 
 class ToolResult(Struct, frozen=True, tag=True):
-    """Not from an engine: a tool loop puts these between the Deltas of its rounds."""
+    """A ToolResult holds a tool's output.
+
+    The tool loop, not an engine, puts it between two rounds' Deltas.
+    """
 
     call_id: str
     content: str
@@ -88,7 +114,7 @@ Event = Accepted | Echo | Delta | Pooled | ToolResult | Finished | Failed
 
 @dataclass
 class Round:
-    """What the model said in one request, and what its calls gave."""
+    """A Round holds the model's reply to one request of a tool loop, and the results of its tool calls."""
 
     reasoning: str = ""
     text: str = ""
@@ -97,6 +123,7 @@ class Round:
 
 
 def rounds_of(events: list[Event]) -> list[Round]:
+    """Group events into rounds. A Delta that follows a ToolResult starts a new one."""
     groups: list[tuple[list[Delta], dict[str, ToolResult]]] = [([], {})]
     for event in events:
         if isinstance(event, ToolResult):
@@ -116,7 +143,10 @@ def rounds_of(events: list[Event]) -> list[Round]:
 
 
 def tokens_per_second(deltas: list[Delta], usage: Usage) -> float | None:
-    """The speed after the first token, which also pays for the prompt."""
+    """Return the decoding speed, if it is known.
+
+    The first token is left out, since it includes the prefill.
+    """
     num_tokens = usage.completion_tokens
     seconds = deltas[-1].elapsed_s - deltas[0].elapsed_s if deltas else 0
     num_later = num_tokens - (len(deltas[0].tokens) or 1) if deltas and num_tokens else 0

@@ -1,4 +1,4 @@
-"""Which requests go around a proxy: it has no business with local traffic."""
+"""Recognize loopback hosts, whose traffic must bypass any proxy."""
 
 import ipaddress
 from contextlib import suppress

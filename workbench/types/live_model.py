@@ -1,4 +1,4 @@
-"""A model object that the notebook lets an engine use."""
+"""A live model is a transformers model object that the notebook shares with an engine."""
 
 import threading
 from collections.abc import Callable
@@ -6,24 +6,28 @@ from typing import Any
 
 
 class LiveModel:
-    """It never leaves the process, and holds the objects only until the model is stopped."""
+    """A LiveModel holds the notebook's model and tokenizer until the model is stopped.
+
+    It never leaves the process.
+    """
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self.is_released = threading.Event()  # the engine stands still, and holds no KV memory
-        self.fingerprint = ""  # of the weights that the engine has last looked at
-        self.refresh_fingerprint: Callable[[], object] = lambda: (
-            None
-        )  # any thread may have that brought up to date
+        self.is_released = threading.Event()  # the engine is paused, and holds no KV memory
+        self.fingerprint = ""  # of the weights, when the engine last checked them
+        self.refresh_fingerprint: Callable[[], object] = lambda: None  # any thread may call it
 
     @property
     def base(self) -> Any:
-        """The transformers model within whatever wraps it. LoRA layers sit inside that."""
+        """Return the transformers model inside any wrappers. LoRA layers sit inside that model."""
         return self.layers[-1]
 
     @property
     def layers(self) -> list[Any]:
-        """The object, and what it wraps in turn: by torch.compile, for several GPUs, or by PEFT."""
+        """Return the object and all that it wraps, outermost first.
+
+        The wrappers come from torch.compile, data parallelism or PEFT.
+        """
         layers = [self.model]
         while True:
             children = getattr(layers[-1], "_modules", {})
@@ -35,5 +39,6 @@ class LiveModel:
                 return layers
 
     def end(self) -> None:
+        """Drop the references to the notebook's objects."""
         self.model = self.tokenizer = None
         self.refresh_fingerprint = lambda: None

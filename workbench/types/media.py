@@ -1,4 +1,4 @@
-"""Images and videos in a message, as the files that they came as."""
+"""A message carries its images and videos as the original, undecoded files."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ MAX_ASPECT = 200  # some processors scale the shorter side up, whatever becomes 
 MAX_FRAME_PIXELS = 9_000_000  # 4K
 MAX_REQUEST_PIXELS = 400_000_000  # all are in memory at once
 MAX_MEDIA = 64  # in a request
-MAX_FRAMES = 64  # that a model is shown of a video
+MAX_FRAMES = 64  # sampled from a video
 DEFAULT_FRAMES = 8
 ASSUMED_FPS = 2.0  # of frames that come without times
 MAX_SOURCE_FRAMES = 250_000  # over two hours
@@ -24,7 +24,10 @@ _MARK = re.compile("(\ufffc[0-9a-f]{64}\ufffc)")
 
 
 class Media(Struct, frozen=True):
-    """Its `mark` stands for it in a text, and so stays in place however that is rearranged."""
+    """A Media is one image or video.
+
+    Its `mark` stands for it in a text, and so stays in place however the text is rearranged.
+    """
 
     kind: MediaKind
     mime: str  # a video that is given frame by frame has none
@@ -48,7 +51,7 @@ class Media(Struct, frozen=True):
 
     @property
     def tag(self) -> str:
-        """What people are shown in its place."""
+        """Return the short label that users see in its place."""
         return f"[{self.kind} {self.digest[:8]}]"
 
     def __repr__(self) -> str:
@@ -56,7 +59,7 @@ class Media(Struct, frozen=True):
 
 
 def split_at_marks(text: str, by_mark: Mapping[str, Media]) -> list[str | Media]:
-    """What only looks like a mark stays text."""
+    """Split a text into plain text and media. Anything that only looks like a mark stays text."""
     parts: list[str | Media] = []
     for piece in filter(None, _MARK.split(text) if by_mark else [text]):
         if piece not in by_mark and parts and isinstance(parts[-1], str):

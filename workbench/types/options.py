@@ -1,4 +1,7 @@
-"""What users can set. Python arguments, magic flags and HTTP fields are all checked against these."""
+"""These structs define every option that users can set.
+
+Python arguments, magic flags and HTTP fields are all checked against these.
+"""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -34,6 +37,7 @@ _COUNT = "a whole number of at least 1"
 
 
 def about(purpose: str, expects: str) -> Meta:
+    """Annotate an option with its help text, and with the words for a valid value that errors use."""
     return Meta(description=purpose, title=expects)
 
 
@@ -44,7 +48,7 @@ Truncating = Annotated[bool, about("Cut off what the model cannot read", "True o
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """How to generate. None stands for the model's own default."""
+    """Sampling holds the parameters of generation. None stands for the model's own default."""
 
     max_tokens: Annotated[
         Count | None, about("Longest reply; by default the rest of the context", _COUNT)
@@ -96,6 +100,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     ignore_eos: Annotated[bool, about("Go on past the model's end token", "True or False")] = False
 
     def with_defaults(self, defaults: "Sampling") -> "Sampling":
+        """Return a copy whose unset options come from `defaults`."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if given.keys() & {"top_p", "top_k", "min_p"} and defaults.temperature == 0:
             given.setdefault("temperature", 1.0)  # greedy decoding would ignore them
@@ -107,14 +112,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
     @property
     def num_alternatives(self) -> int | None:
-        """None when no log-probabilities are wanted."""
+        """Return how many top log-probabilities to record, or None if none at all are wanted."""
         if isinstance(self.logprobs, bool):
             return 0 if self.logprobs else None
         return self.logprobs
 
 
 class ToolOptions(Struct, frozen=True, kw_only=True):
-    """How a chat may call tools and think."""
+    """These options control tool calling and reasoning in a chat."""
 
     parallel_tool_calls: Annotated[bool, about("Allow several calls in one reply", "True or False")] = True
     run_tools: Annotated[
@@ -131,7 +136,7 @@ class ToolOptions(Struct, frozen=True, kw_only=True):
 
 
 class LaunchOptions(Struct, frozen=True, kw_only=True):
-    """How to run a model. None leaves the choice to the plan."""
+    """These options control how a model is run. None leaves the choice to the planner."""
 
     name: Annotated[
         Word | None, about("What to call the model; by default its source's last part", "a text")
@@ -220,22 +225,22 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
 
     @property
     def num_parts(self) -> int:
-        """Into which a server is asked to split one engine's model."""
+        """Return the number of shards that a server is asked to split one engine's model into."""
         return (self.tensor_parallel or 1) * (self.pipeline_parallel or 1)
 
     @property
     def is_split_over_ray(self) -> bool:
-        """One engine's parts go onto the cluster, and not whole replicas."""
+        """Return whether the Ray cluster runs the shards of one engine, rather than whole replicas."""
         return bool(self.ray and not self.replicas and self.num_parts > 1)
 
     @property
     def given(self) -> dict[str, Any]:
-        """The options that ask something of the engine."""
+        """Return the options that the user set and that the engine must support."""
         return {name: value for name, value in changed(self).items() if name not in _FOR_ANY_ENGINE}
 
 
 class ServeOptions(Struct, frozen=True, kw_only=True):
-    """Where the endpoint listens, and who may use it."""
+    """These options say where the endpoint listens, and who may use it."""
 
     port: Annotated[
         Annotated[int, Meta(ge=0, le=65535)] | None,
@@ -252,7 +257,7 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
 
 
 class AttachOptions(Struct, frozen=True, kw_only=True):
-    """Which model of a running server to use."""
+    """These options choose the model of a running server to attach to."""
 
     model: Annotated[Word | None, about("The server's name for it, if it has several", "a text")] = None
     name: Annotated[
@@ -266,7 +271,7 @@ _Level = Annotated[int, Meta(ge=1, le=512)]
 
 
 class BenchOptions(Struct, frozen=True, kw_only=True):
-    """The load of a sweep."""
+    """These options set the load of a benchmark sweep."""
 
     concurrency: Annotated[
         _Level | Annotated[tuple[_Level, ...], Meta(min_length=1)],
@@ -277,7 +282,7 @@ class BenchOptions(Struct, frozen=True, kw_only=True):
 
 
 class MapOptions(Struct, frozen=True, kw_only=True):
-    """How a table is worked through."""
+    """These options control how `map` runs over a table."""
 
     probabilities: Annotated[bool, about("Add each choice's probability", "True or False")] = False
     checkpoint: Annotated[
@@ -290,14 +295,14 @@ class MapOptions(Struct, frozen=True, kw_only=True):
 
 
 class RerankOptions(Struct, frozen=True, kw_only=True):
-    """How documents are ranked."""
+    """These options control how documents are reranked."""
 
     truncate: Truncating = False
     top_n: Annotated[Count | None, about("Keep only this many of the best", _COUNT)] = None
 
 
 class EmbedOptions(Struct, frozen=True, kw_only=True):
-    """How texts are embedded."""
+    """These options control how texts are embedded."""
 
     truncate: Truncating = False
     prompt_name: Annotated[Word | None, about("One of the model's own prompts, such as query", "a text")] = (
@@ -307,7 +312,7 @@ class EmbedOptions(Struct, frozen=True, kw_only=True):
 
 
 class CacheOptions(Struct, frozen=True, kw_only=True):
-    """What to do with downloaded models."""
+    """These options list or remove downloaded models."""
 
     remove: Annotated[Word | None, about("Delete the model with this id", "a text")] = None
     hub: Annotated[HubName | None, about("Only this hub's models", "huggingface or modelscope")] = None

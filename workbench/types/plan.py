@@ -1,4 +1,4 @@
-"""A launch as data: the machine, the checkpoint, and what was decided."""
+"""These records describe a launch: the machine, the checkpoint, and the planner's decisions."""
 
 import hashlib
 import re
@@ -19,6 +19,8 @@ _PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules|
 
 
 class Device(Struct, frozen=True):
+    """A Device is the CPU or one GPU, with its free memory."""
+
     id: str  # cpu, mps or cuda:N; gpu:N for the other kinds that llama.cpp drives
     free_bytes: int
     fast_bfloat16: bool = False
@@ -26,6 +28,8 @@ class Device(Struct, frozen=True):
 
 
 class Hardware(Struct, frozen=True):
+    """Hardware lists the devices and cores that an engine can use on this machine."""
+
     cpu: Device
     num_cores: int
     accelerators: tuple[Device, ...] = ()
@@ -33,6 +37,8 @@ class Hardware(Struct, frozen=True):
 
 
 class Checkpoint(Struct, frozen=True):
+    """A Checkpoint says where a model's or an adapter's files are."""
+
     source: str  # a Hub id or an absolute path, perhaps with a quantization after a colon
     path: str  # a folder, or the first shard of a GGUF file
     fingerprint: str  # changes when one of its files does; empty until they are downloaded
@@ -45,11 +51,15 @@ class Checkpoint(Struct, frozen=True):
 
 
 def is_part_of_a_model(file: Path) -> bool:
+    """Return whether a file affects the model, unlike a trainer's logs and results."""
     return file.suffix not in (".json", ".txt") or bool(_PART_OF_A_MODEL.search(file.name))
 
 
 def fingerprint(files: Sequence[str], copies: Iterable[Path] | None = None) -> str:
-    """Empty if one is missing. `copies` are where the same files lie, if not yet under their own names."""
+    """Hash the files' names, locations, sizes and modification times. Return "" if one is missing.
+
+    `copies` are where the same files lie, if not yet under their own names.
+    """
     stamps = []
     for file, copy in zip(map(Path, files), copies or map(Path, files), strict=True):
         if is_part_of_a_model(file):
@@ -63,7 +73,7 @@ def fingerprint(files: Sequence[str], copies: Iterable[Path] | None = None) -> s
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
-    """How a model that does not generate gets from its tokens' states to a vector or a score."""
+    """Pooling says how an embedding or reranking model turns hidden states into a vector or a score."""
 
     task: Literal["embed", "rerank"]
     max_tokens: int | None = None
@@ -80,7 +90,7 @@ class Pooling(Struct, frozen=True, kw_only=True):
 
 
 class ModelMetadata(Struct, frozen=True, kw_only=True):
-    """What a checkpoint's config and file headers say."""
+    """ModelMetadata holds what a checkpoint's config and file headers say about the model."""
 
     num_parameters: int
     stored_dtype: str
@@ -106,7 +116,7 @@ class ModelMetadata(Struct, frozen=True, kw_only=True):
 
 
 class Address(Struct, frozen=True):
-    """Where an OpenAI-compatible server listens."""
+    """An Address says where an OpenAI-compatible server listens. Its repr hides the key."""
 
     url: str  # the part before /models
     api_key: str | None = None
@@ -117,7 +127,7 @@ class Address(Struct, frozen=True):
 
 
 class RemoteModel(Struct, frozen=True):
-    """One model of a running server."""
+    """A RemoteModel is one model of a running server."""
 
     address: Address
     model: str
@@ -127,7 +137,10 @@ class RemoteModel(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    """Another package's engine makes its own choices, so its plan has no devices and no sizes."""
+    """A Plan holds the decisions of a launch: engine, devices, dtype and sizes.
+
+    Another package's engine makes its own choices, so its plan has no devices and no sizes.
+    """
 
     checkpoint: Checkpoint
     engine: str
@@ -172,17 +185,23 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def tokenizer_folder(self) -> str:
-        """Fine-tuning often adds a chat template or tokens, and saves them with the adapter."""
+        """Return the folder to load the tokenizer from: the adapter's if it has one, or else the model's.
+
+        Fine-tuning often adds a chat template or tokens, and saves them with the adapter.
+        """
         return (self.adapter if self.adapter and self.adapter.has_tokenizer else self.checkpoint).path
 
     @property
     def tensor_parallel(self) -> int:
-        """A server that is only given several cards splits each layer over them."""
+        """Return the tensor-parallel size.
+
+        A server that is only given several cards splits each layer over them.
+        """
         return self.options.tensor_parallel or max(
             1, len(self.devices) // (self.options.pipeline_parallel or 1)
         )
 
     @property
     def memory_bytes(self) -> int:
-        """Once loaded, with a full KV cache."""
+        """Return the memory that the model takes once it is loaded and its KV cache is full."""
         return self.weights_bytes + self.kv_bytes + self.runtime_bytes

@@ -1,4 +1,4 @@
-"""What an engine says about itself. Times are seconds since the epoch."""
+"""An engine reports its state and its work in these records. Times are seconds since the epoch."""
 
 from typing import Literal
 
@@ -17,7 +17,10 @@ State = Literal["loading", "ready", "idle", "waking", "restarting", "unreachable
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
-    """What was really loaded, which can differ from the plan. None is what the engine does not tell."""
+    """EngineInfo describes what was really loaded, which can differ from the plan.
+
+    A field is None if the engine does not report it.
+    """
 
     engine: str
     capabilities: frozenset[Capability]
@@ -50,7 +53,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
 
 class EngineStatus(Struct, frozen=True):
-    """How a model is right now. `info` is of its latest load."""
+    """EngineStatus is a model's current state. `info` comes from its latest load."""
 
     state: State = "loading"
     pid: int | None = None
@@ -60,11 +63,15 @@ class EngineStatus(Struct, frozen=True):
 
 
 class Replica(Struct, frozen=True):
+    """A Replica holds the name and status of one engine in a replica set."""
+
     name: str  # the engine_id of its records
     engine_status: EngineStatus
 
 
 class Progress(Struct, frozen=True):
+    """Progress says how far a long stage, such as a download or a load, has come."""
+
     stage: str
     done: int = 0
     total: int | None = None
@@ -73,6 +80,8 @@ class Progress(Struct, frozen=True):
 
 
 class StepRecord(Struct, frozen=True, kw_only=True):
+    """A StepRecord describes one engine step. Its field names are public columns."""
+
     engine_id: str
     step: int
     started: float
@@ -84,16 +93,21 @@ class StepRecord(Struct, frozen=True, kw_only=True):
     num_preempted: int
     num_waiting: int
     used_blocks: int
-    drafted_tokens: int = 0  # guesses, which are no part of decode_tokens
+    drafted_tokens: int = 0  # draft tokens, which are no part of decode_tokens
     accepted_tokens: int = 0
 
     @property
     def throughput_tokens(self) -> int:
-        """What a model generates. One that embeds or ranks has no cache, and counts what it reads."""
+        """Return the tokens that count toward throughput: those that the step generated.
+
+        An embedding or reranking model has no KV cache, and counts its input tokens instead.
+        """
         return self.generated_tokens if self.used_blocks else self.prefill_tokens
 
 
 class RequestRecord(Struct, frozen=True, kw_only=True):
+    """A RequestRecord holds the times and token counts of one request. Its field names are public columns."""
+
     engine_id: str
     request_id: str
     number: int  # order of arrival, short enough to show
@@ -115,7 +129,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
         return None if self.first_token is None else self.first_token - self.submitted
 
     def spans(self, now: float) -> list[tuple[Phase, float, float]]:
-        """Each phase with its start and its end. The current one lasts until `now`."""
+        """Return each phase with its start and its end. The current one lasts until `now`."""
         ends = [*(start for _, start in self.phases[1:]), self.finished or now]
         return [
             (phase, start, max(start, end)) for (phase, start), end in zip(self.phases, ends, strict=False)
@@ -129,7 +143,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
 
 
 class Trace(Struct, kw_only=True, omit_defaults=True):
-    """What a request was given, and what it wrote. A report holds only what has been added."""
+    """A Trace holds the input and the output of a request. In a report, it holds only what is new."""
 
     prompt: list[bytes] = []  # token by token, after the template
     sent: str = ""  # in its place, to a server that has the template
@@ -145,7 +159,7 @@ class Trace(Struct, kw_only=True, omit_defaults=True):
 
 
 class Gauges(Struct, frozen=True, kw_only=True):
-    """One reading of a server's metrics, which cover all its clients."""
+    """Gauges holds one reading of a server's metrics, which cover all its clients."""
 
     time: float
     running: float | None = None
@@ -157,27 +171,29 @@ class Gauges(Struct, frozen=True, kw_only=True):
     preemptions: float | None = None
 
     def rate_since(self, earlier: "Gauges") -> float | None:
-        """Generated tokens a second."""
+        """Return the tokens generated per second since an earlier reading, if that is known."""
         if earlier.generated_tokens is None or self.generated_tokens is None or self.time <= earlier.time:
             return None
         return max(0, self.generated_tokens - earlier.generated_tokens) / (self.time - earlier.time)
 
 
 class Block(Struct, frozen=True, array_like=True):
+    """A Block describes the state of one block of the KV cache."""
+
     state: BlockState
     owner: str | None = None  # the request that has held it longest; if idle, that held it last
     position: int = 0  # among its owner's blocks
 
 
 class EngineReport(Struct, kw_only=True, omit_defaults=True):
-    """All that changed since the last report."""
+    """An EngineReport holds all that changed since the last report."""
 
     steps: list[StepRecord] = []
     requests: list[RequestRecord] = []
     gauges: list[Gauges] = []
     traces: dict[str, Trace] = {}  # by request id
     blocks: dict[int, Block] = {}
-    blocks_at: float | None = None  # when they changed; a snapshot does not tell
+    blocks_at: float | None = None  # when they changed; None in a snapshot
     log: list[str] = []
     progress: Progress | None = None
     engine_status: EngineStatus | None = None

@@ -1,4 +1,7 @@
-"""What a face asks of an engine. Schemas and arguments travel as JSON text, which keeps any number whole."""
+"""A front end sends these requests and commands to an engine.
+
+Schemas and arguments travel as JSON text, which keeps any number whole.
+"""
 
 from enum import Enum
 from typing import Any, ClassVar, Literal
@@ -12,6 +15,8 @@ from workbench.types.options import Sampling
 
 
 class ToolCall(Struct, frozen=True):
+    """A ToolCall is the model's request to run one tool."""
+
     id: str
     name: str
     arguments: str  # JSON text
@@ -22,10 +27,13 @@ def new_call_id() -> str:
 
 
 def call_as_dict(call: ToolCall) -> dict[str, Any]:
+    """Return a tool call in OpenAI's format."""
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 class Tool(Struct, frozen=True):
+    """A Tool describes a function that the model may call."""
+
     name: str
     description: str
     parameters: str  # a JSON Schema
@@ -33,6 +41,8 @@ class Tool(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True):
+    """A Message is one turn of a chat."""
+
     role: str
     content: str
     name: str | None = None
@@ -47,12 +57,15 @@ class Message(Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        """Without the marks."""
+        """Return the content without the media marks."""
         return "".join(part for part in self.parts if isinstance(part, str))
 
 
 class Constraint(Struct, frozen=True):
-    """What the answer must look like. Reasoning before it is free."""
+    """A Constraint restricts the answer to a JSON Schema, a list of choices or a regular expression.
+
+    Reasoning before the answer is unconstrained.
+    """
 
     kind: Literal["schema", "choices", "regex"]
     values: tuple[str, ...]  # one, except for choices
@@ -72,7 +85,7 @@ class _Request(Struct, frozen=True, kw_only=True):
     submitted: float | None = None  # if it had to wait for an engine
     reuse_prefix: bool = True
     constraint: Constraint | None = None
-    echo: bool = False  # tell the prompt's tokens, and with `logprobs` score them
+    echo: bool = False  # return the prompt's tokens, and with `logprobs` score them
     generate: bool = True  # with only `echo`, a request tokenizes or detokenizes
 
     @property
@@ -190,13 +203,12 @@ AnyRequest = Request | PoolRequest
 
 
 class EngineCommand(Enum):
-    """For a whole engine. After a step it stands paused."""
+    """A command applies to a whole engine. After STEP, the engine stays paused."""
 
     PAUSE = "pause"
     STEP = "step"
     RESUME = "resume"
     RESTART = "restart"
-    ENTER_PAUSED = (
-        "enter_paused"  # a model object goes back to its owner, and only EXIT_PAUSED ends that pause
-    )
+    # The notebook takes its live model back, and only EXIT_PAUSED ends that pause.
+    ENTER_PAUSED = "enter_paused"
     EXIT_PAUSED = "exit_paused"

@@ -1,4 +1,4 @@
-"""Byte counts and durations as people write them."""
+"""Parse and format byte counts and durations as people write them."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What this machine has free right now."""
+"""Detect the devices, cores and memory that this machine has free right now."""
 
 import json
 import os
@@ -39,6 +39,7 @@ def detect(spec: EngineSpec, python: str, *, cpu_only: bool = False) -> Hardware
 
 
 def probe_accelerators(spec: EngineSpec, python: str, cpu: Device) -> tuple[Device, ...]:
+    """List the GPUs that an engine can use, by running its probe in a subprocess."""
     probe = subprocess.run([python, "-P", "-c", spec.gpu_probe], capture_output=True, text=True, check=False)
     if probe.returncode:
         event, lines = f"{spec.name} cannot list the GPUs", probe.stderr.splitlines()

@@ -1,4 +1,4 @@
-"""What a container or a cluster's job allows this process. Every control group above it may set a limit."""
+"""Read the cgroup limits of a container or a cluster job. Every group above this process may set one."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Packages that changed on disk after they were imported, and packages that contradict each other."""
+"""Find packages that changed on disk after they were imported, and packages that contradict each other."""
 
 import sys
 from collections.abc import Iterable
@@ -47,7 +47,10 @@ def stale_imports(names: Iterable[str] = PACKAGES) -> list[str]:
 
 
 def check_fresh(spec: EngineSpec) -> None:
-    """Half of the old version and half of the new one fail in any number of ways."""
+    """Raise LaunchError if a library that the engine needs has changed on disk since it was imported.
+
+    Half of the old version and half of the new one fail in any number of ways.
+    """
     if stale := stale_imports([*spec.libraries, *_SHARED]):
         raise LaunchError(
             f"{'; '.join(stale)}.", "Restart the kernel, or leave out --in-kernel: a worker needs no restart."

@@ -1,7 +1,7 @@
-"""Whether an installed engine knows a model's architecture.
+"""Check whether an installed engine knows a model's architecture.
 
 Asking the library would take seconds of imports, so this looks for the name in the files that list them. It
-errs on the side of yes: the engine then has the last word.
+errs on the side of yes: the engine then decides when it loads the model.
 """
 
 from pathlib import Path

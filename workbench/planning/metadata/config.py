@@ -1,4 +1,4 @@
-"""What a checkpoint's config and file headers say."""
+"""Read a model's metadata from its config and its safetensors headers."""
 
 import json
 import math
@@ -170,7 +170,7 @@ def _kv_values_per_token(config: dict[str, Any]) -> int:
 
 
 def _count_parameters(files: Files, config: dict[str, Any], name: str) -> Counter[str]:
-    """In all, by dtype, and by part."""
+    """Count one weight file's parameters: in total, by dtype, and by part of the model."""
     counts: Counter[str] = Counter()
     with files.open(name) as file:
         refuse_lfs_pointer(files.where(name), start := file.read(8))
@@ -198,7 +198,7 @@ def _count_parameters(files: Files, config: dict[str, Any], name: str) -> Counte
 
 
 def live_model_metadata(whole: dict[str, Any], dtype: str) -> ModelMetadata:
-    """Of a model whose weights are in memory already, and so count as nothing."""
+    """Return the metadata of a model whose weights are in memory already, and so count as zero bytes."""
     config = whole | (whole.get("text_config") or {})
     return ModelMetadata(
         num_parameters=0,

@@ -1,4 +1,4 @@
-"""What a GGUF file's header says.
+"""Read a model's metadata from its GGUF headers.
 
 The gguf package's reader builds an object for every token, which takes seconds; this skips the vocabulary.
 """
@@ -20,6 +20,8 @@ _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 7: "Q8_0", 15: "Q4_K_M", 17: "Q5_K
 
 
 class _Header:
+    """This parses a GGUF header, from just after its magic and version. It skips arrays of strings."""
+
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._room = file, min(size, _MAX_HEADER_BYTES) - 8
         num_tensors, num_settings = self._numbers("Q", 2)

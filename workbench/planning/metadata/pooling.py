@@ -1,4 +1,4 @@
-"""Tell embedding and reranking models from generators, and read sentence-transformers' files about them."""
+"""Distinguish embedding and reranking models from generators, and read their sentence-transformers files."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _GUESSED = "It says nothing of its pooling, so a text's vector is the mean of it
 
 
 def read_pooling(files: Files, config: dict[str, Any]) -> Pooling | None:
-    """None if it is neither."""
+    """Return how the model pools, or None if it is neither an embedding model nor a reranker."""
     architecture = next(iter(config.get("architectures") or []), "")
     modules = _modules(files)
     kinds = " ".join(kind for kind, _ in modules)
@@ -50,7 +50,7 @@ def read_pooling(files: Files, config: dict[str, Any]) -> Pooling | None:
 
 
 def _modules(files: Files) -> list[tuple[str, str]]:
-    """Each one's class and folder."""
+    """Return the class name and the folder of each module in modules.json."""
     if _MODULES not in files.names:
         return []
     try:

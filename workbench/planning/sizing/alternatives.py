@@ -1,4 +1,4 @@
-"""Other plans for the same model: one that would fit, and ones in a wider dtype."""
+"""Find other plans for the same model: one that would fit, and ones in a wider dtype."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +21,10 @@ def with_alternatives(
     spec: EngineSpec,
     gguf_sizes: dict[str, int],
 ) -> Plan:
-    """`gguf_sizes` holds the repository's other quantizations."""
+    """Return the plan with its fallbacks in wider dtypes, or raise a TooLargeError that says what would fit.
+
+    `gguf_sizes` holds the sizes of the repository's other quantizations.
+    """
     try:
         chosen = plan(metadata, options)
     except TooLargeError as error:

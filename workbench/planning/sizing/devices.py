@@ -1,4 +1,4 @@
-"""Which devices a model goes on, and what each engine cannot do there."""
+"""Choose a model's devices, and refuse what the engine cannot do on them."""
 
 from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import InputError, LaunchError
@@ -7,7 +7,7 @@ from workbench.types.plan import Device, Hardware, ModelMetadata
 
 
 def choose_devices(hardware: Hardware, options: LaunchOptions, spec: EngineSpec) -> tuple[Device, ...]:
-    """The freest first."""
+    """Return the devices that the model will run on, the one with the most free memory first."""
     asked, count = options.device, options.num_parts
     gpus = [gpu for gpu in hardware.accelerators if gpu.id != "mps" or spec.runs_on_mps]
     if asked == "cpu" or (asked is None and (not gpus or options.gpu_layers == 0)):
@@ -47,7 +47,7 @@ def _check_listed(count: int, options: LaunchOptions, spec: EngineSpec) -> None:
 
 
 def check_divisible(metadata: ModelMetadata, tensor_parallel: int, pipeline_parallel: int) -> None:
-    """Each card needs whole attention heads, and each stage a layer."""
+    """Raise InputError unless each GPU gets whole attention heads, and each pipeline stage a layer."""
 
     def fits(count: int) -> bool:
         kv_heads = metadata.num_kv_heads or count
@@ -77,7 +77,10 @@ def split_layers(
     options: LaunchOptions,
     notes: list[str],
 ) -> tuple[int | None, int]:
-    """How many layers llama.cpp puts on the GPU, and the memory that the whole model then has."""
+    """Return how many layers llama.cpp puts on the GPU, and the memory that the whole model then has.
+
+    None stands for all layers.
+    """
     if device.id == "cpu":
         if options.gpu_layers:
             raise LaunchError(

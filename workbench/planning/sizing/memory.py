@@ -1,4 +1,4 @@
-"""How much memory a model will take. `benchmarks.memory` holds these figures against measured ones."""
+"""Estimate how much memory a model will take. `benchmarks.memory` compares this with measurements."""
 
 from workbench.engines.specs.spec import EngineSpec
 from workbench.types.options import DType, LaunchOptions
@@ -8,16 +8,17 @@ _GPU_RUNTIME_BYTES = 10**9
 
 
 def width(dtype: DType) -> int:
+    """Return the bytes that one value of `dtype` takes."""
     return 4 if dtype == "float32" else 2
 
 
 def runtime_bytes(spec: EngineSpec, device: Device) -> int:
-    """The libraries themselves, and a step's activations."""
+    """Return the memory for the libraries themselves, and a step's activations."""
     return spec.cpu_runtime_bytes if device.id == "cpu" else _GPU_RUNTIME_BYTES
 
 
 def loading_bytes(spec: EngineSpec, metadata: ModelMetadata, options: LaunchOptions, dtype: DType) -> int:
-    """The weights, as they are before any packing."""
+    """Return the size of the weights before any packing."""
     if not options.quantize:
         return metadata.stored_bytes if metadata.quantization else metadata.num_parameters * width(dtype)
     whole = (
@@ -28,7 +29,10 @@ def loading_bytes(spec: EngineSpec, metadata: ModelMetadata, options: LaunchOpti
 
 
 def narrow_dtype(metadata: ModelMetadata, options: LaunchOptions) -> DType | None:
-    """The dtype in which a model can wait to be packed. Other families' code rounds constants to it."""
+    """Return the 16-bit dtype in which a model can stay until it is packed, or None.
+
+    Only the known families qualify: the code of others rounds its constants to that dtype.
+    """
     is_known = metadata.model_type in [name.lower() for name in LEAN_FAMILIES] and not metadata.has_own_code
     if not is_known or not metadata.is_one_dtype or options.adapter or metadata.stored_dtype == "float32":
         return None
@@ -36,8 +40,11 @@ def narrow_dtype(metadata: ModelMetadata, options: LaunchOptions) -> DType | Non
 
 
 def packed_bytes(metadata: ModelMetadata, options: LaunchOptions) -> int:
-    """In float32 on a CPU, linear layers that were stored in 16 bits go back to that. A tied output layer
-    becomes a copy of its own."""
+    """Return the size of the weights once they are packed.
+
+    In float32 on a CPU, linear layers that were stored in 16 bits go back to that. A tied output layer
+    becomes a copy of its own.
+    """
     unpacked = metadata.embedding_parameters + metadata.expert_parameters + metadata.vision_parameters
     tied = 0 if metadata.head_parameters else metadata.embedding_parameters
     linear_bytes = _packed_width(metadata, options) * (metadata.num_parameters - unpacked + tied)
@@ -45,13 +52,14 @@ def packed_bytes(metadata: ModelMetadata, options: LaunchOptions) -> int:
 
 
 def packing_bytes(metadata: ModelMetadata, options: LaunchOptions) -> int:
-    """The most that the weights take on their way to being packed."""
+    """Return the peak size of the weights while they are being packed."""
     if narrow_dtype(metadata, options):  # the output layer, which is the largest, passes through float32
         return packed_bytes(metadata, options) + 4 * metadata.embedding_parameters
     return 4 * metadata.num_parameters
 
 
 def slack_bytes(metadata: ModelMetadata, options: LaunchOptions) -> int:
+    """Return the padding that the packed kernel adds to the linear layers."""
     return 2 * metadata.packing_slack if _packed_width(metadata, options) == 2 else 0
 
 

@@ -24,7 +24,7 @@ def divide(
     options: LaunchOptions,
     spec: EngineSpec,
 ) -> Plan:
-    """`plan` plans one engine."""
+    """Plan each replica on its share of the machine, and sum the plans. `plan` plans one engine."""
     if (count := options.replicas or 1) == 1:
         alone = over_gpus(partial(plan, machine), machine, replace(options, replicas=None), spec)
         return replace(alone, options=options)
@@ -53,11 +53,15 @@ def divide(
 
 
 def on_a_node(part: Checkpoint) -> Checkpoint:
-    """This machine's copy of a hub's files, which may come and go, says nothing about a node's."""
+    """Drop the fingerprint of a hub's checkpoint, for use on a Ray node.
+
+    This machine's copy of those files, which may come and go, says nothing about a node's.
+    """
     return part if is_local(part.source) else replace(part, fingerprint="")
 
 
 def on_ray(checkpoint: Checkpoint, metadata: ModelMetadata, options: LaunchOptions, spec: EngineSpec) -> Plan:
+    """Return a plan without sizes. The nodes, or vLLM's Ray executor, work those out."""
     check_divisible(metadata, options.tensor_parallel or 1, options.pipeline_parallel or 1)
     count = options.replicas or 1
     each = Plan(
@@ -87,6 +91,7 @@ def on_ray(checkpoint: Checkpoint, metadata: ModelMetadata, options: LaunchOptio
 
 
 def _of_each(options: LaunchOptions) -> LaunchOptions:
+    """Return the options of one replica."""
     count = options.replicas or 1
     if (options.max_batch or count) < count:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Choose device, dtype and sizes. A pure function of the facts, the hardware and the options."""
+"""Choose device, dtype and sizes, as a pure function of the metadata, the hardware and the options."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ _POOLED_REQUESTS = 256
 
 @dataclass(frozen=True)
 class _Room:
-    """For weights and cache."""
+    """This is the memory that is available for the weights and the KV cache."""
 
     free: int
     cap: int | None
@@ -53,6 +53,7 @@ def make_plan(
     *,
     tune: bool = True,
 ) -> Plan:
+    """Plan one engine. Raise TooLargeError if the model does not fit, unless `options.force` is set."""
     notes: list[str] = []
     devices = choose_devices(hardware, options, spec)
     device, gpu_layers = devices[0], None
@@ -112,6 +113,7 @@ def make_plan(
 def _without_cache(
     plan: Plan, metadata: ModelMetadata, room: _Room, loading_bytes: int
 ) -> tuple[Plan, TooLargeError | None]:
+    """Size a pooling model's batches. Also return an error if its weights do not fit."""
     assert metadata.pooling
     shortage = TooLargeError(f"{_weights_need(plan, loading_bytes)}, and {room.describe(plan.devices)}.")
     sized = replace(
@@ -132,6 +134,7 @@ def _weights_need(plan: Plan, loading_bytes: int) -> str:
 def _with_cache(
     plan: Plan, spec: EngineSpec, metadata: ModelMetadata, room: _Room, loading_bytes: int
 ) -> tuple[Plan, TooLargeError | None]:
+    """Size the KV cache, the context and the batches. Also return an error if they do not fit."""
     options, devices, device = plan.options, plan.devices, plan.devices[0]
     context, weights_bytes, notes = plan.context, plan.weights_bytes, list(plan.notes)
     token_bytes = metadata.kv_values_per_token * memory.width(plan.dtype)

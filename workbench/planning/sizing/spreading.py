@@ -1,4 +1,4 @@
-"""One model on several of this machine's GPUs, or on several Macs."""
+"""Spread one model on several of this machine's GPUs, or on several Macs."""
 
 import ipaddress
 import socket
@@ -16,7 +16,11 @@ from workbench.types.plan import Hardware, ModelMetadata, Plan
 def over_gpus(
     plan: Callable[[LaunchOptions], Plan], machine: Hardware, options: LaunchOptions, spec: EngineSpec
 ) -> Plan:
-    """transformers takes as many more cards as it needs. They take turns, so more would be no faster."""
+    """Plan the model, and if it is too large, spread its layers over as few GPUs as it needs.
+
+    This applies to engines that split by layer, as transformers does. The GPUs take turns, so more would be
+    no faster.
+    """
     try:
         return plan(options)
     except TooLargeError:
@@ -37,7 +41,10 @@ def over_gpus(
 
 
 def share_of_this_host(metadata: ModelMetadata, hosts: str) -> ModelMetadata:
-    """The first of a pipeline has the most layers. Every one has the embedding and the output layer."""
+    """Return the metadata of the part of the model that this host, the first of a pipeline, holds.
+
+    The first host has the most layers. Every host has the embedding and the output layer.
+    """
     addresses = hosts.split(",")
     try:
         if len([ipaddress.IPv4Address(address) for address in addresses]) < 2:

@@ -1,1 +1,1 @@
-"""Where a model's files are: a folder, or a hub and its cache."""
+"""These modules find a model's files, in a folder or on a hub and in its cache."""

@@ -1,4 +1,4 @@
-"""A PEFT LoRA's files."""
+"""Find the files of a PEFT LoRA."""
 
 from workbench.planning.sources.files import Files, support_files, weight_files
 from workbench.planning.sources.source import open_repository

@@ -1,7 +1,7 @@
-"""Windows editors start a file with a byte-order mark.
+"""Hide from the engines the byte-order mark with which Windows editors start a file.
 
-transformers then refuses the file, passes it over, or puts the mark into every prompt. So the engines get a
-folder of links, with plain copies of such files, and the user's own stay as they are.
+transformers would refuse such a file, skip it, or put the mark into every prompt. So the engines get a folder
+of links, with plain copies of such files, and the user's own stay as they are.
 """
 
 import codecs
@@ -27,6 +27,7 @@ def files_with_a_bom(checkpoint: Checkpoint) -> list[Path]:
 
 
 def in_utf8(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint, with its path pointing to such a folder if any file has a byte-order mark."""
     if not (marked := files_with_a_bom(checkpoint)):
         return checkpoint
     key = hashlib.sha256(os.fsencode(checkpoint.path + checkpoint.fingerprint)).hexdigest()[:24]

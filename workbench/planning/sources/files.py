@@ -1,4 +1,4 @@
-"""The files of one model. Their headers can be read before they are downloaded."""
+"""Select, read and download the files of one model. Their headers can be read before they are downloaded."""
 
 import io
 import json
@@ -22,7 +22,7 @@ _FIRST_READ_BYTES = 1 << 16
 
 
 def weight_files(names: list[str], prefixes: tuple[str, str] = ("model", "pytorch_model")) -> list[str]:
-    """One copy of the weights: repositories often hold several formats."""
+    """Return the files of one copy of the weights, since repositories often hold several formats."""
     for prefix, suffix in zip(prefixes, (".safetensors", ".bin"), strict=True):
         if found := sorted(name for name in names if name.startswith(prefix) and name.endswith(suffix)):
             gguf_names.shards(found[0], names)
@@ -38,7 +38,7 @@ def support_files(names: list[str], *, with_code: bool) -> list[str]:
 def select_files(
     names: list[str], wanted: str | None, where: str, *, prefer_gguf: bool, with_code: bool
 ) -> list[str]:
-    """Its GGUF shards, or its weights with config and tokenizer."""
+    """Return a model's GGUF shards, or else its weights with its config and tokenizer files."""
     top = [name for name in names if "/" not in name]
     if wanted or (any(map(gguf_names.is_gguf, names)) and (prefer_gguf or not weight_files(top))):
         return gguf_names.choose(names, wanted, where)
@@ -46,7 +46,7 @@ def select_files(
 
 
 def _module_files(names: list[str]) -> list[str]:
-    """sentence-transformers keeps its pooling and its further layers in folders."""
+    """Return the files of the folders in which sentence-transformers keeps its pooling and further layers."""
     found = sorted(filter(_OF_A_MODULE.fullmatch, names)) if "modules.json" in names else []
     return [
         name
@@ -56,6 +56,8 @@ def _module_files(names: list[str]) -> list[str]:
 
 
 class Files:
+    """Files gives access to one model's files in a repository, whether or not they are downloaded."""
+
     def __init__(self, source: str, repository: Repository, names: list[str]) -> None:
         self.source, self.repository, self.names = source, repository, names
         self.is_gguf = any(map(gguf_names.is_gguf, names))
@@ -83,7 +85,7 @@ class Files:
         return self.repository.sizes[name]
 
     def where(self, name: str = "") -> str:
-        """For messages."""
+        """Return the location of a file, for use in messages."""
         return f"{self.repository.place if self._missing else self.repository.folder}/{name}".rstrip("/")
 
     def open(self, name: str) -> BinaryIO:
@@ -101,6 +103,7 @@ class Files:
             ) from None
 
     def check_disk(self) -> None:
+        """Raise LaunchError if the download would not fit the disk."""
         if (hub := self.repository.hub) and self.download_bytes:
             existing = next(path for path in (hub.cache_folder, *hub.cache_folder.parents) if path.exists())
             if (free := shutil.disk_usage(existing).free) < self.download_bytes:
@@ -123,7 +126,7 @@ class Files:
 
 
 class _Beginning(io.RawIOBase):
-    """A remote file, read from its start in growing pieces: a header has kilobytes, or megabytes."""
+    """This reads a remote file from its start, in growing pieces: a header has kilobytes, or megabytes."""
 
     def __init__(self, repository: Repository, name: str) -> None:
         self._repository, self._name = repository, name

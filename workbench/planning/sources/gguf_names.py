@@ -1,4 +1,4 @@
-"""Which GGUF files make one model, by their names."""
+"""Work out from their names which GGUF files make up one model."""
 
 import re
 from pathlib import PurePosixPath
@@ -15,7 +15,7 @@ def is_gguf(name: str) -> bool:
 
 
 def stem(name: str) -> str:
-    """Without folder, shard number and suffix."""
+    """Return the name without folder, shard number and suffix."""
     return PurePosixPath(_SHARD.sub("", name)).stem
 
 
@@ -25,7 +25,10 @@ def quantization(name: str) -> str | None:
 
 
 def shards(name: str, present: list[str]) -> list[str]:
-    """All parts of the model that `name` is a part of, in order. Other formats are split the same way."""
+    """Return all shards of the model that `name` belongs to, in order.
+
+    Other formats are split the same way.
+    """
     shard = _SHARD.search(name)
     if shard and not int(shard[1]):  # a few are counted from 0, and end where they like
         shard = None
@@ -36,7 +39,7 @@ def shards(name: str, present: list[str]) -> list[str]:
 
 
 def _is_companion(name: str) -> bool:
-    """A vision projector, or calibration data."""
+    """Return whether the file is a vision projector or calibration data, and not a model."""
     return "mmproj" in stem(name).lower() or ("imatrix" in stem(name).lower() and not quantization(name))
 
 
@@ -49,7 +52,10 @@ def sizes_by_quantization(sizes: dict[str, int]) -> dict[str, int]:
 
 
 def choose(names: list[str], wanted: str | None, where: str) -> list[str]:
-    """The shards of the model with that quantization or file name; by default the only or the usual one."""
+    """Return the shards of the model whose quantization or file name is `wanted`.
+
+    By default that is the only model, or else the Q4_K_M one.
+    """
     models = {
         _SHARD.sub("", name): name for name in sorted(names) if is_gguf(name) and not _is_companion(name)
     }

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub. Its cache, token, mirror and offline settings apply."""
+"""Fetch models from the Hugging Face Hub. Its cache, token, mirror and offline settings apply."""
 
 import io
 import re
@@ -19,6 +19,8 @@ from workbench.types.errors import LaunchError, innermost
 
 
 class HuggingFace(Hub):
+    """This Hub uses the huggingface_hub client."""
+
     title = "The Hub"
     cache_variable = "HF_HOME"
 
@@ -27,7 +29,7 @@ class HuggingFace(Hub):
         return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 
     def cached_ids(self) -> list[str]:
-        """Quick enough for tab completion."""
+        """Return the ids of the cached models, quickly enough for tab completion."""
         folders = self.cache_folder.glob("models--*/snapshots")
         return sorted(folder.parent.name.removeprefix("models--").replace("--", "/") for folder in folders)
 
@@ -104,6 +106,8 @@ def _unfinished_bytes(folder: Path) -> int:
 
 
 class _Snapshot(Repository):
+    """This Repository is one commit of a model on the Hugging Face Hub."""
+
     hub: HuggingFace
 
     def __init__(
@@ -115,7 +119,7 @@ class _Snapshot(Repository):
         self.hub, self._revision, self._commit = hub, revision, commit
 
     def find(self, name: str) -> Path | None:
-        """A new commit mostly has the files of the one before."""
+        """Look among the blobs too, since a new commit mostly has the files of the one before."""
         for path in (self.folder / name, self.folder.parents[1] / "blobs" / Path(self._blobs[name]).name):
             if path.is_file():
                 return None if self.is_cut_short(name, path) else path
@@ -145,6 +149,8 @@ class _Snapshot(Repository):
 
     def download(self, name: str, on_bytes: Callable[[int], None]) -> None:
         class Bar(tqdm):  # type: ignore[type-arg]
+            """This progress bar reports to `on_bytes`, and prints nothing."""
+
             def __init__(self, **settings: Any) -> None:
                 settings.update(file=io.StringIO(), disable=False)
                 super().__init__(**settings)

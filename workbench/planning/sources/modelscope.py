@@ -1,4 +1,4 @@
-"""ModelScope, through its own client. That client's cache, token and endpoint settings apply."""
+"""Fetch models from ModelScope. Its client's cache, token and endpoint settings apply."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -14,6 +14,8 @@ _MAIN = "master"
 
 
 class ModelScope(Hub):
+    """This Hub uses the modelscope_hub client."""
+
     title = "ModelScope"
     cache_variable = "MODELSCOPE_CACHE"
 
@@ -64,6 +66,8 @@ class ModelScope(Hub):
 
 
 class _Snapshot(Repository):
+    """This Repository is one revision of a model on ModelScope."""
+
     hub: ModelScope
 
     def __init__(self, hub: ModelScope, repo_id: str, revision: str, folder: Path, files: list[Any]) -> None:
@@ -72,7 +76,10 @@ class _Snapshot(Repository):
         self._files = {file.path: file for file in files}
 
     def find(self, name: str) -> Path | None:
-        """Its cache is by branch, not by commit, and hashing the weights at each launch takes minutes."""
+        """Return the cached file, unless it is older than the hub's or cut short.
+
+        The cache is by branch, not by commit, and hashing the weights at each launch would take minutes.
+        """
         if (path := super().find(name)) is None:
             return None
         stat, changed = path.stat(), self._files[name].last_modified
@@ -89,6 +96,8 @@ class _Snapshot(Repository):
 
     def download(self, name: str, on_bytes: Callable[[int], None]) -> None:
         class Counter(client.ProgressCallback):  # type: ignore[misc]
+            """This callback reports the bytes so far to `on_bytes`."""
+
             done = 0
 
             def update(self, size: int) -> None:

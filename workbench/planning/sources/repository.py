@@ -1,4 +1,4 @@
-"""What planning needs of a place that holds files."""
+"""Planning reads local folders and hubs through these classes."""
 
 import errno
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ IsUsable = Callable[[list[str]], bool]
 
 
 class Repository:
-    """A folder. A hub's repository is one too, whose files may not have arrived yet."""
+    """A Repository is a folder of files. For a hub's repository, they may not be downloaded yet."""
 
     hub: "Hub | None" = None
 
@@ -21,23 +21,26 @@ class Repository:
         self.place, self.folder, self.sizes, self.note = place, folder, sizes, note
 
     def find(self, name: str) -> Path | None:
-        """A copy of the file on this machine."""
+        """Return the path of a local copy of the file, if there is one."""
         return path if (path := self.folder / name).is_file() else None
 
     def is_cut_short(self, name: str, path: Path) -> bool:
-        """Only weights: a config of another size has been edited, and must not be overwritten."""
+        """Return whether a weight file has the wrong size.
+
+        Other files never count: a config of another size has been edited, and must not be overwritten.
+        """
         return name.endswith((".safetensors", ".bin", ".gguf")) and path.stat().st_size != self.sizes[name]
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        """Part of a file that is not here."""
+        """Return a byte range of a file that has no local copy."""
         raise FileNotFoundError(errno.ENOENT, "It has gone", str(self.folder / name))
 
     def download(self, name: str, on_bytes: Callable[[int], None]) -> None:
-        """`on_bytes` hears how much of the file is there."""
+        """Download a file, calling `on_bytes` with the number of bytes so far."""
         self.read(name, 0, 0)
 
     def mark_complete(self) -> None:
-        """A model's files are all here, so this copy may stand for its revision when the hub is away."""
+        """Record that a model's files are all here, so that this copy can stand for its revision offline."""
 
 
 def sizes_of(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
@@ -45,7 +48,10 @@ def sizes_of(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
 
 
 def first_bytes(pieces: Iterable[bytes], start: int, stop: int, *, is_range: bool) -> bytes:
-    """A mirror may ignore a Range header, and must not get to send the whole file."""
+    """Read a byte range from a response, and no more.
+
+    A mirror may ignore a Range header, and must not get to send the whole file.
+    """
     skip, data = 0 if is_range else start, bytearray()
     for piece in pieces:
         data += piece
@@ -56,6 +62,8 @@ def first_bytes(pieces: Iterable[bytes], start: int, stop: int, *, is_range: boo
 
 @dataclass(frozen=True)
 class Cached:
+    """Cached describes one downloaded model in a hub's cache."""
+
     id: str
     folder: Path
     size_bytes: int
@@ -63,6 +71,8 @@ class Cached:
 
 
 class Hub(ABC):
+    """A Hub is a site that hosts models, together with its cache on this machine."""
+
     title: str
     cache_variable: str
 
@@ -81,13 +91,13 @@ class Hub(ABC):
 
     @abstractmethod
     def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
-        """The cached folders that may stand for this revision, the best first."""
+        """Return the cached folders that may stand for this revision, the best first."""
 
     @abstractmethod
     def _explain(self, repo_id: str, revision: str | None, error: Exception) -> LaunchError: ...
 
     def open(self, repo_id: str, revision: str | None, is_usable: IsUsable, can_wait: bool) -> Repository:
-        """The repository as it is now, or a cached copy if the hub does not give it."""
+        """Return the repository as it is now, or a usable cached copy if the hub does not serve it."""
         try:
             with self.explaining(repo_id, revision):
                 return self._list(repo_id, revision, can_wait)
@@ -101,6 +111,7 @@ class Hub(ABC):
 
     @contextmanager
     def explaining(self, repo_id: str, revision: str | None) -> Iterator[None]:
+        """Turn any error of the hub's client into a LaunchError."""
         try:
             yield
         except WorkbenchError:

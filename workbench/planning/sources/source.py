@@ -1,4 +1,4 @@
-"""What a user names as a model, and where its files are."""
+"""Parse what a user names as a model, and find its files."""
 
 import os
 import re
@@ -23,7 +23,10 @@ _HUB_ID = re.compile(
 
 
 def normalize(source: object) -> str:
-    """An absolute path or a Hub id. After a colon, a folder or an id may name one of its GGUF models."""
+    """Return the source as an absolute path or a Hub id. Raise InputError if it is neither.
+
+    After a colon, a folder or an id may name one of its GGUF models.
+    """
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"A model's source is a Hub id, a folder, a GGUF file or a transformers model, not a "
@@ -55,7 +58,7 @@ def normalize(source: object) -> str:
 
 
 def pasted_options(source: object) -> dict[str, str]:
-    """The revision and the hub that an address names."""
+    """Return the revision and the hub that a pasted URL names."""
     match = _HUB_ID.fullmatch(source.strip()) if isinstance(source, str) else None
     if match is None or is_local(normalize(source)):
         return {}
@@ -79,7 +82,7 @@ def is_local(source: str) -> bool:
 
 
 def find_hub(name: HubName) -> Hub:
-    """A client is imported only when it is needed."""
+    """Return a hub. Its client is imported only now."""
     if name == "huggingface":
         from workbench.planning.sources.huggingface import HuggingFace
 
@@ -102,7 +105,7 @@ def open_repository(
 
 
 class Source:
-    """One look at a repository. It may hold a model in two formats."""
+    """A Source lists a model's repository once. The repository may hold the model in two formats."""
 
     def __init__(
         self,
