@@ -1,1 +1,1 @@
-"""Everything that turns a Request into Events."""
+"""An engine turns a Request into Events. This package holds the engines and all that runs them."""

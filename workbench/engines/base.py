@@ -1,4 +1,4 @@
-"""The one seam between the API and whatever runs a model."""
+"""The Engine and Service protocols are the only interface between the API and whatever runs a model."""
 
 from concurrent.futures import Future
 from typing import Protocol
@@ -18,7 +18,7 @@ _KINDS = {
 
 
 def check_able(request: AnyRequest, info: EngineInfo) -> None:
-    """Raises if the request is for another kind of model."""
+    """Raise InputError if the model cannot do the request's task, or lacks chat or vision support for it."""
     if request.task != info.task:
         (kind, use), (other, _) = _KINDS[info.task], _KINDS[request.task]
         raise InputError(f"This is {kind}, and the request is for {other}.", f"Use {use}.", option="model")
@@ -33,6 +33,7 @@ def check_able(request: AnyRequest, info: EngineInfo) -> None:
 
 
 def media_refusal(info: EngineInfo) -> InputError:
+    """Return the error for images sent to a model that takes only text."""
     if info.vision_error:
         return InputError(info.vision_error.cause, info.vision_error.remedy, option="images")
     return InputError(
@@ -50,44 +51,55 @@ def too_long(num_tokens: int, context: int) -> ContextLengthError:
 
 
 class Engine(Protocol):
-    """Built from a Plan and the Telemetry that it reports to. It loads in the background.
+    """An Engine runs one model. It is built from a Plan and the Telemetry that it reports to.
 
-    Any thread may call it.
+    It loads in the background. Any thread may call it.
     """
 
     loaded: Future[EngineInfo]
-    """Its capabilities and sizes once loaded, or the WorkbenchError that says why not."""
+    """This resolves to the engine's capabilities and sizes, or to the WorkbenchError that ended the load."""
 
     @property
     def pid(self) -> int | None:
-        """The process that holds the weights, or whose descendants do. None if it is not ours."""
+        """Return the process that holds the weights, or whose descendants do.
+
+        It is None if it is not ours.
+        """
 
     @property
     def failure(self) -> Failure | None:
-        """Why it takes no more requests, if so."""
+        """Return why the engine takes no more requests, or None while it does."""
 
     def submit(self, request: AnyRequest) -> EventStream:
-        """Call it once loaded. It never blocks or raises: a refusal is the first event of the stream."""
+        """Start a request and return its events. Call this only once the engine has loaded.
+
+        It never blocks or raises: a refusal is the first event of the stream.
+        """
 
     def send_command(self, command: EngineCommand) -> None:
-        """Pause, take a step or resume, if it has the capability "steps"."""
+        """Pause, take one step or resume, if the engine has the capability "steps"."""
 
     def log_stacks(self) -> None:
-        """It hangs: log where, if that can be told."""
+        """Log where a hung engine is stuck, if that can be found out."""
 
     def close(self) -> None:
         """Fail open requests and free the model. It may be called twice, or during loading."""
 
 
 class Service(Protocol):
-    """An Engine that is looked after, here or in another process. Its Condition is in the telemetry."""
+    """A Service is a supervised Engine, in this process or in another.
 
-    def submit(self, request: AnyRequest) -> EventStream: ...
+    Its EngineStatus is in the telemetry.
+    """
+
+    def submit(self, request: AnyRequest) -> EventStream:
+        """Start a request and return its events. If no engine is ready, the request waits for one."""
 
     def cancel(self, request_id: str) -> None:
-        """Whoever has made the request."""
+        """Cancel a request, whichever client submitted it."""
 
     def send_command(self, command: EngineCommand) -> None:
-        """It has no effect unless the state is "ready"."""
+        """Send a command to the engine. It has no effect unless the state is "ready"."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the model, and fail its open requests."""

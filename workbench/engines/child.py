@@ -1,4 +1,4 @@
-"""A child process in a group of its own, whose output goes to a log."""
+"""Start child processes, each in a process group of its own and with its output going to a log."""
 
 import os
 import signal
@@ -37,6 +37,8 @@ def remote_entrypoint_command(role: Role) -> list[str]:
 
 
 class Child:
+    """A Child is a subprocess in its own process group. A thread passes each output line to `on_line`."""
+
     def __init__(
         self,
         command: list[str],
@@ -62,7 +64,7 @@ class Child:
         self._reader.start()
 
     def wait(self, seconds: float) -> int | None:
-        """Its exit status, if it ends in time."""
+        """Return the exit status, or None if the process still runs after `seconds`."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         return self._process.returncode
@@ -71,17 +73,18 @@ class Child:
         self._process.send_signal(number)
 
     def last_lines(self) -> list[str]:
-        """An error that it outlived by long is not what it died of."""
+        """Return only the recent output: an error that the process long outlived is not why it died."""
         since = time.monotonic() - _LAST_LINES_S
         return [line for at, line in list(self._lines) if at > since]
 
     def kill(self) -> None:
+        """Kill the whole process group."""
         if not self._is_finished:  # after that, the group's id may be another's
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
     def finish(self) -> str:
-        """Kill what is left of the group and read its last output. Returns how the process ended."""
+        """Kill what is left of the group, read its last output, and return how it ended, in words."""
         self.kill()
         self._is_finished = True
         status = self._process.wait()

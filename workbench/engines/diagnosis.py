@@ -1,4 +1,4 @@
-"""From an exception or a log to a cause and a remedy, by the table in known_failures.toml."""
+"""Find a cause and a remedy for an exception or a log, using the table in known_failures.toml."""
 
 import re
 import tomllib
@@ -18,6 +18,8 @@ _MAX_DETAIL_CHARS = 300
 
 
 class Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """This is one entry of known_failures.toml, whose header describes the fields."""
+
     pattern: str
     example: str
     cause: str
@@ -32,6 +34,7 @@ def known_failures() -> list[Known]:
 
 
 def recognize(line: str) -> Known | None:
+    """Return the first known failure whose pattern matches the line."""
     return next((known for known in known_failures() if re.search(known.pattern, line, re.IGNORECASE)), None)
 
 
@@ -42,13 +45,16 @@ def diagnose(
     engine: str,
     remedy: str = SEE_THE_LOG,
 ) -> WorkbenchError:
-    """`event` says what happened, and `remedy` stands if the cause is not a known one."""
+    """Build an error of class `kind` from `evidence`, which is an exception or the lines of a log.
+
+    `event` says what happened. `remedy` is used unless the cause is a known one.
+    """
     if isinstance(evidence, Exception):
         detail = innermost(evidence)
         candidates = [(detail, detail), *((line, detail) for line in _texts(evidence))]
     else:
         lines = [_NOISE.sub("", line).strip() for line in evidence if not _NO_CAUSE.search(line)]
-        # The first error is the cause: later ones tell of processes that gave up because of it.
+        # The first error is the cause: later ones come from processes that gave up because of it.
         errors = [error[0] for error in map(_ERROR.search, lines) if error]
         detail = errors[0] if errors else ""
         candidates = [(line, line) for line in (*errors, *lines)]
@@ -63,10 +69,11 @@ def diagnose(
 
 
 def is_fatal(error: Exception) -> bool:
+    """Return whether the error leaves the process unusable, so that it must be restarted."""
     return any(known.fatal for known in map(recognize, _texts(error)) if known)
 
 
 def _texts(error: BaseException) -> list[str]:
-    """The innermost first."""
+    """Return the message lines of an exception chain, innermost first."""
     inner = _texts(error.__cause__) if error.__cause__ else []
     return [*inner, *f"{type(error).__name__}: {error}".splitlines()]

@@ -1,4 +1,4 @@
-"""Where each engine is installed, and installing it."""
+"""Find where each engine is installed, and install engines and extras."""
 
 import importlib
 import json
@@ -39,7 +39,7 @@ def has_extra(name: str) -> bool:
 
 
 def extra_requirements(name: str) -> tuple[tuple[str, ...], LaunchError | None]:
-    """What can be installed, and why that is not all."""
+    """Return the requirements of an extra that can be installed, and an error if those are not all."""
     if name != "vision":
         return tuple(EXTRAS[name].values()), None
     release, _, build = version("torch").partition("+")
@@ -54,7 +54,7 @@ def extra_requirements(name: str) -> tuple[tuple[str, ...], LaunchError | None]:
 
 
 def folder_of(spec: EngineSpec) -> Path:
-    """A server pins its own torch and transformers, so it gets an environment to itself."""
+    """Return the folder of a server's own environment. It needs one, since it pins torch and transformers."""
     return platformdirs.user_data_path("jupyter-llm-workbench") / "engines" / spec.name
 
 
@@ -65,7 +65,7 @@ def is_importable(module: str) -> bool:
 
 
 def interpreter(spec: EngineSpec) -> str | None:
-    """The Python that has this engine, if any does."""
+    """Return the Python that has this engine, if any does."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         python = folder_of(spec) / "bin" / "python"
         if (
@@ -77,6 +77,7 @@ def interpreter(spec: EngineSpec) -> str | None:
 
 
 def require(spec: EngineSpec, python: str | None) -> str:
+    """Return the interpreter that will run the engine: `python` if given. Raise if it lacks the engine."""
     if python is None:
         if found := interpreter(spec):
             return found
@@ -94,7 +95,7 @@ def require(spec: EngineSpec, python: str | None) -> str:
 
 
 def locate(module: str, python: str) -> Path | None:
-    """The folder of a package as it is on disk, without importing it."""
+    """Return the folder of a package as it is on disk, without importing it."""
     if python == sys.executable:
         spec = PathFinder.find_spec(module) if module in sys.modules else None
         origin = spec.origin if (spec := spec or find_spec(module)) else None
@@ -113,7 +114,10 @@ def version_of(spec: EngineSpec, package: Path | None) -> str | None:
 
 
 def install_here(requirements: tuple[str, ...], upgrade: bool, on_line: Callable[[str], None]) -> None:
-    """Into this interpreter, by pip where there is one: it knows the user's mirrors and built wheels."""
+    """Install into this interpreter.
+
+    Prefer pip to uv, since pip knows the user's mirrors and built wheels.
+    """
     if is_importable("pip"):
         command = [sys.executable, "-P", "-m", "pip", "install", "--verbose", "--no-input"]
     else:
@@ -122,6 +126,7 @@ def install_here(requirements: tuple[str, ...], upgrade: bool, on_line: Callable
 
 
 def install_apart(spec: EngineSpec, upgrade: bool, on_line: Callable[[str], None]) -> None:
+    """Install a server into a virtual environment of its own."""
     folder = folder_of(spec)
     _run(
         [_uv(), "venv", "--allow-existing", "--no-project", "--python", sys.executable, str(folder)], on_line

@@ -32,7 +32,10 @@ def find(name: str) -> EngineSpec:
 
 
 def _spec_of_entry(name: str, entry: object) -> EngineSpec:
-    """ServerEngine is the public way. A whole spec is how the tests add a runner to every process."""
+    """Return the spec of a loaded entry point.
+
+    The public way is a ServerEngine subclass. A whole spec is how the tests add a runner to every process.
+    """
     if isinstance(entry, EngineSpec):
         return entry
     if not (callable(entry) and isinstance(server := entry(), ServerEngine)):

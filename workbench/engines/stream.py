@@ -1,4 +1,4 @@
-"""One request's events, on their way from an engine to any thread or event loop."""
+"""An EventStream carries one request's events from an engine to any thread or event loop."""
 
 import asyncio
 import threading
@@ -10,7 +10,10 @@ from workbench.types.events import Event, Failed, Finished
 
 
 class EventStream:
-    """Readers keep their own position, so one that is interrupted loses nothing."""
+    """An EventStream is an append-only log of one request's events.
+
+    Readers keep their own position, so one that is interrupted loses nothing.
+    """
 
     def __init__(self, on_cancel: Callable[[], None]) -> None:
         self.cancelled = False
@@ -24,6 +27,7 @@ class EventStream:
         return bool(self._events) and isinstance(self._events[-1], Finished | Failed)
 
     def put(self, event: Event) -> None:
+        """Append an event, unless the stream has ended."""
         with self._changed:
             if self.ended:
                 return
@@ -31,10 +35,11 @@ class EventStream:
             for listener in self._listeners:
                 listener(event)
             if self.ended:
-                self._on_cancel = None  # a kept reply must not keep its engine alive
+                self._on_cancel = None  # a stored reply must not keep its engine alive
             self._changed.notify_all()
 
     def cancel(self) -> None:
+        """Ask the engine to cancel the request. The stream ends when the engine has done so."""
         if on_cancel := self._on_cancel:
             self.cancelled = True
             on_cancel()
@@ -47,13 +52,16 @@ class EventStream:
             self._listeners.append(listener)
 
     def read(self, start: int, timeout: float | None = None) -> list[Event]:
-        """The events from position `start` on. Waits until there is one, unless the stream has ended."""
+        """Return the events from position `start` on.
+
+        Wait until there is one, unless the stream has ended.
+        """
         with self._changed:
             self._changed.wait_for(lambda: len(self._events) > start or self.ended, timeout)
             return self._events[start:]
 
     def wait(self) -> list[Event]:
-        """All events, once it has ended."""
+        """Wait for the stream to end, and return all its events."""
         with self._changed:
             self._changed.wait_for(lambda: self.ended)
             return list(self._events)
@@ -84,7 +92,10 @@ class EventStream:
 
 
 class OpenStreams:
-    """An engine's unfinished streams. Closing it fails them and all later ones, so nobody waits forever."""
+    """OpenStreams tracks an engine's unfinished streams.
+
+    Closing it fails them and all later ones, so nobody waits forever.
+    """
 
     def __init__(self, limit: int | None = None) -> None:
         self.failure: Failure | None = None
@@ -96,6 +107,8 @@ class OpenStreams:
         return self._streams.get(request_id)
 
     def open(self, request_id: str, on_cancel: Callable[[], None]) -> EventStream:
+        """Return a new stream. It has failed already if this set is closed or at its limit."""
+
         def forget_when_ended(_: Event) -> None:
             if stream.ended:
                 self._streams.pop(request_id, None)

@@ -1,1 +1,1 @@
-"""Continuous batching over any runner. It knows token counts, and no tensors."""
+"""This package does continuous batching over any runner. It handles token counts, and no tensors."""

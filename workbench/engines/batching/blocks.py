@@ -1,4 +1,4 @@
-"""Which blocks of KV memory are free, and what became of the others."""
+"""Track which blocks of KV memory are free, and the state of the others."""
 
 import heapq
 from collections import Counter
@@ -9,6 +9,8 @@ FREE = Block("free")
 
 
 class BlockPool:
+    """A BlockPool allocates KV blocks, and records each change of state for the telemetry."""
+
     def __init__(self, num_blocks: int, block_tokens: int) -> None:
         self.num_blocks = num_blocks
         self.block_tokens = block_tokens
@@ -19,7 +21,7 @@ class BlockPool:
 
     @property
     def num_available(self) -> int:
-        """Blocks that no sequence holds."""
+        """Return the number of blocks that no sequence holds, whether they are free or idle."""
         return self._counts["free"] + self._counts["idle"]
 
     @property
@@ -34,6 +36,7 @@ class BlockPool:
         return -(-num_tokens // self.block_tokens)
 
     def take(self, owner: str, position: int) -> int:
+        """Allocate the lowest free block to `owner`, and return its index."""
         index = heapq.heappop(self._free)
         self._set(index, Block("owned", owner, position))
         return index
@@ -43,7 +46,7 @@ class BlockPool:
         self._set(index, FREE)
 
     def mark(self, index: int, holders: list[str]) -> None:
-        """With none, it is kept for reuse."""
+        """Record which requests hold a block. With no holders it is idle, and kept for reuse."""
         old = self._blocks[index]
         state: BlockState = "shared" if len(holders) > 1 else "owned" if holders else "idle"
         self._set(index, Block(state, holders[0] if holders else old.owner, old.position))

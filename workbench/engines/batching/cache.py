@@ -1,4 +1,4 @@
-"""The scheduler's view of KV memory."""
+"""The scheduler manages KV memory through this protocol."""
 
 from typing import Protocol
 
@@ -7,35 +7,46 @@ from workbench.engines.batching.sequence import Sequence
 
 
 class KVCache(Protocol):
-    """Bookkeeping only: the runner holds the tensors. Idle prefixes give way to any sequence."""
+    """A KVCache does only the bookkeeping of KV memory: the runner holds the tensors.
+
+    Idle prefixes are evicted whenever a sequence needs the room.
+    """
 
     pool: BlockPool
     can_reject_draft: bool
 
     def admit(self, sequence: Sequence) -> int | None:
-        """Make room for all known tokens. Returns how many are computed already, or None if there is no
-        room. A token whose logits are needed never counts as computed."""
+        """Make room for all known tokens. Return how many are cached already, or None if there is no room.
+
+        A token whose logits are needed never counts as cached.
+        """
 
     def reserve(self, sequence: Sequence) -> bool:
-        """Make room for the tokens that an admitted sequence has gained, and for its draft."""
+        """Make room for an admitted sequence's new tokens and draft tokens. Return whether there was room."""
 
     def commit(self, sequence: Sequence, num_tokens: int) -> None:
-        """The step being planned computes the sequence this far; others may build on that."""
+        """Record that the step being scheduled computes the first `num_tokens`.
+
+        Other sequences may reuse them.
+        """
 
     def trim(self, sequence: Sequence, num_tokens: int) -> int:
-        """Keep at most `num_tokens` computed tokens. Returns how many were kept."""
+        """Keep at most `num_tokens` computed tokens. Return how many were kept."""
 
     def reject_draft(self, sequence: Sequence) -> None:
-        """After a step with a draft: what lies beyond the computed tokens was guessed wrong."""
+        """Drop the KV beyond the computed tokens, which belongs to rejected draft tokens."""
 
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
-        """`reusable=False` says that what was committed cannot be trusted."""
+        """Release a sequence's memory.
+
+        With `reusable=False`, what it committed is untrusted and not cached.
+        """
 
     def clear(self) -> None:
-        """Give up all idle prefixes."""
+        """Evict all idle prefixes."""
 
     def block_table_of(self, sequence: Sequence) -> tuple[int, ...]:
-        """Where the runner keeps the sequence: its blocks, or its slot."""
+        """Return where the runner keeps the sequence's KV: its blocks, or its slot."""
 
     def blocks_of(self, sequence: Sequence) -> list[int]:
-        """Its share of the pool, in order."""
+        """Return the pool's blocks that the sequence uses, in order."""

@@ -69,7 +69,7 @@ class EngineCore:
         self._reporter.on_stepped()
 
     def advance_encoder(self) -> None:
-        """Give the vision encoder its next request, if it is free and the batch has room."""
+        """Give the vision encoder its next request, if the encoder is free and the batch has room."""
         if self._encoder_queue and (state := self._encoder_queue.advance()):
             self._reporter.on_change(state, "encoding")
 
@@ -97,15 +97,18 @@ class EngineCore:
         self._has_new_request |= not state.is_background
 
     def _check_weights(self) -> None:
-        """A new request must see the notebook's latest weights, so it gets the thorough check."""
+        """Reset the cache if shared weights have changed.
+
+        A new request must see the notebook's latest weights, so it gets the thorough check.
+        """
         if self._runner.have_weights_changed(thoroughly=self._has_new_request):
             self.reset_cache()
         self._has_new_request = False
 
     def _run(self, chunks: list[Any]) -> list[Any]:
-        """Return the results of the leading chunks.
+        """Run the chunks, and return the results of the leading ones.
 
-        After an exception the rest must start anew: their KV is in an unknown state, or builds on blocks
+        After an exception the rest must be recomputed: their KV is in an unknown state, or builds on blocks
         that this step was to fill.
         """
         results: list[Any] = []

@@ -1,4 +1,7 @@
-"""Images are encoded beside the steps. On a CPU one can take half a minute, and no stream may wait so."""
+"""Images are encoded on a thread of their own, beside the steps.
+
+On a CPU one image can take half a minute, and no running stream may wait that long.
+"""
 
 import time
 import traceback
@@ -18,8 +21,11 @@ _HEARTBEAT_S = 1
 
 
 class EncoderQueue:
-    """The jobs that wait for their features. `post` runs a function on the engine's thread, and so do all
-    of the methods here but `_encode`. `on_done` hears of a job that can go on, or why not."""
+    """The EncoderQueue holds the requests that wait for their image features.
+
+    `post` runs a function on the engine's thread, where every method but `_encode` runs. `on_done` is called
+    with a request whose features are ready, or with the reason why it failed.
+    """
 
     def __init__(
         self,
@@ -41,7 +47,7 @@ class EncoderQueue:
         self._waiting.append(state)
 
     def remove(self, state: AnyState) -> bool:
-        """Returns whether it was still here."""
+        """Forget a request. Return whether it was still waiting or being encoded."""
         self._served.discard(state)
         if state is self._current:
             self._current = None
@@ -52,8 +58,11 @@ class EncoderQueue:
         return True
 
     def advance(self) -> AnyState | None:
-        """Returns the job that the encoder has now taken, if any. Features take memory, so it works no
-        further ahead than one batch."""
+        """Give the encoder its next request, and return that request, if any.
+
+        Requests whose features are all cached go on at once. Features take memory, so the encoder works at
+        most one batch ahead.
+        """
         taken = None
         for state in sorted(self._waiting, key=lambda state: state.sequence.rank):
             assert state.sequence.mm_inputs
@@ -79,7 +88,7 @@ class EncoderQueue:
         def on_progress() -> None:
             if self._current is not state:
                 raise UnavailableError("Nobody waits for this image.")
-            if time.monotonic() - self._alive_at > _HEARTBEAT_S:  # the watchdog hears this
+            if time.monotonic() - self._alive_at > _HEARTBEAT_S:  # this restarts the hang timer
                 self._alive_at = time.monotonic()
                 self._telemetry.advance(Progress("Encoding an image"))
 

@@ -1,4 +1,4 @@
-"""The batching engine's threads: some tokenize, and one owns the model from load to close."""
+"""The batching engine runs on threads: some tokenize, and one owns the model from load to close."""
 
 import gc
 import os
@@ -129,7 +129,10 @@ class BatchingEngine:
             core.publish()
 
     def _drain_inbox(self, core: EngineCore) -> bool:
-        """Run the pending calls. When idle or paused, wait for one. Return False once it is closed."""
+        """Run the pending calls, waiting for one if idle or paused.
+
+        Return False once the engine is closed.
+        """
         must_wait = not (core.has_work and self._steps_allowed)
         while must_wait or not self._inbox.empty():
             call, must_wait = self._inbox.get(), False

@@ -1,4 +1,4 @@
-"""An InputProcessor checks and tokenizes requests, on threads that hold up no running stream."""
+"""An InputProcessor checks and tokenizes requests, on threads that block no running stream."""
 
 import threading
 import time
@@ -25,7 +25,9 @@ OnReady = Callable[[AnyState], None]
 
 
 class InputProcessor(ABC):
-    """Each kind of slow request has a preprocessing queue of its own, so that a plain one waits behind none.
+    """An InputProcessor turns submitted requests into request states.
+
+    Each kind of slow request has a preprocessing queue of its own, so that a plain one waits behind none.
 
     A request that passes goes to `on_ready`. A refusal goes straight into the request's stream.
     """

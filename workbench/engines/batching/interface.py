@@ -8,7 +8,7 @@ from workbench.engines.batching.multimodal import MultiModalEncoder
 from workbench.types.errors import Failure
 from workbench.types.records import Block, EngineInfo
 
-SequenceT = TypeVar("SequenceT")  # a request as its scheduler sees it
+SequenceT = TypeVar("SequenceT")  # the scheduler's view of a request
 ChunkT = TypeVar("ChunkT")  # one sequence's share of a step
 ResultT = TypeVar("ResultT")  # what the runner makes of a chunk
 
@@ -22,11 +22,11 @@ class ModelRunner(ABC, Generic[ChunkT, ResultT]):
     info: EngineInfo
 
     mm_encoder: MultiModalEncoder | None = None
-    """It is set if the model takes images."""
+    """The vision encoder is set only if the model takes images."""
 
     @abstractmethod
     def run(self, chunks: list[ChunkT]) -> list[ResultT | Failure]:
-        """Return each chunk's result, or why it alone failed. After an exception, all start anew."""
+        """Return each chunk's result, or why it alone failed. After an exception, all are recomputed."""
 
     @abstractmethod
     def close(self) -> None:
@@ -46,7 +46,7 @@ class ModelRunner(ABC, Generic[ChunkT, ResultT]):
 
 @dataclass
 class SchedulerOutput(Generic[SequenceT, ChunkT]):
-    """The scheduler's decisions for one step."""
+    """A SchedulerOutput holds the scheduler's decisions for one step."""
 
     budget: int  # tokens left to give out
     chunks: list[ChunkT] = field(default_factory=list)

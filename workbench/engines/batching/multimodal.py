@@ -1,4 +1,4 @@
-"""What the batching engine needs of a model that takes images."""
+"""The batching engine handles a model's images and videos through these types."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from workbench.types.media import Media
 
 @dataclass(frozen=True)
 class PlaceholderRange:
-    """One image or video of a prompt."""
+    """A PlaceholderRange locates one image or video in a prompt."""
 
     media: Media
     key: bytes  # stands for its content, and for how it was processed
@@ -19,24 +19,26 @@ class PlaceholderRange:
 
 @dataclass(eq=False)
 class MultiModalInputs:
-    """A prompt with images. The runner's own subclass holds their tensors."""
+    """MultiModalInputs is a tokenized prompt with images. The runner's own subclass holds their tensors."""
 
     token_ids: list[int]
     placeholders: list[PlaceholderRange]
-    bidirectional_spans: list[range] = field(
-        default_factory=list
-    )  # tokens that attend to each other in both directions
+    # The tokens of each span attend to each other in both directions.
+    bidirectional_spans: list[range] = field(default_factory=list)
     are_spans_windowed: bool = False  # they do so only in layers with a sliding window
 
 
 class MultiModalEncoder(Protocol):
-    """Neither `read` nor `encode` runs on the engine's thread: either may take many seconds."""
+    """A MultiModalEncoder tokenizes prompts with images, and computes the images' features.
+
+    Neither `read` nor `encode` runs on the engine's thread: either may take many seconds.
+    """
 
     def read(self, conversation: Conversation, variables: Variables, media: list[Media]) -> MultiModalInputs:
-        """Each of `media` has its mark in the conversation."""
+        """Run the model's processor on a conversation, which holds the mark of each of `media`."""
 
     def load_cached(self, mm_inputs: MultiModalInputs) -> bool:
-        """Give it the features that were encoded before. Returns whether those are all."""
+        """Attach the cached features to `mm_inputs`. Return whether none is missing."""
 
     def encode(self, mm_inputs: MultiModalInputs, on_progress: Callable[[], None]) -> None:
-        """Give it the others. `on_progress` is called often, and raises to break the work off."""
+        """Compute the missing features. `on_progress` is called often, and raises to abort the work."""

@@ -1,4 +1,4 @@
-"""KV memory as hashed, reference-counted pages."""
+"""The paged cache manages KV memory as hashed, reference-counted blocks."""
 
 import hashlib
 from array import array
@@ -11,15 +11,19 @@ from workbench.engines.batching.sequence import Sequence
 
 @dataclass
 class _Table:
+    """This is one sequence's block table."""
+
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the leading, committed blocks
 
 
 class PagedCache:
-    """Only full blocks are shared, and none is written twice, so nothing is ever copied.
+    """A PagedCache allocates KV blocks, and shares prefixes between sequences by the blocks' hashes.
 
-    A block can be shared in the very step that fills it: each layer stores the whole step's keys and
-    values before it attends. That is how requests that arrive together share their prefix.
+    Only full blocks are shared, and none is written twice, so nothing is ever copied.
+
+    A block can be shared in the very step that fills it: each layer stores the whole step's keys and values
+    before it attends. That is how requests that arrive together share their prefix.
     """
 
     can_reject_draft = True
@@ -111,7 +115,7 @@ class PagedCache:
         return table
 
     def _next_hash(self, sequence: Sequence, earlier: list[bytes]) -> bytes:
-        """Chained, because a token's KV depends on all that comes before it."""
+        """Hash the block after `earlier`. Hashes are chained, since a token's KV depends on all before it."""
         start = len(earlier) * self.pool.block_tokens
         end = start + self.pool.block_tokens
         keys = [key for key in sequence.cache_keys if start <= key[0] < end]

@@ -12,7 +12,7 @@ from workbench.types.records import EngineReport, Phase, StepRecord
 
 
 class StepReporter:
-    """It reads the scheduler and the requests, and takes no part in any decision.
+    """A StepReporter reads the scheduler and the requests, and takes no part in any decision.
 
     Records go out before events, so whoever has seen a reply end finds it in the telemetry.
     """
@@ -72,7 +72,7 @@ class StepReporter:
 
 
 class _RunningStep:
-    """This holds the counts that must be taken before a step changes its sequences."""
+    """A running step holds the counts that must be taken before the step changes its sequences."""
 
     def __init__(
         self, output: SchedulerOutput[Any, Any], states: Mapping[str, AnyState], used_blocks: int

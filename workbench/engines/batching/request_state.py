@@ -22,7 +22,10 @@ class Submission(NamedTuple):
 
 
 class RequestState(ABC, Generic[SequenceT, ChunkT, ResultT]):
-    """This is the engine's state of one open request. Events collect here until they are drained."""
+    """A RequestState is the engine's state of one open request.
+
+    Events collect here until they are drained.
+    """
 
     def __init__(self, submission: Submission, sequence: SequenceT, trace: Trace) -> None:
         request, self.stream, self._submitted, self._number = submission

@@ -1,4 +1,4 @@
-"""What the batching engine needs of a model library."""
+"""The batching engine runs a generating model, of any library, through these types."""
 
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from workbench.types.errors import Failure
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """One sequence's share of a step: compute its tokens from `start` up to `end`."""
+    """A Chunk is one sequence's share of a step: its tokens from `start` up to `end` are computed."""
 
     sequence: Sequence
     start: int
@@ -36,11 +36,12 @@ class Chunk:
 
     @property
     def samples(self) -> bool:
+        """Return whether the chunk reaches the end of the known tokens, so that a new one is sampled."""
         return bool(self.logit_positions) and self.logit_positions[-1] >= self.sequence.num_tokens - 1
 
     @property
     def draws(self) -> list["Chunk"]:
-        """For each row that is sampled, the chunk as it would be if the guesses before it had been drawn."""
+        """Return a chunk for each sampled row, as if the draft tokens before that row had been accepted."""
         draws = [self] * self.samples
         for draft_token in self.sequence.draft:
             sequence = copy(draws[-1].sequence)
@@ -50,11 +51,12 @@ class Chunk:
 
     @property
     def scored_ids(self) -> list[int]:
+        """Return the known tokens that this chunk's logits score."""
         return self.sequence.token_ids[self.logit_positions.start + 1 : self.logit_positions.stop + 1]
 
     @property
     def bidirectional_spans(self) -> list[range]:
-        """Those of its images whose tokens attend in both directions. None is cut off by its end."""
+        """Return the spans of image tokens that attend in both directions. The chunk's end splits none."""
         bidirectional_spans = self.sequence.mm_inputs.bidirectional_spans if self.sequence.mm_inputs else ()
         return [span for span in bidirectional_spans if self.start < span.stop <= self.end]
 
@@ -65,6 +67,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Sampled:
+    """Sampled holds one sampled or scored token, with any log-probabilities that were requested."""
+
     token_id: int
     logprob: float | None = None
     alternatives: list[tuple[int, float]] = field(default_factory=list)
@@ -74,7 +78,7 @@ Outcome = list[Sampled] | Failure
 
 
 class Runner(ModelRunner[Chunk, list[Sampled]]):
-    """A runner for a model that generates. It owns positions, embeddings and sampling.
+    """A Runner runs a model that generates. It owns positions, embeddings and sampling.
 
     A chunk's result holds its scored tokens, then its new ones.
     """
@@ -85,4 +89,4 @@ class Runner(ModelRunner[Chunk, list[Sampled]]):
     cache: KVCache
 
     recompute_beyond: int | None = None
-    """Past this length the model encodes every position differently, so that earlier KV is void."""
+    """Past this length the model encodes every position differently, so that earlier KV is invalid."""

@@ -1,4 +1,4 @@
-"""Who runs in the next step, and how far."""
+"""The scheduler decides which sequences run in the next step, and how many tokens each computes."""
 
 import time
 from bisect import insort
@@ -24,12 +24,12 @@ _Output = SchedulerOutput[Sequence, Chunk]
 
 
 class Scheduler(SchedulerInterface[Sequence, Chunk]):
-    """A step spends one token budget on the gap between each sequence's known and computed tokens.
+    """The Scheduler spends each step's token budget on the gap between known and computed tokens.
 
     Prefill, chunked prefill, decode and resuming after preemption are all that one rule. The best-ranked
     sequence is never preempted and any sequence fits the cache alone, so every step makes progress.
-
-    Background work leaves a place in the batch free, keeps to the pace, and delays no one's first token.
+    Background work leaves a place in the batch free, stays within the background budget, and delays no other
+    request's first token.
     """
 
     def __init__(
@@ -147,6 +147,7 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         )
 
     def _has_budget(self, sequence: Sequence, output: _Output) -> bool:
+        """Return whether the step has tokens left for a sequence. A background one lowers `output.budget`."""
         if sequence.is_background and output.budget:
             is_awaited = any(not (c.sequence.is_background or c.is_decode) for c in output.chunks)
             left = self.background_budget.num_tokens - sum(chunk.num_tokens for chunk in output.chunks)
@@ -154,7 +155,7 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         return output.budget > 0
 
     def _propose_draft(self, sequence: Sequence, output: _Output) -> None:
-        """Guesses use only what is spare: rows of a small batch, and memory that is free."""
+        """Add draft tokens, using only what is spare: rows of a small batch, and memory that is free."""
         is_decoding = sequence.num_output_tokens and sequence.num_computed_tokens == sequence.num_tokens - 1
         if self._proposers is None or not is_decoding or sequence.allowed_tokens or self.waiting:
             return
@@ -170,10 +171,13 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
             sequence.draft = []
 
     def _became_long(self, sequence: Sequence) -> bool:
+        """Return whether the sequence has just passed `recompute_beyond`."""
         limit = self._recompute_beyond
         return limit is not None and sequence.num_tokens > limit and _LONG not in sequence.cache_keys
 
     def _preempt_for_priority(self, output: _Output) -> None:
+        """Admit waiting sequences that outrank running ones, preempting those where room is short."""
+
         def outranked() -> bool:
             return (
                 bool(self.running and self.waiting) and self.waiting[0].priority > self.running[-1].priority

@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it."""
+"""A Sequence is the scheduler's view of a generation request."""
 
 from dataclasses import dataclass, field
 
@@ -8,6 +8,8 @@ from workbench.types.options import Sampling
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
+    """A Sequence holds a request's tokens, and counts how many of them have their KV computed."""
+
     id: str
     number: int  # order of arrival
     token_ids: list[int]  # the prompt, then the reply so far
@@ -15,14 +17,14 @@ class Sequence:
     priority: int = 0
     reuse_prefix: bool = True
     cache_keys: list[tuple[int, bytes]] = field(default_factory=list)
-    """What else the KV depends on, each from a position on: a weights version, an image."""
+    """These name what else the KV depends on, each from a position on: a weights version, an image."""
 
     mm_inputs: MultiModalInputs | None = None
 
     allowed_tokens: bytes | None = None  # for the next one, by its grammar
     score_from: int | None = None  # the next token of the prompt whose log-probability is wanted
 
-    draft: list[int] = field(default_factory=list)  # guesses for the step being planned or run
+    draft: list[int] = field(default_factory=list)  # draft tokens of the current step
 
     num_prompt_tokens: int = field(init=False)
     num_computed_tokens: int = 0
@@ -46,7 +48,7 @@ class Sequence:
 
     @property
     def first_logit_position(self) -> int:
-        """From here on it must be computed, whatever the cache has."""
+        """Return the first position whose logits are needed. From there on, no cached KV is reused."""
         return (self.num_tokens if self.score_from is None else self.score_from) - 1
 
     @property
@@ -55,5 +57,5 @@ class Sequence:
 
     @property
     def rank(self) -> tuple[int, int]:
-        """The lowest is served first and preempted last."""
+        """Return the sort key. The lowest is served first and preempted last."""
         return -self.priority, self.number

@@ -1,4 +1,4 @@
-"""KV memory as one slot per sequence, for runners whose caches cannot be paged."""
+"""The slot cache manages KV memory as one slot per sequence, for runners whose caches cannot be paged."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ _FEW_BLOCKS = 2  # less than this is worth neither a slot of its own nor a step 
 
 @dataclass(frozen=True)
 class Slots:
-    """What a runner can do to its slots, between steps. A recurrent state can only be dropped."""
+    """Slots lists what a runner can do to its slots between steps. A recurrent state can only be dropped."""
 
     count: int
     drop: Callable[[int], None]
@@ -23,6 +23,8 @@ class Slots:
 
 @dataclass(eq=False)
 class _Slot:
+    """This is the bookkeeping for one of the runner's slots."""
+
     index: int
     holder: Sequence | None = None
     token_ids: list[int] = field(default_factory=list)  # the committed ones
@@ -31,7 +33,9 @@ class _Slot:
 
 
 class SlotCache:
-    """A sequence takes over an idle slot that it continues, or copies whole blocks from any slot.
+    """A SlotCache gives each sequence a slot, and reuses prefixes as far as the runner allows.
+
+    A sequence takes over an idle slot that it continues, or copies whole blocks from any slot.
 
     Only what has been computed can be copied, so a sequence waits while another computes their prefix.
     """
@@ -112,6 +116,7 @@ class SlotCache:
         return self._held[sequence.id].blocks
 
     def _reusable(self, sequence: Sequence, slot: _Slot) -> int:
+        """Return how many of the sequence's tokens could be reused from a slot."""
         if slot.holder and not (self._slots.copy and slot.holder.reuse_prefix):
             return 0
         length = _common_length(sequence, slot.token_ids, slot.cache_keys)
@@ -122,6 +127,7 @@ class SlotCache:
         return self._cuttable(slot, self._whole_blocks(length))
 
     def _cuttable(self, slot: _Slot, num_tokens: int) -> int:
+        """Return `num_tokens` if the slot can be trimmed to that length, or else 0."""
         return (
             num_tokens
             if num_tokens and self._slots.trim and self._slots.has_prefix(slot.index, num_tokens)
@@ -129,6 +135,7 @@ class SlotCache:
         )
 
     def _should_wait(self, sequence: Sequence, num_tokens: int) -> bool:
+        """Return whether a running sequence is about to compute a longer prefix that this one could reuse."""
         holders = [slot.holder for slot in self._held.values() if slot.holder]
         if not self._slots.copy or any(holder.priority < sequence.priority for holder in holders):
             return False  # the scheduler would take waiting for a lack of room, and preempt
@@ -141,7 +148,7 @@ class SlotCache:
         )
 
     def _is_worth_keeping(self, idle: _Slot, num_tokens: int, num_blocks: int) -> bool:
-        """Whether to copy from an idle slot rather than cut off its tail, which may be a conversation."""
+        """Return whether to copy from an idle slot instead of trimming it. Its tail may be a conversation."""
         has_tail = len(idle.token_ids) - num_tokens >= _FEW_BLOCKS * self.pool.block_tokens
         has_slot = bool(self._empty) or len(self._idle) > 1
         has_room = self._slots.copies_share_memory or num_blocks + len(idle.blocks) <= self.pool.num_available
@@ -211,7 +218,7 @@ class SlotCache:
 
 
 def _common_length(sequence: Sequence, token_ids: list[int], cache_keys: list[tuple[int, bytes]]) -> int:
-    """How far the sequence's KV equals that of these tokens."""
+    """Return the length of the prefix over which the sequence's KV equals that of these tokens."""
     differing_keys = set(sequence.cache_keys) ^ set(cache_keys)
     limits = [sequence.first_logit_position, len(token_ids), *(position for position, _ in differing_keys)]
     low, high = 0, min(limits) if sequence.reuse_prefix else 0

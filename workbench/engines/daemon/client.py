@@ -1,4 +1,4 @@
-"""The kernel's side of a kept model."""
+"""A DaemonClient is the kernel's side of a kept model."""
 
 import os
 import socket
@@ -50,6 +50,7 @@ class DaemonClient(EngineClient):
 
     @classmethod
     def start(cls, plan: Plan, telemetry: Telemetry) -> Self:
+        """Start a daemon for the plan, and return a client that holds its model."""
         path = sockets.new_path()
         ours, theirs = socket.socketpair()
         with theirs, path.with_suffix(".log").open("wb") as log:
@@ -69,7 +70,7 @@ class DaemonClient(EngineClient):
 
     @classmethod
     def find_all(cls, known: Container[Path]) -> Iterator[Self]:
-        """This user's other kept models."""
+        """Yield a client for each of this user's kept models whose socket is not in `known`."""
         for path in sockets.paths():
             if path not in known and (connection := sockets.connect(path)):
                 daemon = cls(path, connection, Telemetry())
@@ -83,6 +84,7 @@ class DaemonClient(EngineClient):
         return any(pid != os.getpid() for pid in self._holders)
 
     def hold(self) -> None:
+        """Register this kernel as a user of the model, so that the daemon keeps it."""
         if not self.is_held and not self.failure:
             self.is_held = True
             self._channel.send(messages.Hold(os.getpid()))
@@ -92,11 +94,12 @@ class DaemonClient(EngineClient):
         return super().submit(request)
 
     def leave(self) -> None:
-        """It runs on."""
+        """Disconnect from the daemon, and leave the model running."""
         self._end("stopped", STOPPED)
         self._channel.close()
 
     def close(self) -> None:
+        """Stop the daemon and its model. Kill the daemon if it does not exit in time."""
         self._end("stopped", STOPPED)
         self._channel.send(messages.Stop())
         self._reader.join(_STOP_S)
@@ -136,9 +139,8 @@ class DaemonClient(EngineClient):
     def _greet(self, greeting: messages.Greeting) -> None:
         with suppress(psutil.Error):
             process = psutil.Process(greeting.pid)
-            self._process = (
-                process if str(self.path) in process.cmdline() else None
-            )  # not in another container
+            # If the daemon is in another container, its pid names some other process here.
+            self._process = process if str(self.path) in process.cmdline() else None
         if greeting.version == messages.PROTOCOL_VERSION:
             self._channel.send(messages.Follow())
             if self.is_held:

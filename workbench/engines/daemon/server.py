@@ -24,7 +24,7 @@ _POLL_S = 0.25
 
 
 class Daemon:
-    """It owns the model's supervisor, and knows which kernels follow the model or hold it."""
+    """A Daemon owns the model's supervisor, and knows which kernels follow the model or hold it."""
 
     def __init__(self, plan: Plan, supervise: Callable[[Plan, Telemetry], Service]) -> None:
         self.plan = plan
@@ -73,7 +73,7 @@ class Daemon:
         self.broadcast_state()
 
     def broadcast_state(self) -> None:
-        """Tell each follower which kernels hold the model."""
+        """Send each follower the plan, and the list of kernels that hold the model."""
         with self._lock:
             holders = [connection.holder_pid for connection in self._followers if connection.holder_pid]
             for connection in self._followers:
@@ -81,7 +81,7 @@ class Daemon:
 
 
 class DaemonConnection(EngineServer):
-    """This server answers one kernel. When the kernel goes, so do its requests and its pause."""
+    """This server answers one kernel. On disconnect, it cancels that kernel's requests and ends its pause."""
 
     _daemon: Daemon
 
@@ -93,7 +93,7 @@ class DaemonConnection(EngineServer):
 
     @property
     def has_kernel_died(self) -> bool:
-        """Check the process itself, because one that the kernel forked keeps the socket open."""
+        """Return whether the kernel is dead. The socket cannot show that: a forked child keeps it open."""
         if (kernel := self._kernel) is None:
             return False
         try:

@@ -1,4 +1,4 @@
-"""Where kept models listen: sockets in a folder that only this user can enter."""
+"""Daemons listen on Unix sockets, in a folder that only this user can enter."""
 
 import fcntl
 import hashlib
@@ -33,6 +33,7 @@ def _is_private(folder: Path) -> bool:
 
 
 def new_path() -> Path:
+    """Return an unused socket path. Raise LaunchError if its folder is not private or the path too long."""
     (folder := _folder()).mkdir(mode=0o700, exist_ok=True)
     path = folder / f"{uuid4().hex[:12]}.sock"
     remedy = "Set XDG_RUNTIME_DIR to a folder of your own with a short path."
@@ -45,7 +46,10 @@ def new_path() -> Path:
 
 @contextmanager
 def claim(name: str) -> Iterator[None]:
-    """Of two kernels that launch one name at once, the second waits and then finds the first's model."""
+    """Lock a model name across processes.
+
+    Of two kernels that launch one name at once, the second waits and then finds the first's model.
+    """
     with new_path().with_name(f"{hashlib.sha256(name.encode()).hexdigest()[:12]}.lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
@@ -68,13 +72,14 @@ def listen(path: Path) -> socket.socket:
 
 
 def connect(path: Path) -> socket.socket | None:
+    """Connect to a daemon of this user, or return None. A dead daemon's files are removed."""
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(1)
     try:
         connection.connect(str(path))
         if is_same_user(connection):
             return connection
-    except ConnectionRefusedError:  # its keeper was killed
+    except ConnectionRefusedError:  # its daemon was killed
         clear(path)
     except OSError:
         pass
@@ -83,12 +88,13 @@ def connect(path: Path) -> socket.socket | None:
 
 
 def clear(path: Path) -> None:
+    """Remove a daemon's socket and log."""
     for file in (path, path.with_suffix(".log")):
         file.unlink(missing_ok=True)
 
 
 def is_same_user(connection: socket.socket) -> bool:
-    """A second lock behind the folder's, where the system has it."""
+    """Return whether the peer is this user. This backs up the folder's permissions, on Linux only."""
     if sys.platform != "linux":
         return True
     _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

@@ -1,1 +1,1 @@
-"""Whole servers as Engines: ones that we start, and ones that already run."""
+"""These modules wrap a whole server as an Engine, whether we start it or it already runs."""

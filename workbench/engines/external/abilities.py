@@ -1,4 +1,7 @@
-"""Tools, constraints and template switches in a server's words. What it would ignore is refused."""
+"""Translate prompts, tools, constraints and template variables into a server's request fields.
+
+Anything that the server would silently ignore is refused.
+"""
 
 import json
 import re
@@ -14,6 +17,7 @@ Json = dict[str, Any]
 
 
 def require(ability: str, dialect: Dialect) -> None:
+    """Raise InputError if the server lacks `ability`."""
     if ability not in dialect.abilities:
         raise InputError(f"{ability} cannot be passed to {dialect.title}.", "Leave it out.", option=ability)
 

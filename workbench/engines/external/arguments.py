@@ -1,4 +1,4 @@
-"""The user's own flags for a server."""
+"""Parse the flags that the user passes on to a server with `engine_arg`."""
 
 import re
 import shlex
@@ -10,7 +10,10 @@ _OURS = ("--host", "--port", "--uds", "--api-key", "--served-model-name", "--con
 
 
 def engine_arguments(given: str | list[str] | None) -> list[str]:
-    """One item may hold several words, "--seed 3", or a flag and its JSON."""
+    """Split `engine_arg` into arguments. Raise InputError for a flag that Workbench sets itself.
+
+    One item may hold several words, "--seed 3", or a flag and its JSON.
+    """
     arguments: list[str] = []
     for item in one_or_several(given):
         if pair := re.fullmatch(r"(-[\w.-]+)\s+([{\[].*)", item, re.DOTALL):

@@ -1,4 +1,4 @@
-"""How OpenAI-compatible servers differ, as data."""
+"""A dialect describes, as data, how one OpenAI-compatible server differs from the others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,8 +17,10 @@ _COMMON = frozenset(
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
+    """A Dialect lists what one kind of server supports, and its names for those things."""
+
     title: str
-    options: Mapping[str, str]  # our sampling options that it honours, with its names for them
+    options: Mapping[str, str]  # our sampling options that it honors, with its names for them
     no_top_k: int = -1
     extras: Mapping[str, object] = field(default_factory=dict)  # sent with every request
     counts_as_it_streams: bool = False
@@ -29,14 +31,15 @@ class Dialect:
     )
     spelling: Literal["vllm", "sglang", "llamacpp"] | None = None  # of what OpenAI's protocol lacks
     text_field: str = "prompt"  # in /tokenize and /detokenize
-    info_route: Literal["version", "props"] | None = None  # where it tells its version
+    info_route: Literal["version", "props"] | None = None  # where it reports its version
     needs_strict_calls: bool = False  # or it enforces only the name of a required call
-    embeds_with_rerankers: bool = False  # so an answer from /embeddings does not tell the model's task
+    embeds_with_rerankers: bool = False  # so an answer from /embeddings does not show the model's task
     plain_all_reduce_flag: str | None = None  # turns off its own all-reduce kernel, a known source of NaN
     metrics: Mapping[str, str] = field(default_factory=dict)  # its name for each gauge
 
     @property
     def unsupported(self) -> frozenset[str]:
+        """Return the sampling options and request fields that this server cannot take."""
         fields = {"priority"} if self.no_reuse else {"priority", "reuse_prefix"}
         return frozenset(_ALL.keys() - self.options.keys() | fields)
 

@@ -13,7 +13,7 @@ from workbench.types.hosts import is_loopback
 from workbench.types.plan import Address, RemoteModel
 
 TIMEOUT_S = 10
-OnContact = Callable[[Exception | None], None]  # hears of each try to connect, and why it failed
+OnContact = Callable[[Exception | None], None]  # called after each attempt to connect, with any error
 
 
 def _settings(address: Address) -> dict[str, Any]:
@@ -25,6 +25,8 @@ def _settings(address: Address) -> dict[str, Any]:
 
 
 class _Client(httpx.AsyncClient):
+    """This HTTP client reports each attempt to connect to `on_contact`."""
+
     def __init__(self, on_contact: OnContact, **settings: Any) -> None:
         super().__init__(**settings)
         self._on_contact = on_contact
@@ -40,7 +42,7 @@ class _Client(httpx.AsyncClient):
 
 
 class Clients:
-    """Short requests have connections of their own, so that they never wait behind streams."""
+    """Clients holds two connection pools to a server, so that short requests never wait behind streams."""
 
     def __init__(self, address: Address, max_streams: int, on_contact: OnContact) -> None:
         def client(max_connections: int, timeout: httpx.Timeout) -> httpx.AsyncClient:
@@ -58,7 +60,7 @@ class Clients:
 
 
 def beside(address: Address, route: str) -> str:
-    """A route such as /metrics, which stands outside /v1."""
+    """Return the URL of a route outside /v1, such as /metrics."""
     return f"{address.url.removesuffix('/v1')}/{route}"
 
 
@@ -77,6 +79,10 @@ def unreachable(address: Address, error: Exception) -> UnavailableError:
 
 
 def discover(address: Address, model: str | None, *, first: bool = False) -> RemoteModel:
+    """Find a server's model, dialect, context and version.
+
+    Without `model`, the server must have only one, unless `first` is set.
+    """
     cards = _list_models(address)
     if model is None and len(cards) > 1 and not first:
         raise InputError(

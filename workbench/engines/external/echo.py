@@ -1,4 +1,4 @@
-"""A prompt's tokens and their log-probabilities, from a server's other routes."""
+"""Fetch a prompt's tokens and their log-probabilities from a server's other routes."""
 
 import asyncio
 from typing import Any

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server as an Engine. One thread's event loop relays all requests."""
+"""An ExternalEngine wraps an OpenAI-compatible server. One thread's event loop relays all requests."""
 
 import asyncio
 import threading
@@ -38,21 +38,23 @@ _NO_TOOLS = Failure.of(
 
 
 class Server(Protocol):
+    """A Server manages the life of the server behind an ExternalEngine."""
+
     @property
     def pid(self) -> int | None: ...
 
     def start(self) -> tuple[RemoteModel, EngineInfo]:
-        """Blocks until it serves."""
+        """Block until the server is ready, and return its model and what is known of it."""
 
     def check(self) -> None:
-        """Raises if it has died."""
+        """Raise a WorkbenchError if the server has died."""
 
     def stop(self) -> None:
-        """Any thread may call it, also during `start`."""
+        """Stop the server, if it is ours. Any thread may call it, also during `start`."""
 
 
 class AttachedServer:
-    """A server that is not ours. If it goes away, requests fail until it is back."""
+    """An AttachedServer was started by someone else. If it goes away, requests fail until it is back."""
 
     pid = None
 
@@ -60,7 +62,7 @@ class AttachedServer:
         self._remote = remote
 
     def start(self) -> tuple[RemoteModel, EngineInfo]:
-        # No server says whether its model sees, so it has the last word on images.
+        # No server says whether its model takes images, so they are sent for it to accept or refuse.
         return self._remote, EngineInfo(
             engine=DIALECTS[self._remote.dialect].title, capabilities=frozenset({"media"})
         )
@@ -73,6 +75,8 @@ class AttachedServer:
 
 
 class ExternalEngine:
+    """This Engine forwards requests to a server over HTTP, and polls the server's metrics."""
+
     def __init__(self, server: Server, plan: Plan, telemetry: Telemetry) -> None:
         self.loaded: Future[EngineInfo] = Future()
         self.pid = server.pid
@@ -95,7 +99,7 @@ class ExternalEngine:
         stream = self._streams.open(request.id, cancel)
         info = self.loaded.result()
         try:
-            # llama-server and Ollama can embed with a model that also chats, and have the last word on that.
+            # llama-server and Ollama can embed with a model that also chats, so the server decides.
             if not (self._plan.remote and info.task == "generate" and request.task != "generate"):
                 check_able(request, info)
         except InputError as error:
@@ -120,7 +124,7 @@ class ExternalEngine:
         pass  # it lacks the capability
 
     def log_stacks(self) -> None:
-        pass  # another's program has no common way to tell
+        pass  # servers have no common way to dump their stacks
 
     def close(self) -> None:
         self._streams.close(STOPPED)
@@ -173,6 +177,7 @@ class ExternalEngine:
             task.cancel()  # closes the connection, which is how a server learns of it
 
     async def _greet_and_watch(self, info: EngineInfo) -> None:
+        """Probe the model's capabilities and resolve `loaded`. Then poll the server until canceled."""
         remote, (capabilities, dimensions) = self._remote, await self._find_abilities()
         dialect = DIALECTS[remote.dialect]
         self.loaded.set_result(
@@ -197,7 +202,7 @@ class ExternalEngine:
             await asyncio.sleep(_WATCH_INTERVAL_S)
 
     async def _read_metrics(self, dialect: Dialect) -> bool:
-        """Whether the server gives any."""
+        """Record one reading of the metrics. Return False if the server has none."""
         page = await self._http.short.get(beside(self._remote.address, "metrics"))
         if page.status_code in (401, 403, 404, 501):
             self._telemetry.log(f"The server gives no metrics (HTTP {page.status_code}).")
@@ -206,7 +211,10 @@ class ExternalEngine:
         return True
 
     async def _find_abilities(self) -> tuple[set[Capability], int | None]:
-        """No server lists them. Any other trouble is left for the self-test to report."""
+        """Probe the model's capabilities and embedding size, which no server lists.
+
+        Any other trouble is left for the self-test to report.
+        """
         body = {"model": self._remote.model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
         with suppress(httpx.HTTPError):
             response = await self._http.streams.post("chat/completions", json=body)

@@ -1,4 +1,4 @@
-"""Our options as the flags of vLLM and SGLang."""
+"""Translate launch options into the flags and environment variables of vLLM and SGLang."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def _flags(values: Mapping[str, object]) -> list[str]:
-    """True is a bare flag; None and False are left out."""
+    """Turn a mapping into command-line arguments. True is a bare flag; None and False are left out."""
     return [
         word
         for flag, value in values.items()
@@ -37,11 +37,15 @@ def _flags(values: Mapping[str, object]) -> list[str]:
 
 
 def _share(num_bytes: float, whole: int | None) -> float | None:
+    """Return `num_bytes` as a fraction of `whole`, rounded up to a thousandth."""
     return math.ceil(1000 * num_bytes / whole) / 1000 if whole else None
 
 
 def _environment(plan: Plan) -> dict[str, str]:
-    """Their processes talk among themselves over sockets, by default on the machine's public address."""
+    """Return the variables that choose a server's GPUs, and keep its processes on loopback.
+
+    They talk among themselves over sockets, by default on the machine's public address.
+    """
     environment = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     if plan.device.startswith("cuda") and not has_flag(plan.options.engine_arg, *_MORE_GPUS):
         indexes = [int(device.id.partition(":")[2]) for device in plan.devices]
@@ -77,6 +81,8 @@ def _memory_flags(plan: Plan) -> dict[str, object]:
 
 
 class Vllm(ServerEngine):
+    """This ServerEngine starts `vllm serve`, on a Unix socket."""
+
     module = "vllm"
     requirements = ("vllm>=0.32",)
     options = (*_OPTIONS, "adapter", "processor_kwargs", "max_frames", "pipeline_parallel")
@@ -142,6 +148,8 @@ class Vllm(ServerEngine):
 
 
 class Sglang(ServerEngine):
+    """This ServerEngine starts SGLang's server, on a loopback port."""
+
     module = "sglang"
     requirements = ("sglang>=1.0",)
     options = _OPTIONS

@@ -1,4 +1,4 @@
-"""A server that we start, under a supervisor that ends it with the kernel."""
+"""A managed server is one that we start, under a reaper that ends it with the kernel."""
 
 import os
 import re
@@ -28,6 +28,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class ManagedServer:
+    """A ManagedServer runs a ServerEngine's command, and reads the loading progress from its log."""
+
     def __init__(self, server_engine: ServerEngine, plan: Plan, telemetry: Telemetry) -> None:
         assert plan.python
         self._server_engine, self._plan, self._telemetry = server_engine, plan, telemetry

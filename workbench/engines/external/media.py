@@ -1,4 +1,4 @@
-"""Images and videos as the parts of a server's message."""
+"""Encode images and videos as the content parts of an OpenAI chat message."""
 
 import base64
 from typing import Any

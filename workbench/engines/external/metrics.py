@@ -1,4 +1,4 @@
-"""From a server's Prometheus page to Gauges."""
+"""Parse a server's Prometheus page into Gauges."""
 
 import time
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The flags with which vLLM and SGLang find tool calls and reasoning in a model's replies."""
+"""Choose the flags with which vLLM and SGLang parse tool calls and reasoning in a model's replies."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def parser_flags(plan: Plan, server: Literal["vllm", "sglang"]) -> dict[str, obj
     form = FORMATS[plan.options.tool_format or recognize(template) or "hermes"]
     reasoning = form.reasoning_parser
     if reasoning is None and "<think>" in template.rpartition("add_generation_prompt")[2]:
-        # Without a switch the template always opens a thought, and the other parser counts on that.
+        # Without a switch the template always opens reasoning, and the other parser counts on that.
         reasoning = ("qwen3", "qwen3") if "enable_thinking" in template else ("deepseek_r1", "deepseek-r1")
     vllm_reasoning, sglang_reasoning = reasoning or (None, None)
     parsers = {"vllm": (form.vllm, vllm_reasoning), "sglang": (form.sglang, sglang_reasoning)}
@@ -40,7 +40,10 @@ def parser_flags(plan: Plan, server: Literal["vllm", "sglang"]) -> dict[str, obj
 
 
 def takes_tools(plan: Plan) -> bool:
-    """Otherwise a server would show the model no tools, or miss its calls, and say nothing."""
+    """Return whether a server can do tool calling with this model's chat template.
+
+    If it cannot, it would show the model no tools, or miss its calls, and report nothing.
+    """
     is_overridden = plan.options.tool_format or has_flag(
         plan.options.engine_arg, "--chat-template", "--tool-call-parser"
     )

@@ -1,4 +1,4 @@
-"""Embeddings and scores from a server."""
+"""Fetch embeddings and reranking scores from a server."""
 
 from array import array
 from collections.abc import AsyncIterator
@@ -23,7 +23,7 @@ _TEXTS_PER_CALL = 256
 async def pool(
     http: httpx.AsyncClient, remote: RemoteModel, request: PoolRequest
 ) -> AsyncIterator[tuple[Pooled, int | None]]:
-    """Some rows at a time, with the tokens that they took."""
+    """Yield the rows in batches, each with its number of prompt tokens if the server reports that."""
     dialect = DIALECTS[remote.dialect]
     options = {
         name: value for name in ("truncate", "prompt_name", "dimensions") if (value := getattr(request, name))
@@ -62,7 +62,7 @@ async def pool(
 async def find_task(
     http: httpx.AsyncClient, remote: RemoteModel
 ) -> tuple[Literal["embed", "rerank"], int | None] | None:
-    """What a model that does not chat does, and the size of its vectors."""
+    """Probe whether a model that cannot chat embeds or reranks. Return the task and any embedding size."""
     probe = PoolRequest(texts=["Hi"])
     probes = [probe, replace(probe, query="Hi")]
     # vLLM also ranks with an embedding model, and llama-server also embeds with a reranker.

@@ -1,4 +1,4 @@
-"""One request's trip to a server and back."""
+"""Send one request to a server, and turn its reply into events."""
 
 import asyncio
 import json
@@ -29,6 +29,8 @@ _FILE = re.compile(r"(?<=;base64,)[A-Za-z0-9+/=,]{64,}")
 
 
 class Relay:
+    """A Relay carries one request to the server, and writes its events and its telemetry."""
+
     def __init__(
         self,
         request: AnyRequest,
@@ -57,7 +59,7 @@ class Relay:
             self.end(Failure.of(error))
         except httpx.HTTPError as error:
             self.end(Failure.of(unreachable(remote.address, error)))
-        except Exception as error:  # it is another's program, and may send anything
+        except Exception as error:  # it is a third party's program, and may send anything
             self.end(Failure.of(EngineError(f"The server's reply cannot be read ({innermost(error)}).")))
 
     def end(self, ending: FinishReason | Failure) -> None:
@@ -169,6 +171,7 @@ class Relay:
 
 
 async def _count_room(http: httpx.AsyncClient, remote: RemoteModel, prompt: str | list[int]) -> int:
+    """Return how many tokens the context leaves after the prompt. Raise ContextLengthError if none."""
     assert remote.context
     num_tokens = len(prompt)
     if isinstance(prompt, str):
@@ -184,7 +187,10 @@ async def _count_room(http: httpx.AsyncClient, remote: RemoteModel, prompt: str 
 
 
 async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
-    """Split as bytes: text would also be split at U+2028 and U+0085, which JSON may hold as they are."""
+    """Yield the data of each server-sent event.
+
+    Lines are split as bytes: text would also be split at U+2028 and U+0085, which JSON may hold as they are.
+    """
     rest = b""
     async for received in response.aiter_bytes():
         *lines, rest = (rest + received).split(b"\n")

@@ -1,4 +1,4 @@
-"""Our requests in a server's words, and its chunks and errors in ours."""
+"""Translate our requests into a server's JSON, and its chunks and errors into our types."""
 
 import json
 import math
@@ -26,6 +26,7 @@ _NOT_FINITE = "The model's log-probabilities are NaN or infinite."
 
 
 def request_body(request: Request, model: str, dialect: Dialect) -> Json:
+    """Return the body of a streaming request. Raise InputError for anything that the server would ignore."""
     options = changed(request.sampling)
     if options.pop("logprobs", False) is not False:
         options["logprobs"] = request.sampling.num_alternatives
@@ -52,6 +53,8 @@ def request_body(request: Request, model: str, dialect: Dialect) -> Json:
 
 
 class ChunkReader:
+    """A ChunkReader parses the streamed chunks of one reply, and collects its usage and finish reason."""
+
     def __init__(self, request: AnyRequest) -> None:
         self.usage = Usage()
         self.finish_reason: FinishReason | None = None
@@ -64,7 +67,7 @@ class ChunkReader:
         self._calls: list[Json] = []  # they arrive in fragments
 
     def read(self, chunk: Json) -> tuple[Parts, list[Token]]:
-        """What a chunk says, and its tokens as far as the server tells them."""
+        """Return a chunk's text and reasoning, and its tokens as far as the server reports them."""
         if problem := chunk.get("error"):
             code = problem.get("code") if isinstance(problem, dict) else None
             raise error_of(code if isinstance(code, int) else 500, json.dumps(chunk))
@@ -91,7 +94,7 @@ class ChunkReader:
         return parts, tokens
 
     def finish(self) -> Parts:
-        """A call that is not whole is text, as on our own runners."""
+        """Return the held-back text and the tool calls. An incomplete call is text, as on our own runners."""
         parts = self._parser.finish()
         for call in self._calls:
             try:
@@ -138,7 +141,7 @@ class ChunkReader:
 
 
 def from_columns(logprobs: Json) -> list[Json]:
-    """The form of /completions."""
+    """Convert the column-wise log-probabilities of /completions to the per-token entries of a chat."""
     tokens = logprobs.get("tokens") or []
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
     return [
@@ -159,6 +162,7 @@ def _finish_reason(reason: object) -> FinishReason | None:
 
 
 def error_of(status: int, body: str) -> WorkbenchError:
+    """Return the WorkbenchError for a server's error response."""
     try:
         problem = json.loads(body)
         problem = problem.get("error") or problem.get("detail") or problem
@@ -167,7 +171,7 @@ def error_of(status: int, body: str) -> WorkbenchError:
         pass  # a proxy's page, perhaps
     message = " ".join(body.split()).rstrip(".")
     cause = f"The server answered {status}: {message[:400]}{'…' * (len(message) > 400)}."
-    if status in (401, 403):  # its words may quote the key
+    if status in (401, 403):  # its message may quote the key
         return errors.UnavailableError(
             f"The server wants a key, or another one (HTTP {status}).",
             "Attach it with --api-key-from NAME, the name of a variable that holds the key.",

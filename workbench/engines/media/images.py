@@ -1,4 +1,4 @@
-"""From an image's file to the RGB pixels that a viewer would show."""
+"""Decode an image file to the RGB pixels that a viewer would show."""
 
 import io
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _MIME_TYPES = {"MPO": "image/jpeg"}  # a phone's JPEG, with a preview or a depth
 
 
 def open_image(file: bytes, label: str) -> Image.Image | None:
-    """Reads only the header. None if it is in no format of ours."""
+    """Open an image, reading only its header. Return None if its format is not supported."""
     with decoding(label):
         try:
             image = Image.open(io.BytesIO(file), formats=_FORMATS)
@@ -30,6 +30,7 @@ def open_image(file: bytes, label: str) -> Image.Image | None:
 
 
 def open_still(file: bytes, label: str) -> Image.Image:
+    """Open an image that has one frame. Raise InputError for anything else."""
     if (image := open_image(file, label)) is None:
         raise InputError(
             f"{label} is no image in a known format, or its header is damaged.",
@@ -66,14 +67,14 @@ def check_size(size: tuple[int, int], label: str, limit: int = MAX_PIXELS) -> No
 
 
 def _is_plain(image: Image.Image) -> bool:
-    """Whether any program would read the same pixels from it as we do."""
+    """Return whether any program would read the same pixels from it as we do."""
     is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     is_common = image.format in ("JPEG", "PNG") and image.mode == "RGB"
     return is_common and is_upright and not image.has_transparency_data
 
 
 def to_rgb(image: Image.Image, label: str) -> Image.Image:
-    """Upright, and on white where it is transparent."""
+    """Return the image as RGB, upright, and on white where it is transparent."""
     with decoding(label):
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith(("I", "F")):  # `convert` would clip all but the darkest to white
@@ -90,7 +91,7 @@ def to_rgb(image: Image.Image, label: str) -> Image.Image:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("RGB")
-    image.info.clear()  # or a profile of the old colours would be saved with it
+    image.info.clear()  # or a profile of the old colors would be saved with it
     return image
 
 
@@ -101,8 +102,11 @@ def encode(image: Image.Image, kind: str = "PNG") -> bytes:
 
 
 def for_others(file: bytes, label: str) -> tuple[str, bytes]:
-    """A type and a file. Programs differ in what they make of rotation, transparency and rarer formats, so it
-    has none of those. It stays lossless unless it was not, or would be too large for a request."""
+    """Return a MIME type and a file that any other program decodes to the same pixels.
+
+    Programs differ in how they treat rotation, transparency and rarer formats, so the file has none of those.
+    A lossless image stays lossless, unless it would be too large for a request.
+    """
     upright, given = decode(file, label), open_still(file, label)
     if not _is_plain(given):
         file = encode(upright, "JPEG" if mime_of(given) == "image/jpeg" else "PNG")
@@ -113,6 +117,7 @@ def for_others(file: bytes, label: str) -> tuple[str, bytes]:
 
 @contextmanager
 def decoding(label: str) -> Iterator[None]:
+    """Turn any decoder's exception into an InputError that names `label`."""
     try:
         yield
     except WorkbenchError:

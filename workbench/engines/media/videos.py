@@ -1,4 +1,4 @@
-"""A video's evenly spaced frames."""
+"""Sample evenly spaced frames from a video."""
 
 import io
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ _SIGNATURES = {
 
 
 class Clip(NamedTuple):
+    """A Clip holds the frames that were sampled from a video."""
+
     frames: list[Image.Image]
     indexes: list[int]  # among all of the video's
     num_frames: int
@@ -32,7 +34,7 @@ class Clip(NamedTuple):
 
 
 def evenly(num_frames: int, most: int) -> list[int]:
-    """With the first and the last."""
+    """Return at most `most` evenly spaced frame indexes, including the first and the last."""
     count = min(num_frames, most)
     return [round(step * (num_frames - 1) / max(1, count - 1)) for step in range(count)]
 
@@ -50,6 +52,7 @@ def mime_of(file: bytes, label: str) -> str:
 
 
 def sample(video: Media, most: int) -> Clip:
+    """Decode at most `most` evenly spaced frames, all at the size of the first."""
     with images.decoding(video.label):
         if not video.mime:
             indexes = evenly(len(video.files), most)
@@ -122,7 +125,10 @@ def _sample_container(file: bytes, label: str, most: int) -> Clip:
 
 
 def _read_times(container: Any, stream: Any, label: str) -> tuple[list[int], list[int]]:
-    """Of all frames and of the key frames, from the packets: the stated count is often missing."""
+    """Return the timestamps of all frames and of the key frames.
+
+    They come from the packets, because the stated frame count is often missing.
+    """
     times: list[int] = []
     keys, num_packets, end_s = [], 0, 0.0
     for packet in container.demux():

@@ -1,1 +1,1 @@
-"""Several engines as one, here or on a Ray cluster."""
+"""A replica set runs several engines as one, on this machine or on a Ray cluster."""

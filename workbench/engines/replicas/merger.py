@@ -1,4 +1,4 @@
-"""The replicas' reports as those of one engine."""
+"""Merge the replicas' reports into those of one engine."""
 
 import threading
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from workbench.types.records import EngineReport, Gauges, Replica, RequestRecord
 
 @dataclass
 class _Open:
+    """This is the merger's state of one open request."""
+
     number: int
     replica: int
     has_trace: bool = False
@@ -19,8 +21,11 @@ class _Open:
 
 
 class Merger:
-    """A request that moves keeps one record. The blocks of the caches are interleaved, as each fills from its
-    start. What a replica does for its own self-test is left out."""
+    """A Merger writes the replicas' reports to one Telemetry.
+
+    A request that moves to another replica keeps one record. The caches' blocks are interleaved, since each
+    cache fills from its start. A replica's self-test is left out.
+    """
 
     def __init__(self, telemetry: Telemetry, num_replicas: int) -> None:
         self._telemetry, self._num_replicas = telemetry, num_replicas
@@ -37,7 +42,10 @@ class Merger:
             self._open[request_id].replica = replica
 
     def end(self, request_id: str) -> None:
-        """Before its stream ends: whoever has seen that finds its record."""
+        """Forget a request, and publish its failure if one was held back.
+
+        Call this before its stream ends, so that whoever has seen the end finds the record.
+        """
         with self._lock:
             if (own := self._open.pop(request_id, None)) and own.failed:
                 self._telemetry.apply(EngineReport(requests=[own.failed]))
@@ -66,7 +74,7 @@ class Merger:
             self._telemetry.apply(merged)
 
     def _total(self, replica: int, readings: list[Gauges]) -> list[Gauges]:
-        """At the pace of one server's readings."""
+        """Return the sum of the ready replicas' gauges, once for each reading of the first of them."""
         if readings:
             self._gauges[replica] = readings[-1]
         if not readings or replica != min(self._ready, default=None):

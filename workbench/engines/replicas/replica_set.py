@@ -1,4 +1,4 @@
-"""Replicas as one Engine. Each has a Caretaker of its own, which tests, watches and replaces it."""
+"""A ReplicaSet is one Engine made of replicas. Each has a supervisor that tests, watches and restarts it."""
 
 import threading
 import time
@@ -27,6 +27,8 @@ _MAX_MOVES = 2  # a request may be what kills its replicas
 
 @dataclass(eq=False)
 class _RoutedRequest:
+    """This pairs the caller's stream (`outer`) with that of the request's current replica (`inner`)."""
+
     request: AnyRequest
     outer: EventStream
     replica: int = 0
@@ -38,7 +40,11 @@ class _RoutedRequest:
 
 
 class ReplicaSet:
-    """A replica's news arrives under that replica's locks, so a thread does whatever follows from it."""
+    """A ReplicaSet routes each request to a replica, and retries it if that is lost before any output.
+
+    A replica's reports and events arrive under that replica's locks, so a thread of the set's own does
+    whatever follows from them.
+    """
 
     pid = None
 
@@ -82,7 +88,7 @@ class ReplicaSet:
             replica.send_command(command)
 
     def log_stacks(self) -> None:
-        pass  # each caretaker does so for its own
+        pass  # each replica's supervisor does so
 
     def close(self) -> None:
         self._fail(STOPPED)
@@ -123,7 +129,10 @@ class ReplicaSet:
                     self.loaded.set_result(_merge_infos([c.info for c in statuses if c.info]))
 
     def _reroute(self, routed: _RoutedRequest) -> None:
-        """Its own replica may be long in coming back."""
+        """Route a request again if it waits at a replica that is not ready.
+
+        That one may take long to restart.
+        """
         with self._lock:
             inner, waiting_at = routed.inner, routed.replica
             if not (routed.is_waiting and inner) or self._statuses[waiting_at].state == "ready":
@@ -140,7 +149,10 @@ class ReplicaSet:
                 self.loaded.set_exception(failure.error())
 
     def _route(self, routed: _RoutedRequest) -> None:
-        """If none is ready, it waits at the desk of one that is restarting."""
+        """Submit a request to the best replica.
+
+        If none is ready, it waits in the queue of a restarting one.
+        """
         with self._lock:
             states = [status.state for status in self._statuses]
             best = next((state for state in ("ready", "restarting") if state in states), states[0])
@@ -156,7 +168,7 @@ class ReplicaSet:
 
     def _relay(self, routed: _RoutedRequest, inner: EventStream, index: int, event: Event) -> None:
         with self._lock:
-            if routed.inner is not inner:  # it was recalled
+            if routed.inner is not inner:  # it was rerouted
                 return
             routed.is_waiting = False
         if isinstance(event, Finished | Failed):
@@ -189,7 +201,10 @@ class ReplicaSet:
 
 
 def _merge_infos(infos: list[EngineInfo]) -> EngineInfo:
-    """The machines of a cluster may differ. Any replica must be able to take any request."""
+    """Return what all replicas can do, with their sizes summed.
+
+    The machines of a cluster may differ, and any replica must be able to take any request.
+    """
     first = infos[0]
     return replace(
         first,

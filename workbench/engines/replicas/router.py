@@ -1,4 +1,4 @@
-"""Which replica gets a request: the one that has its prefix, unless that is overloaded."""
+"""Route a request to the replica that has its prefix cached, unless that one is overloaded."""
 
 from collections import OrderedDict
 from itertools import count, takewhile
@@ -11,7 +11,7 @@ _MAX_PIECES = 2048
 
 
 class Router:
-    """It remembers where it has sent what. That takes no tokenizer, and so suits every engine."""
+    """A Router remembers which prefixes it sent where. That takes no tokenizer, and so suits every engine."""
 
     def __init__(self, num_replicas: int, max_batch: int) -> None:
         self._max_batch = max_batch  # of each
@@ -20,12 +20,12 @@ class Router:
         self._chosen_at, self._clock = [0] * num_replicas, count(1)
 
     def reset(self, replica: int, kv_tokens: int | None) -> None:
-        """It has started, with an empty cache of that size."""
+        """Record that a replica has started, with an empty cache of `kv_tokens`."""
         self._seen[replica].clear()
         self._room[replica] = (kv_tokens or 2**17) * _CHARS_PER_TOKEN // _PIECE_CHARS
 
     def choose(self, request: AnyRequest, loads: dict[int, int]) -> int:
-        """`loads` has the number of open requests of each replica that may be chosen."""
+        """Return the replica for a request. `loads` maps each eligible replica to its open requests."""
         pieces, least = _pieces(request), min(loads.values())
 
         def rank(replica: int) -> tuple[int, int, int]:
@@ -45,7 +45,7 @@ class Router:
 
 
 def _pieces(request: AnyRequest) -> list[int]:
-    """A hash of each longer start of its prompt."""
+    """Return a chained hash for each successively longer prefix of the prompt."""
     prompt = request.cacheable_prompt if request.reuse_prefix else ""
     if isinstance(prompt, str):
         text = prompt

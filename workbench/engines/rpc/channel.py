@@ -1,4 +1,4 @@
-"""Typed messages over a socket, each behind its length."""
+"""A Channel sends typed messages over a socket, as length-prefixed MessagePack."""
 
 import socket
 import threading
@@ -19,7 +19,10 @@ def frame(message: object) -> bytes:
 
 
 class Channel(Generic[Incoming, Outgoing]):
-    """A thread does the writing: a slow peer then stalls nobody, and an interrupt cannot cut a frame."""
+    """A Channel is one end of a connection.
+
+    A thread does the writing: a slow peer then stalls nobody, and an interrupt cannot cut a frame.
+    """
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         connection.settimeout(None)  # the notebook may have set a default
@@ -32,7 +35,7 @@ class Channel(Generic[Incoming, Outgoing]):
         self._outbox.put(frame(message))
 
     def __iter__(self) -> Iterator[Incoming]:
-        """Messages, until either side closes."""
+        """Yield messages, until either side closes."""
         with suppress(OSError), self._connection.makefile("rb", buffering=1 << 16) as reader:
             while size := int.from_bytes(reader.read(4), "big"):
                 if len(body := reader.read(size)) < size:

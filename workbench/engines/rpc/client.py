@@ -14,7 +14,9 @@ from workbench.types.requests import AnyRequest, EngineCommand
 
 
 class EngineClient(ABC):
-    """It sends requests and commands. A thread puts the answers into their streams and the telemetry.
+    """An EngineClient sends requests and commands.
+
+    A thread puts the answers into the streams and the telemetry.
 
     That thread starts in `__init__`, so a subclass sets its own attributes first.
     """

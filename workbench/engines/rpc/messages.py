@@ -1,4 +1,4 @@
-"""What a kernel says to its worker or to a keeper, and what they answer."""
+"""A kernel exchanges these messages with its workers and daemons."""
 
 import hashlib
 from pathlib import Path
@@ -18,46 +18,62 @@ PROTOCOL_VERSION = int(hashlib.sha256(b"".join(path.read_bytes() for path in _SH
 
 
 class Hello(Struct, tag=True):
-    """The worker's first message. Its shape never changes, so that any two versions can read it."""
+    """This is the worker's first message. Its shape never changes, so that any two versions can read it."""
 
     version: int
 
 
 class Load(Struct, tag=True):
+    """The client asks for this plan's model to be loaded."""
+
     plan: Plan
 
 
 class Submit(Struct, tag=True):
+    """The client submits a request."""
+
     request: AnyRequest
 
 
 class Cancel(Struct, tag=True):
+    """The client cancels a request."""
+
     request_id: str
 
 
 class Command(Struct, tag=True):
+    """The client sends a command to the engine."""
+
     command: EngineCommand
 
 
 class Loaded(Struct, tag=True):
+    """The worker's engine has loaded."""
+
     info: EngineInfo
 
 
 class Ended(Struct, tag=True):
+    """The worker's engine has failed, and takes no more requests."""
+
     failure: Failure
 
 
 class Answered(Struct, tag=True):
+    """The server sends one event of a request."""
+
     request_id: str
     event: Event
 
 
 class Reported(Struct, tag=True):
+    """The server sends a telemetry report."""
+
     report: EngineReport
 
 
 class Greeting(Struct, tag=True):
-    """A keeper's first message. Its shape never changes, nor does that of Stop."""
+    """This is a daemon's first message. Its shape never changes, nor does that of Stop."""
 
     version: int
     name: str
@@ -66,20 +82,22 @@ class Greeting(Struct, tag=True):
 
 
 class Stop(Struct, tag=True):
-    pass
+    """The client asks the daemon to stop its model and exit."""
 
 
 class Follow(Struct, tag=True):
-    """Asks for the telemetry so far, then Kept, then all that happens."""
+    """The client asks for the telemetry so far, then a DaemonState, then every later report."""
 
 
 class Hold(Struct, tag=True):
-    """This kernel uses the model, which stays while it does."""
+    """The kernel with this pid uses the model, and the daemon keeps the model while it does."""
 
     pid: int
 
 
 class DaemonState(Struct, tag=True):
+    """The daemon sends its plan, and the pids of the kernels that hold the model."""
+
     plan: Plan
     holders: list[int]
 

@@ -21,7 +21,7 @@ class Target(Protocol):
 
 
 class EngineServer:
-    """It passes requests and commands to its target, and sends each request's events back.
+    """An EngineServer passes requests and commands to its target, and sends each request's events back.
 
     A subclass sets the target, and handles the messages that are its own.
     """

@@ -1,1 +1,1 @@
-"""One runner for each model library."""
+"""This package has one runner for each model library."""

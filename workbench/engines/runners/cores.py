@@ -16,7 +16,7 @@ _RESTING = 0.25  # of a core
 
 
 class CpuTimes(NamedTuple):
-    """Running totals, in seconds."""
+    """CpuTimes holds running totals, in seconds."""
 
     clock: float
     own: float
@@ -35,12 +35,14 @@ def read_cpu_times() -> CpuTimes:
 
 
 class Threads:
+    """Threads adapts a library's thread count to the free cores, up to `most`. `apply` sets the count."""
+
     def __init__(self, most: int, apply: Callable[[int], object]) -> None:
         self._most, self._apply, self._count = most, apply, most
         self._before, self._num_short_windows = read_cpu_times(), 0
 
     def adjust(self) -> None:
-        """Call it before each step."""
+        """Update the thread count. Call this before each step."""
         if self._most == 1 or time.monotonic() - self._before.clock < _WINDOW_S:
             return
         before, self._before = self._before, read_cpu_times()

@@ -1,4 +1,4 @@
-"""What every runner says about its model in the same way."""
+"""Build the parts of an EngineInfo that all generating runners share."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from workbench.types.records import Capability, EngineInfo
 
 
 def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **fields: Any) -> EngineInfo:
+    """Return the EngineInfo of a loaded model. `fields` holds those that only the runner knows."""
     capabilities: set[Capability] = {"steps", "kv_map"}
     if tokenizer.template:
         capabilities.add("chat")

@@ -1,4 +1,4 @@
-"""A model's own generation settings."""
+"""Read a model's own generation config."""
 
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,10 @@ def load_generation_config(folder: str) -> Any:
 
 
 def read_defaults(config: Any) -> tuple[Sampling, list[str]]:
-    """The defaults, and a note on any that we do not apply. As in `generate`, no `do_sample` means greedy."""
+    """Return the sampling defaults, and a note on any that we do not apply.
+
+    As in `generate`, no `do_sample` means greedy.
+    """
     names = ["repetition_penalty", *(["top_p", "top_k", "min_p"] if config.do_sample else [])]
     values = {name: getattr(config, name, None) for name in names} | {"stop": config.stop_strings}
     values["temperature"] = (

@@ -1,4 +1,4 @@
-"""A transformers tokenizer behind our Tokenizer protocol."""
+"""Adapt a transformers tokenizer to our Tokenizer protocol."""
 
 import re
 from contextlib import suppress
@@ -21,6 +21,8 @@ _CHATS = {  # the shortest in which each role may speak
 
 
 class LibraryTokenizer:
+    """This Tokenizer wraps one of transformers. It refuses one that cannot decode token by token."""
+
     def __init__(self, tokenizer: Any, *, vocab_size: int, end_ids: set[int]) -> None:
         self.vocab_size = vocab_size
         self.end_ids = frozenset({*end_ids, tokenizer.eos_token_id} - {None})
@@ -49,7 +51,10 @@ class LibraryTokenizer:
         return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 
     def follow(self, template: Any) -> None:
-        """Take a vision model's template. Some read a role's text only as parts, and some only as it is."""
+        """Adopt a vision model's chat template, and probe which form of content each role needs.
+
+        Some templates read a role's text only as a list of parts, and some only as a string.
+        """
         self._tokenizer.chat_template, self.template = template, _source(template)
         for role, roles in _CHATS.items():
             self._roles_with_parts.add(role)
@@ -60,13 +65,16 @@ class LibraryTokenizer:
                 self._roles_with_parts.remove(role)
 
     def open_chats_as(self, conversation: Conversation, token_ids: list[int]) -> None:
-        """A processor may add a start token that the template lacks."""
+        """Start every chat with the tokens that the processor put before the template's output.
+
+        A processor may add a start token that the template lacks.
+        """
         own = self.encode_chat(conversation, {})
         if token_ids[-len(own) :] == own:
             self._chat_opening = token_ids[: -len(own)]
 
     def spell(self, message: dict[str, Any]) -> dict[str, Any]:
-        """A message of text alone, as the template reads it."""
+        """Return a text-only message in the form that the template reads."""
         if message["role"] not in self._roles_with_parts:
             return message
         return message | {"content": [{"type": "text", "text": message["content"]}]}
@@ -127,5 +135,5 @@ class LibraryTokenizer:
 
 
 def _source(templates: str | dict[str, str] | None) -> str:
-    """Some have a second one for tools."""
+    """Return the source of all chat templates. Some models have a second one for tools."""
     return "\n".join(templates.values()) if isinstance(templates, dict) else templates or ""

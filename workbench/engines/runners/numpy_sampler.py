@@ -1,4 +1,4 @@
-"""From a row of logits to a token, for the runners that do without torch."""
+"""Sample tokens from logits with NumPy, for the runners that do without torch."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ Row = NDArray[np.float32]
 
 
 def sample_outcomes(rows: Iterable[Row], chunks: list[Chunk]) -> list[Outcome]:
-    """From a row for each logit position."""
+    """Return each chunk's scored and sampled tokens. `rows` has one row for each logit position."""
     wanted: list[tuple[Chunk, int | None]] = []
     for chunk in chunks:
         wanted += [*((chunk, known) for known in chunk.scored_ids), *((draw, None) for draw in chunk.draws)]
@@ -32,7 +32,7 @@ def sample_outcomes(rows: Iterable[Row], chunks: list[Chunk]) -> list[Outcome]:
 
 
 def sample(logits: Row, chunk: Chunk) -> Sampled | None:
-    """None if the logits are not finite. They are left as they are."""
+    """Sample a token, or return None if the logits are not finite. The logits are not modified."""
     sequence, token_id = chunk.sequence, int(logits.argmax())  # a NaN counts as the highest
     if not np.isfinite(logits[token_id]):
         return None
@@ -60,7 +60,7 @@ def _score(logits: Row, token_id: int, chunk: Chunk) -> Sampled | None:
 
 
 def _adjusted(logits: Row, chunk: Chunk) -> Row:
-    """With penalties, bias and mask; the same array if there are none."""
+    """Apply penalties, bias and grammar mask to a copy. If there are none, return the same array."""
     penalty, added = chunk.sequence.sampling.repetition_penalty or 1, shifts(chunk.sequence)
     if penalty == 1 and not added and chunk.allowed_tokens is None:
         return logits
@@ -76,7 +76,7 @@ def _adjusted(logits: Row, chunk: Chunk) -> Row:
 
 
 def _cutoff(scores: Row, sampling: Sampling) -> float:
-    """The lowest score that survives top-k, then top-p, then min-p."""
+    """Return the lowest score that survives top-k, then top-p, then min-p."""
     cutoff, highest = -np.inf, scores.max()
     if sampling.top_k and sampling.top_k > 0:
         scores = _best(scores, sampling.top_k)

@@ -1,4 +1,4 @@
-"""Our fast paths are held against the library's own, on the loaded model, before they are used."""
+"""The parity check compares a fast path with the library's own, on the loaded model, before it is used."""
 
 from collections.abc import Callable
 
@@ -24,7 +24,10 @@ def is_finite(logits: Row) -> bool:
 
 
 def check(forward: Callable[[list[Chunk]], Row], token_ids: list[int], expected: Row, dtype: str) -> None:
-    """Uses locations 0 and 1. Raises if stepping through the tokens gives other logits than `expected`."""
+    """Raise ValueError if stepping through the tokens gives other logits than `expected`.
+
+    The check uses blocks (or slots) 0 and 1.
+    """
     sequences = [Sequence(id=str(n), number=n, token_ids=token_ids) for n in range(2)]
     for spans in _STEPS:
         chunks = [
@@ -35,10 +38,12 @@ def check(forward: Callable[[list[Chunk]], Row], token_ids: list[int], expected:
 
 
 def error(logits: Row, expected: Row) -> float:
+    """Return the relative L2 error of the logits."""
     usable = abs(expected) < 1e30  # some models ban tokens with the lowest float
     return float(np.linalg.norm(logits[usable] - expected[usable]) / np.linalg.norm(expected[usable]))
 
 
 def compare(logits: Row, expected: Row, dtype: str) -> None:
+    """Raise ValueError if the error exceeds the tolerance for `dtype`."""
     if not error(logits, expected) <= (1e-3 if dtype == "float32" else 0.1):
         raise ValueError("its logits differ from the library's own")

@@ -1,4 +1,4 @@
-"""The rules of sampling that do not depend on an array library."""
+"""These rules of sampling do not depend on an array library."""
 
 import hashlib
 from collections import Counter
@@ -18,7 +18,7 @@ def is_greedy(sequence: Sequence) -> bool:
 
 
 def shifts(sequence: Sequence) -> dict[int, float]:
-    """What the bias and the presence and frequency penalties add to each token's logit."""
+    """Return what the bias and the presence and frequency penalties add to each token's logit."""
     sampling = sequence.sampling
     added = dict(sampling.logit_bias or {})
     if sampling.presence_penalty or sampling.frequency_penalty:
@@ -29,7 +29,7 @@ def shifts(sequence: Sequence) -> dict[int, float]:
 
 
 def noise_seed(sequence: Sequence) -> int:
-    """For a draw by the Gumbel-max trick.
+    """Return the seed of the noise with which the Gumbel-max trick samples the sequence's next token.
 
     The noise depends only on the seed and the position, and the winner is not moved by the rounding that
     differs from batch to batch, as a point on the cumulative distribution would be.
@@ -43,7 +43,10 @@ def not_finite() -> NumericsError:
 
 
 def outcomes(chunks: list[Chunk], tokens: list[Sampled | None]) -> list[Outcome]:
-    """`tokens` has an entry for each logit position; None where the logits were not finite."""
+    """Group the tokens by chunk. A chunk fails if any of its logits were not finite.
+
+    `tokens` has an entry for each logit position; None where the logits were not finite.
+    """
     remaining, results = iter(tokens), list[Outcome]()
     for chunk in chunks:
         own = list(islice(remaining, len(chunk.logit_positions)))

@@ -10,7 +10,7 @@ from workbench.engines.specs.gpu_probes import TORCH_PROBE
 
 @dataclass(frozen=True, kw_only=True)
 class ArchitectureList:
-    """This says where an engine's package lists the architectures that it knows."""
+    """An ArchitectureList says where an engine's package lists the architectures that it knows."""
 
     files: str  # a glob within the package
     entry: str = '"{}"'  # how such a file spells an architecture
@@ -19,7 +19,7 @@ class ArchitectureList:
 
 @dataclass(frozen=True, kw_only=True)
 class Quantizer:
-    """This says what `quantize` can do on an engine. Any quantizer works on a CUDA GPU."""
+    """A Quantizer says what `quantize` can do on an engine. Any quantizer works on a CUDA GPU."""
 
     on_cpu: bool = False
     on_mps: bool = False
@@ -32,10 +32,10 @@ class Quantizer:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class EngineSpec:
-    """An engine is either a runner under our scheduler, with a `loader`, or a whole `server`."""
+    """An EngineSpec describes either a runner under our scheduler, with a `loader`, or a whole `server`."""
 
     name: str
-    options: frozenset[str]  # the launch options that it honours
+    options: frozenset[str]  # the launch options that it honors
 
     # How it starts.
     loader: str | None = None  # "module:function"; the function takes a Plan and a Telemetry
@@ -76,6 +76,6 @@ class EngineSpec:
     max_batch: int | None = None
     quantizer: Quantizer = field(default_factory=Quantizer)
 
-    # What the user is told.
+    # Notes for the user.
     cpu_note: str | None = None
     auto_note: str | None = None  # when `auto` chose it

@@ -1,1 +1,1 @@
-"""Whatever keeps an Engine fit for use: the self-test, the watchdog, restarts and unloading."""
+"""The supervisor keeps an Engine usable, with a self-test, a watchdog, restarts and idle unloading."""

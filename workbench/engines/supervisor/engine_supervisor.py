@@ -1,4 +1,4 @@
-"""One model over the lives of its engines. It tells its state through the telemetry."""
+"""Supervise one model across restarts of its engine, and publish its status to the telemetry."""
 
 import threading
 import time
@@ -33,6 +33,11 @@ _HAS_A_LOG = ("LaunchError", "EngineError", "NumericsError")
 
 
 class EngineSupervisor:
+    """An EngineSupervisor is the Service that loads, self-tests, watches, restarts and unloads an engine.
+
+    A thread of its own does all of that. Requests wait in a RequestQueue while no engine is ready.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -111,6 +116,7 @@ class EngineSupervisor:
         self._telemetry.unfollow(self._on_report)
 
     def _load_or_widen(self) -> None:
+        """Load the engine. After a NumericsError, try the plan's fallback in a wider dtype."""
         while True:
             try:
                 return self._load("loading")
@@ -126,6 +132,7 @@ class EngineSupervisor:
                 self._unload()
 
     def _load(self, state: State, problem: Failure | None = None) -> None:
+        """Start an engine and self-test it, publishing `state` meanwhile. Then open the queue."""
         with self._changing:
             if self._is_closed:
                 raise STOPPED.error()
@@ -152,7 +159,7 @@ class EngineSupervisor:
                 self._plan, info, lambda request: self._collect_events(engine.submit(request))
             ).perform()
         except UnavailableError:
-            # A dying server stops answering seconds before it exits, and only its exit tells why.
+            # A dying server stops answering seconds before it exits, and only its exit shows why.
             deadline = time.monotonic() + (_DYING_S if self._plan.python else 0)
             while not engine.failure and time.monotonic() < deadline:
                 time.sleep(_TICK_S)
@@ -161,7 +168,10 @@ class EngineSupervisor:
             raise
 
     def _changed_files(self) -> str | None:
-        """A name must not come to stand for other weights unasked."""
+        """Return a message if the model's files have changed since its first load.
+
+        A name must not silently come to stand for other weights.
+        """
         if self._info and not self._plan.live_model:
             for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
                 if part.fingerprint and fingerprint(part.files) != part.fingerprint:
@@ -179,6 +189,7 @@ class EngineSupervisor:
         return stream.read(0)
 
     def _watch(self, awaited: Activity | None) -> None:
+        """Tick the watchdog. Raise UnavailableError if the engine hangs or the supervisor is closed."""
         if self._is_closed:
             raise STOPPED.error()
         if self._watchdog and (how := self._watchdog.tick(_TICK_S, awaited)):
@@ -188,7 +199,7 @@ class EngineSupervisor:
             raise UnavailableError(f"The model hung: {how}.", remedy)
 
     def _serve(self) -> None:
-        """Until the engine has been replaced."""
+        """Watch the current engine, and return once it has been replaced."""
         plan, engine = self._plan, self._engine
         idle_s = parse_seconds(plan.options.idle) if plan.options.idle else None
         try:
@@ -212,6 +223,7 @@ class EngineSupervisor:
         return "step" if self._queue.has_accepted else "other"
 
     def _reload(self) -> None:
+        """Replace the engine at the user's request."""
         self._telemetry.log("Restarting, as asked")
         self._queue.pause()
         self._queue.fail(_RESTARTED)
@@ -219,6 +231,7 @@ class EngineSupervisor:
         self._load("restarting")
 
     def _restart(self, error: WorkbenchError) -> None:
+        """Replace a failed engine. Raise if it cannot be restarted, or has been restarted too often."""
         self._queue.pause()
         if time.monotonic() - self._restarted_at > HEALTHY_S:
             self._num_restarts = 0
@@ -268,7 +281,7 @@ class EngineSupervisor:
         return None
 
     def _sleep(self, seconds: float | None) -> bool:
-        """Whether it was woken."""
+        """Sleep for at most `seconds`, and return whether it was woken early."""
         if is_woken := self._woken.wait(seconds):
             self._woken.clear()
         return is_woken
@@ -283,7 +296,7 @@ class EngineSupervisor:
         with self._changing:
             engine = self._engine if state not in ("failed", "stopped") else None
             pid = engine.pid if engine and not engine.failure else None
-            if state != "ready":  # an order is for one engine
+            if state != "ready":  # a command applies to one engine only
                 self._is_paused = self._in_paused_block = self._is_to_restart = False
             if not self._is_closed:
                 status = EngineStatus(

@@ -1,4 +1,4 @@
-"""What to try when a model's output is numerically broken."""
+"""Suggest what to try when a model's output is numerically broken."""
 
 import re
 
@@ -13,6 +13,7 @@ _KERNEL = re.compile(r"\b(?:Using|Selected) (\w+Kernel) for")  # in vLLM's log
 
 
 def with_remedies(failure: Failure, plan: Plan, log: list[str]) -> Failure:
+    """Return the failure with the engine's setup added to its cause, and with remedies that suit it."""
     cause, remedies = _for_server(plan.remote) if plan.remote else _for_plan(plan, log)
     remedy = f"Try {'; or '.join(remedies)}. {failure.remedy}".strip()
     return replace(failure, cause=f"{failure.cause.removesuffix('.')} ({cause}).", remedy=remedy)
@@ -40,7 +41,7 @@ def _for_plan(plan: Plan, log: list[str]) -> tuple[str, list[str]]:
 
 
 def _for_server(remote: RemoteModel) -> tuple[str, list[str]]:
-    """Its dtype and its GPUs are not ours to know."""
+    """Return the setup and the remedies for an attached server, whose dtype and GPUs are unknown."""
     remedies = [
         "starting the server with a wider dtype than float16",
         "weights in another quantization, which take another kernel",

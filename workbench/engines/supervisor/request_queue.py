@@ -17,6 +17,8 @@ from workbench.types.requests import AnyRequest
 
 @dataclass(eq=False)
 class PendingRequest:
+    """A PendingRequest pairs the caller's stream (`outer`) with the engine's (`inner`), once it has one."""
+
     request: AnyRequest
     outer: EventStream
     inner: EventStream | None = None
@@ -24,7 +26,11 @@ class PendingRequest:
 
 
 class RequestQueue:
-    """`on_event` hears that the engine is alive, and `wake` that the caretaker is needed."""
+    """A RequestQueue holds a supervisor's open requests.
+
+    `on_event` is called for each event, which shows that the engine is alive. `wake` is called when the
+    supervisor must act. `explain` adds remedies and the log to a request's failure.
+    """
 
     def __init__(
         self,
@@ -42,10 +48,12 @@ class RequestQueue:
 
     @property
     def is_awaited(self) -> bool:
+        """Return whether any request is open."""
         return bool(self._pending)
 
     @property
     def has_accepted(self) -> bool:
+        """Return whether the engine has sent an event for any open request."""
         return any(pending.is_accepted for pending in list(self._pending.values()))
 
     def submit(self, request: AnyRequest) -> EventStream:
@@ -66,13 +74,18 @@ class RequestQueue:
         return stream
 
     def open(self, engine: Engine) -> None:
+        """Forward the waiting requests, and all later ones, to `engine`."""
         with self._lock:
             self._engine, self._used_at = engine, time.monotonic()
             for pending in list(self._pending.values()):
                 self._forward(engine, pending)
 
     def pause(self, if_unused_for: float = 0) -> bool:
-        """From now on requests wait."""
+        """Make new requests wait, and return True.
+
+        With `if_unused_for`, do nothing and return False unless the queue has been empty for that many
+        seconds.
+        """
         with self._lock:
             if if_unused_for and (self._pending or time.monotonic() - self._used_at < if_unused_for):
                 return False
@@ -80,6 +93,7 @@ class RequestQueue:
             return True
 
     def fail(self, failure: Failure, *, waiting_too: bool = False) -> None:
+        """Fail the requests that an engine has been given, and with `waiting_too` all others."""
         for pending in list(self._pending.values()):
             if pending.inner or waiting_too:
                 pending.outer.put(Failed(failure))
@@ -94,7 +108,7 @@ class RequestQueue:
             pending.is_accepted = True
             if not isinstance(event, Failed):
                 pending.outer.put(event)
-            elif engine.failure:  # whoever hears of a death must find the model's state changed already
+            elif engine.failure:  # the supervisor fails it, once the model's state has changed
                 self._wake()
             else:
                 pending.outer.put(Failed(self._explain(event.failure)))

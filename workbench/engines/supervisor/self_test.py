@@ -25,7 +25,7 @@ _IMPOSSIBLE = -1000  # for the likeliest token; servers write NaN as -9999, or a
 
 
 class SelfTest:
-    """`run` submits a request and returns all its events."""
+    """A SelfTest checks a loaded engine's output. `run` submits a request and returns all its events."""
 
     def __init__(self, plan: Plan, info: EngineInfo, run: Callable[[AnyRequest], list[Event]]) -> None:
         self._plan, self._info, self._run = plan, info, run
@@ -33,7 +33,7 @@ class SelfTest:
         self._speeds: list[float] = []
 
     def perform(self) -> float | None:
-        """Raises if it fails. Returns the speed of one request."""
+        """Run the test, and return one request's tokens per second, if known. Raise if the test fails."""
         if self._info.task != "generate":
             self._try_pooling()
             return None
@@ -48,7 +48,7 @@ class SelfTest:
         return max(self._speeds, default=None)
 
     def _try_pooling(self) -> None:
-        """A short text, padded beside a long one."""
+        """Check that a short text, padded beside a long one, gets a different result from it."""
         num_words = min(_LONG_WORDS[0], (self._info.context or _LONG_WORDS[0]) // 8)
         texts = ["Hello", " ".join(islice(cycle(_WORDS), max(1, num_words)))]
         query = "one" if self._info.task == "rerank" else None
@@ -95,6 +95,7 @@ class SelfTest:
 
     @property
     def _is_ours(self) -> bool:
+        """Return whether the model runs under our scheduler, and not on a server."""
         return "steps" in self._info.capabilities
 
     def _request(self, text: str, as_chat: bool) -> Request:
@@ -129,12 +130,15 @@ class SelfTest:
 
 
 def _repeats(text: str, tokens: list[Token]) -> bool:
-    """At the end, since a fault may begin only with decoding."""
+    """Return whether the reply ends in repeats. Only the end counts: a fault may begin with decoding."""
     if last := tokens[-_MIN_REPEATS:]:
         return len(last) == _MIN_REPEATS and len({(token.id, token.utf8) for token in last}) == 1
     return bool(re.search(rf"(.+?)\1{{{_MIN_REPEATS - 1}}}\Z", text[-400:], re.DOTALL))
 
 
 def _is_tie(token: Token) -> bool:
-    """Logits that are all zero are finite, and token 0 wins all the same."""
+    """Return whether the two likeliest tokens tie.
+
+    Logits that are all zero are finite, and token 0 wins all the same.
+    """
     return len(token.alternatives) > 1 and token.alternatives[0].logprob == token.alternatives[1].logprob

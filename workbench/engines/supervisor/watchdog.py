@@ -1,4 +1,4 @@
-"""Tell an engine that hangs from one that is slow."""
+"""Distinguish an engine that hangs from one that is slow."""
 
 import os
 from contextlib import suppress
@@ -13,7 +13,7 @@ STOPPED_S = 3
 ASLEEP_S = 5
 ASLEEP_LOADING_S = 60  # a network's disk may take a while
 SPINNING_S = 30
-UNTIMED_S = 600  # for work whose length cannot be guessed: a server's, a first step, tokenizing
+UNTIMED_S = 600  # for work whose length cannot be estimated: a server's, a first step, tokenizing
 _STEP_MARGIN = 20
 _LEAST_WORK = 0.1  # in CPU seconds; a megabyte read counts as much
 
@@ -21,7 +21,10 @@ Activity = Literal["load", "step", "other"]
 
 
 class Watchdog:
-    """It counts its own ticks and not the clock, so a laptop's sleep is no hang."""
+    """A Watchdog detects a hung engine.
+
+    It counts its own ticks and not the clock, so a laptop's sleep is no hang.
+    """
 
     def __init__(self, plan: Plan, pid: int | None) -> None:
         self._plan = plan
@@ -33,14 +36,17 @@ class Watchdog:
         self._stalled_s = self._stopped_s = self._asleep_s = 0.0
 
     def record_progress(self, step: StepRecord | None = None) -> None:
-        """The engine has got on."""
+        """Restart the hang timer. A finished `step` also shows how long a step may take."""
         self._stalled_s = self._asleep_s = 0
         if step:  # a short prompt's step says how long a full one may take
             scale = self._plan.max_step_tokens / step.prefill_tokens if step.prefill_tokens >= 64 else 1
             self._longest_step_s = max(self._longest_step_s, step.duration_s * scale)
 
     def tick(self, seconds: float, awaited: Activity | None) -> str | None:
-        """How it hangs, if it does."""
+        """Advance the timers by `seconds`. Return how the engine hangs, or None if it does not.
+
+        `awaited` is the activity that someone is waiting for, if any.
+        """
         if not self._is_on:
             return None
         self._stalled_s = self._stalled_s + seconds if awaited else 0
@@ -64,7 +70,7 @@ class Watchdog:
         return f"it got no further for {limit:.0f} s" if self._stalled_s >= limit else None
 
     def _read_processes(self) -> tuple[bool, float]:
-        """Whether a process is suspended, and a count that grows with any work."""
+        """Return whether a process is suspended, and a count that grows with any work."""
         is_stopped, work = False, 0.0
         with suppress(psutil.Error):
             if self._process:

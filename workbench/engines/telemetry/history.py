@@ -1,4 +1,4 @@
-"""Bounded memory of what is too large for a record: requests' text, and the KV cache's past."""
+"""Keep a bounded history of what is too large for a record: requests' text, and past KV cache states."""
 
 from collections import OrderedDict, deque
 from copy import copy
@@ -15,7 +15,7 @@ _SHOWN_TEXTS, _SHOWN_CHARS = 20, 500
 
 
 def pool_trace(request: PoolRequest) -> Trace:
-    """Only its first texts: a corpus would push out every other request's."""
+    """Return a trace of the request's first texts only. A corpus would evict every other request's trace."""
     count = len(request.texts)
     texts = [*([] if request.query is None else [f"Query: {request.query}"]), *request.texts[:_SHOWN_TEXTS]]
     lines = [text[:_SHOWN_CHARS] + "…" * (len(text) > _SHOWN_CHARS) for text in texts]
@@ -24,7 +24,10 @@ def pool_trace(request: PoolRequest) -> Trace:
 
 
 class Traces:
-    """A trace only grows, so a reader needs no lock."""
+    """Traces holds each request's trace, and evicts finished ones beyond a size limit.
+
+    A trace only grows, so a reader needs no lock.
+    """
 
     def __init__(self) -> None:
         self.by_request: dict[str, Trace] = {}
@@ -76,7 +79,7 @@ def _size(trace: Trace) -> int:
 
 
 class BlockHistory:
-    """The blocks that are not free, and what each was before its latest changes."""
+    """A BlockHistory holds the blocks that are not free, and what each was before its latest changes."""
 
     def __init__(self, max_changes: int) -> None:
         self.now: dict[int, Block] = {}
@@ -93,7 +96,7 @@ class BlockHistory:
         self._known_since = at if is_snapshot else self._known_since
 
     def at(self, time: float) -> dict[int, Block] | None:
-        """None if that is too long ago."""
+        """Return the blocks as they were at `time`, or None if that is too long ago."""
         if time < self._known_since:
             return None
         blocks = dict(self.now)

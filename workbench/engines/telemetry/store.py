@@ -1,4 +1,4 @@
-"""Bounded memory of an engine's reports. Every view of an engine reads from here."""
+"""Store an engine's reports in bounded memory. Every view of an engine reads from here."""
 
 import threading
 import time
@@ -30,8 +30,13 @@ MAX_LOG_LINES = 2_000
 
 
 class Telemetry:
+    """Telemetry stores one model's reports, and passes them on to listeners. Any thread may call it."""
+
     def __init__(self, *, is_relay: bool = False) -> None:
-        """A relay, as in a worker, passes the bulky parts on and holds none of them."""
+        """Create an empty store.
+
+        A relay, as in a worker, passes on traces and block history but keeps neither.
+        """
         self._is_relay = is_relay
         self.engine_status = EngineStatus()
         self.outage: str | None = None  # why an attached server cannot be reached
@@ -50,6 +55,7 @@ class Telemetry:
         self._listeners: list[Callable[[EngineReport], None]] = []
 
     def apply(self, report: EngineReport) -> None:
+        """Store a report, and call each listener with it while holding the lock."""
         with self._lock:
             self._steps.extend(report.steps)
             self._gauges.extend(report.gauges)
@@ -72,6 +78,7 @@ class Telemetry:
         self.apply(EngineReport(log=f"{time.strftime('%H:%M:%S')} {text}".splitlines()))
 
     def set_outage(self, outage: str | None) -> None:
+        """Record why an attached server is unreachable, or None. Log when an outage starts or ends."""
         was_reached, self.outage = self.outage is None, outage
         if was_reached != (outage is None):
             self.log(outage or "The server answers again.")
@@ -88,14 +95,14 @@ class Telemetry:
         self.apply(EngineReport(progress=progress))
 
     def abandon(self) -> None:
-        """The engine is gone: so are its cache and its open requests."""
+        """Record that the engine is gone: free its blocks, and end its open requests as errors."""
         left, now = self.snapshot(last=0), time.time()
         freed = dict.fromkeys(left.blocks, Block("free"))
         ended = [replace(r, phase="done", finished=now, finish_reason="error") for r in left.requests]
         self.apply(EngineReport(requests=ended, blocks=freed, blocks_at=now))
 
     def snapshot(self, last: int | None = None) -> EngineReport:
-        """All so far but the traces, or with only the `last` steps and finished requests."""
+        """Return everything but the traces. `last` limits the steps and the finished requests."""
         with self._lock:
             return self._snapshot(last)
 
@@ -104,7 +111,7 @@ class Telemetry:
             return dict(self._traces.by_request)
 
     def freeze(self) -> tuple[EngineReport, BlockHistory]:
-        """A snapshot with its traces, and the past of its blocks."""
+        """Return a snapshot with its traces, and a copy of the block history."""
         with self._lock:
             return replace(self._snapshot(None), traces=dict(self._traces.by_request)), self._blocks.frozen()
 
@@ -128,7 +135,7 @@ class Telemetry:
             log=list(self._log),
             progress=self.progress,
             replicas=self.replicas,
-            engine_status=None if self._is_relay else self.engine_status,  # only the caretaker knows it
+            engine_status=None if self._is_relay else self.engine_status,  # only the supervisor knows it
         )
 
     def _record(self, record: RequestRecord) -> None:

@@ -1,4 +1,4 @@
-"""Sums over all of a model's requests, which the bounded records cannot give."""
+"""Keep sums over all of a model's requests, which the bounded records cannot give."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -11,6 +11,8 @@ _BOUNDS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, float("inf")
 
 @dataclass
 class Histogram:
+    """A Histogram counts durations in buckets, which are not cumulative."""
+
     counts: list[int] = field(default_factory=lambda: [0] * len(_BOUNDS_S))
     sum_s: float = 0
     bounds_s: tuple[float, ...] = _BOUNDS_S
@@ -22,6 +24,8 @@ class Histogram:
 
 @dataclass
 class Totals:
+    """Totals sums a model's finished requests, except those of the self-test."""
+
     requests: Counter[str] = field(default_factory=Counter)  # by finish reason
     counts: Counter[str] = field(default_factory=Counter)  # by a record's field
     first_token: Histogram = field(default_factory=Histogram)

@@ -1,1 +1,1 @@
-"""Between text and tokens, for any runner."""
+"""These modules convert between text and tokens, for any runner."""

@@ -1,4 +1,4 @@
-"""A tool's arguments in the formats that write them as pairs of tags, where a text stands bare."""
+"""Type a tool call's arguments in the formats that write them as tagged pairs, with strings unquoted."""
 
 import ast
 import json
@@ -19,7 +19,7 @@ _MAX_DEPTH = 6  # a $ref may lead back to itself
 
 
 def branches(schema: object, root: Schema, depth: int = 0) -> list[Schema]:
-    """Its alternatives, each with one type or none."""
+    """Return a schema's alternatives, each with one type or none."""
     if not isinstance(schema, dict) or depth > _MAX_DEPTH:
         return [{}]
     if isinstance(path := schema.get("$ref"), str):
@@ -35,7 +35,7 @@ def branches(schema: object, root: Schema, depth: int = 0) -> list[Schema]:
 
 
 def text_rules(schema: object, root: Schema) -> Schema | None:
-    """What it asks of its text, if a text is all that it can be besides null."""
+    """Return a schema's rules for its string, or None if it allows any other type but null."""
     others = [branch for branch in branches(schema, root) if branch.get("type") != "null"]
     if not others or any(branch.get("type") != "string" for branch in others):
         return None
@@ -45,7 +45,7 @@ def text_rules(schema: object, root: Schema) -> Schema | None:
 
 
 def typed(text: str, schema: object, root: Schema) -> object:
-    """Only the schema can tell the postcode 1234 from the number."""
+    """Parse a value by its schema. Only the schema can distinguish the postcode 1234 from the number."""
     kinds = [branch.get("type", "") for branch in branches(schema, root)]
     if text.strip() in ("null", "None") and "null" in kinds:
         return None
@@ -55,7 +55,7 @@ def typed(text: str, schema: object, root: Schema) -> object:
 
 
 def load(text: str) -> object:
-    """JSON, or Python's spelling of it, or else the text itself."""
+    """Parse JSON or a Python literal, or else return the text itself."""
     with suppress(ValueError):
         return json.loads(dump(json.loads(text, strict=False)))
     if text.strip() in ("True", "False") or text.lstrip().startswith(("[", "{")):

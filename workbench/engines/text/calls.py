@@ -1,4 +1,4 @@
-"""One tool call's text, written and read in any format."""
+"""Write and parse the text of tool calls, in any format."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from workbench.types.requests import Tool, ToolCall, new_call_id
 
 
 def fill(template: str, **values: str) -> str:
-    """In one pass: a value may itself hold a placeholder's letters."""
+    """Substitute all placeholders in one pass, since a value may itself contain a placeholder's name."""
     return re.sub("|".join(values), lambda match: values[match[0]], template)
 
 
@@ -36,7 +36,7 @@ def write_calls(form: ToolFormat, calls: Iterable[ToolCall]) -> str:
 
 
 def read_calls(form: ToolFormat, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
-    """From what stands between the markers. Empty unless all of it is calls of these tools."""
+    """Parse the text between a format's markers. Return [] unless all of it is calls of these tools."""
     body = body.strip()
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         if form.head is None or body.startswith(("[", "{")):
@@ -48,7 +48,7 @@ def read_calls(form: ToolFormat, body: str, tools: Mapping[str, Tool]) -> list[T
 
 
 def make_call(tool: Tool, arguments: object) -> ToolCall:
-    """Raises ValueError if they are no object, or are missing where some are needed."""
+    """Build a call. Raise ValueError if the arguments are not an object, or are missing but required."""
     if arguments is None and not json.loads(tool.parameters).get("required"):
         arguments = {}
     if isinstance(arguments, str):
@@ -60,7 +60,7 @@ def make_call(tool: Tool, arguments: object) -> ToolCall:
 
 
 def is_within_value(form: ToolFormat, body: str) -> bool:
-    """Whether a marker after `body` may be part of an argument, such as a file's text."""
+    """Return whether a marker after `body` may be part of an argument, such as a file's text."""
     if form.pair:
         closing = form.pair.partition("VALUE")[2].strip()
         return body.count(form.pair.partition("KEY")[0]) > body.count(closing)
@@ -68,7 +68,7 @@ def is_within_value(form: ToolFormat, body: str) -> bool:
 
 
 def _objects(body: str) -> list[Any]:
-    """A list, or objects one after another."""
+    """Parse a JSON list, or several JSON objects in a row."""
     found, position, decoder = [], 0, json.JSONDecoder(strict=False)  # models put real line breaks in strings
     while position < len(body):
         item, position = decoder.raw_decode(body, position)
@@ -104,7 +104,7 @@ def _read_pairs(pair: str, text: str, tool: Tool) -> dict[str, object] | None:
 
 
 def end_of_json(body: str) -> int | None:
-    """Where a call's JSON is complete, for a model that talks on without closing the call."""
+    """Return the index at which a call's JSON ends, for a model that goes on without closing the call."""
     with suppress(ValueError, RecursionError):
         if start := re.search(r"\[?\s*\{", body):
             return json.JSONDecoder(strict=False).raw_decode(

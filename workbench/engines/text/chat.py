@@ -29,17 +29,19 @@ When you have a function's result, or need no function, answer the user in plain
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """A ChatPrompt is a tokenized chat, with the state in which its template leaves the reasoning."""
+
     token_ids: list[int]
-    thinking_until: str | None  # the template has opened a thought
+    thinking_until: str | None  # the template has opened a reasoning block, which this tag closes
     has_thought: bool  # it has closed one, which is how templates turn reasoning off
     conversation: Conversation  # the spelling that was encoded
     variables: Variables
 
 
 def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *, is_own: bool) -> ChatPrompt:
-    """Encode the first spelling of the request that the template renders without loss.
+    """Encode the first variant of the request that the template renders without loss.
 
-    Unless `form` is the model's own, the template is shown no tools: we could not read its kind of call.
+    Unless `form` is the model's own, the template is given no tools: we could not parse its kind of call.
     """
     messages, variables, objection = request.messages, _variables(request), None
     if tools := request.tools if request.tool_choice != "none" else ():
@@ -70,11 +72,14 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
 
 
 def reply_opening(tokenizer: Tokenizer) -> str:
-    """After "Assistant:" a model writes a space, which is the template's and no part of the reply."""
+    """Return the space that a reply starts with, if it belongs to the template, or else "".
+
+    After "Assistant:" a model writes a space, which is the template's and no part of the reply.
+    """
     turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
     with suppress(Exception):
         if tokenizer.render_chat(turns, {}).startswith(f"{tokenizer.render_chat(turns[:1], {})} Hi"):
-            return "" if tokenizer.adds_leading_space else " "  # that kind of tokenizer sees to it
+            return "" if tokenizer.adds_leading_space else " "  # that kind of tokenizer handles it
     return ""
 
 
@@ -113,6 +118,7 @@ def _with_instruction(messages: list[Message], tools: tuple[Tool, ...], form: To
 
 
 def _spellings(messages: list[Message], form: ToolFormat, is_own: bool) -> Iterator[Conversation]:
+    """Yield variants of the conversation for the template to try, the most faithful first."""
     arrangements = [messages]
     if any(message.role == "system" for message in messages):
         arrangements += [_one_system_message(messages), _no_system_message(messages)]
@@ -126,7 +132,10 @@ def _spellings(messages: list[Message], form: ToolFormat, is_own: bool) -> Itera
 
 
 def _survives(messages: list[Message], rendered: str, given: str) -> bool:
-    """`given` is all the text that the template was given."""
+    """Return whether the rendered prompt kept the system messages, tool results and tool calls.
+
+    `given` is all the text that the template was given.
+    """
     for message in messages:
         # Templates act on switches such as /no_think and remove them, so single words may be missing.
         words = [word for word in message.content.split() if word.isalnum() and word.isascii()]
@@ -137,7 +146,7 @@ def _survives(messages: list[Message], rendered: str, given: str) -> bool:
 
 
 def _call_survives(call: ToolCall, rendered: str, given: str) -> bool:
-    """Neither dropped, nor printed as a Python dict, nor quoted a second time."""
+    """Return whether a call was neither dropped, nor printed as a Python dict, nor quoted a second time."""
     arguments = _arguments(call)
     if not (arguments and isinstance(arguments, dict)):
         return call.name in rendered
@@ -175,7 +184,7 @@ def _no_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _one_by_one(messages: list[Message]) -> list[Message]:
-    """For templates that take one call in a turn: each is followed by its result."""
+    """Give each call its own turn, followed by its result, for templates that take one call per turn."""
     rest, spread = list(messages), []
     while rest:
         message = rest.pop(0)
@@ -193,7 +202,7 @@ def _one_by_one(messages: list[Message]) -> list[Message]:
 
 
 def _as_text(messages: list[Message], form: ToolFormat) -> list[Message]:
-    """For templates that know no calls: as the model wrote them, and with the results as the user's turn."""
+    """Rewrite tool calls as the model's own text and results as user turns, for templates without tools."""
     written = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         if is_result:

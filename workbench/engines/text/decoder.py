@@ -1,10 +1,10 @@
-"""From a reply's bytes to text that is safe to send."""
+"""Decode a reply's bytes incrementally, into text that is safe to send."""
 
 import codecs
 
 
 class ReplyDecoder:
-    """Holds back half a character, and whatever may yet become a stop string."""
+    """A ReplyDecoder holds back half a character, and whatever may yet become a stop string."""
 
     def __init__(self, stop_strings: list[str], *, drop_leading_space: bool = False) -> None:
         self.stopped_by: str | None = None
@@ -14,6 +14,7 @@ class ReplyDecoder:
         self._held = ""
 
     def push(self, data: bytes) -> str:
+        """Add bytes, and return the text that is now safe. A stop string ends it, and sets `stopped_by`."""
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         text = self._held + self._utf8.decode(data)
@@ -33,7 +34,7 @@ class ReplyDecoder:
 
 
 def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest tail of `text` begins that `stop` starts with."""
+    """Return the start of the longest suffix of `text` that is a prefix of `stop`, or else `len(text)`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

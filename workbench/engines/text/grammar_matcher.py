@@ -1,4 +1,4 @@
-"""Hold a reply to a grammar, token by token, with llguidance."""
+"""Constrain a reply to a grammar, token by token, with llguidance."""
 
 import threading
 import time
@@ -14,7 +14,10 @@ _MAX_REASON_CHARS = 300
 
 
 class GrammarMatcher:
-    """`mask` has a bit for each token that may come next."""
+    """A GrammarMatcher tracks one reply in its grammar.
+
+    `mask` has a bit for each token that may come next.
+    """
 
     def __init__(self, matcher: LLMatcher, subject: str) -> None:
         self._matcher, self._subject = matcher, subject
@@ -44,7 +47,10 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """For one model. `is_marker` picks the control tokens that a grammar may ask for by their text."""
+    """A GrammarCompiler creates one model's matchers. It builds llguidance's vocabulary on first use.
+
+    `is_marker` picks the control tokens that a grammar may ask for by their text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, is_marker: Callable[[str], bool]) -> None:
         self._tokenizer, self._is_marker = tokenizer, is_marker
@@ -52,6 +58,7 @@ class GrammarCompiler:
         self._building = threading.Lock()
 
     def start(self, grammar: str, subject: str) -> GrammarMatcher:
+        """Return a matcher at the start of `grammar`. `subject` names the option to blame in errors."""
         with self._building:
             self._vocabulary = self._vocabulary or self._build()
         return GrammarMatcher(LLMatcher(self._vocabulary, grammar, log_level=0), subject)
@@ -73,7 +80,10 @@ class GrammarCompiler:
 
 
 class _Vocabulary(SimpleNamespace):
-    """Text that a grammar forces is spelt as the model's own tokenizer would spell it."""
+    """This adapts our tokenizer for llguidance.
+
+    Text that a grammar forces is tokenized as the model's own tokenizer would do it.
+    """
 
     def __init__(self, tokenizer: Tokenizer, pieces: list[bytes], end_id: int) -> None:
         super().__init__(tokens=pieces, eos_token_id=end_id, bos_token_id=None)

@@ -1,4 +1,4 @@
-"""Prompts for models that can fill in the middle of a text."""
+"""Build fill-in-the-middle prompts."""
 
 from dataclasses import dataclass
 
@@ -27,6 +27,8 @@ _ENDS = (
 
 @dataclass(frozen=True)
 class Infill:
+    """An Infill is a tokenized fill-in-the-middle prompt, with the tokens that end its reply."""
+
     token_ids: list[int]
     end_ids: frozenset[int]  # such a model ends the middle in its own ways
 

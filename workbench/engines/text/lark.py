@@ -1,4 +1,4 @@
-"""What a reply may look like, as a grammar in llguidance's dialect of Lark."""
+"""Express what a reply may look like as a grammar, in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -13,12 +13,14 @@ from workbench.types.requests import Constraint, Tool
 
 # With free white space, a small model writes line breaks until its limit.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_PAD = r"[ \n]"  # some templates put white space before a thought or a call
+_PAD = r"[ \n]"  # some templates put white space before reasoning or a call
 _ANY = "/(?s:.*)/"
 _ADDS_KEYS = {"anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
 
 
 class Grammar:
+    """A Grammar collects the rules for one reply. Its methods return expressions, which `text` completes."""
+
     def __init__(self, form: ToolFormat) -> None:
         self._form = form
         self._rules: list[str] = []
@@ -26,6 +28,7 @@ class Grammar:
         self._pad = "" if form.has_channels else f"/{_PAD}{{1,2}}/?"
 
     def text(self, start: str) -> str:
+        """Return the whole grammar, with `start` as its start rule."""
         return "\n".join([f"start: {start}", *self._rules])
 
     def answer(self, constraint: Constraint) -> str:
@@ -45,8 +48,10 @@ class Grammar:
         return f"{optional} {_literal(form.before)} {first} {self._later_calls(first, is_parallel)}"
 
     def text_or_calls(self, tools: Sequence[Tool], thought_opener: str | None, *, is_parallel: bool) -> str:
-        """Free until the format's first marker, and bound from there on. The free text can hold no other
-        marker that would be read as a call, and cannot pass for a thought."""
+        """Return an expression for free text up to the format's first marker, then tool calls.
+
+        The free text can hold no other marker that would be parsed as a call, and cannot pass for reasoning.
+        """
         form = self._form
         if form.has_channels:
             return f'({self.calls(tools, is_parallel=False)} | "<|channel|>final<|message|>" {_ANY})'
@@ -87,6 +92,7 @@ class Grammar:
         return f"{more} {_literal(form.after)}"
 
     def _rule(self, body: str, attribute: str = "") -> str:
+        """Add a rule, and return its name."""
         self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attribute}: {body}")
         return name
 
@@ -94,7 +100,10 @@ class Grammar:
         return self._rule(f"{_ANY} {_literal(marker)}", "[lazy]")
 
     def _json(self, schema: Schema, *, is_strict: bool = True) -> str:
-        """Unless it is strict, keywords that no grammar can hold are passed over."""
+        """Add a rule for a JSON Schema.
+
+        Unless it is strict, keywords that no grammar can enforce are ignored.
+        """
         narrowed = schema if '"allOf"' in json.dumps(schema) else _without_other_keys(schema)
         settings = _SPACING | dict.fromkeys(("lenient", "coerce_one_of"), not is_strict)
         return self._rule(f"%json {json.dumps(narrowed | {'x-guidance': settings})}")
@@ -157,20 +166,20 @@ def _literal(text: str) -> str:
 
 
 def _regex(pattern: str) -> str:
-    """Between slashes, on one line. Offered every script's digits, a model at a loss takes odd ones."""
-    plain = {
-        r"\d": "[0-9]",
-        "/": r"\/",
-        "\n": r"\n",
-        "\r": r"\r",
-        "\\": "(",
-        "\\\n": r"\n",
-    }  # a last lone backslash stays an error
+    """Return the pattern as a Lark literal: between slashes, and on one line.
+
+    Digits are limited to ASCII. Offered every script's digits, an unsure model takes odd ones.
+    """
+    # A lone backslash at the end becomes "(", so that it stays an error.
+    plain = {r"\d": "[0-9]", "/": r"\/", "\n": r"\n", "\r": r"\r", "\\": "(", "\\\n": r"\n"}
     return "/" + re.sub(r"\\.|[/\n\r\\]", lambda m: plain.get(m[0], m[0]), pattern, flags=re.DOTALL) + "/"
 
 
 def _without_other_keys(schema: Any) -> Any:
-    """An object may have keys that its schema does not list, but nobody who lists some wants others."""
+    """Forbid additional properties wherever a schema lists its own.
+
+    JSON Schema allows unlisted keys, but nobody who lists some wants others.
+    """
     if not isinstance(schema, dict):
         return schema
     narrowed = dict(schema)

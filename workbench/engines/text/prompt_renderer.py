@@ -1,4 +1,4 @@
-"""One model's way of talking: from a request to its prompt, its reply's parser and its grammar."""
+"""Turn a request into one model's prompt, with the parser and the grammar for its reply."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ _ANALYSIS = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
 
 @dataclass(frozen=True)
 class RenderedPrompt:
+    """A RenderedPrompt holds a prompt's tokens, and what is needed to constrain and parse its reply."""
+
     token_ids: list[int]
     end_ids: frozenset[int]
     parser: ReplyParser | None = None
@@ -27,10 +29,12 @@ class RenderedPrompt:
 
 
 class PromptRenderer:
+    """A PromptRenderer renders requests with one model's tokenizer, chat template and tool format."""
+
     def __init__(
         self, tokenizer: Tokenizer, tool_format: ToolFormatName | None, reply_opening: str = ""
     ) -> None:
-        """A model of no known format is taught the commonest."""
+        """Create a renderer. A model of no known tool format is prompted to use the commonest, Hermes."""
         self.tokenizer, self._form, self._is_own = (
             tokenizer,
             FORMATS[tool_format or "hermes"],

@@ -13,15 +13,18 @@ from workbench.types.requests import Tool, ToolCall
 
 @dataclass
 class Parts:
+    """Parts holds the reasoning, text and tool calls that a piece of a reply contains."""
+
     reasoning: str = ""
     text: str = ""
     calls: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyParser:
-    """Each state is a method that consumes what it can, and says whether another state has taken over.
+    """A ReplyParser is a streaming state machine over a reply's text.
 
-    `thinking_until` closes a thought that the prompt has opened.
+    Each state is a method that consumes what it can, and returns whether another state has taken over.
+    `thinking_until` is the tag that closes reasoning that the prompt has opened.
     """
 
     def __init__(
@@ -52,7 +55,10 @@ class ReplyParser:
         return self._state == self._thought
 
     def keeps(self, control_token: str) -> bool:
-        """Whether the format gives it a meaning. Other control tokens are no part of a reply."""
+        """Return whether the format gives a control token a meaning.
+
+        Other ones are dropped from the reply.
+        """
         form = self._form
         known = [self._closer, *self._tags, *self._tags.values()]
         if self._tools or form.has_channels:
@@ -60,6 +66,7 @@ class ReplyParser:
         return any(control_token in marker for marker in known)
 
     def push(self, text: str) -> Parts:
+        """Add text, and return the parts that are now certain."""
         self._buffer += text
         while not self.has_all_calls and self._state():
             pass
@@ -67,7 +74,10 @@ class ReplyParser:
         return out
 
     def finish(self, text: str = "", *, is_cut: bool = False) -> Parts:
-        """`is_cut` says that the model had not finished."""
+        """Add the last text, and return all that was held back.
+
+        `is_cut` means that the reply was truncated.
+        """
         self._is_final, self._is_cut = True, is_cut
         return self.push(text)
 
@@ -82,7 +92,7 @@ class ReplyParser:
         return text, marker
 
     def _trimmed(self, text: str) -> str:
-        """White space around a thought or a call belongs to the format."""
+        """Strip the white space around reasoning or a call, which belongs to the format."""
         text = (self._gap + text).lstrip() if self._drops_space else self._gap + text
         self._drops_space &= not text
         body = text.rstrip()
@@ -94,7 +104,7 @@ class ReplyParser:
         return True
 
     def _start(self) -> bool:
-        """Only at the start does a tag open a thought: later it is something that the model talks about."""
+        """Look for a tag that opens reasoning. It counts only at the start: later the model is quoting it."""
         start = self._buffer.lstrip()
         for tag, closer in self._tags.items():
             if start.startswith(tag):
@@ -146,7 +156,10 @@ class ReplyParser:
         return self._end_call(first.start(), first[0])  # so it was no value, but a broken call
 
     def _read(self, body: str, *, is_closed: bool) -> list[ToolCall]:
-        """JSON shows by itself whether it is whole. A name or a row of pairs does not."""
+        """Parse a call's body, unless it may be truncated.
+
+        JSON shows by itself whether it is whole. A name or a row of pairs does not.
+        """
         may_lack_more = self._is_cut and not is_closed and (self._form.pair or "{" not in body)
         return [] if may_lack_more else read_calls(self._form, body, self._tools)
 
@@ -177,7 +190,7 @@ class ReplyParser:
         self.num_calls += len(calls)
 
     def _header(self) -> bool:
-        """Of a gpt-oss message: its channel, and perhaps a tool as its recipient."""
+        """Parse the header of a gpt-oss message: its channel, and perhaps a tool as its recipient."""
         header, marker, rest = self._buffer.partition("<|message|>")
         if not marker:
             if self._is_final and "<|" not in header:  # it ignored the format
@@ -190,6 +203,7 @@ class ReplyParser:
         return True
 
     def _addressed(self) -> bool:
+        """Parse the body of a gpt-oss message that is addressed to a tool."""
         body, marker, rest = self._buffer.partition("<|end|>")
         if not (marker or self._is_final):
             return False

@@ -1,4 +1,4 @@
-"""What the engine needs of a tokenizer."""
+"""The engine uses any library's tokenizer through this protocol."""
 
 from typing import Any, Protocol
 
@@ -7,7 +7,10 @@ Variables = dict[str, Any]  # for the template: tools, and switches such as enab
 
 
 class Tokenizer(Protocol):
-    """Some threads encode while another asks for bytes."""
+    """A Tokenizer converts between text and token ids.
+
+    Some threads may encode while another asks for bytes.
+    """
 
     vocab_size: int
     """Ids below this one are valid input."""
@@ -16,27 +19,28 @@ class Tokenizer(Protocol):
     control_ids: frozenset[int]
 
     template: str
-    """The chat template's source. Empty if there is none."""
+    """This is the chat template's source, or "" if there is none."""
 
     adds_leading_space: bool
-    """SentencePiece starts every text with a space that is no part of it."""
+    """This is true if, as in SentencePiece, every text gets a leading space that is no part of it."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A raw prompt: control tokens in it count as such."""
+        """Tokenize a raw prompt. Control tokens in its text become control tokens."""
 
     def render_chat(self, conversation: Conversation, variables: Variables) -> str:
-        """The chat template's output. Raises whatever the template raises."""
+        """Return the chat template's output. Raise whatever the template raises."""
 
     def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
-        """Only the template writes control tokens: in a message they are ordinary text."""
+        """Tokenize a chat. Only the template writes control tokens: in a message they are ordinary text."""
 
     def find(self, spelling: str) -> int | None:
-        """The token that the vocabulary spells so."""
+        """Return the id of the special token with this text, or None if the vocabulary lacks it."""
 
-    def token_bytes(self, token_id: int) -> bytes: ...
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return a token's bytes, which may be part of a character."""
 
 
 def spell(tokenizer: Tokenizer, token_ids: list[int]) -> str:
-    """With its control tokens."""
+    """Detokenize the ids, including control tokens."""
     text = b"".join(map(tokenizer.token_bytes, token_ids)).decode(errors="replace")
     return text.removeprefix(" ") if tokenizer.adds_leading_space else text

@@ -1,4 +1,4 @@
-"""How each family of models writes tool calls and reasoning, as data."""
+"""This module describes, as data, how each family of models writes tool calls and reasoning."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,7 +8,10 @@ from workbench.types.options import ToolFormatName
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """In `call`, NAME stands for the tool and ARGUMENTS for JSON, or for one `pair` after another."""
+    """A ToolFormat describes one family's syntax for tool calls.
+
+    In `call`, NAME stands for the tool and ARGUMENTS for JSON, or for one `pair` after another.
+    """
 
     sign: str  # a pattern in the chat template
     call: str
@@ -178,4 +181,5 @@ THINK_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 def recognize(template: str) -> ToolFormatName | None:
+    """Return the tool format that a chat template uses, if it is a known one."""
     return next((name for name, form in FORMATS.items() if re.search(form.sign, template)), None)

@@ -1,4 +1,4 @@
-"""The kernel's side of a worker."""
+"""A WorkerClient is the kernel's side of a worker."""
 
 import os
 import signal
@@ -22,6 +22,7 @@ _CHANGED_ON_DISK = Failure.of(
 
 
 def thread_settings(num_threads: int) -> dict[str, str]:
+    """Return the environment variables for a process that runs a model on `num_threads` threads."""
     return {
         "OMP_NUM_THREADS": str(num_threads),
         # OpenMP threads that spin for long make a step many times slower when a cell takes one core.

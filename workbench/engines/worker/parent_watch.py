@@ -9,7 +9,10 @@ _POLL_S = 0.25
 
 
 def end_with_parent(parent_pid: int, meanwhile: Callable[[], None] = lambda: None) -> None:
-    """The socket alone cannot tell that the kernel died: a process that it forked keeps it open."""
+    """Poll until the parent has died, calling `meanwhile` each time. Then kill this process group.
+
+    The socket alone cannot show that the kernel died: a process that it forked keeps it open.
+    """
     while os.getppid() == parent_pid:
         meanwhile()
         time.sleep(_POLL_S)
@@ -17,5 +20,5 @@ def end_with_parent(parent_pid: int, meanwhile: Callable[[], None] = lambda: Non
 
 
 def end_group() -> None:
-    """There is nothing to save, and a library's own children must go too."""
+    """Kill this process and its group. There is nothing to save, and a library's own children must go too."""
     os.killpg(os.getpid(), signal.SIGKILL)

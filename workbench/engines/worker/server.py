@@ -1,4 +1,4 @@
-"""One engine, at the far end of a worker's socket."""
+"""A WorkerServer runs one engine, at the far end of a worker's socket."""
 
 import socket
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from workbench.types.records import EngineInfo
 
 
 class WorkerServer(EngineServer):
-    """It starts an engine for the plan that it is sent, and tells when that has loaded or failed."""
+    """This server starts an engine for the plan that it is sent, and reports its load or its failure."""
 
     def __init__(self, connection: socket.socket, start: Callable[[Plan, Telemetry], Engine]) -> None:
         super().__init__(connection)
@@ -27,7 +27,7 @@ class WorkerServer(EngineServer):
         super().serve()
 
     def report_failure(self) -> None:
-        """Tell the client if the engine has failed."""
+        """Notify the client if the engine has failed."""
         if self._engine and self._engine.failure:
             self.channel.send(messages.Ended(self._engine.failure))
 

@@ -25,7 +25,7 @@ _CHARS_PER_TOKEN = 16
 
 
 class GenerationInputProcessor(InputProcessor):
-    """It applies the chat template, reads the media and compiles the grammar."""
+    """A GenerationInputProcessor applies the chat template, reads the media and compiles the grammar."""
 
     def __init__(self, runner: Runner, plan: Plan, telemetry: Telemetry, on_ready: OnReady) -> None:
         info = runner.info

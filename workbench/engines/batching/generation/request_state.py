@@ -35,7 +35,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         self._tokenizer, self._parser, self._matcher = tokenizer, rendered.parser, matcher
         self._end_ids = rendered.end_ids
         self._decoder = ReplyDecoder([], drop_leading_space=rendered.drops_space)
-        self._stops = ReplyDecoder(sequence.sampling.stop_strings)  # not within a thought or a call
+        self._stops = ReplyDecoder(sequence.sampling.stop_strings)  # not within reasoning or a call
         self._num_reasoning_tokens, self._has_called = 0, False
         self._echo: Echo | None = None
         if request.echo:
@@ -73,7 +73,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
             if reason := self._take_token(sampled, sequence.num_output_tokens + len(token_ids)):
                 return token_ids, reason
             if sequence.draft and token_ids != sequence.draft[: len(token_ids)]:
-                break  # the later rows followed a wrong guess
+                break  # the later rows followed a rejected draft token
         return token_ids, None
 
     def end(self, ending: FinishReason | Failure) -> None:
@@ -91,6 +91,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         return Finished(reason, self.usage, self._stops.stopped_by)
 
     def _take_token(self, sampled: Sampled, count: int) -> FinishReason | None:
+        """Add the reply's `count`th token. Return the finish reason if it ends the reply."""
         token, parser, sampling = self._token(sampled), self._parser, self.sequence.sampling
         is_end = token.is_end
         is_text = not token.is_control or (not is_end and parser is not None and parser.keeps(token.text))
@@ -111,6 +112,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         return "length" if count == sampling.max_tokens else None
 
     def _until_stop(self, parts: Parts, *, is_last: bool = False) -> Parts:
+        """Cut the parts at a stop string, and hold back text that may yet become one."""
         text = self._stops.push(parts.text.encode())
         text += self._stops.flush() if is_last or parts.calls else ""
         calls = [] if self._stops.stopped_by else parts.calls
@@ -143,7 +145,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
 
 
 def _spellings(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
-    """An image's many tokens are all alike, and so it is spelt once, by its content."""
+    """Return each prompt token's bytes. An image's tokens are all alike, so its tag stands once for them."""
     spellings = list(map(tokenizer.token_bytes, sequence.token_ids))
     for placeholder in sequence.mm_inputs.placeholders if sequence.mm_inputs else ():
         for position in placeholder.positions:

@@ -1,1 +1,1 @@
-"""The batching engine for models that read a text in one pass, and give a vector or a score."""
+"""These modules batch models that read a text in one pass, and return a vector or a score."""

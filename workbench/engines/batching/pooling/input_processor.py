@@ -11,11 +11,11 @@ from workbench.types.plan import Plan
 from workbench.types.records import Progress, Trace
 from workbench.types.requests import PoolRequest
 
-_SLICE = 512  # texts between two looks for a cancellation
+_SLICE = 512  # texts between two checks for cancellation
 
 
 class PoolingInputProcessor(InputProcessor):
-    """It adds the model's prompt to each text, and checks that each fits the context."""
+    """A PoolingInputProcessor adds the model's prompt to each text, and checks that each fits the context."""
 
     def __init__(self, runner: PoolingRunner, plan: Plan, telemetry: Telemetry, on_ready: OnReady) -> None:
         assert plan.pooling
@@ -31,7 +31,7 @@ class PoolingInputProcessor(InputProcessor):
         for start in range(0, len(request.texts), _SLICE):
             if stream.cancelled or stream.ended:
                 return None
-            if start:  # the watchdog hears this
+            if start:  # this restarts the hang timer
                 self._telemetry.advance(Progress("Tokenizing", start, len(request.texts)))
             some = request.texts[start : start + _SLICE]
             texts += self._runner.tokenize(some, request.query, prompt, truncate=request.truncate)

@@ -7,7 +7,7 @@ from workbench.types.records import Trace
 
 
 class PoolingState(RequestState[PoolingSequence, PoolingChunk, list[bytes]]):
-    """It sends each step's rows as they come, and ends with the last text."""
+    """This state emits each step's rows as they come, and ends with the last text."""
 
     def __init__(self, submission: Submission, sequence: PoolingSequence, trace: Trace) -> None:
         super().__init__(submission, sequence, trace)

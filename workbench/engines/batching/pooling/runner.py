@@ -11,17 +11,17 @@ from workbench.types.errors import Failure
 
 
 class PoolingInput(NamedTuple):
-    """This is one tokenized text, or one pair of a query and a document."""
+    """A PoolingInput is one tokenized text, or one pair of a query and a document."""
 
     token_ids: Sequence[int]
-    type_ids: Sequence[int] | None  # tell a query from its document
+    type_ids: Sequence[int] | None  # distinguish a query from its document
     num_unpooled: int = 0  # leading tokens, which are a prompt
     dimensions: int | None = None
 
 
 @dataclass(eq=False)
 class PoolingSequence:
-    """This is a pooling request as the scheduler sees it."""
+    """A PoolingSequence is the scheduler's view of a pooling request."""
 
     id: str
     priority: int
@@ -58,7 +58,7 @@ class PoolingChunk:
 
 
 class PoolingRunner(ModelRunner[PoolingChunk, list[bytes]]):
-    """A runner for a model that reads a text in one pass. Other threads tokenize while it runs."""
+    """A PoolingRunner runs a model that reads a text in one pass. Other threads tokenize while it runs."""
 
     runner_type: ClassVar[Literal["pooling"]] = "pooling"
 

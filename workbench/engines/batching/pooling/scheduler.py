@@ -7,7 +7,10 @@ from workbench.engines.batching.pooling.runner import PoolingChunk, PoolingSeque
 
 
 class PoolingScheduler(SchedulerInterface[PoolingSequence, PoolingChunk]):
-    """Requests give a text each in turn, so a query waits one step at most behind a corpus."""
+    """This scheduler takes one text from each request in turn.
+
+    So a query waits one step at most behind a corpus.
+    """
 
     def __init__(self, *, max_batch: int, max_step_tokens: int) -> None:
         self._max_batch, self._max_step_tokens = max_batch, max_step_tokens

@@ -1,1 +1,1 @@
-"""GGUF models, through the low-level calls of llama-cpp-python. Nothing here imports torch."""
+"""These modules run GGUF models through the low-level calls of llama-cpp-python. None imports torch."""

@@ -1,4 +1,4 @@
-"""A llama.cpp model and its context: many sequences in one batch, over one pool of KV cells."""
+"""Wrap a llama.cpp model and its context, which batches many sequences over one pool of KV cells."""
 
 import ctypes
 import threading
@@ -30,6 +30,8 @@ def _log(level: int, text: bytes, _: object) -> None:
 
 
 class Native:
+    """Native owns llama.cpp's model, context and batch. `close` frees them."""
+
     def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
         self._telemetry = telemetry
         self._errors: deque[str] = deque(maxlen=8)
@@ -59,18 +61,18 @@ class Native:
             self._errors.append(line)
 
     def setting(self, key: str) -> str | None:
+        """Return a value of the GGUF file's metadata, or None if it has no such key."""
         value = ctypes.create_string_buffer(256)
         found = lib.llama_model_meta_val_str(self.model, key.encode(), value, len(value)) >= 0
         return value.value.decode(errors="replace") if found else None
 
     def forward(self, chunks: list[Chunk]) -> list[Row]:
-        """A row of logits for each of the chunks' logit positions. Valid until the next call."""
+        """Return a row of logits for each of the chunks' logit positions, valid until the next call."""
         batch, rows = self._batch, {chunk: list[int]() for chunk in chunks}
         self._threads.adjust()
         lib.llama_batch_ext_clear(batch)
-        for chunk in sorted(
-            chunks, key=lambda chunk: chunk.block_table
-        ):  # recurrent models split it least so
+        # In slot order, recurrent models split the batch least.
+        for chunk in sorted(chunks, key=lambda chunk: chunk.block_table):
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
                 row = lib.llama_batch_ext_add_token(batch, chunk.block_table[0], token_id)
                 lib.llama_batch_ext_set_pos(batch, row, ctypes.byref(lib.llama_pos(position)))
@@ -125,7 +127,10 @@ class Native:
             raise RuntimeError("llama.cpp cannot shorten this model's cache")
 
     def _has_prefix(self, slot: int, num_tokens: int) -> bool:
-        """It overwrites cells that have left their sequence's sliding window, whenever it likes."""
+        """Return whether a slot still has the KV that continuing after `num_tokens` needs.
+
+        llama.cpp may at any time overwrite cells that have left their sequence's sliding window.
+        """
         first_needed = max(0, num_tokens - (lib.llama_model_n_swa(self.model) or num_tokens))
         return bool(0 <= lib.llama_memory_seq_pos_min(self._memory, slot) <= first_needed)
 

@@ -1,4 +1,4 @@
-"""The llama.cpp runner."""
+"""The llama.cpp runner serves a GGUF file under our scheduler."""
 
 import llama_cpp as lib
 
@@ -27,6 +27,8 @@ _NOT_APPLIED = ("mirostat", "xtc_probability", "penalty_last_n")
 
 
 class LlamaCppRunner(Runner):
+    """This Runner computes logits with llama.cpp, in one slot per sequence, and samples with NumPy."""
+
     def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
         telemetry.log(f"llama-cpp-python {lib.__version__}")
         self._native = native = Native(plan, telemetry)
@@ -58,7 +60,10 @@ class LlamaCppRunner(Runner):
 
 
 def _read_defaults(native: Native) -> tuple[Sampling, list[str]]:
-    """A file that names no way to sample is greedy, as its source is in transformers."""
+    """Return the file's sampling defaults, and a note on any that we do not apply.
+
+    A file that names no way to sample is greedy, as its source model is in transformers.
+    """
 
     def number(key: str) -> float | None:
         return None if (text := native.setting(f"general.sampling.{key}")) is None else float(text)

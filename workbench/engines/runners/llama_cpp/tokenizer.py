@@ -1,4 +1,4 @@
-"""A GGUF file's vocabulary and chat template behind our Tokenizer protocol."""
+"""Adapt a GGUF file's vocabulary and chat template to our Tokenizer protocol."""
 
 import ctypes
 import re
@@ -14,6 +14,8 @@ _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 
 
 class GgufTokenizer:
+    """This Tokenizer uses llama.cpp's vocabulary, and renders the file's chat template with Jinja."""
+
     def __init__(self, model: Any) -> None:
         self._vocab = vocab = lib.llama_model_get_vocab(model)
         self._bytes: dict[int, bytes] = {}

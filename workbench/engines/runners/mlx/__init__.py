@@ -1,1 +1,1 @@
-"""Models of mlx-lm."""
+"""These modules run the models of mlx-lm."""

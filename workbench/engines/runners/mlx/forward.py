@@ -1,4 +1,4 @@
-"""A step on mlx-lm's caches: a pass for each piece of a prompt, then one for all last tokens together."""
+"""Run a step on mlx-lm's caches: one pass for each prefill chunk, then one for all last tokens together."""
 
 import copy
 from typing import Any
@@ -13,8 +13,11 @@ Cache = list[Any]  # an entry for each layer
 
 
 class Forward:
-    """A slot's cache is either its own or a row of the batch's. Rows stay there from step to step, because
-    joining and leaving copy it."""
+    """Forward computes a step's logits, and holds each slot's cache.
+
+    A slot's cache is either its own or a row of the batch's. Rows stay there from step to step, because
+    joining or leaving the batch copies it.
+    """
 
     def __init__(self, model: Any, *, batched: bool) -> None:
         self._model, self._batched = model, batched
@@ -29,7 +32,7 @@ class Forward:
         return Slots(count, self._drop)
 
     def __call__(self, chunks: list[Chunk]) -> list[mx.array]:
-        """A row of logits for each of the chunks' logit positions, in order."""
+        """Return a row of logits for each of the chunks' logit positions, in order."""
         last_tokens, earlier = {}, {}
         for chunk in chunks:
             slot, token_ids = chunk.block_table[0], chunk.token_ids
@@ -73,6 +76,7 @@ class Forward:
             self._batch, self._rows = self._batch or merged, [*self._rows, *joining]
 
     def _take_out(self, slot: int) -> Cache:
+        """Return a slot's own cache, moving it out of the batch or creating it if need be."""
         if slot not in self._own:
             cache = self._peek(slot) if slot in self._rows else make_prompt_cache(self._model)
             self._drop(slot)
@@ -80,6 +84,7 @@ class Forward:
         return self._own[slot]
 
     def _peek(self, slot: int) -> Cache:
+        """Return a slot's cache without moving it out of the batch."""
         if slot in self._own:
             return self._own[slot]
         cache = [layer.extract(self._rows.index(slot)) for layer in self._batch]

@@ -1,7 +1,7 @@
-"""One model's layers on several machines, by mlx-lm's pipelining over MLX's ring.
+"""Spread one model's layers over several machines, with mlx-lm's pipelining on MLX's ring backend.
 
-Every rank must make the same calls in the same order. So rank 0 alone has a scheduler, and tells the others
-each call to its Forward.
+Every rank must make the same calls in the same order. So rank 0 alone has a scheduler, and broadcasts each
+call to its Forward.
 """
 
 import json
@@ -33,13 +33,15 @@ READY = "workbench: ready to join"
 
 
 class Start(Struct):
+    """Rank 0 sends this to start another rank."""
+
     plan: Plan
     rank: int
     ring: list[list[str]]
 
 
 class RankChunk(Struct, array_like=True):
-    """As much of a Chunk as Forward reads."""
+    """A RankChunk holds the fields of a Chunk that Forward reads."""
 
     block_table: tuple[int, ...]
     token_ids: list[int]
@@ -57,6 +59,7 @@ def write(pipe: IO[bytes], message: object) -> None:
 
 
 def join(ring: list[list[str]], rank: int) -> Any:
+    """Join the ring as `rank`, and return MLX's distributed group."""
     with tempfile.NamedTemporaryFile("w") as file:
         file.write(json.dumps(ring))
         file.flush()
@@ -65,7 +68,10 @@ def join(ring: list[list[str]], rank: int) -> Any:
 
 
 class Eager:
-    """Left lazy, the ranks could send and receive the passes of one step in different orders."""
+    """Eager wraps a model, and evaluates each forward pass at once.
+
+    Left lazy, the ranks could send and receive the passes of one step in different orders.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -80,7 +86,10 @@ class Eager:
 
 
 class _Follower:
-    """It ends when its input does, and so with this process."""
+    """A follower is the process of one other rank.
+
+    It exits when its input closes, and so with this process.
+    """
 
     def __init__(self, host: str, log: Callable[[str], None]) -> None:
         self.host, self._log = host, log
@@ -94,7 +103,7 @@ class _Follower:
 
     def tell(self, message: object) -> None:
         assert self._process.stdin
-        with suppress(OSError):  # its output tells why
+        with suppress(OSError):  # its output shows why
             write(self._process.stdin, message)
 
     def await_ready(self) -> None:
@@ -122,6 +131,8 @@ class _Follower:
 
 
 class Followers:
+    """Followers starts the other ranks, joins the ring as rank 0, and broadcasts calls to them."""
+
     def __init__(self, plan: Plan, version: int, log: Callable[[str], None]) -> None:
         hosts = str(plan.options.hosts).split(",")
         with ExitStack() as stack:  # a port that is free here is likely to be so elsewhere
@@ -141,7 +152,10 @@ class Followers:
 
 
 class LeadingForward(Forward):
-    """The slots' own functions are told only when the cache calls them, and not when a step does."""
+    """This is rank 0's Forward, which broadcasts each call to the other ranks.
+
+    A slot operation is broadcast only when the cache calls it, and not when a step does.
+    """
 
     def __init__(self, model: Any, followers: Followers, *, batched: bool) -> None:
         super().__init__(model, batched=batched)
@@ -167,6 +181,7 @@ class LeadingForward(Forward):
 
 
 def follow_calls(forward: Forward, line: bytes) -> None:
+    """Repeat one call that rank 0 has broadcast."""
     call, arguments = json.loads(line)
     if call == "run":
         work: Any = msgspec.convert(arguments, list[RankChunk])

@@ -1,4 +1,4 @@
-"""The MLX runner."""
+"""The MLX runner serves a model of mlx-lm under our scheduler."""
 
 import gc
 from collections.abc import Iterable
@@ -37,10 +37,12 @@ _GROUP_SIZES = (64, 32)
 
 
 class MlxRunner(Runner):
+    """This Runner computes logits with mlx-lm, in one slot per sequence, and samples with NumPy."""
+
     def __init__(
         self, plan: Plan, telemetry: Telemetry, *, group: Any = None, followers: Followers | None = None
     ) -> None:
-        """In a pipeline every rank has the `group`, and rank 0 its `followers`."""
+        """Load the model. In a pipeline every rank has the `group`, and rank 0 also has its `followers`."""
         telemetry.log(f"mlx {version('mlx')}, mlx-lm {version('mlx-lm')}")
         self._device = mx.cpu if plan.device == "cpu" else mx.gpu
         with mx.stream(self._device):
@@ -82,6 +84,7 @@ class MlxRunner(Runner):
             return sample_outcomes(map(np.asarray, self._forward(chunks)), chunks)
 
     def follow(self, calls: Iterable[bytes]) -> None:
+        """Repeat rank 0's calls, as another rank of a pipeline."""
         with mx.stream(self._device):
             for call in calls:
                 follow_calls(self._forward, call)
@@ -136,7 +139,10 @@ def _load_model(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict
 
 
 def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:
-    """Some of mlx-lm's models leave their sliding window out, and are right only within its width."""
+    """Limit the plan's context to the sliding window, if mlx-lm ignores the window.
+
+    Some of mlx-lm's models leave their sliding window out, and are right only within its width.
+    """
     config = whole | (whole.get("text_config") or {})
     window, kinds = config.get("sliding_window"), config.get("layer_types") or ["sliding_attention"]
     is_used = config.get("use_sliding_window") is not False and "sliding_attention" in kinds
@@ -151,7 +157,10 @@ def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:
 
 
 def _with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
-    """Many of mlx-lm's models pass over the keys that transformers 5 saves, and take wrong defaults."""
+    """Add the older names of some config keys.
+
+    Many of mlx-lm's models ignore the keys that transformers 5 saves, and take wrong defaults.
+    """
     rope = config.get("rope_parameters") or {}
     main = rope.get("full_attention", rope)
     older = {
@@ -186,6 +195,7 @@ def _quantize(model: Any, bits: int) -> None:
 
 
 def _can_batch(model: Any, token_ids: list[int], dtype: str, notes: list[str]) -> bool:
+    """Return whether batched passes pass the parity check. If not, add the reason to `notes`."""
     expected = np.asarray(model(mx.array([token_ids]))[0].astype(mx.float32))
     if not parity.is_finite(expected):
         raise not_finite()

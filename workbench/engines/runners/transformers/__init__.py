@@ -1,1 +1,1 @@
-"""The runner for transformers: the library's own model code, with our attention and sampling."""
+"""The transformers runner uses the library's own model code, with our attention and sampling."""

@@ -1,4 +1,4 @@
-"""Two ways to get a step's logits out of a model."""
+"""Compute a step's logits, with either paged attention or the model's native cache."""
 
 import inspect
 from typing import Any, Protocol
@@ -22,12 +22,14 @@ AttentionInterface.register(PAGED_ATTENTION, paged_attention)
 
 
 class Forward(Protocol):
+    """A Forward runs the model on a step's chunks."""
+
     def __call__(self, chunks: list[Chunk]) -> Tensor:
-        """A row of logits for each of the chunks' logit positions, in order."""
+        """Return a row of logits for each of the chunks' logit positions, in order."""
 
 
 def set_attention(model: Any, name: str) -> None:
-    """Of the decoder alone: a vision encoder keeps the library's."""
+    """Set the attention implementation of the decoder only. A vision encoder keeps the library's."""
     has_parts = "text_config" in model.config.sub_configs
     model.set_attn_implementation({"text_config": name} if has_parts else name)
 
@@ -37,7 +39,7 @@ def _skips_logits(model: Any) -> bool:
 
 
 def attention_windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window. It comes from the config, since not every model passes it along."""
+    """Return each layer's sliding window. It comes from the config, since not every model passes it along."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
@@ -48,7 +50,7 @@ def attention_windows(config: Any) -> list[int | None]:
 
 
 class PagedForward:
-    """All chunks in one packed row."""
+    """This Forward packs all chunks into one row, and runs one pass with paged attention."""
 
     def __init__(self, model: Any, kv_pool: KVPool, long_rope: LongRope, *, in_place: bool) -> None:
         self._in_place = in_place
@@ -80,7 +82,7 @@ class PagedForward:
 
 
 class NativeForward:
-    """One pass for each chunk, with the model's own kind of cache in each slot."""
+    """This Forward runs one pass for each chunk, with the model's own kind of cache in each slot."""
 
     def __init__(self, model: Any, long_rope: LongRope, *, takes_chunks: bool) -> None:
         self.takes_chunks = takes_chunks  # some recurrent layers can extend their state only token by token

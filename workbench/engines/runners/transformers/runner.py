@@ -1,4 +1,4 @@
-"""The transformers runner: forward, then sample."""
+"""The transformers runner does a forward pass, then samples."""
 
 import ctypes
 import gc
@@ -21,6 +21,8 @@ from workbench.types.records import EngineInfo
 
 @dataclass
 class TransformersRunner(Runner):
+    """This Runner serves a loaded transformers model. `load_runner` builds it."""
+
     info: EngineInfo
     tokenizer: Tokenizer
     cache: KVCache
@@ -52,13 +54,19 @@ class TransformersRunner(Runner):
 
 
 def own_threads(plan: Plan) -> Threads:
-    """In the kernel, the number of threads is the notebook's own setting."""
+    """Return the controller of torch's thread count.
+
+    It does nothing on a GPU, or in the kernel, where the count is the notebook's own setting.
+    """
     is_ours = plan.device == "cpu" and not plan.in_kernel
     return Threads(torch.get_num_threads() if is_ours else 1, torch.set_num_threads)
 
 
 def return_freed_memory(device: str | None = "cpu") -> None:
-    """glibc keeps what was freed, which after packing or closing is as much as the weights themselves."""
+    """Return freed memory to the system.
+
+    glibc keeps what was freed, which after packing or closing is as much as the weights themselves.
+    """
     gc.collect()
     with suppress(AttributeError):  # other C libraries
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""From a step's logits to its tokens, on the device that holds them."""
+"""Sample a step's tokens from its logits, on the device that holds them."""
 
 import numpy as np
 import torch
@@ -11,7 +11,10 @@ from workbench.types.options import Sampling
 
 
 def sample(logits: Tensor, chunks: list[Chunk]) -> list[Sampled | None]:
-    """A token for each chunk from its row of `logits`, which it may overwrite. None if not finite."""
+    """Sample a token for each chunk from its row of `logits`, which may be overwritten.
+
+    The result is None for a row that is not finite.
+    """
     logits = logits.float()
     finite = logits.amax(-1).isfinite()  # NaN spreads to the maximum; -inf elsewhere only bans a token
     counts = [chunk.sequence.sampling.num_alternatives for chunk in chunks]
@@ -21,7 +24,7 @@ def sample(logits: Tensor, chunks: list[Chunk]) -> list[Sampled | None]:
     drawn = [i for i, chunk in enumerate(chunks) if not is_greedy(chunk.sequence)]
     if drawn:
         scores[drawn] = _perturb(scores[drawn], [chunks[i] for i in drawn])
-    # On a CPU, numpy's is vectorised and torch's is not.
+    # On a CPU, numpy's argmax is vectorized and torch's is not.
     token_ids = torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
     picked = token_ids.masked_fill(~finite, -1).tolist()
     results = [Sampled(token_id) if token_id >= 0 else None for token_id in picked]
@@ -34,7 +37,7 @@ def sample(logits: Tensor, chunks: list[Chunk]) -> list[Sampled | None]:
 
 
 def score(logits: Tensor, token_ids: list[int], chunk: Chunk) -> list[Sampled | None]:
-    """Known tokens, each by the row before it."""
+    """Score known tokens, each by the logits of the position before it. A non-finite row gives None."""
     counts = [chunk.sequence.sampling.num_alternatives or 0] * len(token_ids)
     scored = _with_logprobs(logits.float(), torch.tensor(token_ids, device=logits.device), counts)
     finite = logits.amax(-1).isfinite().tolist()
@@ -65,7 +68,7 @@ def _adjust(row: Tensor, chunk: Chunk) -> None:
 
 
 def _perturb(scores: Tensor, chunks: list[Chunk]) -> Tensor:
-    """Scores whose maximum is a fair draw."""
+    """Apply temperature and the cutoffs, and add Gumbel noise, so that each row's argmax is a sample."""
     settings = [chunk.sequence.sampling for chunk in chunks]
     scores /= scores.new_tensor([sampling.temperature for sampling in settings])[:, None]
     if any((s.top_k or 0) > 0 or s.min_p or (s.top_p is not None and s.top_p < 1) for s in settings):
@@ -78,7 +81,7 @@ def _perturb(scores: Tensor, chunks: list[Chunk]) -> Tensor:
 
 
 def _cutoffs(scores: Tensor, settings: list[Sampling]) -> Tensor:
-    """Each row's lowest score that survives top-k, then top-p, then min-p."""
+    """Return each row's lowest score that survives top-k, then top-p, then min-p."""
     size = scores.shape[1]
     limits = [min(s.top_k, size) if s.top_k and s.top_k > 0 else 0 for s in settings]
     top_k = torch.tensor(limits, device=scores.device)[:, None]

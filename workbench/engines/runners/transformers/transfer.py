@@ -1,4 +1,4 @@
-"""Small tensors on their way to the device."""
+"""Copy small tensors to the device without blocking."""
 
 from typing import Any
 
@@ -7,5 +7,8 @@ from torch import Tensor
 
 
 def send(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A plain copy to a CUDA device would wait for all the work that is queued there."""
+    """Return `values` as a tensor on `device`.
+
+    A plain copy to a CUDA device would wait for all the work that is queued there.
+    """
     return torch.as_tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")

@@ -1,4 +1,4 @@
-"""Attention for a packed row of sequences whose keys and values live in pages."""
+"""Compute attention for a packed row of sequences whose keys and values live in the KV pool."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -14,7 +14,11 @@ from workbench.engines.runners.transformers.attention.sdpa import AttentionParam
 
 
 class ForwardBatch:
-    """One forward pass. `row` is the order of its chunks, in which each attention call takes one slice."""
+    """A ForwardBatch holds the layout of one forward pass.
+
+    `row` has the chunks in packed order, and each attention call takes one slice of it. `wanted` has the
+    indexes in that row whose logits are needed.
+    """
 
     def __init__(
         self, kv_pool: KVPool, chunks: list[Chunk], windows: list[int | None], device: Any, *, in_place: bool
@@ -40,7 +44,11 @@ class ForwardBatch:
     def attend(
         self, layer_index: int, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams
     ) -> Tensor:
-        """`queries` and the result are by row, KV head and its query heads; the others by KV head and row."""
+        """Store one layer's new keys and values, and return its attention output.
+
+        `queries` and the result are indexed by token, KV head and query head. `keys` and `values` are indexed
+        by KV head and token.
+        """
         layer, self.num_layers_seen = self.num_layers_seen, self.num_layers_seen + 1
         if keys.device != self._new_slots.device:  # its layers are spread over several
             self._new_slots = self._new_slots.to(keys.device)
@@ -74,7 +82,7 @@ current_batch: ContextVar[ForwardBatch] = ContextVar("current_step")
 def paged_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """The function that transformers' AttentionInterface calls in each layer."""
+    """Attend within the current ForwardBatch. transformers' AttentionInterface calls this in each layer."""
     if attention_mask is not None or options.get("position_bias") is not None:
         raise ValueError("its layers add a mask or bias of their own")
     params = AttentionParams(

@@ -1,4 +1,4 @@
-"""Where keys and values are kept."""
+"""The KV pool holds the key and value tensors of the paged cache."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ Indices = np.ndarray[Any, np.dtype[np.int64]]
 
 
 class KVPool:
-    """Each layer's keys and its values, by KV head and token slot. Shapes are learnt from the first step."""
+    """A KVPool stores each layer's keys and values, by KV head and token slot.
+
+    The tensors are allocated in the first step, which shows their shapes.
+    """
 
     def __init__(self, num_blocks: int, block_tokens: int) -> None:
         self.block_tokens = block_tokens
@@ -26,7 +29,7 @@ class KVPool:
         return sum(part.nbytes for layer in self._layers for part in layer)
 
     def slots(self, chunk: Chunk) -> Indices:
-        """For each position up to the chunk's end."""
+        """Return the token slot of each position up to the chunk's end."""
         return self.block_slots(chunk.block_table)[: chunk.end]
 
     def block_slots(self, blocks: tuple[int, ...]) -> Indices:
@@ -36,11 +39,14 @@ class KVPool:
         return slots
 
     def rows(self, slots: Indices, num_heads: int) -> Indices:
-        """Where each head keeps `slots`, in what `store` returns."""
+        """Return each head's row indexes for `slots`, in the tensors that `store` returns."""
         return np.arange(num_heads)[:, None] * self.num_slots + slots
 
     def store(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """`keys` and `values` are by head and token. Returns all of the layer's, a row for each."""
+        """Write `keys` and `values`, which are indexed by head and token, into `slots`.
+
+        Return all keys and values of the layer, with one row for each head and slot.
+        """
         if layer == len(self._layers):
             new = [part.new_empty((len(part), self.num_slots, part.shape[2])) for part in (keys, values)]
             self._layers.append((new[0], new[1]))
@@ -51,7 +57,7 @@ class KVPool:
         return self._flat[layer]
 
     def scratch(self, keys: Tensor, values: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
-        """Room to gather rows in, shared by all: a fresh buffer costs more in page faults than the copy."""
+        """Return shared buffers to gather rows into. A fresh one costs more in page faults than the copy."""
         sizes = [num_rows * keys.shape[1], num_rows * values.shape[1]]
         room = self._scratch.get(keys.device)
         if room is None or len(room) < sum(sizes) or room.dtype != keys.dtype:

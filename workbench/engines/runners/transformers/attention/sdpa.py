@@ -1,4 +1,4 @@
-"""Attention over a copy of the sequences' keys and values. It suits any device, dtype and kind of scores."""
+"""Compute attention on a gathered copy of the keys and values. This suits any device, dtype and params."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _PADDING_ALWAYS_ALLOWED = 128
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """How a layer turns queries and keys into weights."""
+    """AttentionParams says how a layer turns queries and keys into weights."""
 
     scale: float
     softcap: float | None = None
@@ -34,7 +34,7 @@ class AttentionParams:
 
 
 class SdpaAttention:
-    """One attention call in each layer: for several decoding sequences, or for one chunk of a prompt."""
+    """SdpaAttention makes one call per layer, for several decoding sequences or for one prefill chunk."""
 
     def __init__(
         self,
@@ -45,7 +45,10 @@ class SdpaAttention:
         values: Tensor,
         queries_per_kv: int,
     ) -> None:
-        """`keys` and `values` stand for any layer's, and `queries_per_kv` query heads share a KV head."""
+        """Prepare the indexes and the mask, which serve every layer of one kind.
+
+        `keys` and `values` may be any such layer's, and `queries_per_kv` query heads share a KV head.
+        """
         self.num_rows = sum(chunk.num_tokens for chunk in chunks)
         self._is_decode = self.num_rows == len(chunks)
         num_heads, device = len(keys) // kv_pool.num_slots, keys.device
@@ -101,7 +104,10 @@ class SdpaAttention:
 
 
 def groups(chunks: list[Chunk], window: int | None, device: Any, token_bytes: int) -> Iterator[list[Chunk]]:
-    """Runs of `chunks` that share a call. Single tokens come first among them, longest context first."""
+    """Yield the runs of `chunks` that share an attention call.
+
+    `chunks` must have its single-token chunks first, longest context first.
+    """
     lengths = [chunk.end - _first_seen(chunk, window) for chunk in chunks]
     on_cpu, start = device.type == "cpu", 0
     while start < len(chunks):
@@ -119,4 +125,5 @@ def groups(chunks: list[Chunk], window: int | None, device: Any, token_bytes: in
 
 
 def _first_seen(chunk: Chunk, window: int | None) -> int:
+    """Return the first position that the chunk attends to."""
     return max(0, chunk.start - window + 1) if window else 0

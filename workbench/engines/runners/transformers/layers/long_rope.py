@@ -1,4 +1,4 @@
-"""LongRoPE (Phi-3, Phi-4) for rows that hold more, or less, than one whole sequence."""
+"""Apply LongRoPE (Phi-3, Phi-4) to rows that hold more, or less, than one whole sequence."""
 
 from typing import Any
 
@@ -9,8 +9,10 @@ from workbench.engines.batching.runner import Chunk
 
 
 class LongRope:
-    """The library picks short or long frequencies by the row's highest position. This picks them for each
-    token by the length of its own sequence. On other models it does nothing."""
+    """LongRope picks short or long frequencies for each token, by the length of its own sequence.
+
+    The library would pick them by the row's highest position. On models without LongRoPE, this does nothing.
+    """
 
     def __init__(self, model: Any) -> None:
         self.threshold: int | None = None
@@ -21,6 +23,7 @@ class LongRope:
                 module.register_forward_hook(self._choose, with_kwargs=True)
 
     def prepare(self, row: list[Chunk]) -> None:
+        """Record which tokens belong to long sequences. Call this before each forward pass."""
         if self.threshold is not None:
             self._is_long = [c.sequence.num_tokens > self.threshold for c in row for _ in range(c.num_tokens)]
 

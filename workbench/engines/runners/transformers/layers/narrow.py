@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 
 def widen_arithmetic(model: Any) -> None:
-    """The large matrices stay as they are stored. Each is widened, exactly, for the moment of its use."""
+    """Make the model compute in float32.
+
+    The large matrices stay as they are stored. Each is widened, exactly, for the moment of its use.
+    """
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             if parameter.dim() < 2:

@@ -1,4 +1,4 @@
-"""Tell whether a model still computes what it did."""
+"""Detect whether a live model still computes what it did."""
 
 import hashlib
 from typing import Any
@@ -14,7 +14,10 @@ _WORDS = 256  # summed into one number
 
 
 def stamp(model: nn.Module) -> list[object]:
-    """Takes no time. It misses writes through `.data`, which torch does not count."""
+    """Return a cheap marker of the modules and their tensors' versions.
+
+    It misses writes through `.data`, which torch does not count.
+    """
     parts: list[object] = []
     for module in model.modules():
         parts += (id(module), _settings(module))
@@ -24,7 +27,10 @@ def stamp(model: nn.Module) -> list[object]:
 
 
 def fingerprint(model: Any) -> str:
-    """Of the values, and so the same in another process."""
+    """Hash the weights' values and the modules' settings.
+
+    The same model gives the same in another process.
+    """
     digest = hashlib.sha256(repr([(type(m).__qualname__, _settings(m)) for m in model.modules()]).encode())
     tensors = {id(tensor): tensor for module in model.modules() for tensor in _weights(module)}
     with torch.inference_mode():
@@ -35,15 +41,19 @@ def fingerprint(model: Any) -> str:
 
 
 def _weights(module: nn.Module) -> list[Tensor]:
-    """Its own. A buffer that is not saved follows from the config, or from the latest input."""
+    """Return a module's own parameters and saved buffers.
+
+    A buffer that is not saved follows from the config, or from the latest input.
+    """
     saved = (b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set)
     return [tensor for tensor in (*module._parameters.values(), *saved) if tensor is not None]
 
 
 def _settings(module: nn.Module) -> str:
+    """Describe what else affects a module's output: PEFT's switches, hooks and a patched `forward`."""
     state = vars(module)
     switches = [state[name] for name in _SWITCHES if name in state]
-    # What a hook or a patch does cannot be told, so it is never taken for one of another process.
+    # What a hook or a patch does is unknown, so it never matches one in another process.
     hooks = [
         (_PROCESS, number)
         for number, hook in (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
@@ -56,7 +66,7 @@ def _settings(module: nn.Module) -> str:
 
 
 def _sums(tensor: Tensor) -> Tensor:
-    """Of its bits as whole numbers, which rounds no change away and is as fast as memory can be read."""
+    """Sum a tensor's bits as integers, which rounds no change away and is as fast as memory can be read."""
     data = tensor.data.reshape(-1).contiguous().view(torch.uint8)
     data = data.clone() if data.storage_offset() % 8 else data
     whole = len(data) - len(data) % (8 * _WORDS)

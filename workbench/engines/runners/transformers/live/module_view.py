@@ -1,4 +1,7 @@
-"""A second set of modules around a model's own tensors. We change it as we like, and never the original."""
+"""A module view is a second set of modules around a model's own tensors.
+
+We can change the view freely, and never change the original.
+"""
 
 from copy import copy, deepcopy
 from functools import partial
@@ -10,7 +13,7 @@ from torch import nn
 
 
 def module_view_of(model: nn.Module) -> Any:
-    """In evaluation mode, with configs of its own."""
+    """Return a view that shares the model's weights. It is in evaluation mode, and has its own configs."""
     twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
     configs: dict[int, Any] = {}  # so that modules which shared one still do
 

@@ -1,4 +1,4 @@
-"""The transformers runner on a model object of the notebook. Its weights are neither copied nor tuned."""
+"""Run a live model with the transformers runner. Its weights are neither copied nor tuned."""
 
 import time
 from copy import deepcopy
@@ -28,11 +28,11 @@ from workbench.types.live_model import LiveModel
 from workbench.types.plan import BLOCK_TOKENS, Plan
 from workbench.types.records import Progress
 
-_CHECKING_SHARE = 0.05  # of the time, for thorough looks that no new request has asked for
+_CHECKING_SHARE = 0.05  # of the time, for thorough checks that no new request has asked for
 
 
 class SharedWeightsForward:
-    """Runs a shadow of the model, and makes a new one when that has changed."""
+    """This Forward runs a module view of the live model, and builds a new view when the model has changed."""
 
     def __init__(self, live_model: LiveModel, plan: Plan, first: Forward) -> None:
         self._live_model, self._plan = live_model, plan
@@ -56,12 +56,15 @@ class SharedWeightsForward:
             self._forward.drop(slot)
 
     def free_kv_cache(self) -> bool:
-        """Whether there was anything to free."""
+        """Drop the module view and its KV cache. Return whether there was anything to free."""
         had_forward, self._forward, self._next_check = self._forward is not None, None, 0
         return had_forward
 
     def refresh_fingerprint(self) -> None:
-        """For other threads. The next step then looks for itself."""
+        """Update the live model's fingerprint, from any thread.
+
+        The next step then does its own full check.
+        """
         self._live_model.fingerprint, self._next_check = changes.fingerprint(self._live_model.base), 0
 
     def has_changed(self, *, thoroughly: bool) -> bool:
@@ -89,6 +92,8 @@ class SharedWeightsForward:
 
 
 class SharedWeightsRunner(TransformersRunner):
+    """This Runner shares the notebook's weights, and detects when they change."""
+
     forward: SharedWeightsForward
 
     def have_weights_changed(self, *, thoroughly: bool) -> bool:
@@ -135,6 +140,6 @@ def load_shared_weights_runner(plan: Plan, telemetry: Telemetry) -> SharedWeight
 
 
 def _shape(model: Any) -> dict[str, object]:
-    """What the plan and the tokenizer were made for."""
+    """Return the properties that the plan and the tokenizer depend on, which must not change."""
     vocabulary = model.config.get_text_config().vocab_size
     return {"device": model.device, "dtype": model.dtype, "vocabulary": vocabulary}

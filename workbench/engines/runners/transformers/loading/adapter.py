@@ -8,6 +8,7 @@ from workbench.types.plan import Plan
 
 
 def with_adapter(model: Any, plan: Plan) -> Any:
+    """Return the model with the plan's LoRA. It is merged only into unquantized float32 weights."""
     import peft  # takes a second
 
     assert plan.adapter

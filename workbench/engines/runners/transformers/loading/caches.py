@@ -1,4 +1,4 @@
-"""Choose the cache that a model can use, by trying them."""
+"""Choose the KV cache that a model can use, by trying each kind."""
 
 from typing import Any
 
@@ -25,6 +25,10 @@ from workbench.types.plan import BLOCK_TOKENS, Plan
 def choose_cache(
     model: Any, plan: Plan, reference: Reference, long_rope: LongRope, notes: list[str]
 ) -> tuple[Forward, KVCache, int]:
+    """Return a Forward, its cache and the cache's size in bytes.
+
+    They are paged if that passes the parity check. Otherwise they are native, and `notes` gains the reason.
+    """
     num_blocks = plan.kv_tokens // BLOCK_TOKENS
     own_attention = model.config.get_text_config()._attn_implementation
     try:
@@ -54,6 +58,7 @@ def _native_forward(model: Any, reference: Reference, long_rope: LongRope) -> Na
 
 
 def paged_forward(model: Any, plan: Plan, long_rope: LongRope) -> tuple[PagedForward, KVPool]:
+    """Switch the model to paged attention. Raise ValueError if it cannot use that."""
     kv_pool = KVPool(max(2, plan.kv_tokens // BLOCK_TOKENS), BLOCK_TOKENS)  # the check needs two
     forward = PagedForward(
         model, kv_pool, long_rope, in_place=plan.tune and plan.device == "cpu" and in_place.works()

@@ -1,4 +1,4 @@
-"""From a Plan to a runner: load, tune, and choose the cache that the model can use."""
+"""Build a runner from a Plan: load the model, tune it, and choose the cache that it can use."""
 
 from typing import Any
 
@@ -89,6 +89,7 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
 
 
 def _tune(model: Any, plan: Plan, reference: Reference, telemetry: Telemetry) -> tuple[str, str]:
+    """Pack the weights and check parity. Return the `linear` and `layers` fields of EngineInfo."""
     is_lean = make_lean(model)
     spared = outside_the_decoder(model) if plan.has_vision else ()  # packing pays only with few rows
     linear = pack_linears(

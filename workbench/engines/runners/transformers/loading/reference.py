@@ -1,4 +1,4 @@
-"""The rehearsal, for a torch model."""
+"""Run the parity check on a torch model."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from workbench.engines.runners.transformers.forward import Forward
 
 
 class Reference:
-    """The logits of a short text, as the library computes them. `precision` sets the tolerance."""
+    """A Reference holds the logits of a short text, as the library computes them.
+
+    `precision` sets the tolerance.
+    """
 
     def __init__(self, model: Any, token_ids: list[int], precision: str) -> None:
         self._token_ids, self._precision = token_ids, precision

@@ -24,6 +24,10 @@ _loading = threading.Lock()  # the library swaps process-wide settings while it 
 
 
 def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -> Any:
+    """Load the plan's model and adapter onto its devices.
+
+    With `read_as`, the large matrices stay in that narrower dtype, and the arithmetic is float32.
+    """
     config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code)
     auto = _auto_class(plan, config)
     if auto is transformers.AutoModelForImageTextToText and type(config) in _CAUSAL:
@@ -84,7 +88,10 @@ def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: 
 
 
 def _placement(plan: Plan) -> dict[str, Any]:
-    """Quantized weights cannot be moved, and spread ones fit nowhere else, so both load in place."""
+    """Return the `device_map` arguments, if the weights must load directly onto their devices.
+
+    Quantized weights cannot be moved, and those spread over several GPUs fit nowhere else.
+    """
     if len(plan.devices) > 1:  # in equal shares, as the plan has counted them: a layer's KV lies beside it
         cards = {int(device.id.partition(":")[2]): plan.devices[-1].free_bytes for device in plan.devices}
         return {"device_map": "balanced", "max_memory": cards}
@@ -138,6 +145,8 @@ def _load_config(folder: str, with_code: bool) -> Any:
 @contextmanager
 def _progress_to(telemetry: Telemetry) -> Iterator[None]:
     class Bar(tqdm):  # type: ignore[type-arg]
+        """This progress bar reports to the telemetry, and prints nothing."""
+
         monitor_interval = 0  # or each such class starts a thread that never ends
 
         def __iter__(self) -> Iterator[Any]:

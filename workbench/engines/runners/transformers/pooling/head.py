@@ -1,4 +1,4 @@
-"""From the states of a text's tokens to its vector, as sentence-transformers defines it."""
+"""Pool a text's hidden states into its embedding, as sentence-transformers defines it."""
 
 import json
 from collections.abc import Callable
@@ -15,12 +15,17 @@ _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.GELU, 
 
 
 class Head:
+    """A Head applies a model's pooling modes, dense layers, normalization and truncation."""
+
     def __init__(self, pooling: Pooling, folder: str, device: str) -> None:
         self._pooling = pooling
         self._dense = [_load_dense(Path(folder, name), device) for name in pooling.dense_folders]
 
     def __call__(self, states: Tensor, counted: Tensor) -> Tensor:
-        """`counted` leaves out the padding, which is at the end, and a prompt that is not pooled."""
+        """Return the embeddings.
+
+        `counted` masks out the trailing padding, and a prompt that is not pooled.
+        """
         states = states.float().masked_fill(~counted[..., None], 0)
         vectors = torch.cat([_pool(mode, states, counted) for mode in self._pooling.modes], dim=1)
         for layer in self._dense:

@@ -1,4 +1,4 @@
-"""Embedding and reranking models on transformers."""
+"""Run embedding and reranking models with transformers."""
 
 import inspect
 from array import array
@@ -26,6 +26,8 @@ _NOT_FINITE = Failure.of(NumericsError("The model's output is NaN or infinite.")
 
 
 class TransformersPoolingRunner(PoolingRunner):
+    """This PoolingRunner runs texts of similar length together, in padded batches."""
+
     def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
         assert plan.pooling
         telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
@@ -113,7 +115,7 @@ class TransformersPoolingRunner(PoolingRunner):
 
     @torch.inference_mode()
     def _forward(self, texts: list[PoolingInput]) -> Tensor:
-        """The first of `texts` is the longest."""
+        """Run one padded batch. The first of `texts` is the longest."""
         device, width = self._model.device, len(texts[0].token_ids)
 
         def padded(rows: list[Sequence[int]], filler: int) -> Tensor:
@@ -139,7 +141,7 @@ class TransformersPoolingRunner(PoolingRunner):
 
 
 def _groups(lengths: list[int], max_padding: int) -> Iterator[list[int]]:
-    """Those that share a pass, each group with its longest first."""
+    """Yield the indexes of the texts that share a forward pass, each group with its longest first."""
     group: list[int] = []
     padding = 0
     for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):

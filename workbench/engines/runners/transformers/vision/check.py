@@ -24,7 +24,7 @@ _NUM_ROWS = 2  # at the image's start, where attention in both directions shows 
 
 
 class VisionCheck:
-    """Made before the model is tuned."""
+    """A VisionCheck is the parity check for images. Create it before the model is tuned."""
 
     def __init__(self, model: Any, mm_encoder: TransformersEncoder, precision: str) -> None:
         self._mm_encoder, self._precision = mm_encoder, precision
@@ -48,7 +48,10 @@ class VisionCheck:
             raise not_finite()
 
     def compare(self, forward: Forward, *, is_paged: bool) -> None:
-        """Find how the image's tokens attend to each other. Raises if no way gives the logits."""
+        """Find how an image's tokens attend to each other, and set that on the encoder.
+
+        Raise ValueError if no way gives the library's logits.
+        """
         results = {}
         for self._mm_encoder.bidirectional in get_args(Bidirectional)[: None if is_paged else 1]:
             results[self._mm_encoder.bidirectional] = logits = self._run(forward)
@@ -77,7 +80,10 @@ class VisionCheck:
 
 
 def _whole(model: Any, inputs: dict[str, Any], features: Features) -> torch.Tensor:
-    """The encoder is the library's own in both paths, and on a CPU it is slow: it does not run again."""
+    """Return the library's logits for the whole prompt, given the image's features.
+
+    The encoder is the library's own in both paths, and slow on a CPU, so it does not run again.
+    """
     others = {
         name: value for name, value in inputs.items() if not name.startswith(("pixel_", "image_patches"))
     }

@@ -21,21 +21,23 @@ from workbench.types.media import MAX_REQUEST_PIXELS, Media, split_at_marks
 _FEATURE_BYTES = _PIXEL_BYTES = 256 * 10**6
 _PROMPT_BYTES = 16 * 10**6
 
-Bidirectional = Literal[
-    "nowhere", "in all layers", "in sliding layers"
-]  # an image's tokens attend to each other
+# Where an image's tokens attend to each other in both directions.
+Bidirectional = Literal["nowhere", "in all layers", "in sliding layers"]
 
 
 def outside_the_decoder(model: Any) -> set[nn.Module]:
-    """The encoders and their projections."""
+    """Return the modules of the encoders and their projections."""
     return set(model.modules()) - {*model.get_decoder().modules(), model.get_output_embeddings()}
 
 
 def alone(item: Media) -> Conversation:
+    """Return a conversation that holds only this image or video."""
     return [{"role": "user", "content": f"{item.mark}Describe it."}]
 
 
 class TransformersEncoder:
+    """This MultiModalEncoder uses the model's own encoder, and caches prompts, pixels and features."""
+
     def __init__(self, model: Any, processor: Processor, context: int) -> None:
         self.bidirectional: Bidirectional = "nowhere"
         self._model, self._processor, self._context = model, processor, context
@@ -55,6 +57,7 @@ class TransformersEncoder:
     def read_as(
         self, conversation: Conversation, variables: Variables, media: list[Media], *, tiles: bool
     ) -> TensorInputs:
+        """Do what `read` does, with `tiles` saying whether images may be split into tiles."""
         by_mark = {item.mark: item for item in media}
         pieces = (piece for message in conversation for piece in split_at_marks(message["content"], by_mark))
         ordered = [piece for piece in pieces if isinstance(piece, Media)]
@@ -161,6 +164,7 @@ class TransformersEncoder:
         return TensorInputs(token_ids, placeholders, positions=positions.reshape(-1, len(token_ids)))
 
     def _count(self, item: Media, decoded: Decoded, key: bytes, tiles: bool) -> int:
+        """Return the number of placeholder tokens that one image or video takes."""
         if features := self._features.get(key):
             return len(features.layers[0])
         inputs = self._pixels.get(key) or self._processor.process(
@@ -202,7 +206,7 @@ class TransformersEncoder:
 
 
 def _without_files(item: Media) -> Media:
-    """A remembered prompt must not keep a video in memory."""
+    """Return a copy without the files, since a cached prompt must not keep a video in memory."""
     return Media(item.kind, item.mime, (), item.digest, item.label)
 
 
@@ -216,5 +220,6 @@ def _check_pixels(decoded: dict[Media, Decoded]) -> None:
 
 
 def _runs(positions: list[int]) -> list[range]:
+    """Group positions into runs of consecutive ones."""
     runs = ([at for _, at in run] for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]))
     return [range(run[0], run[-1] + 1) for run in runs]

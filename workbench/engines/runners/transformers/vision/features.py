@@ -1,4 +1,4 @@
-"""What the vision encoder gives, and its way into a row of tokens."""
+"""Hold the vision encoder's features, and place them in a packed row of tokens."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -15,7 +15,10 @@ from workbench.types.media import Media
 
 @dataclass(frozen=True)
 class Features:
-    """Of one image or video. They wait on the CPU, since no plan has room for them on a GPU."""
+    """Features holds the encoder's output for one image or video.
+
+    It stays on the CPU, since no plan has room for it on a GPU.
+    """
 
     modality: str
     layers: list[Tensor]  # a row for each token: its embedding, then what some models add in deeper layers
@@ -29,19 +32,22 @@ class Features:
         return cls(modality, rows, type(output), not isinstance(output.pooler_output, Tensor))
 
     def output_with(self, layers: list[Tensor]) -> Any:
+        """Wrap rows in the library's own output class."""
         first, *deeper = ([rows] if self.is_listed else rows[None] for rows in layers)
         return self.kind(pooler_output=first, **({"deepstack_features": deeper} if deeper else {}))
 
 
 @dataclass(eq=False, kw_only=True)
 class TensorInputs(MultiModalInputs):
+    """TensorInputs adds a prompt's position ids and image features."""
+
     positions: Tensor  # by axis and token
     remake: Callable[[Media], dict[str, Any]] | None = None  # the encoder's inputs, if they were not kept
     features: dict[bytes, Features] = field(default_factory=dict)
 
 
 class Piece(NamedTuple):
-    """Some of a sequence's tokens."""
+    """A Piece is a run of consecutive tokens of one sequence."""
 
     sequence: Sequence
     start: int
@@ -54,7 +60,7 @@ def placeholder_ids(config: Any) -> dict[str, int]:
 
 
 def row_inputs(model: Any, device: torch.device, pieces: list[Piece]) -> dict[str, Any]:
-    """The model's arguments for pieces that stand in one row."""
+    """Return the model's keyword arguments for pieces that are packed into one row."""
     token_ids = [token_id for piece in pieces for token_id in piece.token_ids]
     inputs: dict[str, Any] = {"input_ids": torch.tensor([token_ids], device=device)}
     if not any(piece.sequence.mm_inputs for piece in pieces):
@@ -84,7 +90,10 @@ def _positions(piece: Piece) -> Tensor:
 
 
 def _gather(model: Any, pieces: list[Piece], modality: str, token_id: int, token_ids: list[int]) -> Any:
-    """The model puts the rows that it is given in place of all the placeholders of the row, in order."""
+    """Return the encoder output of one modality for a packed row, or None if it has none.
+
+    The model substitutes the given features for all placeholder tokens of the row, in order.
+    """
     shares: list[tuple[int, Features, slice]] = []
     offset = 0
     for sequence, start, own in pieces:

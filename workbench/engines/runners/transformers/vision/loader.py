@@ -1,4 +1,4 @@
-"""Give a loaded model its eyes, or find why it can take only text."""
+"""Set up a loaded model's vision encoder, or find why the model can take only text."""
 
 import traceback
 from collections.abc import Iterator
@@ -27,7 +27,10 @@ _SLOW_TILES = (
 
 
 class VisionLoader:
-    """Many vision models are launched for their text alone, so what fails here does not fail the launch."""
+    """A VisionLoader builds and checks the vision encoder, and records most failures in `vision_error`.
+
+    Many vision models are launched for their text alone, so such a failure does not fail the launch.
+    """
 
     def __init__(self, plan: Plan, telemetry: Telemetry) -> None:
         self.mm_encoder: TransformersEncoder | None = None
@@ -38,7 +41,7 @@ class VisionLoader:
         self._check: VisionCheck | None = None
 
     def begin(self, model: Any, tokenizer: LibraryTokenizer) -> None:
-        """With the model as the library has loaded it."""
+        """Build the encoder and the reference logits. The model must still be as the library loaded it."""
         self._telemetry.advance(Progress("Checking the vision encoder"))
         with self._or_text_only(), torch.inference_mode():
             if not hasattr(model.config, "vision_config"):
@@ -54,7 +57,7 @@ class VisionLoader:
             self.notes = [_SLOW_TILES] * (processor.tiles_unasked and self._plan.device == "cpu")
 
     def finish(self, model: Any, forward: Forward, long_rope: LongRope) -> None:
-        """With the kind of forward pass that it has got."""
+        """Run the vision check, with the kind of forward pass that was chosen for the model."""
         if check := self._check:
             with self._or_text_only(), torch.inference_mode():
                 if isinstance(forward, NativeForward):

@@ -1,4 +1,4 @@
-"""A cache that is bounded in bytes."""
+"""This module has an LRU cache that is bounded in bytes."""
 
 import threading
 from collections import OrderedDict
@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 class LruCache(Generic[Value]):
-    """The least recently used go first. The latest stays, however large."""
+    """An LruCache evicts the least recently used entries first. The latest stays, however large."""
 
     def __init__(self, max_bytes: int) -> None:
         self._room = max_bytes

@@ -1,4 +1,4 @@
-"""A model's processor: from a conversation with marks in it to the library's inputs."""
+"""Turn a conversation with media marks into model inputs, using the model's transformers processor."""
 
 import inspect
 import re
@@ -33,6 +33,8 @@ _OURS = {
 
 
 class Processor:
+    """A Processor wraps the model's AutoProcessor. Several threads may use it."""
+
     def __init__(self, plan: Plan, tokenizer: LibraryTokenizer) -> None:
         library = self._library = transformers.AutoProcessor.from_pretrained(
             plan.checkpoint.path, trust_remote_code=plan.options.trust_remote_code
@@ -67,10 +69,14 @@ class Processor:
 
     @property
     def tiles_unasked(self) -> bool:
+        """Return whether the processor splits images into tiles by default, with no setting from the user."""
         return _TILING not in self._settings and bool(getattr(self._library.image_processor, _TILING, False))
 
     def tiles(self, media: list[Media]) -> bool:
-        """Frames that go in as images are not cut into tiles: a few would fill the context."""
+        """Return whether these media may be split into tiles.
+
+        Video frames that go in as images may not: a few would fill the context.
+        """
         return self._takes_video or all(item.kind == "image" for item in media)
 
     def decode(self, item: Media) -> Decoded:
@@ -123,8 +129,10 @@ class Processor:
         return [{"type": "image", "image": frame} for frame in frames]
 
     def _defused(self, value: Any) -> Any:
-        """A zero-width space keeps a control token's spelling ordinary text. The library's own way to do that
-        breaks the processors that count their tokens in the text."""
+        """Escape control tokens in the user's text with a zero-width space, so that they stay ordinary text.
+
+        The library's own way to do that breaks the processors that count their tokens in the text.
+        """
         if isinstance(value, dict):
             return {self._defused(key): self._defused(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -132,7 +140,7 @@ class Processor:
         return self._control_starts.sub("\\g<0>\u200b", value) if isinstance(value, str) else value
 
     def _check_settings(self) -> None:
-        """The library would only log an unknown one."""
+        """Raise LaunchError for an unknown processor setting, which the library would only log."""
         parts = (getattr(self._library, name, None) for name in ("image_processor", "video_processor"))
         known = {
             name
