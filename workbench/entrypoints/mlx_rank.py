@@ -36,12 +36,12 @@ def _listen(lines: SimpleQueue[bytes]) -> None:
 
 def _with_own_files(plan: Plan) -> Plan:
     """Return the plan with this host's copy of the checkpoint, which is downloaded if need be."""
-    source, options, told_at = plan.checkpoint.source, plan.options, 0.0
+    source, options, reported_at = plan.checkpoint.source, plan.options, 0.0
 
-    def tell(progress: Progress) -> None:
-        nonlocal told_at
-        if time.monotonic() - told_at > _HEARTBEAT_S:
-            told_at = time.monotonic()
+    def report(progress: Progress) -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at > _HEARTBEAT_S:
+            reported_at = time.monotonic()
             print(f"Downloading: {format_bytes(progress.done)}", flush=True)
 
     if (free := psutil.virtual_memory().available) < plan.weights_bytes and not options.force:
@@ -50,7 +50,7 @@ def _with_own_files(plan: Plan) -> Plan:
         )
     if not is_local(source):
         found = Source(source, options.hub, options.revision, with_code=options.trust_remote_code)
-        return replace(plan, checkpoint=in_utf8(found.files().download(tell)))
+        return replace(plan, checkpoint=in_utf8(found.files().download(report)))
     if not all(map(os.path.exists, plan.checkpoint.files)):
         raise LaunchError(f"It does not have {source}.")
     return replace(plan, checkpoint=in_utf8(plan.checkpoint))

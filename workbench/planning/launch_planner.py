@@ -125,7 +125,7 @@ class LaunchPlanner:
             assert checkpoint
             plan = replicas.on_ray(checkpoint, metadata, options, spec)
             own_python = self._python(spec) if plan.uses_ray_executor else None
-            return _throughout(plan, lambda p: replace(p, adapter=adapter, python=own_python))
+            return _apply_to_all(plan, lambda p: replace(p, adapter=adapter, python=own_python))
         python = self._python(spec)
         package, version = self._installed(spec)
         check_architecture(spec, package, version, metadata, options)
@@ -141,7 +141,7 @@ class LaunchPlanner:
             part.check_disk()
         notes = tuple(filter(None, (part.repository.note for part in self._all_files(engine))))
         adapter, python_used = self._checkpoints(engine)[1], python if spec.server else None
-        return _throughout(
+        return _apply_to_all(
             plan,
             lambda p: replace(p, python=python_used, version=version, adapter=adapter, notes=notes + p.notes),
         )
@@ -160,7 +160,7 @@ class LaunchPlanner:
                     "Save it as UTF-8 without one, on every node.",
                 )
         checkpoint, adapter = (part and in_utf8(part) for part in parts)
-        return _throughout(plan, lambda p: replace(p, checkpoint=checkpoint, adapter=adapter))
+        return _apply_to_all(plan, lambda p: replace(p, checkpoint=checkpoint, adapter=adapter))
 
     def _installed(self, spec: EngineSpec) -> tuple[Path | None, str | None]:
         package = environments.locate(spec.module, self._python(spec)) if spec.module else None
@@ -214,9 +214,9 @@ class LaunchPlanner:
         return suits and bool(environments.interpreter(spec) and self._machine(spec).accelerators)
 
 
-def _throughout(plan: Plan, change: Callable[[Plan], Plan]) -> Plan:
+def _apply_to_all(plan: Plan, change: Callable[[Plan], Plan]) -> Plan:
     """Apply `change` to a plan, its replicas and its fallbacks."""
     each = tuple(map(change, plan.replicas))
     return replace(
-        change(plan), replicas=each, fallback=_throughout(plan.fallback, change) if plan.fallback else None
+        change(plan), replicas=each, fallback=_apply_to_all(plan.fallback, change) if plan.fallback else None
     )

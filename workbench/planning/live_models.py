@@ -89,7 +89,9 @@ class LiveModelPlanner:
             hardware.detect(TRANSFORMERS, sys.executable, cpu_only=options.device == "cpu")
         )
         checkpoint = Checkpoint(
-            f"object:{options.name}", f"a {type(live_model.model).__name__}", _setting(live_model)
+            f"object:{options.name}",
+            f"a {type(live_model.model).__name__}",
+            _settings_fingerprint(live_model),
         )
         try:
             plan = make_plan(checkpoint, self.metadata, machine, options, TRANSFORMERS, tune=False)
@@ -106,7 +108,7 @@ class LiveModelPlanner:
 
 
 def _check_model(live_model: LiveModel) -> None:
-    for config in (c for layer in live_model.layers for c in getattr(layer, "peft_config", {}).values()):
+    for config in (c for model in live_model.wrappers for c in getattr(model, "peft_config", {}).values()):
         kind = "aLoRA" if getattr(config, "alora_invocation_tokens", None) else config.peft_type.value
         if config.is_prompt_learning or kind in ("aLoRA", "XLORA", "POLY", "ADAPTION_PROMPT"):
             raise InputError(
@@ -160,7 +162,7 @@ def _dtype(model: Any) -> str:
     return dtype
 
 
-def _setting(live_model: LiveModel) -> str:
+def _settings_fingerprint(live_model: LiveModel) -> str:
     """Hash the config and the tokenizer.
 
     Answers also depend on the weights, which the engine fingerprints.

@@ -20,23 +20,23 @@ class LiveModel:
     @property
     def base(self) -> Any:
         """Return the transformers model inside any wrappers. LoRA layers sit inside that model."""
-        return self.layers[-1]
+        return self.wrappers[-1]
 
     @property
-    def layers(self) -> list[Any]:
+    def wrappers(self) -> list[Any]:
         """Return the object and all that it wraps, outermost first.
 
         The wrappers come from torch.compile, data parallelism or PEFT.
         """
-        layers = [self.model]
+        wrappers = [self.model]
         while True:
-            children = getattr(layers[-1], "_modules", {})
+            children = getattr(wrappers[-1], "_modules", {})
             if inner := [children[name] for name in ("_orig_mod", "module") if name in children]:
-                layers.append(inner[0])
-            elif hasattr(type(layers[-1]), "get_base_model"):
-                layers.append(layers[-1].get_base_model())
+                wrappers.append(inner[0])
+            elif hasattr(type(wrappers[-1]), "get_base_model"):
+                wrappers.append(wrappers[-1].get_base_model())
             else:
-                return layers
+                return wrappers
 
     def end(self) -> None:
         """Drop the references to the notebook's objects."""

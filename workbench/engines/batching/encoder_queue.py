@@ -38,9 +38,9 @@ class EncoderQueue:
         self._mm_encoder, self._plan, self._telemetry = mm_encoder, plan, telemetry
         self._post, self._on_done = post, on_done
         self._waiting: list[AnyState] = []
-        self._served: set[AnyState] = set()  # they hold features
+        self._with_features: set[AnyState] = set()
         self._current: AnyState | None = None
-        self._is_busy, self._alive_at = False, 0.0
+        self._is_busy, self._heartbeat_at = False, 0.0
         self._thread = ThreadPoolExecutor(1, "workbench-encoder")
 
     def add(self, state: AnyState) -> None:
@@ -48,7 +48,7 @@ class EncoderQueue:
 
     def remove(self, state: AnyState) -> bool:
         """Forget a request. Return whether it was still waiting or being encoded."""
-        self._served.discard(state)
+        self._with_features.discard(state)
         if state is self._current:
             self._current = None
         elif state in self._waiting:
@@ -66,16 +66,16 @@ class EncoderQueue:
         taken = None
         for state in sorted(self._waiting, key=lambda state: state.sequence.rank):
             assert state.sequence.mm_inputs
-            rivals = sum(other.sequence.priority >= state.sequence.priority for other in self._served)
+            rivals = sum(other.sequence.priority >= state.sequence.priority for other in self._with_features)
             if rivals > self._plan.max_batch:
                 break
-            if is_known := self._mm_encoder.load_cached(state.sequence.mm_inputs):
+            if is_cached := self._mm_encoder.load_cached(state.sequence.mm_inputs):
                 self._on_done(state, None)
             elif self._is_busy:
                 continue
             self._waiting.remove(state)
-            self._served.add(state)
-            if not is_known:
+            self._with_features.add(state)
+            if not is_cached:
                 self._is_busy, self._current, taken = True, state, state
                 self._thread.submit(self._encode, state, state.sequence.mm_inputs)
         return taken
@@ -88,8 +88,8 @@ class EncoderQueue:
         def on_progress() -> None:
             if self._current is not state:
                 raise UnavailableError("Nobody waits for this image.")
-            if time.monotonic() - self._alive_at > _HEARTBEAT_S:  # this restarts the hang timer
-                self._alive_at = time.monotonic()
+            if time.monotonic() - self._heartbeat_at > _HEARTBEAT_S:  # this restarts the hang timer
+                self._heartbeat_at = time.monotonic()
                 self._telemetry.advance(Progress("Encoding an image"))
 
         failure = None

@@ -13,16 +13,16 @@ class NgramProposer:
     """An NgramProposer proposes draft tokens for one sequence."""
 
     def __init__(self) -> None:
-        self._follower: dict[tuple[int, ...], int] = {}  # where the token after each key last stood
+        self._next_position: dict[tuple[int, ...], int] = {}  # where the token after each key last stood
         self._num_indexed = _KEY_TOKENS
         self._length = _FEWEST
 
     def propose(self, token_ids: list[int], limit: int) -> list[int]:
         """Return at most `limit` draft tokens."""
         for end in range(self._num_indexed, len(token_ids)):
-            self._follower[tuple(token_ids[end - _KEY_TOKENS : end])] = end
+            self._next_position[tuple(token_ids[end - _KEY_TOKENS : end])] = end
         self._num_indexed = max(self._num_indexed, len(token_ids))
-        start = self._follower.get(tuple(token_ids[-_KEY_TOKENS:]))
+        start = self._next_position.get(tuple(token_ids[-_KEY_TOKENS:]))
         return [] if start is None else token_ids[start : start + max(0, min(self._length, limit))]
 
     def learn(self, num_drafted: int, num_accepted: int) -> None:

@@ -67,7 +67,7 @@ class SlotCache:
         else:
             self._idle.remove(slot := source)
             self._cut(slot, num_tokens)
-        self._hand_to(slot, sequence)
+        self._set_holder(slot, sequence)
         self._held[sequence.id] = slot
         self.reserve(sequence)
         return num_tokens
@@ -101,7 +101,7 @@ class SlotCache:
 
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
         slot = self._held.pop(sequence.id)
-        self._hand_to(slot, None)
+        self._set_holder(slot, None)
         self._cut(slot, len(slot.token_ids) if reusable and sequence.reuse_prefix else 0)
         (self._idle if slot.token_ids else self._empty).append(slot)
 
@@ -198,7 +198,7 @@ class SlotCache:
             self._users[block].remove(slot)
             self._mark(block)
 
-    def _hand_to(self, slot: _Slot, holder: Sequence | None) -> None:
+    def _set_holder(self, slot: _Slot, holder: Sequence | None) -> None:
         slot.holder = holder
         for block in slot.blocks:
             self._mark(block)

@@ -84,7 +84,7 @@ class ExternalEngine:
         self._id, self._numbers = uuid4().hex[:8], count(1)
         self._streams = OpenStreams(limit=plan.max_batch + plan.max_queue)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._thread = threading.Thread(target=self._own_server, name="workbench-external", daemon=True)
+        self._thread = threading.Thread(target=self._start_and_serve, name="workbench-external", daemon=True)
         self._thread.start()
 
     @property
@@ -131,7 +131,7 @@ class ExternalEngine:
         self._server.stop()
         self._thread.join()
 
-    def _own_server(self) -> None:
+    def _start_and_serve(self) -> None:
         try:
             asyncio.run(self._serve(*self._server.start()))
         except WorkbenchError as error:
@@ -147,7 +147,7 @@ class ExternalEngine:
         self._loop, self._remote = asyncio.get_running_loop(), remote
         self._http = Clients(remote.address, max(_MAX_CONNECTIONS, self._plan.max_batch), self._note_contact)
         async with self._http.streams, self._http.short:
-            background = asyncio.create_task(self._greet_and_watch(info))
+            background = asyncio.create_task(self._probe_and_poll(info))
             try:
                 while not self.failure:
                     self._server.check()
@@ -176,9 +176,9 @@ class ExternalEngine:
         if task := self._tasks.get(request_id):
             task.cancel()  # closes the connection, which is how a server learns of it
 
-    async def _greet_and_watch(self, info: EngineInfo) -> None:
+    async def _probe_and_poll(self, info: EngineInfo) -> None:
         """Probe the model's capabilities and resolve `loaded`. Then poll the server until canceled."""
-        remote, (capabilities, dimensions) = self._remote, await self._find_abilities()
+        remote, (capabilities, dimensions) = self._remote, await self._probe_capabilities()
         dialect = DIALECTS[remote.dialect]
         self.loaded.set_result(
             replace(
@@ -210,7 +210,7 @@ class ExternalEngine:
         self._telemetry.apply(EngineReport(gauges=[read_gauges(page.raise_for_status().text, dialect)]))
         return True
 
-    async def _find_abilities(self) -> tuple[set[Capability], int | None]:
+    async def _probe_capabilities(self) -> tuple[set[Capability], int | None]:
         """Probe the model's capabilities and embedding size, which no server lists.
 
         Any other trouble is left for the self-test to report.

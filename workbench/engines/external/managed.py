@@ -24,7 +24,7 @@ from workbench.types.plan import Address, Plan, RemoteModel
 from workbench.types.records import EngineInfo, Progress
 
 _QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_COLOR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class ManagedServer:
@@ -100,7 +100,7 @@ class ManagedServer:
         return diagnose(kind, event, list(map(self._clean, self._child.last_lines())), self._plan.engine)
 
     def _clean(self, line: str) -> str:
-        return _COLOUR.sub("", line).replace(self._launch.api_key, "[key]")
+        return _COLOR.sub("", line).replace(self._launch.api_key, "[key]")
 
     def _is_healthy(self) -> bool:
         with suppress(UnavailableError):

@@ -120,13 +120,13 @@ class ReplicaSet:
             for routed in list(self._routed.values()):
                 self._reroute(routed)
         statuses = list(self._statuses)
-        problems = [c.problem for c in statuses if c.state == "failed" and c.problem]
+        problems = [status.problem for status in statuses if status.state == "failed" and status.problem]
         if problems and (len(problems) == len(statuses) or not self.loaded.done()):
             self._fail(problems[0])
         elif all(status.state == "ready" for status in statuses):
             with self._lock:
                 if not self.loaded.done():
-                    self.loaded.set_result(_merge_infos([c.info for c in statuses if c.info]))
+                    self.loaded.set_result(_merge_infos([status.info for status in statuses if status.info]))
 
     def _reroute(self, routed: _RoutedRequest) -> None:
         """Route a request again if it waits at a replica that is not ready.

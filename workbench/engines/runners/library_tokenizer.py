@@ -31,7 +31,7 @@ class LibraryTokenizer:
         self.template = _source(tokenizer.chat_template)
         self._tokenizer = tokenizer
         self._roles_with_parts: set[str] = set()
-        self._chat_opening: list[int] = []
+        self._chat_prefix: list[int] = []
         self._bytes: dict[int, bytes] = {}
 
         sample_ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
@@ -50,7 +50,7 @@ class LibraryTokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=with_code)
         return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 
-    def follow(self, template: Any) -> None:
+    def adopt_template(self, template: Any) -> None:
         """Adopt a vision model's chat template, and probe which form of content each role needs.
 
         Some templates read a role's text only as a list of parts, and some only as a string.
@@ -64,14 +64,14 @@ class LibraryTokenizer:
             if f"Of{role}" not in rendered or re.search(f"""text['"]: *['"]Of{role}""", rendered):
                 self._roles_with_parts.remove(role)
 
-    def open_chats_as(self, conversation: Conversation, token_ids: list[int]) -> None:
+    def match_chat_prefix(self, conversation: Conversation, token_ids: list[int]) -> None:
         """Start every chat with the tokens that the processor put before the template's output.
 
         A processor may add a start token that the template lacks.
         """
         own = self.encode_chat(conversation, {})
         if token_ids[-len(own) :] == own:
-            self._chat_opening = token_ids[: -len(own)]
+            self._chat_prefix = token_ids[: -len(own)]
 
     def spell(self, message: dict[str, Any]) -> dict[str, Any]:
         """Return a text-only message in the form that the template reads."""
@@ -93,7 +93,7 @@ class LibraryTokenizer:
         )
 
     def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
-        return self._chat_opening + list(
+        return self._chat_prefix + list(
             self._tokenizer.apply_chat_template(
                 list(map(self.spell, conversation)),
                 add_generation_prompt=True,

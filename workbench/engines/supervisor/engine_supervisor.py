@@ -50,7 +50,7 @@ class EngineSupervisor:
         self._info: EngineInfo | None = None
         self._notes: tuple[str, ...] = ()
         self._num_restarts, self._restarted_at = 0, 0.0
-        self._is_closed = self._is_paused = self._in_paused_block = self._is_to_restart = False
+        self._is_closed = self._is_paused = self._in_paused_block = self._should_restart = False
         self._woken = threading.Event()
         self._changing = threading.RLock()  # of the engine and the state, against `close`
         limit = plan.max_batch + plan.max_queue
@@ -72,7 +72,7 @@ class EngineSupervisor:
             if command is EngineCommand.RESTART:
                 self._queue.pause()  # what is sent from now on waits for the next engine
                 self._publish("restarting")
-                self._is_to_restart = True
+                self._should_restart = True
                 self._woken.set()
                 return
             if command in (EngineCommand.ENTER_PAUSED, EngineCommand.EXIT_PAUSED):
@@ -208,7 +208,7 @@ class EngineSupervisor:
                     self._watch(self._awaited_activity)
                 if failure := engine.failure:
                     raise failure.error()
-                if self._is_to_restart:
+                if self._should_restart:
                     return self._reload()
         except WorkbenchError as error:
             self._restart(error)
@@ -248,16 +248,16 @@ class EngineSupervisor:
                 raise replace(failure, remedy=remedy).error()
             self._num_restarts += 1
             count = f"{self._num_restarts} of at most {MAX_RESTARTS}"
-            told = replace(
+            restarting_failure = replace(
                 failure, kind="UnavailableError", remedy=f"It is being restarted ({count}). {failure.remedy}"
             )
-            self._publish("restarting", told)
-            self._queue.fail(told)
+            self._publish("restarting", restarting_failure)
+            self._queue.fail(restarting_failure)
             self._unload()
             earlier = (note for note in self._notes if not note.startswith("It was restarted"))
             self._notes = (*earlier, f"It was restarted ({count}). {failure.cause}")
             try:
-                self._load("restarting", told)
+                self._load("restarting", restarting_failure)
                 self._restarted_at = time.monotonic()
                 return
             except WorkbenchError as next_error:
@@ -297,7 +297,7 @@ class EngineSupervisor:
             engine = self._engine if state not in ("failed", "stopped") else None
             pid = engine.pid if engine and not engine.failure else None
             if state != "ready":  # a command applies to one engine only
-                self._is_paused = self._in_paused_block = self._is_to_restart = False
+                self._is_paused = self._in_paused_block = self._should_restart = False
             if not self._is_closed:
                 status = EngineStatus(
                     state, pid, self._info, problem, self._is_paused or self._in_paused_block

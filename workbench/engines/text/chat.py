@@ -34,7 +34,7 @@ class ChatPrompt:
     token_ids: list[int]
     thinking_until: str | None  # the template has opened a reasoning block, which this tag closes
     has_thought: bool  # it has closed one, which is how templates turn reasoning off
-    conversation: Conversation  # the spelling that was encoded
+    conversation: Conversation  # the variant that was encoded
     variables: Variables
 
 
@@ -51,7 +51,7 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
             messages = _with_instruction(messages, request.callable_tools, form)
     calls = (call.arguments for message in messages for call in message.tool_calls)
     given = "\n".join([*(m.content + m.reasoning for m in messages), *calls, *(t.description for t in tools)])
-    for conversation in _spellings(messages, form, is_own or not tools):
+    for conversation in _variants(messages, form, is_own or not tools):
         try:
             if _survives(messages, rendered := tokenizer.render_chat(conversation, variables), given):
                 ending = rendered[-64:].rstrip()
@@ -117,7 +117,7 @@ def _with_instruction(messages: list[Message], tools: tuple[Tool, ...], form: To
     return [Message("system", instruction), *messages]
 
 
-def _spellings(messages: list[Message], form: ToolFormat, is_own: bool) -> Iterator[Conversation]:
+def _variants(messages: list[Message], form: ToolFormat, is_own: bool) -> Iterator[Conversation]:
     """Yield variants of the conversation for the template to try, the most faithful first."""
     arrangements = [messages]
     if any(message.role == "system" for message in messages):
@@ -224,7 +224,7 @@ def _arguments(call: ToolCall) -> object:
 
 
 def _as_dict(message: Message, way: CallForm, form: ToolFormat) -> dict[str, Any]:
-    def spelt(call_id: str) -> str:
+    def template_id(call_id: str) -> str:
         is_refused = form.vllm == "mistral" and len(call_id) != 9
         return hashlib.sha256(call_id.encode()).hexdigest()[:9] if is_refused else call_id
 
@@ -232,13 +232,13 @@ def _as_dict(message: Message, way: CallForm, form: ToolFormat) -> dict[str, Any
     if message.name is not None:
         fields["name"] = message.name
     if message.tool_call_id is not None:
-        fields["tool_call_id"] = spelt(message.tool_call_id)
+        fields["tool_call_id"] = template_id(message.tool_call_id)
     if message.reasoning and not (form.has_channels and message.content):  # that template refuses both
         fields["thinking" if form.has_channels else "reasoning_content"] = message.reasoning
     if message.tool_calls:
         fields["tool_calls"] = [
             {
-                "id": spelt(call.id),
+                "id": template_id(call.id),
                 "type": "function",
                 "function": {
                     "name": call.name,

@@ -20,7 +20,9 @@ _MODES = {  # by the keys of older files, in the order in which they are concate
     "lasttoken": "lasttoken",
 }
 _NO_LIMIT = 10**9  # a tokenizer without one states a huge number
-_GUESSED = "It says nothing of its pooling, so a text's vector is the mean of its tokens' states."
+_DEFAULT_POOLING_NOTE = (
+    "It says nothing of its pooling, so a text's vector is the mean of its tokens' states."
+)
 
 
 def read_pooling(files: Files, config: dict[str, Any]) -> Pooling | None:
@@ -46,7 +48,11 @@ def read_pooling(files: Files, config: dict[str, Any]) -> Pooling | None:
     if modules:  # such as ColBERT's, which give a vector for each token
         raise _unsupported(f"its modules are {kinds.replace(' ', ', ')}")
     is_encoder = "type_vocab_size" in config or "bert" in architecture.lower() or "MPNet" in architecture
-    return Pooling(task="embed", modes=("mean",), note=_GUESSED, **_common(files)) if is_encoder else None
+    return (
+        Pooling(task="embed", modes=("mean",), note=_DEFAULT_POOLING_NOTE, **_common(files))
+        if is_encoder
+        else None
+    )
 
 
 def _modules(files: Files) -> list[tuple[str, str]]:

@@ -90,7 +90,7 @@ class Files:
 
     def open(self, name: str) -> BinaryIO:
         if name not in self._found:
-            return io.BufferedReader(_Beginning(self.repository, name))
+            return io.BufferedReader(_RemoteFile(self.repository, name))
         return self._found[name].open("rb")
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Files:
         return self.checkpoint
 
 
-class _Beginning(io.RawIOBase):
+class _RemoteFile(io.RawIOBase):
     """This reads a remote file from its start, in growing pieces: a header has kilobytes, or megabytes."""
 
     def __init__(self, repository: Repository, name: str) -> None:

@@ -20,7 +20,7 @@ from workbench.types.options import Sampling
 from workbench.types.plan import Plan
 from workbench.types.requests import AnyRequest, Request
 
-_HOPELESS_CHARS = 1_000_000  # and more than this many for each token of the context:
+_MAX_PROMPT_CHARS = 1_000_000  # and more than this many for each token of the context:
 _CHARS_PER_TOKEN = 16
 
 
@@ -87,16 +87,16 @@ class GenerationInputProcessor(InputProcessor):
     def _read_media(self, request: Request, rendered: RenderedPrompt) -> MultiModalInputs | None:
         if not (self._mm_encoder and request.media):
             return None
-        opening = None if request.is_chat else request.media_chat
-        chat = (self._renderer.render(opening) if opening else rendered).chat
+        media_chat = None if request.is_chat else request.media_chat
+        chat = (self._renderer.render(media_chat) if media_chat else rendered).chat
         assert chat
         mm_inputs = self._mm_encoder.read(chat.conversation, chat.variables, request.media)
-        if opening and rendered.token_ids[: len(mm_inputs.token_ids)] != mm_inputs.token_ids:
+        if media_chat and rendered.token_ids[: len(mm_inputs.token_ids)] != mm_inputs.token_ids:
             raise InputError("The model now reads these images differently.", "Ask again from the start.")
         return mm_inputs
 
     def _check(self, request: Request) -> None:
-        if (size := request.num_chars) > max(_HOPELESS_CHARS, _CHARS_PER_TOKEN * self._context):
+        if (size := request.num_chars) > max(_MAX_PROMPT_CHARS, _CHARS_PER_TOKEN * self._context):
             raise ContextLengthError(
                 f"The prompt has {size} characters, far too many for {self._context} tokens.",
                 "Shorten the prompt.",

@@ -28,7 +28,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         *,
         is_recorded: bool,
     ) -> None:
-        trace = Trace(prompt=_spellings(sequence, tokenizer) if is_recorded else [])
+        trace = Trace(prompt=_prompt_bytes(sequence, tokenizer) if is_recorded else [])
         super().__init__(submission, sequence, trace)
         request = submission.request
         self._is_recorded, self._generates = is_recorded, request.generate
@@ -144,12 +144,10 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         return Token(token_id, utf8, sampled.logprob, alternatives, is_control, is_end)
 
 
-def _spellings(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
+def _prompt_bytes(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
     """Return each prompt token's bytes. An image's tokens are all alike, so its tag stands once for them."""
-    spellings = list(map(tokenizer.token_bytes, sequence.token_ids))
+    pieces = list(map(tokenizer.token_bytes, sequence.token_ids))
     for placeholder in sequence.mm_inputs.placeholders if sequence.mm_inputs else ():
         for position in placeholder.positions:
-            spellings[position] = (
-                placeholder.media.tag.encode() if position == placeholder.positions[0] else b""
-            )
-    return spellings
+            pieces[position] = placeholder.media.tag.encode() if position == placeholder.positions[0] else b""
+    return pieces

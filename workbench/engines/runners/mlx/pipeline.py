@@ -101,7 +101,7 @@ class _Follower:
         )
         self._last: deque[str] = deque(["it said nothing"], maxlen=1)
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
         assert self._process.stdin
         with suppress(OSError):  # its output shows why
             write(self._process.stdin, message)
@@ -140,15 +140,15 @@ class Followers:
         ring = [[f"{host}:{port}"] for host, port in zip(hosts, ports, strict=True)]
         self._all = [_Follower(host, log) for host in hosts[1:]]
         for rank, follower in enumerate(self._all, 1):
-            follower.tell(version)
-            follower.tell(Start(plan, rank, ring))
+            follower.send(version)
+            follower.send(Start(plan, rank, ring))
         for follower in self._all:
             follower.await_ready()
         self.group = join(ring, 0)
 
-    def tell(self, call: str, *arguments: object) -> None:
+    def broadcast(self, call: str, *arguments: object) -> None:
         for follower in self._all:
-            follower.tell((call, arguments))
+            follower.send((call, arguments))
 
 
 class LeadingForward(Forward):
@@ -162,19 +162,19 @@ class LeadingForward(Forward):
         self._followers = followers
 
     def slots(self, count: int) -> Slots:
-        def told(name: str, call: Callable[..., None]) -> Callable[..., None]:
+        def broadcasting(name: str, call: Callable[..., None]) -> Callable[..., None]:
             def both(*arguments: int) -> None:
-                self._followers.tell(name, *arguments)
+                self._followers.broadcast(name, *arguments)
                 call(*arguments)
 
             return both
 
         own = super().slots(count)
-        trim, copy = own.trim and told("trim", own.trim), own.copy and told("copy", own.copy)
-        return replace(own, drop=told("drop", own.drop), trim=trim, copy=copy)
+        trim, copy = own.trim and broadcasting("trim", own.trim), own.copy and broadcasting("copy", own.copy)
+        return replace(own, drop=broadcasting("drop", own.drop), trim=trim, copy=copy)
 
     def __call__(self, chunks: list[Chunk]) -> list[mx.array]:
-        self._followers.tell(
+        self._followers.broadcast(
             "run", *(RankChunk(c.block_table, c.token_ids, c.end, len(c.logit_positions)) for c in chunks)
         )
         return super().__call__(chunks)

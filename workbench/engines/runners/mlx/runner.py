@@ -107,9 +107,9 @@ def load(plan: Plan, telemetry: Telemetry) -> MlxRunner:
 def _load_model(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict[str, Any]]:
     try:
         folder = Path(plan.checkpoint.path)
-        respelt = _with_older_spellings(load_config(folder))
+        compatible = _with_legacy_keys(load_config(folder))
         model, config = load_model(
-            folder, lazy=True, model_config=respelt, trust_remote_code=plan.options.trust_remote_code
+            folder, lazy=True, model_config=compatible, trust_remote_code=plan.options.trust_remote_code
         )
     except (ValueError, TypeError, LookupError, FileNotFoundError) as error:
         remedy = "Try --engine transformers, or upgrade: %llm install mlx --upgrade"
@@ -146,8 +146,8 @@ def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:
     config = whole | (whole.get("text_config") or {})
     window, kinds = config.get("sliding_window"), config.get("layer_types") or ["sliding_attention"]
     is_used = config.get("use_sliding_window") is not False and "sliding_attention" in kinds
-    is_honoured = any(isinstance(layer, RotatingKVCache) for layer in make_prompt_cache(model))
-    if not (window and is_used) or is_honoured or plan.context <= window:
+    is_honored = any(isinstance(layer, RotatingKVCache) for layer in make_prompt_cache(model))
+    if not (window and is_used) or is_honored or plan.context <= window:
         return plan
     problem = f"mlx-lm leaves out this model's sliding window of {window:,} tokens"
     if plan.options.context:
@@ -156,7 +156,7 @@ def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:
     return replace(plan, context=window, notes=(*plan.notes, note))
 
 
-def _with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
+def _with_legacy_keys(config: dict[str, Any]) -> dict[str, Any]:
     """Add the older names of some config keys.
 
     Many of mlx-lm's models ignore the keys that transformers 5 saves, and take wrong defaults.
@@ -170,9 +170,7 @@ def _with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
         "rope_local_base_freq": rope.get("sliding_attention", {}).get("rope_theta"),
         "sliding_window_pattern": config.get("_sliding_window_pattern"),
     }
-    nested = (
-        {"text_config": _with_older_spellings(config["text_config"])} if config.get("text_config") else {}
-    )
+    nested = {"text_config": _with_legacy_keys(config["text_config"])} if config.get("text_config") else {}
     return config | nested | {key: value for key, value in older.items() if value and not config.get(key)}
 
 

@@ -85,10 +85,10 @@ class InPlace:
         self._weights = self._pairs.values()
         self._array = self._weights.numpy()
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scores: AttentionParams) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
         flat, pairs, weights = queries.reshape(-1, queries.shape[3]), self._pairs, self._array
         weights.fill(0)  # with beta=0, a NaN of the layer before would stay
-        torch.sparse.sampled_addmm(pairs, flat, keys.T, alpha=scores.scale, out=pairs)
+        torch.sparse.sampled_addmm(pairs, flat, keys.T, alpha=params.scale, out=pairs)
         with np.errstate(all="ignore"):  # a softmax over lists of many lengths, which torch does not have
             peaks = np.maximum.reduceat(weights, self._starts)
             weights -= peaks.repeat(self._lengths)
@@ -102,7 +102,7 @@ class InPlace:
             mixed = mixed.view(queries.shape)
             for prefix in self._prefixes:
                 log_totals = torch.from_numpy(np.log(totals) + peaks).view(queries.shape[:3])
-                prefix.blend(mixed, log_totals, queries, keys, values, scores.scale)
+                prefix.blend(mixed, log_totals, queries, keys, values, params.scale)
         return mixed
 
 

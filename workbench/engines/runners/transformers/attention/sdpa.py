@@ -22,7 +22,7 @@ _PADDING_ALWAYS_ALLOWED = 128
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """AttentionParams says how a layer turns queries and keys into weights."""
+    """AttentionParams says params a layer turns queries and keys into weights."""
 
     scale: float
     softcap: float | None = None
@@ -52,7 +52,7 @@ class SdpaAttention:
         self.num_rows = sum(chunk.num_tokens for chunk in chunks)
         self._is_decode = self.num_rows == len(chunks)
         num_heads, device = len(keys) // kv_pool.num_slots, keys.device
-        slots = [kv_pool.slots(chunk)[_first_seen(chunk, window) :] for chunk in chunks]
+        slots = [kv_pool.slots(chunk)[_window_start(chunk, window) :] for chunk in chunks]
         lengths = np.array([len(own) for own in slots])[:, None]
         offsets = np.arange(lengths.max())
         # Padding repeats a sequence's own last slot. A foreign slot could hold NaN, which no mask hides.
@@ -69,7 +69,7 @@ class SdpaAttention:
         else:
             (chunk,) = chunks
             query_at = torch.arange(chunk.start, chunk.end, device=device)[:, None]
-            key_at = torch.arange(_first_seen(chunk, window), chunk.end, device=device)
+            key_at = torch.arange(_window_start(chunk, window), chunk.end, device=device)
             horizon = query_at.clone()
             is_causal = (
                 not window and chunk.sequence.mm_inputs and chunk.sequence.mm_inputs.are_spans_windowed
@@ -81,25 +81,27 @@ class SdpaAttention:
         if self.num_rows > 1:
             self._mask = torch.zeros_like(hidden, dtype=keys.dtype).masked_fill_(hidden, -torch.inf)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scores: AttentionParams) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
         torch.index_select(keys, 0, self._rows, out=self._copies[0])
         torch.index_select(values, 0, self._rows, out=self._copies[1])
         if self._is_decode:
-            return self._mix(queries, scores)
-        return self._mix(queries.permute(1, 2, 0, 3), scores).permute(2, 0, 1, 3)
+            return self._mix(queries, params)
+        return self._mix(queries.permute(1, 2, 0, 3), params).permute(2, 0, 1, 3)
 
-    def _mix(self, query: Tensor, how: AttentionParams) -> Tensor:
+    def _mix(self, query: Tensor, params: AttentionParams) -> Tensor:
         key, value = self._past
-        if how.is_plain:
-            return scaled_dot_product_attention(query, key, value, attn_mask=self._mask, scale=how.scale)
-        scores = (query @ key.mT).float() * how.scale
-        if how.softcap is not None:
-            scores = torch.tanh(scores / how.softcap) * how.softcap
+        if params.is_plain:
+            return scaled_dot_product_attention(query, key, value, attn_mask=self._mask, scale=params.scale)
+        scores = (query @ key.mT).float() * params.scale
+        if params.softcap is not None:
+            scores = torch.tanh(scores / params.softcap) * params.softcap
         if self._mask is not None:
             scores = scores + self._mask
-        if how.sinks is not None:
+        if params.sinks is not None:
             heads = (1, *query.shape[1:3], 1) if self._is_decode else (*query.shape[:2], 1, 1)
-            scores = torch.cat((scores, how.sinks.float().view(heads).expand(*scores.shape[:3], 1)), dim=-1)
+            scores = torch.cat(
+                (scores, params.sinks.float().view(heads).expand(*scores.shape[:3], 1)), dim=-1
+            )
         return torch.matmul(scores.softmax(-1)[..., : key.shape[2]].to(value.dtype), value)
 
 
@@ -108,7 +110,7 @@ def groups(chunks: list[Chunk], window: int | None, device: Any, token_bytes: in
 
     `chunks` must have its single-token chunks first, longest context first.
     """
-    lengths = [chunk.end - _first_seen(chunk, window) for chunk in chunks]
+    lengths = [chunk.end - _window_start(chunk, window) for chunk in chunks]
     on_cpu, start = device.type == "cpu", 0
     while start < len(chunks):
         longest, stop = lengths[start], start + 1
@@ -124,6 +126,6 @@ def groups(chunks: list[Chunk], window: int | None, device: Any, token_bytes: in
         start = stop
 
 
-def _first_seen(chunk: Chunk, window: int | None) -> int:
+def _window_start(chunk: Chunk, window: int | None) -> int:
     """Return the first position that the chunk attends to."""
     return max(0, chunk.start - window + 1) if window else 0

@@ -90,7 +90,7 @@ class LeanLayers(nn.Module):
         attention = layers[0].self_attn
         self._num_queries = attention.config.num_attention_heads
         self._num_keys, self._size = attention.config.num_key_value_heads, attention.head_dim
-        self._scores = AttentionParams(attention.scaling)
+        self._params = AttentionParams(attention.scaling)
         self._epsilon = layers[0].input_layernorm.variance_epsilon
         for index in range(len(layers)):  # one by one, so that the unfused weights are freed as it goes
             layers[index] = _Fused(layers[index])
@@ -103,7 +103,7 @@ class LeanLayers(nn.Module):
     def forward(
         self, hidden_states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **_: object
     ) -> Tensor:
-        step, scores, last = current_batch.get(), self._scores, len(self._calls) - 1
+        batch, params, last = current_batch.get(), self._params, len(self._calls) - 1
         cos, sin = (table[0, :, None, : self._size // 2] for table in position_embeddings)
         rotations = torch.complex(cos, sin)
         rows, num_rotated = hidden_states[0], self._num_queries + self._num_keys
@@ -119,9 +119,9 @@ class LeanLayers(nn.Module):
                 if layer.head_norm is not None:
                     rotated.copy_(head_norm(layer.head_norm))
                 pairs.mul_(rotations)
-                mixed = step.attend(index, queries, keys, values, scores).flatten(1)
-                if index == last and len(step.wanted) < len(rows):  # of the others, only the KV is needed
-                    wanted = torch.tensor(step.wanted or [0])
+                mixed = batch.attend(index, queries, keys, values, params).flatten(1)
+                if index == last and len(batch.wanted) < len(rows):  # of the others, only the KV is needed
+                    wanted = torch.tensor(batch.wanted or [0])
                     rows, mixed = rows[wanted], mixed[wanted]
                     _finish(layer, rows, mixed, _Norm(rows, self._epsilon))
                     hidden_states[0, wanted] = rows

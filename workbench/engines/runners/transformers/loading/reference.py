@@ -17,19 +17,19 @@ class Reference:
 
     def __init__(self, model: Any, token_ids: list[int], precision: str) -> None:
         self._token_ids, self._precision = token_ids, precision
-        self._logits = self._whole(model)
+        self._logits = self._library_logits(model)
 
     @property
     def is_finite(self) -> bool:
         return parity.is_finite(self._logits)
 
     def check_model(self, model: Any) -> None:
-        parity.compare(self._whole(model), self._logits, self._precision)
+        parity.compare(self._library_logits(model), self._logits, self._precision)
 
     def check_forward(self, forward: Forward) -> None:
         parity.check(lambda chunks: as_array(forward(chunks)), self._token_ids, self._logits, self._precision)
 
-    def _whole(self, model: Any) -> Row:
+    def _library_logits(self, model: Any) -> Row:
         return as_array(
             model(torch.tensor([self._token_ids], device=model.device), use_cache=False).logits[0]
         )

@@ -15,7 +15,11 @@ from workbench.engines.runners.numpy_sampler import Row
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.forward import Forward
 from workbench.engines.runners.transformers.loading.reference import as_array
-from workbench.engines.runners.transformers.vision.encoder import Bidirectional, TransformersEncoder, alone
+from workbench.engines.runners.transformers.vision.encoder import (
+    Bidirectional,
+    TransformersEncoder,
+    conversation_of,
+)
 from workbench.engines.runners.transformers.vision.features import Features, TensorInputs
 from workbench.types.media import Media
 from workbench.types.plan import BLOCK_TOKENS
@@ -38,7 +42,7 @@ class VisionCheck:
         self._first = range(placeholder.positions[0], placeholder.positions[0] + _NUM_ROWS)
         self._last = range(length - _NUM_ROWS, length)
         self._logits = as_array(
-            _whole(
+            _reference_logits(
                 model,
                 mm_encoder.on_device(mm_encoder.inputs_of(item, tiles=False)),
                 mm_inputs.features[placeholder.key],
@@ -63,7 +67,7 @@ class VisionCheck:
         parity.compare(results[self._mm_encoder.bidirectional], self._logits, self._precision)
 
     def _read(self) -> TensorInputs:
-        return self._mm_encoder.read_as(alone(self._image), {}, [self._image], tiles=False)
+        return self._mm_encoder.read_as(conversation_of(self._image), {}, [self._image], tiles=False)
 
     def _run(self, forward: Forward) -> Row:
         self._mm_encoder.load_cached(mm_inputs := self._read())
@@ -79,7 +83,7 @@ class VisionCheck:
         return as_array(torch.cat([forward([first]), forward([second])]))
 
 
-def _whole(model: Any, inputs: dict[str, Any], features: Features) -> torch.Tensor:
+def _reference_logits(model: Any, inputs: dict[str, Any], features: Features) -> torch.Tensor:
     """Return the library's logits for the whole prompt, given the image's features.
 
     The encoder is the library's own in both paths, and slow on a CPU, so it does not run again.

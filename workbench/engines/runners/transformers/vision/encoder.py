@@ -30,7 +30,7 @@ def outside_the_decoder(model: Any) -> set[nn.Module]:
     return set(model.modules()) - {*model.get_decoder().modules(), model.get_output_embeddings()}
 
 
-def alone(item: Media) -> Conversation:
+def conversation_of(item: Media) -> Conversation:
     """Return a conversation that holds only this image or video."""
     return [{"role": "user", "content": f"{item.mark}Describe it."}]
 
@@ -108,7 +108,9 @@ class TransformersEncoder:
             self._on_progress = lambda: None
 
     def inputs_of(self, item: Media, *, tiles: bool) -> Inputs:
-        return self._processor.process(alone(item), {}, {item: self._processor.decode(item)}, tiles=tiles)
+        return self._processor.process(
+            conversation_of(item), {}, {item: self._processor.decode(item)}, tiles=tiles
+        )
 
     def on_device(self, inputs: Inputs) -> Inputs:
         device, dtype = self._model.device, self._model.dtype
@@ -168,7 +170,7 @@ class TransformersEncoder:
         if features := self._features.get(key):
             return len(features.layers[0])
         inputs = self._pixels.get(key) or self._processor.process(
-            alone(item), {}, {item: decoded}, tiles=tiles
+            conversation_of(item), {}, {item: decoded}, tiles=tiles
         )
         self._keep(key, inputs)
         return sum(token_id in self._modalities for token_id in inputs["input_ids"][0].tolist())

@@ -54,7 +54,7 @@ class VisionLoader:
                 processor.max_frames,
             )
             self._check = VisionCheck(model, self.mm_encoder, self._plan.quantization or self._plan.dtype)
-            self.notes = [_SLOW_TILES] * (processor.tiles_unasked and self._plan.device == "cpu")
+            self.notes = [_SLOW_TILES] * (processor.tiles_by_default and self._plan.device == "cpu")
 
     def finish(self, model: Any, forward: Forward, long_rope: LongRope) -> None:
         """Run the vision check, with the kind of forward pass that was chosen for the model."""

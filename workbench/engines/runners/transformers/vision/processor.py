@@ -48,7 +48,7 @@ class Processor:
             library.chat_template = own.chat_template or library.chat_template
         if not library.chat_template:
             raise ValueError("it has no chat template")
-        tokenizer.follow(templates := library.chat_template)
+        tokenizer.adopt_template(templates := library.chat_template)
         self._spell = tokenizer.spell
         source = templates["default"] if isinstance(templates, dict) else templates
         self.max_frames = plan.options.max_frames or DEFAULT_FRAMES
@@ -65,10 +65,12 @@ class Processor:
         self._control_starts = re.compile("|".join(starts) or "(?!)")
         self._lock = threading.Lock()  # some set their tokenizer's padding on each call
         greeting = [{"role": "user", "content": "Hi"}]
-        tokenizer.open_chats_as(greeting, self.process(greeting, {}, {}, tiles=True)["input_ids"][0].tolist())
+        tokenizer.match_chat_prefix(
+            greeting, self.process(greeting, {}, {}, tiles=True)["input_ids"][0].tolist()
+        )
 
     @property
-    def tiles_unasked(self) -> bool:
+    def tiles_by_default(self) -> bool:
         """Return whether the processor splits images into tiles by default, with no setting from the user."""
         return _TILING not in self._settings and bool(getattr(self._library.image_processor, _TILING, False))
 
@@ -88,22 +90,24 @@ class Processor:
         self, conversation: Conversation, variables: Variables, decoded: dict[Media, Decoded], *, tiles: bool
     ) -> Inputs:
         by_mark, messages, clips = {item.mark: item for item in decoded}, [], list[videos.Clip]()
-        for message in self._defused(conversation):
+        for message in self._escape_controls(conversation):
             pieces = split_at_marks(message["content"], by_mark)
-            placeholder = [piece if isinstance(piece, str) else decoded[piece] for piece in pieces]
-            clips += (piece for piece in placeholder if isinstance(piece, videos.Clip) and self._takes_video)
-            if all(isinstance(piece, str) for piece in placeholder):
+            contents = [piece if isinstance(piece, str) else decoded[piece] for piece in pieces]
+            clips += (piece for piece in contents if isinstance(piece, videos.Clip) and self._takes_video)
+            if all(isinstance(piece, str) for piece in contents):
                 messages.append(self._spell(message))
             else:
                 messages.append(
-                    message | {"content": [part for piece in placeholder for part in self._parts(piece)]}
+                    message | {"content": [part for piece in contents for part in self._parts(piece)]}
                 )
         settings = dict(self._settings)
         if not tiles and hasattr(self._library.image_processor, _TILING):
             settings.setdefault(_TILING, False)
         if clips:
             settings |= {"do_sample_frames": False, "video_metadata": list(map(_metadata, clips))}
-        given = self._defused({name: value for name, value in variables.items() if name in self._variables})
+        given = self._escape_controls(
+            {name: value for name, value in variables.items() if name in self._variables}
+        )
         try:
             with self._lock:
                 inputs = self._library.apply_chat_template(
@@ -128,15 +132,15 @@ class Processor:
         frames = piece.frames if isinstance(piece, videos.Clip) else [piece]
         return [{"type": "image", "image": frame} for frame in frames]
 
-    def _defused(self, value: Any) -> Any:
+    def _escape_controls(self, value: Any) -> Any:
         """Escape control tokens in the user's text with a zero-width space, so that they stay ordinary text.
 
         The library's own way to do that breaks the processors that count their tokens in the text.
         """
         if isinstance(value, dict):
-            return {self._defused(key): self._defused(item) for key, item in value.items()}
+            return {self._escape_controls(key): self._escape_controls(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._defused, value))
+            return list(map(self._escape_controls, value))
         return self._control_starts.sub("\\g<0>\u200b", value) if isinstance(value, str) else value
 
     def _check_settings(self) -> None:
