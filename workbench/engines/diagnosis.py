@@ -60,12 +60,14 @@ def diagnose(
         candidates = [(line, line) for line in (*errors, *lines)]
     for line, quote in candidates:
         if known := recognize(line):
-            event, remedy, detail = f"{event}: {known.cause}", known.remedy.replace("{engine}", engine), quote
+            event = f"{event}: {known.cause}"
+            remedy = known.remedy.replace("{engine}", engine)
+            detail = quote
             break
     detail = _NOISE.sub("", detail).rstrip(". ")
-    return kind(
-        f"{event}.", remedy, detail=detail[:_MAX_DETAIL_CHARS] + "…" * (len(detail) > _MAX_DETAIL_CHARS)
-    )
+    if len(detail) > _MAX_DETAIL_CHARS:
+        detail = detail[:_MAX_DETAIL_CHARS] + "…"
+    return kind(f"{event}.", remedy, detail=detail)
 
 
 def is_fatal(error: Exception) -> bool:

@@ -122,7 +122,9 @@ def install_here(requirements: tuple[str, ...], upgrade: bool, on_line: Callable
         command = [sys.executable, "-P", "-m", "pip", "install", "--verbose", "--no-input"]
     else:
         command = [_uv(), "pip", "install", "--python", sys.executable]
-    _run([*command, *["--upgrade"] * upgrade, *requirements], on_line)
+    if upgrade:
+        command.append("--upgrade")
+    _run([*command, *requirements], on_line)
 
 
 def install_apart(spec: EngineSpec, upgrade: bool, on_line: Callable[[str], None]) -> None:
@@ -132,7 +134,9 @@ def install_apart(spec: EngineSpec, upgrade: bool, on_line: Callable[[str], None
         [_uv(), "venv", "--allow-existing", "--no-project", "--python", sys.executable, str(folder)], on_line
     )
     command = [_uv(), "pip", "install", "--python", str(folder / "bin" / "python")]
-    _run([*command, *["--upgrade"] * upgrade, *spec.requirements], on_line)
+    if upgrade:
+        command.append("--upgrade")
+    _run([*command, *spec.requirements], on_line)
     (folder / _MARKER).write_text(json.dumps({"version": _FORMAT_VERSION}))
 
 

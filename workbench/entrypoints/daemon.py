@@ -20,7 +20,8 @@ def main() -> None:
     connection.set_inheritable(False)
     launcher = DaemonConnection(connection)
     if plan := launcher.receive_plan():
-        listener, daemon = sockets.listen(path), Daemon(plan, factory.supervise)
+        listener = sockets.listen(path)
+        daemon = Daemon(plan, factory.supervise)
         signal.signal(signal.SIGTERM, lambda *_: daemon.request_stop())
         threading.Thread(target=daemon.accept_forever, args=(listener,), daemon=True).start()
         launcher.start(daemon)

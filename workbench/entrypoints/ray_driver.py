@@ -118,10 +118,9 @@ class _Driver:
 
         most = _GPU_CPUS if num_gpus else int(max(node.get("CPU", 1) for node in nodes))
         num_cpus = options.threads or next((n for n in range(most, 0, -1) if places(n) >= count), 1)
-        wanted = (
-            f"{num_cpus} CPU{'s' * (num_cpus > 1)}"
-            + f" and {num_gpus} GPU{'s' * (num_gpus > 1)}" * bool(num_gpus)
-        )
+        wanted = f"{num_cpus} CPU{'s' if num_cpus > 1 else ''}"
+        if num_gpus:
+            wanted += f" and {num_gpus} GPU{'s' if num_gpus > 1 else ''}"
         if places(num_cpus) < count and self._is_first:  # later, a lost node may come back
             raise LaunchError(
                 f"The cluster has room for {places(num_cpus)} of the {count} replicas, with {wanted} each.",

@@ -137,10 +137,12 @@ class LaunchPlanner:
                 f"--quantize on {engine} needs {extra}.",
                 f"Run: %llm install {extra}. Or launch a GGUF version, which llama.cpp runs.",
             )
-        for part in self._all_files(engine) if not options.force else ():
-            part.check_disk()
+        if not options.force:
+            for part in self._all_files(engine):
+                part.check_disk()
         notes = tuple(filter(None, (part.repository.note for part in self._all_files(engine))))
-        adapter, python_used = self._checkpoints(engine)[1], python if spec.server else None
+        adapter = self._checkpoints(engine)[1]
+        python_used = python if spec.server else None
         return _apply_to_all(
             plan,
             lambda p: replace(p, python=python_used, version=version, adapter=adapter, notes=notes + p.notes),
@@ -153,8 +155,8 @@ class LaunchPlanner:
         for files in self._all_files(plan.engine):
             files.download(on_progress)
         parts = self._checkpoints(plan.engine)
-        for part in filter(None, parts) if plan.uses_ray_executor else ():
-            if marked := files_with_a_bom(part):
+        for part in filter(None, parts):
+            if plan.uses_ray_executor and (marked := files_with_a_bom(part)):
                 raise LaunchError(
                     f"{marked[0]} starts with a byte-order mark, and the other nodes would misread it.",
                     "Save it as UTF-8 without one, on every node.",

@@ -126,7 +126,7 @@ def _check_model(live_model: LiveModel) -> None:
     ]:
         raise InputError(
             f"{len(empty)} of this model's tensors are on the meta device, and hold no values: "
-            f"{', '.join(empty[:3])}{', …' * (len(empty) > 3)}",
+            f"{', '.join(empty[:3])}{', …' if len(empty) > 3 else ''}",
             "Load it without offloading, or launch the folder or the Hub id that it came from.",
         )
 

@@ -129,7 +129,8 @@ def rounds_of(events: list[Event]) -> list[Round]:
         if isinstance(event, ToolResult):
             groups[-1][1][event.call_id] = event
         elif isinstance(event, Delta):
-            groups += [([], {})] if groups[-1][1] else []
+            if groups[-1][1]:
+                groups.append(([], {}))
             groups[-1][0].append(event)
     return [
         Round(

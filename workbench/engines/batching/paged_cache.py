@@ -104,9 +104,9 @@ class PagedCache:
 
     def _find_prefix(self, sequence: Sequence) -> _Table:
         table = _Table()
-        for _ in range(
-            sequence.first_logit_position // self.pool.block_tokens if sequence.reuse_prefix else 0
-        ):
+        if not sequence.reuse_prefix:
+            return table
+        for _ in range(sequence.first_logit_position // self.pool.block_tokens):
             digest = self._next_hash(sequence, table.hashes)
             if digest not in self._block_by_hash:
                 break

@@ -42,7 +42,7 @@ class Chunk:
     @property
     def draws(self) -> list["Chunk"]:
         """Return a chunk for each sampled row, as if the draft tokens before that row had been accepted."""
-        draws = [self] * self.samples
+        draws = [self] if self.samples else []
         for draft_token in self.sequence.draft:
             sequence = copy(draws[-1].sequence)
             sequence.token_ids = [*sequence.token_ids, draft_token]

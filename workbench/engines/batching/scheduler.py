@@ -205,8 +205,10 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         if sequence.score_from is not None:
             output.budget = min(output.budget, _MAX_SCORED_TOKENS)
         end = min(sequence.num_reserved_tokens, start + output.budget)
-        for span in sequence.mm_inputs.bidirectional_spans if sequence.mm_inputs else ():
-            end = span.stop if span.start < end < span.stop else end  # even beyond the budget
+        if sequence.mm_inputs:
+            for span in sequence.mm_inputs.bidirectional_spans:
+                if span.start < end < span.stop:
+                    end = span.stop  # even beyond the budget
         logit_positions = range(max(start, sequence.first_logit_position), end)
         self._cache.commit(sequence, min(end, sequence.num_tokens))
         block_table = self._cache.block_table_of(sequence)

@@ -159,7 +159,8 @@ class SlotCache:
         if not source.holder:  # now the last to be evicted
             self._idle.remove(source)
             self._idle.append(source)
-        slot, prefix = self._take_empty(), source.blocks[: self.pool.blocks_for(num_tokens)]
+        slot = self._take_empty()
+        prefix = source.blocks[: self.pool.blocks_for(num_tokens)]
         if self._slots.copies_share_memory:
             slot.blocks = prefix
             for block in prefix:

@@ -178,7 +178,8 @@ class ExternalEngine:
 
     async def _probe_and_poll(self, info: EngineInfo) -> None:
         """Probe the model's capabilities and resolve `loaded`. Then poll the server until canceled."""
-        remote, (capabilities, dimensions) = self._remote, await self._probe_capabilities()
+        remote = self._remote
+        capabilities, dimensions = await self._probe_capabilities()
         dialect = DIALECTS[remote.dialect]
         self.loaded.set_result(
             replace(

@@ -68,7 +68,8 @@ class ManagedServer:
                 raise self._explain_end(LaunchError, " while starting")
         plan = self._plan
         name = self._launch.name if plan.adapter else None  # the server lists the base model too
-        is_planned, is_ours = bool(plan.devices), bool(plan.devices or plan.uses_ray_executor)
+        is_planned = bool(plan.devices)
+        is_ours = bool(plan.devices or plan.uses_ray_executor)
         info = EngineInfo(
             engine=plan.engine,
             # A GGUF model's vision encoder is a second file, of which we know nothing.

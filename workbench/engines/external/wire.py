@@ -170,7 +170,8 @@ def error_of(status: int, body: str) -> WorkbenchError:
     except (ValueError, AttributeError):
         pass  # a proxy's page, perhaps
     message = " ".join(body.split()).rstrip(".")
-    cause = f"The server answered {status}: {message[:400]}{'…' * (len(message) > 400)}."
+    excerpt = message[:400] + "…" if len(message) > 400 else message
+    cause = f"The server answered {status}: {excerpt}."
     if status in (401, 403):  # its message may quote the key
         return errors.UnavailableError(
             f"The server wants a key, or another one (HTTP {status}).",

@@ -139,7 +139,8 @@ def _read_times(container: Any, stream: Any, label: str) -> tuple[list[int], lis
             if packet.is_corrupt:
                 raise ValueError("a frame is incomplete")
             times.append(time)
-            keys += [time] * packet.is_keyframe
+            if packet.is_keyframe:
+                keys.append(time)
             _check_length(len(times), label)
     stated_s = (container.duration or 0) / 1e6
     # AVI leaves out a frame that repeats, so the time counts too.

@@ -37,7 +37,8 @@ class LibraryTokenizer:
         sample_ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
         self._anchor = sample_ids[:1]
         self._anchor_length = len(self._decode(self._anchor))
-        whole, pieced = self._decode(sample_ids), b"".join(map(self.token_bytes, sample_ids)).decode()
+        whole = self._decode(sample_ids)
+        pieced = b"".join(map(self.token_bytes, sample_ids)).decode()
         if not whole or pieced.removeprefix(" ") != whole.removeprefix(" "):
             raise LaunchError(
                 f"The tokenizer cannot decode token by token: it gives {pieced!r} for {_SAMPLE!r}.",

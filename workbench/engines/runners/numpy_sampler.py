@@ -50,7 +50,8 @@ def sample(logits: Row, chunk: Chunk) -> Sampled | None:
 
 
 def _score(logits: Row, token_id: int, chunk: Chunk) -> Sampled | None:
-    count, highest = chunk.sequence.sampling.num_alternatives or 0, logits.max()
+    count = chunk.sequence.sampling.num_alternatives or 0
+    highest = logits.max()
     if not np.isfinite(highest):
         return None
     logprobs = (logits - highest - np.log(np.exp(logits - highest).sum())).clip(MIN_LOGPROB)
@@ -61,7 +62,8 @@ def _score(logits: Row, token_id: int, chunk: Chunk) -> Sampled | None:
 
 def _adjusted(logits: Row, chunk: Chunk) -> Row:
     """Apply penalties, bias and grammar mask to a copy. If there are none, return the same array."""
-    penalty, added = chunk.sequence.sampling.repetition_penalty or 1, shifts(chunk.sequence)
+    penalty = chunk.sequence.sampling.repetition_penalty or 1
+    added = shifts(chunk.sequence)
     if penalty == 1 and not added and chunk.allowed_tokens is None:
         return logits
     row = logits.copy()

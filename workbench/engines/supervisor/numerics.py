@@ -22,18 +22,22 @@ def with_remedies(failure: Failure, plan: Plan, log: list[str]) -> Failure:
 def _for_plan(plan: Plan, log: list[str]) -> tuple[str, list[str]]:
     setting, remedies = f"{plan.engine} {plan.version or ''}".strip(), []
     if plan.live_model:
-        wider = ["a wider dtype, as by model.float()"] * (plan.dtype != "float32")
+        wider = ["a wider dtype, as by model.float()"] if plan.dtype != "float32" else []
         return f"{setting} in {plan.dtype}", ["weights from before the training diverged, if it did", *wider]
     if plan.devices and not plan.checkpoint.is_gguf:
         setting += f" in {plan.dtype}"
-        if plan.dtype != "float32":
-            remedies.append(f"--dtype {'bfloat16 or ' * (plan.dtype == 'float16')}float32")
+        if plan.dtype == "float16":
+            remedies.append("--dtype bfloat16 or float32")
+        elif plan.dtype != "float32":
+            remedies.append("--dtype float32")
     if plan.quantization not in (None, "F32", "F16", "BF16"):
         kernel = next((found[1] for found in map(_KERNEL.search, log) if found), None)
         setting += f", {plan.quantization} weights" + (f" on {kernel}" if kernel else "")
         remedies.append("weights in another quantization or in none, which take another kernel")
+    elif plan.adapter:
+        remedies.append("a fresh copy of the weights and the adapter")
     else:
-        remedies.append(f"a fresh copy of the weights{' and the adapter' * bool(plan.adapter)}")
+        remedies.append("a fresh copy of the weights")
     if len(plan.devices) > 1 and (flag := registry.find(plan.engine).plain_all_reduce_flag):
         remedies.append(f"--engine-arg={flag}")
     how = f" (%llm install {plan.engine} --upgrade)" if plan.version else ""

@@ -112,10 +112,8 @@ class SelfTest:
         return CompletionRequest(prompt=text, sampling=sampling, **settings)
 
     def _check_output(self, deltas: list[Delta], size: str, *, may_be_empty: bool) -> None:
-        text, tokens = (
-            "".join(delta.reasoning + delta.text for delta in deltas),
-            [t for delta in deltas for t in delta.tokens],
-        )
+        text = "".join(delta.reasoning + delta.text for delta in deltas)
+        tokens = [token for delta in deltas for token in delta.tokens]
         if any(token.logprob is not None and token.logprob <= _IMPOSSIBLE for token in tokens):
             raise NumericsError(f"The model's log-probabilities are NaN or infinite on a {size} prompt.")
         if self._plan.options.force:

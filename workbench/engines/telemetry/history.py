@@ -18,8 +18,9 @@ def pool_trace(request: PoolRequest) -> Trace:
     """Return a trace of the request's first texts only. A corpus would evict every other request's trace."""
     count = len(request.texts)
     texts = [*([] if request.query is None else [f"Query: {request.query}"]), *request.texts[:_SHOWN_TEXTS]]
-    lines = [text[:_SHOWN_CHARS] + "…" * (len(text) > _SHOWN_CHARS) for text in texts]
-    lines += [f"… and {count - _SHOWN_TEXTS:,} more"] * (count > _SHOWN_TEXTS)
+    lines = [text[:_SHOWN_CHARS] + "…" if len(text) > _SHOWN_CHARS else text for text in texts]
+    if count > _SHOWN_TEXTS:
+        lines.append(f"… and {count - _SHOWN_TEXTS:,} more")
     return Trace(prompt=["\n".join(lines).encode()], num_texts=count)
 
 

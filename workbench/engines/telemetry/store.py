@@ -63,8 +63,9 @@ class Telemetry:
             self.progress = report.progress or self.progress
             self.engine_status = report.engine_status or self.engine_status
             self.replicas = self.replicas | report.replicas if report.replicas else self.replicas
-            for request_id, added in () if self._is_relay else report.traces.items():
-                self._traces.extend(request_id, added)
+            if not self._is_relay:
+                for request_id, added in report.traces.items():
+                    self._traces.extend(request_id, added)
             for record in report.requests:
                 self._record(record)
             if report.blocks:

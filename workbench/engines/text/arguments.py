@@ -30,7 +30,9 @@ def branches(schema: object, root: Schema, depth: int = 0) -> list[Schema]:
     if "const" in schema:
         schema = schema | {"enum": [schema["const"]]}
     kinds = schema.get("type") or ("string" if _are_texts(schema.get("enum")) else None)
-    kinds = [*(kinds if isinstance(kinds, list) else [kinds]), *["null"] * bool(schema.get("nullable"))]
+    kinds = list(kinds) if isinstance(kinds, list) else [kinds]
+    if schema.get("nullable"):
+        kinds.append("null")
     return [schema | {"type": str(kind)} if kind else schema for kind in kinds]
 
 

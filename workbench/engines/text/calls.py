@@ -87,7 +87,7 @@ def _arguments_in(item: dict[str, Any]) -> object:
 def _pair_pattern(pair: str) -> re.Pattern[str]:
     opening = re.escape(pair.partition("KEY")[0])
     before, after = (re.escape(part.strip()).replace("\\\n", r"\s*") for part in pair.split("VALUE"))
-    edge = r"\n?" * ("\nVALUE" in pair)  # only that one line break is the format's
+    edge = r"\n?" if "\nVALUE" in pair else ""  # only that one line break is the format's
     start = fill(before, KEY=r'(?P<key>[^<>"\n]+)', IS_TEXT="(?P<is_text>true|false)")
     return re.compile(rf"{start}{edge}(?P<value>.*?){edge}{after}\s*(?={opening}|\Z)", re.DOTALL)
 

@@ -188,7 +188,8 @@ def _one_by_one(messages: list[Message]) -> list[Message]:
     rest, spread = list(messages), []
     while rest:
         message = rest.pop(0)
-        spread += [] if message.tool_calls else [message]
+        if not message.tool_calls:
+            spread.append(message)
         for index, call in enumerate(message.tool_calls):
             spread.append(
                 Message("assistant", "", tool_calls=(call,))

@@ -59,9 +59,10 @@ class Grammar:
             (m for m in (*form.wrappers, *form.opens) if (form.before or form.call).startswith(m)), ""
         )
         banned = [f"{_ANY} {_literal(other)}" for other in form.opens if other != marker]
-        banned += [r"/\s*\{/"] * form.is_bare + (
-            [f"/{_PAD}{{0,2}}/ {_literal(thought_opener)}"] if thought_opener else []
-        )
+        if form.is_bare:
+            banned.append(r"/\s*\{/")
+        if thought_opener:
+            banned.append(f"/{_PAD}{{0,2}}/ {_literal(thought_opener)}")
         self._has_free_text = True
         self._rules.append(" & ".join([f"FREE: {_ANY}", *(f"~({start} {_ANY})" for start in banned)]))
         if form.is_bare:
@@ -142,7 +143,9 @@ class Grammar:
             return f"{opening} {value} {_literal(after)}"
         if rules.get("enum"):
             may_be_null = any(branch.get("type") == "null" for branch in branches(schema, root))
-            choices = [*rules["enum"], *["null"] * (may_be_null and "IS_TEXT" not in before)]
+            choices = list(rules["enum"])
+            if may_be_null and "IS_TEXT" not in before:
+                choices.append("null")
             return f"{opening} ({' | '.join(map(_literal, choices))}) {_literal(after)}"
         if tool.strict and rules.keys() & {"pattern", "format"}:
             raise _beyond_pairs(tool, f"Leave out `strict`, or the pattern or format of {key}.")

@@ -35,11 +35,9 @@ class PromptRenderer:
         self, tokenizer: Tokenizer, tool_format: ToolFormatName | None, reply_opening: str = ""
     ) -> None:
         """Create a renderer. A model of no known tool format is prompted to use the commonest, Hermes."""
-        self.tokenizer, self._form, self._is_own = (
-            tokenizer,
-            FORMATS[tool_format or "hermes"],
-            bool(tool_format),
-        )
+        self.tokenizer = tokenizer
+        self._form = FORMATS[tool_format or "hermes"]
+        self._is_own = bool(tool_format)
         self._opens_with_space = tokenizer.adds_leading_space or reply_opening == " "
         self._tags = next((tags for tags in THINK_TAGS if tags[1] in tokenizer.template), None)
         self._compiler = GrammarCompiler(tokenizer, ReplyParser(self._form, [Tool("", "", "")]).keeps)
@@ -66,10 +64,8 @@ class PromptRenderer:
         return RenderedPrompt(token_ids, tokenizer.end_ids, grammar=text)
 
     def _chat(self, request: ChatRequest) -> RenderedPrompt:
-        prompt, constraint = (
-            encode_chat(self.tokenizer, request, self._form, is_own=self._is_own),
-            request.constraint,
-        )
+        prompt = encode_chat(self.tokenizer, request, self._form, is_own=self._is_own)
+        constraint = request.constraint
         is_parallel = request.parallel_tool_calls and request.tool_name is None
         may_think = not prompt.has_thought and (self._tags is not None or constraint is None)
         parser = ReplyParser(
@@ -89,7 +85,8 @@ class PromptRenderer:
     def _grammar(
         self, request: ChatRequest, prompt: ChatPrompt, *, is_parallel: bool, drops_space: bool
     ) -> str | None:
-        grammar, tools, lead = Grammar(self._form), request.callable_tools, '" "?' if drops_space else '""'
+        grammar, tools = Grammar(self._form), request.callable_tools
+        lead = '" "?' if drops_space else '""'
         tags = None if prompt.has_thought or prompt.thinking_until else self._tags
         if request.tool_choice == "required":
             body = grammar.calls(tools, is_parallel=is_parallel)
@@ -98,7 +95,8 @@ class PromptRenderer:
         elif request.constraint:
             body = grammar.answer(request.constraint)
         elif any(tool.strict for tool in tools):
-            lead, body = '""', grammar.text_or_calls(tools, tags and tags[0], is_parallel=is_parallel)
+            lead = '""'
+            body = grammar.text_or_calls(tools, tags and tags[0], is_parallel=is_parallel)
         else:
             return None
         if prompt.thinking_until:

@@ -129,7 +129,8 @@ class ReplyParser:
 
     def _content(self) -> bool:
         form = self._form
-        markers = (*form.opens, *form.wrappers, *form.closes * bool(self.num_calls)) if self._tools else ()
+        closes = form.closes if self.num_calls else ()
+        markers = (*form.opens, *form.wrappers, *closes) if self._tools else ()
         text, marker = self._until(("<|end|>",) if form.has_channels else markers)
         self._out.text += self._trimmed(text)
         if not marker:
@@ -164,10 +165,12 @@ class ReplyParser:
         return [] if may_lack_more else read_calls(self._form, body, self._tools)
 
     def _end_call(self, end: int, marker: str) -> bool:
-        body, closer = self._buffer[:end], marker if marker in self._form.closes else ""
+        body = self._buffer[:end]
+        closer = marker if marker in self._form.closes else ""
         self._buffer, self._searched = self._buffer[end + len(closer) :], 0
         if not body.strip() and marker in self._form.opens:  # a doubled tag
-            self._opener, self._buffer = self._opener + body + marker, self._buffer.removeprefix(marker)
+            self._opener += body + marker
+            self._buffer = self._buffer.removeprefix(marker)
             return True
         self._state = self._content
         if calls := self._read(body, is_closed=bool(marker)):
@@ -199,7 +202,8 @@ class ReplyParser:
         self._buffer, self._opener, self._closer = rest, header, "<|end|>"
         if "to=" in header:
             return self._switch(self._addressed)
-        self._state, self._gap = self._thought if "analysis" in header else self._content, ""
+        self._state = self._thought if "analysis" in header else self._content
+        self._gap = ""
         return True
 
     def _addressed(self) -> bool:

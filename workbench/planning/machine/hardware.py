@@ -42,7 +42,8 @@ def probe_accelerators(spec: EngineSpec, python: str, cpu: Device) -> tuple[Devi
     """List the GPUs that an engine can use, by running its probe in a subprocess."""
     probe = subprocess.run([python, "-P", "-c", spec.gpu_probe], capture_output=True, text=True, check=False)
     if probe.returncode:
-        event, lines = f"{spec.name} cannot list the GPUs", probe.stderr.splitlines()
+        event = f"{spec.name} cannot list the GPUs"
+        lines = probe.stderr.splitlines()
         raise diagnose(LaunchError, event, lines, spec.name, "Repair it, or use --device cpu.")
     return tuple(
         Device(name, min(free, cpu.free_bytes) if name == "mps" else free, *more)

@@ -60,7 +60,9 @@ def check_fresh(spec: EngineSpec) -> None:
 def conflicts() -> list[str]:
     found = []
     for name in PACKAGES:
-        for line in (metadata.requires(name) or []) if installed(name) else []:
+        if not installed(name):
+            continue
+        for line in metadata.requires(name) or []:
             with suppress(InvalidRequirement, InvalidVersion):
                 needed = Requirement(line)
                 if needed.marker and not needed.marker.evaluate({"extra": ""}):

@@ -89,7 +89,7 @@ def _read_metadata(files: Files) -> ModelMetadata:
         counts = sum(pool.map(partial(_count_parameters, files, config), names), Counter[str]())
     is_tied = config.get("tie_word_embeddings") is True
     return ModelMetadata(
-        num_parameters=counts["all"] - is_tied * counts["head"],
+        num_parameters=counts["all"] - counts["head"] if is_tied else counts["all"],
         embedding_parameters=counts["embedding"],
         head_parameters=0 if is_tied else counts["head"],
         expert_parameters=counts["experts"],

@@ -55,12 +55,11 @@ def check_divisible(metadata: ModelMetadata, tensor_parallel: int, pipeline_para
 
     if not fits(tensor_parallel):
         possible = [str(count) for count in range(2, 17) if fits(count)]
-        kv_heads = f" and {metadata.num_kv_heads} KV heads" * bool(metadata.num_kv_heads)
+        kv_heads = f" and {metadata.num_kv_heads} KV heads" if metadata.num_kv_heads else ""
+        other_way = f", or use --tensor-parallel {' or '.join(possible)}" if possible else ""
         raise InputError(
             f"Its {metadata.num_heads} attention heads{kv_heads} cannot be divided among {tensor_parallel}.",
-            "Divide its layers with --pipeline-parallel"
-            + f", or use --tensor-parallel {' or '.join(possible)}" * bool(possible)
-            + ".",
+            f"Divide its layers with --pipeline-parallel{other_way}.",
         )
     if pipeline_parallel > metadata.num_layers:
         raise InputError(

@@ -108,7 +108,8 @@ def _of_each(options: LaunchOptions) -> LaunchOptions:
 
 
 def _shares(machine: Hardware, options: LaunchOptions, spec: EngineSpec, count: int) -> list[Hardware]:
-    [first, *_], width = choose_devices(machine, options, spec), options.num_parts
+    first, *_ = choose_devices(machine, options, spec)
+    width = options.num_parts
     cpu = replace(machine.cpu, free_bytes=machine.cpu.free_bytes // count)
     share = replace(machine, cpu=cpu, num_cores=max(1, machine.num_cores // count))
     if first.id == "cpu":

@@ -60,7 +60,9 @@ def make_plan(
     quantization = options.quantize or metadata.quantization
     can_pack = tune and hardware.packs_weights and not (quantization or metadata.pooling)
     can_pack &= spec.packs_weights and device.id == "cpu" and options.dtype in (None, "float32")
-    runtime_bytes = memory.runtime_bytes(spec, device) + can_pack * memory.slack_bytes(metadata, options)
+    runtime_bytes = memory.runtime_bytes(spec, device)
+    if can_pack:
+        runtime_bytes += memory.slack_bytes(metadata, options)
     free = len(devices) * max(0, devices[-1].free_bytes - runtime_bytes)
     if "gpu_layers" in spec.options:
         gpu_layers, free = split_layers(metadata, hardware, device, free, options, notes)
@@ -147,9 +149,9 @@ def _with_cache(
     shortage = None
     if loading_bytes > room.budget or affordable < least:
         weights = _weights_need(plan, loading_bytes)
-        cache = f" and the smallest cache {format_bytes(least * token_bytes)}" * (
-            loading_bytes <= room.budget
-        )
+        cache = ""
+        if loading_bytes <= room.budget:
+            cache = f" and the smallest cache {format_bytes(least * token_bytes)}"
         shortage = TooLargeError(f"{weights}{cache}, and {room.describe(devices)}.")
         kv_tokens = _whole_blocks(options.kv_tokens or options.context or min(context, _FORCED_KV_TOKENS))
     else:

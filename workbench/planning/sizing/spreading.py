@@ -24,15 +24,13 @@ def over_gpus(
     try:
         return plan(options)
     except TooLargeError:
+        if spec.multi_gpu != "layers" or options.device not in (None, "cuda"):
+            raise
         cards = sorted(
             (gpu for gpu in machine.accelerators if gpu.id.startswith("cuda")),
             key=lambda gpu: -gpu.free_bytes,
         )
-        for count in (
-            range(2, len(cards) + 1)
-            if spec.multi_gpu == "layers" and options.device in (None, "cuda")
-            else ()
-        ):
+        for count in range(2, len(cards) + 1):
             with suppress(TooLargeError):
                 spread = plan(replace(options, device=",".join(gpu.id for gpu in cards[:count])))
                 note = f"No one card has room for it, so its layers are spread over {count}."
@@ -62,10 +60,8 @@ def share_of_this_host(metadata: ModelMetadata, hosts: str) -> ModelMetadata:
         raise InputError(
             f"The model has {metadata.num_layers} layers, too few for {len(addresses)} hosts.", "Use fewer."
         )
-    share, ends = (
-        -(-metadata.num_layers // len(addresses)) / metadata.num_layers,
-        metadata.embedding_parameters + metadata.head_parameters,
-    )
+    share = -(-metadata.num_layers // len(addresses)) / metadata.num_layers
+    ends = metadata.embedding_parameters + metadata.head_parameters
     num_parameters = ends + int(share * (metadata.num_parameters - ends))
     return replace(
         metadata,

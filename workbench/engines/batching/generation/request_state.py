@@ -39,7 +39,8 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         self._num_reasoning_tokens, self._has_called = 0, False
         self._echo: Echo | None = None
         if request.echo:
-            token_ids, is_scored = list(sequence.token_ids), sequence.sampling.num_alternatives is not None
+            token_ids = list(sequence.token_ids)
+            is_scored = sequence.sampling.num_alternatives is not None
             unscored = [
                 self._token(Sampled(token_id)) for token_id in token_ids[: sequence.score_from] if is_scored
             ]
@@ -135,11 +136,10 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
             trace.calls += event.calls
 
     def _token(self, sampled: Sampled) -> Token:
-        token_id, alternatives = (
-            sampled.token_id,
-            tuple(self._token(Sampled(*other)) for other in sampled.alternatives),
-        )
-        is_end, utf8 = token_id in self._end_ids, self._tokenizer.token_bytes(token_id)
+        token_id = sampled.token_id
+        alternatives = tuple(self._token(Sampled(*other)) for other in sampled.alternatives)
+        is_end = token_id in self._end_ids
+        utf8 = self._tokenizer.token_bytes(token_id)
         is_control = is_end or token_id in self._tokenizer.control_ids
         return Token(token_id, utf8, sampled.logprob, alternatives, is_control, is_end)
 
@@ -147,7 +147,9 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
 def _prompt_bytes(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
     """Return each prompt token's bytes. An image's tokens are all alike, so its tag stands once for them."""
     pieces = list(map(tokenizer.token_bytes, sequence.token_ids))
-    for placeholder in sequence.mm_inputs.placeholders if sequence.mm_inputs else ():
+    if not sequence.mm_inputs:
+        return pieces
+    for placeholder in sequence.mm_inputs.placeholders:
         for position in placeholder.positions:
             pieces[position] = placeholder.media.tag.encode() if position == placeholder.positions[0] else b""
     return pieces

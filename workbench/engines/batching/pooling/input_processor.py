@@ -48,7 +48,8 @@ class PoolingInputProcessor(InputProcessor):
         return self._pooling.default_prompt if name is None else prompts[name]
 
     def _check_lengths(self, request: PoolRequest, lengths: list[int]) -> None:
-        limit, what = self._plan.context, "Text" if request.query is None else "With the query, document"
+        limit = self._plan.context
+        what = "Text" if request.query is None else "With the query, document"
         if 0 in lengths:
             raise InputError(f"{what} {lengths.index(0)} is empty, and gives this model no token to read.")
         if long := [index for index, length in enumerate(lengths) if length > limit]:

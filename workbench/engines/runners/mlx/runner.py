@@ -65,14 +65,13 @@ class MlxRunner(Runner):
         )
         slots = self._forward.slots(plan.max_batch)
         self.cache: KVCache = SlotCache(plan.kv_tokens // BLOCK_TOKENS, BLOCK_TOKENS, slots)
+        notes += slot_notes(slots)
+        if group:
+            notes.append(f"Its layers are on {plan.options.hosts}. The sizes are this host's.")
         self.info = describe(
             plan,
             self.tokenizer,
-            [
-                *notes,
-                *slot_notes(slots),
-                *[f"Its layers are on {plan.options.hosts}. The sizes are this host's."] * bool(group),
-            ],
+            notes,
             defaults=defaults,
             weights_bytes=sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values()),
             kv_bytes=plan.kv_bytes,
@@ -144,7 +143,8 @@ def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:
     Some of mlx-lm's models leave their sliding window out, and are right only within its width.
     """
     config = whole | (whole.get("text_config") or {})
-    window, kinds = config.get("sliding_window"), config.get("layer_types") or ["sliding_attention"]
+    window = config.get("sliding_window")
+    kinds = config.get("layer_types") or ["sliding_attention"]
     is_used = config.get("use_sliding_window") is not False and "sliding_attention" in kinds
     is_honored = any(isinstance(layer, RotatingKVCache) for layer in make_prompt_cache(model))
     if not (window and is_used) or is_honored or plan.context <= window:

@@ -46,7 +46,8 @@ def score(logits: Tensor, token_ids: list[int], chunk: Chunk) -> list[Sampled | 
 
 def _with_logprobs(logits: Tensor, token_ids: Tensor, counts: list[int]) -> list[Sampled]:
     logprobs = logits.log_softmax(-1).clamp_(min=MIN_LOGPROB)
-    own, top = logprobs.gather(1, token_ids[:, None])[:, 0], logprobs.topk(min(logits.shape[1], max(counts)))
+    own = logprobs.gather(1, token_ids[:, None])[:, 0]
+    top = logprobs.topk(min(logits.shape[1], max(counts)))
     columns = (token_ids.tolist(), own.tolist(), top.indices.tolist(), top.values.tolist(), counts)
     return [
         Sampled(token_id, logprob, list(zip(ids, values, strict=True))[:count])

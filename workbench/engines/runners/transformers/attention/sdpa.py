@@ -74,8 +74,9 @@ class SdpaAttention:
             is_causal = (
                 not window and chunk.sequence.mm_inputs and chunk.sequence.mm_inputs.are_spans_windowed
             )
-            for span in () if is_causal else chunk.bidirectional_spans:
-                horizon[max(0, span.start - chunk.start) : span.stop - chunk.start] = span.stop - 1
+            if not is_causal:
+                for span in chunk.bidirectional_spans:
+                    horizon[max(0, span.start - chunk.start) : span.stop - chunk.start] = span.stop - 1
             hidden = (key_at > horizon) | (key_at <= query_at - (window or chunk.end))
         self._mask = None  # added to the scores
         if self.num_rows > 1:

@@ -30,7 +30,8 @@ class LongRope:
     def _choose(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if self.threshold is None or not any(self._is_long):
             return output
-        hidden, positions = args[0], kwargs["position_ids"] if "position_ids" in kwargs else args[1]
+        hidden = args[0]
+        positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
         is_long = torch.tensor(self._is_long[: positions.shape[1]], device=positions.device)
         short = module.forward(hidden, positions.masked_fill(is_long, 0))
         # One far position at the end makes the library take the long frequencies.

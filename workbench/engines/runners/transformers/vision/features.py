@@ -79,10 +79,8 @@ def row_inputs(model: Any, device: torch.device, pieces: list[Piece]) -> dict[st
 
 
 def _positions(piece: Piece) -> Tensor:
-    plain, mm_inputs = (
-        torch.arange(piece.start, piece.start + len(piece.token_ids), device="cpu"),
-        piece.sequence.mm_inputs,
-    )
+    plain = torch.arange(piece.start, piece.start + len(piece.token_ids), device="cpu")
+    mm_inputs = piece.sequence.mm_inputs
     if not isinstance(mm_inputs, TensorInputs):
         return plain[None]
     within = plain.clamp(max=len(mm_inputs.token_ids) - 1)  # beyond the prompt, each axis counts on
@@ -97,13 +95,11 @@ def _gather(model: Any, pieces: list[Piece], modality: str, token_id: int, token
     shares: list[tuple[int, Features, slice]] = []
     offset = 0
     for sequence, start, own in pieces:
-        for placeholder in (
-            sequence.mm_inputs.placeholders if isinstance(sequence.mm_inputs, TensorInputs) else ()
-        ):
-            assert isinstance(sequence.mm_inputs, TensorInputs)
-            low, high = (bisect_left(placeholder.positions, end) for end in (start, start + len(own)))
-            if low < high and (features := sequence.mm_inputs.features[placeholder.key]).modality == modality:
-                shares.append((offset + placeholder.positions[low] - start, features, slice(low, high)))
+        if isinstance(mm_inputs := sequence.mm_inputs, TensorInputs):
+            for placeholder in mm_inputs.placeholders:
+                low, high = (bisect_left(placeholder.positions, end) for end in (start, start + len(own)))
+                if low < high and (features := mm_inputs.features[placeholder.key]).modality == modality:
+                    shares.append((offset + placeholder.positions[low] - start, features, slice(low, high)))
         offset += len(own)
     if not shares:
         return None

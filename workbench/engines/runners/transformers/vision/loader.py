@@ -49,12 +49,10 @@ class VisionLoader:
             processor = Processor(self._plan, tokenizer)
             if not model._supports_mm_encoder_outputs():
                 raise ValueError("its encoder cannot run apart from its decoder")
-            self.mm_encoder, self.max_frames = (
-                TransformersEncoder(model, processor, self._plan.context),
-                processor.max_frames,
-            )
+            self.mm_encoder = TransformersEncoder(model, processor, self._plan.context)
+            self.max_frames = processor.max_frames
             self._check = VisionCheck(model, self.mm_encoder, self._plan.quantization or self._plan.dtype)
-            self.notes = [_SLOW_TILES] * (processor.tiles_by_default and self._plan.device == "cpu")
+            self.notes = [_SLOW_TILES] if processor.tiles_by_default and self._plan.device == "cpu" else []
 
     def finish(self, model: Any, forward: Forward, long_rope: LongRope) -> None:
         """Run the vision check, with the kind of forward pass that was chosen for the model."""
