@@ -7,7 +7,7 @@ from msgspec import Struct
 
 
 class WorkbenchError(Exception):
-    """Every error that Workbench raises is a WorkbenchError. Its text gives the cause, then the remedy.
+    """This is the base class of all Workbench's errors. Its text gives the cause, then the remedy.
 
     Attributes:
         cause: What went wrong.

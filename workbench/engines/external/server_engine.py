@@ -25,13 +25,13 @@ class ServerLaunch:
         options: The launch options that the user set for the engine, by name. `adapter` is a local path.
     """
 
-    python: str  # the interpreter that has the server
-    path: str  # the model's folder, or its GGUF file
+    python: str
+    path: str
     name: str
-    port: int  # a free one, to be bound on 127.0.0.1
+    port: int
     api_key: str
-    folder: str  # only this user can read it, and it goes with the server
-    options: Mapping[str, Any]  # the launch options that the user gave
+    folder: str
+    options: Mapping[str, Any]
     _plan: Plan
 
 
