@@ -64,7 +64,7 @@ __all__ = [
     "serve",
 ]
 
-# Loaded on first use, so that %load_ext is instant and a worker imports no face.
+# Loaded on first use, so that %load_ext is instant and a worker imports no front end.
 _HOMES = {
     "Benchmark": "api.commands.bench",
     "Endpoint": "server.endpoint",

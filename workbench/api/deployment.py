@@ -34,7 +34,7 @@ class Deployment:
         self._service: Service | None = daemon
         self._stopped = False
         self.live_model = plan.live_model
-        self._paused_threads: list[int] = []  # the thread of each open `lent` block
+        self._paused_threads: list[int] = []  # the thread of each open `paused` block
         self._paused_lock = threading.Lock()
 
     @property
@@ -95,10 +95,11 @@ class Deployment:
         where = f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
         if count := len(self.plan.replicas):
             num_ready = sum(replica.engine_status.state == "ready" for replica in self.replicas)
-            where = f"in {count} replica{'s' * (count > 1)}" + f" on Ray at {self.plan.options.ray}" * bool(
-                self.plan.options.ray
-            )
-            where += f", {num_ready} of them ready" * (self.state == "ready" and num_ready < count)
+            where = f"in {count} replica{'s' if count > 1 else ''}"
+            if self.plan.options.ray:
+                where += f" on Ray at {self.plan.options.ray}"
+            if self.state == "ready" and num_ready < count:
+                where += f", {num_ready} of them ready"
         parts = (
             "in this process" if self.plan.in_kernel and self.pid else where,
             "on the object's own weights" if self.live_model else "",
@@ -153,7 +154,8 @@ class Deployment:
             with self._paused_lock:
                 self._paused_threads.append(threading.get_ident())
             while self._service and self.status in ("loading", "ready"):
-                if self.status == "loading":  # it would not hear, and `is_back` may be its last engine's
+                # A loading engine would miss the command, and `is_released` may be its predecessor's.
+                if self.status == "loading":
                     time.sleep(0.05)
                     continue
                 self._service.send_command(EngineCommand.ENTER_PAUSED)
@@ -211,7 +213,7 @@ class Deployment:
         status = self.telemetry.engine_status
         if self.takes_requests and status.info:
             return status.info
-        if self._service:  # a keeper need not stay for a model that has failed
+        if self._service:  # a daemon need not stay for a model that has failed
             self._service.close()
             self.telemetry.apply(EngineReport(engine_status=status))
         raise (status.problem or STOPPED).error()

@@ -205,7 +205,8 @@ class Model:
 
 
 def model_card(deployment: Deployment) -> Bundle:
-    info, state, problems = deployment.info, deployment.shown_state, list(filter(None, [deployment.problem]))
+    info, state = deployment.info, deployment.shown_state
+    problems = list(filter(None, [deployment.problem]))
     if deployment.status != "ready" or info is None:
         return cards.card(deployment.name, state, {}, problems)
     facts = cards.engine_facts(info)

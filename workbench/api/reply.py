@@ -40,7 +40,7 @@ class Reply:
             Call(c.id, c.name, json.loads(c.arguments)) for c in last.calls if c.id not in last.results
         ]
         ids = [token.id for delta in self._deltas for token in delta.tokens if token.id is not None]
-        # Not every server tells them.
+        # Not every server reports token ids.
         self.token_ids = ids if len(ids) == finished.usage.completion_tokens else None
         self.finish_reason = finished.reason
         self.usage = finished.usage
@@ -104,13 +104,16 @@ class Reply:
 
 def messages_of(rounds: list[Round]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
-    for said in rounds:
-        optional = {"reasoning_content": said.reasoning, "tool_calls": list(map(call_as_dict, said.calls))}
+    for round_ in rounds:
+        optional = {
+            "reasoning_content": round_.reasoning,
+            "tool_calls": list(map(call_as_dict, round_.calls)),
+        }
         messages.append(
-            {"role": "assistant", "content": said.text} | {k: v for k, v in optional.items() if v}
+            {"role": "assistant", "content": round_.text} | {k: v for k, v in optional.items() if v}
         )
         messages += (
-            {"role": "tool", "tool_call_id": r.call_id, "content": r.content} for r in said.results.values()
+            {"role": "tool", "tool_call_id": r.call_id, "content": r.content} for r in round_.results.values()
         )
     return messages
 
@@ -120,7 +123,7 @@ def summary(reply: Reply, *, with_speed: bool = True) -> str:
     speed = None if is_loop or not with_speed else tokens_per_second(reply._deltas, usage)
     written, prompt, cached = usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens
     parts = [
-        "" if written is None else f"{written:,} token{'s' * (written != 1)}",
+        "" if written is None else f"{written:,} token{'' if written == 1 else 's'}",
         f"{speed:.1f} tokens/s" if speed else "",
         f"first after {reply._deltas[0].elapsed_s:.2f} s" if reply._deltas else "",
         "" if prompt is None or cached is None else f"{cached:,} of {prompt:,} prompt tokens cached",

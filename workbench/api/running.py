@@ -15,7 +15,7 @@ _models: dict[str, Model] = {}  # in order of launch
 _finding = threading.Lock()
 _OWNER_PID = os.getpid()
 
-Purpose = Literal["any", "write", "chat", "see"]  # each needs all before it
+Purpose = Literal["any", "write", "chat", "see"]  # each implies those before it; "see" is image input
 
 
 def models() -> list[Model]:

@@ -73,7 +73,7 @@ def _paths(word: str) -> list[str]:
     try:
         entries = sorted(Path(parent).expanduser().iterdir()) if word else []
         return [
-            f"{parent}{entry.name}{'/' * entry.is_dir()}"
+            f"{parent}{entry.name}{'/' if entry.is_dir() else ''}"
             for entry in entries
             if (entry.is_dir() or entry.suffix == ".gguf") and not entry.name.startswith(".")
         ]

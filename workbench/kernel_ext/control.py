@@ -23,7 +23,7 @@ from workbench.types.requests import EngineCommand
 from workbench.widgets import assets
 from workbench.widgets.panel import Panel, PanelState
 
-_LOOK_INTERVAL_S = 3
+_SCAN_INTERVAL_S = 3
 _LOG_LINES = 200
 _LOG_LINE_CHARS = 400
 
@@ -36,11 +36,11 @@ class ControlPanel(Panel):
         self._form, self._planner = Form(), FormPlanner()
         self._launch: Launch | None = None
         self._logged: Deployment | None = None
-        self._script: list[str] = []  # the lines that stand for what was done here
+        self._script: list[str] = []  # magic lines that repeat what was done in the panel
         self._engines = engine_names()
         self._sources: list[dict[str, Any]] = []
         self._models: list[Model] = []
-        self._looked_at = float("-inf")
+        self._scanned_at = float("-inf")
         super().__init__()
 
     def _handle(self, command: dict[str, Any]) -> None:
@@ -88,16 +88,18 @@ class ControlPanel(Panel):
             self._start(plan.checkpoint.source, changed(plan.options), restart_if_same)
 
     def _build(self) -> PanelState:
-        if time.monotonic() - self._looked_at > _LOOK_INTERVAL_S:  # both read the disk
-            downloaded, self._looked_at = downloaded_models(), time.monotonic()
+        if time.monotonic() - self._scanned_at > _SCAN_INTERVAL_S:  # both read the disk
+            downloaded, self._scanned_at = downloaded_models(), time.monotonic()
             self._sources = [
                 {"id": name, "cached": name in downloaded}
                 for name in dict.fromkeys([*downloaded, *SUGGESTED])
             ]
             self._models = running.models()
         own = running.deployments()
-        guests = [m._deployment for m in self._models if m._deployment.is_unclaimed and m.status != "stopped"]
-        deployments = sorted([*own, *guests], key=lambda deployment: deployment.name)
+        unclaimed = [
+            m._deployment for m in self._models if m._deployment.is_unclaimed and m.status != "stopped"
+        ]
+        deployments = sorted([*own, *unclaimed], key=lambda deployment: deployment.name)
         launch, serving = self._launch, endpoint.current()
         is_launching = launch is not None and not launch.is_over
         is_current = is_launching or self._planner.follow(self._form, [(d, d.status) for d in deployments])
@@ -134,7 +136,7 @@ class ControlPanel(Panel):
         with suppress(UnknownModelError):  # it may have been launched again
             self._logged = running.find_exactly(self._logged.name)
         lines = self._logged.telemetry.last_lines(_LOG_LINES)
-        shown = (line[:_LOG_LINE_CHARS] + "…" * (len(line) > _LOG_LINE_CHARS) for line in lines)
+        shown = (line[:_LOG_LINE_CHARS] + "…" if len(line) > _LOG_LINE_CHARS else line for line in lines)
         return {"name": self._logged.name, "text": "\n".join(shown)}
 
     def _static(self) -> Bundle:

@@ -155,7 +155,7 @@ def _read_flag(
         value = value.replace("\\n", "\n").replace("\\t", "\t")
     if flag.kind in _REPEATED:
         into.setdefault(flag.name, []).append(fill(value) if flag.kind == "texts" else value)
-    elif flag.kind not in ("text", "value"):  # braces are their own here
+    elif flag.kind not in ("text", "value"):  # here braces are not placeholders
         into[flag.name] = value
     else:
         into[flag.name] = fill(value) if flag.kind == "text" else read_value(fill(value))

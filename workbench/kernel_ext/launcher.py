@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.api.commands.launch import launch_watched
+from workbench.api.commands.launch import launch_with_progress
 from workbench.api.commands.plan import plan
 from workbench.api.model import Model
 from workbench.kernel_ext import variables
@@ -103,7 +103,7 @@ class Launch:
     def cancel(self) -> None:
         self._is_cancelled = True
 
-    def tell(self, notes: Sequence[str]) -> None:
+    def show_notes(self, notes: Sequence[str]) -> None:
         pass  # the plan shows them
 
     def show(self, progress: Progress) -> None:
@@ -115,12 +115,12 @@ class Launch:
         pass
 
     def _run(self, source: str, options: Mapping[str, object], on_ready: Callable[[Model], object]) -> None:
-        def watch(name: str) -> Launch:
+        def make_display(name: str) -> Launch:
             self._name = name
             return self
 
         try:
-            on_ready(launch_watched(source, options, watch))
+            on_ready(launch_with_progress(source, options, make_display))
         except KeyboardInterrupt:
             pass
         except Exception as error:

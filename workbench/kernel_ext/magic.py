@@ -20,11 +20,11 @@ from workbench.types.errors import InputError
 class LlmMagic:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self.echo = ResultDisplay(shell)
+        self.result_display = ResultDisplay(shell)
 
     def llm(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
         """Launch, chat with, watch and serve language models. `%llm help` lists the commands."""
-        self.echo.reset()
+        self.result_display.reset()
         name, options = self._read(line, cell, local_ns or {})
         command, into = COMMANDS[name], options.pop("into", None)
         if into is not None and (not into.isidentifier() or keyword.iskeyword(into)):
@@ -39,7 +39,7 @@ class LlmMagic:
             raise Interrupted from None
         if into:
             self._shell.user_ns[into] = result
-        self.echo.skip(result)
+        self.result_display.skip(result)
         return result
 
     # IPython would turn $5 into 5, and evaluate whatever stands in braces.

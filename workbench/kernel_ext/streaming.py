@@ -15,7 +15,8 @@ _INTERVAL_S = 0.08
 
 
 def stream_into_cell(tool_loop: ToolLoop, deployment: Deployment) -> Reply:
-    events, view = tool_loop.events, _Cell(tool_loop) if in_notebook() else _Terminal(tool_loop)
+    events = tool_loop.events
+    view = _Cell(tool_loop) if in_notebook() else _Terminal(tool_loop)
     try:
         if deployment.state not in ("ready", "unreachable"):
             view.paint("loading the model…")
@@ -49,10 +50,8 @@ class _Cell:
         self._tool_loop, self._output = tool_loop, LiveOutput()
 
     def paint(self, footer: str, *, is_live: bool = True) -> None:
-        rounds, is_data = (
-            rounds_of(self._tool_loop.events.read(0, 0)),
-            self._tool_loop.prepared.parse is not None,
-        )
+        rounds = rounds_of(self._tool_loop.events.read(0, 0))
+        is_data = self._tool_loop.prepared.parse is not None
         self._output.show(reply_bundle(rounds, footer, is_data=is_data, is_live=is_live))
 
     def close(self) -> None:

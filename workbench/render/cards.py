@@ -70,11 +70,11 @@ def engine_facts(info: EngineInfo) -> dict[str, str]:
     kv_tokens = info.num_blocks * info.block_tokens
     stored_as = None if info.quantization == info.dtype else info.quantization
     kinds = {"embed": "embeddings", "rerank": "reranking"}
-    sees = info.max_frames and f"images, and up to {info.max_frames} frames of a video"
+    media_inputs = info.max_frames and f"images, and up to {info.max_frames} frames of a video"
     facts = {
         "Engine": listed(f"{info.engine} on {info.device}" if info.device else info.engine, info.dtype),
         "For": listed(kinds.get(info.task), info.dimensions and f"{info.dimensions:,} dimensions"),
-        "Sees": listed(sees),
+        "Sees": listed(media_inputs),
         "Weights": listed(info.weights_bytes and format_bytes(info.weights_bytes), stored_as, packing),
         "Context": listed(info.context and f"{info.context:,} tokens"),
         "KV cache": listed(

@@ -48,11 +48,12 @@ class JobView:
         if self._output:
             self._output.show(job_bundle(progress))
         else:
-            print("\r\x1b[K" * sys.stderr.isatty() + printable(_text(progress)), file=sys.stderr)
+            clear_line = "\r\x1b[K" if sys.stderr.isatty() else ""
+            print(clear_line + printable(_text(progress)), file=sys.stderr)
 
 
 def summary(progress: JobProgress) -> str:
-    return " · ".join(filter(None, (_counts(progress), _pace(progress))))
+    return " · ".join(filter(None, (_counts(progress), _speed_and_time(progress))))
 
 
 def job_bundle(progress: JobProgress) -> Bundle:
@@ -67,7 +68,7 @@ def job_bundle(progress: JobProgress) -> Bundle:
     notes = [*progress.notes, *(["The column error has each marked row's reason."] if has_errors else [])]
     html = (
         f'<div class="wb-card"><div class="wb-head"><b>{escape(progress.title)}</b>{badge(progress.status)}'
-        f'<span class="wb-muted wb-end">{_pace(progress)}</span></div>'
+        f'<span class="wb-muted wb-end">{_speed_and_time(progress)}</span></div>'
         f'<progress value="{progress.done}" max="{progress.total or 1}" aria-label="Rows done"></progress>'
         f'<div class="wb-counts">{_counts(progress)}</div>'
         + (
@@ -90,7 +91,7 @@ def _counts(progress: JobProgress) -> str:
     return " · ".join([f"{progress.done:,} of {progress.total:,} rows", *others])
 
 
-def _pace(progress: JobProgress) -> str:
+def _speed_and_time(progress: JobProgress) -> str:
     if not progress.computed:
         return ""
     rate = progress.computed / progress.seconds
@@ -107,4 +108,4 @@ def _duration(seconds: float) -> str:
 
 
 def _short(text: str) -> str:
-    return escape(text[:_CELL_CHARS] + "…" * (len(text) > _CELL_CHARS))
+    return escape(text[:_CELL_CHARS] + "…" if len(text) > _CELL_CHARS else text)

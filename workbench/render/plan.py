@@ -60,7 +60,8 @@ def plan_card(name: str, engine: str | None, reason: str, fits: list[EngineFit])
     status, choice = ("fits", f"It runs on {engine}, because {reason}.") if chosen else ("refused", reason)
     status = "forced" if chosen and chosen.is_forced else status
     ordered = sorted(fits, key=lambda fit: (fit.engine != engine, fit.plan is None))
-    rows, notes = [fit.cells() for fit in ordered], list(chosen.notes if chosen else ())
+    rows = [fit.cells() for fit in ordered]
+    notes = list(chosen.notes) if chosen else []
     rows = [[row[0], "The same."] if row[1] == reason else row for row in rows]
     sized = [row for row in rows if len(row) == len(_HEADER)]
     text = [
@@ -79,7 +80,7 @@ def plan_card(name: str, engine: str | None, reason: str, fits: list[EngineFit])
         + cards.notes_html(notes)
         + f'<div class="wb-scroll"><table><thead><tr>{head}</tr></thead><tbody>'
         + "".join(_row(row, is_chosen=row[0] == engine) for row in rows)
-        + f'</tbody></table></div><div class="wb-label">{_FOOTNOTE * bool(sized)}</div></div>'
+        + f'</tbody></table></div><div class="wb-label">{_FOOTNOTE if sized else ""}</div></div>'
     )
     return bundle("\n".join(text), html, "card", "plan")
 
@@ -96,7 +97,7 @@ def _row(cells: list[str], *, is_chosen: bool) -> str:
     engine, *rest = map(cards.prose, cells)
     opening = f'<td colspan="{len(_HEADER) - 1}" class="wb-why">' if len(rest) == 1 else "<td>"
     body = "".join(f"{opening}{cell}</td>" for cell in rest)
-    return f'<tr class="{"wb-chosen" * is_chosen}"><td>{engine}</td>{body}</tr>'
+    return f'<tr class="{"wb-chosen" if is_chosen else ""}"><td>{engine}</td>{body}</tr>'
 
 
 def _memory_bar(plan: Plan) -> str:
@@ -108,7 +109,7 @@ def _memory_bar(plan: Plan) -> str:
         parts["cache"] = ("KV cache for one context", one_context)
     if (more_tokens := plan.kv_tokens - plan.context) > 0:
         parts["more"] = (f"For {more_tokens:,} more tokens", plan.kv_bytes - one_context)
-    if not plan.gpu_layers:  # or it lies on two devices
+    if not plan.gpu_layers:  # offloaded layers would split it over two devices
         free = sum(device.free_bytes for device in plan.devices)
         parts["free"] = (f"Left on {_devices(plan)}", max(0, free - plan.memory_bytes))
     bar = "".join(

@@ -3,10 +3,10 @@
 from html import escape
 from typing import Any
 
-# Okabe and Ito's colour-blind-safe palette, as in the panels.
-BLUE, ORANGE, GREEN, GREY = "#2378c9", "#e69f00", "#009e73", "#a8a8a8"
-PHASE_COLOURS = {
-    "queued": GREY,
+# Okabe and Ito's color-blind-safe palette, as in the panels.
+BLUE, ORANGE, GREEN, GRAY = "#2378c9", "#e69f00", "#009e73", "#a8a8a8"
+PHASE_COLORS = {
+    "queued": GRAY,
     "sent": ORANGE,
     "encoding": GREEN,
     "prefill": ORANGE,

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 _INTERVAL_S = 0.1
 
 
-class Watcher(Protocol):
-    def tell(self, notes: Sequence[str]) -> None: ...
+class ProgressDisplay(Protocol):
+    def show_notes(self, notes: Sequence[str]) -> None: ...
 
     def show(self, progress: Progress) -> None: ...
 
@@ -41,11 +41,12 @@ class ProgressBar:
         self._drawn_at = 0.0
         self._notes: Sequence[str] = ()
 
-    def tell(self, notes: Sequence[str]) -> None:
+    def show_notes(self, notes: Sequence[str]) -> None:
         """What the plan warns of, before any time is spent on it."""
         self._notes = notes
-        for note in () if self._output else notes:
-            print(printable(f"{self._title}: {note}"), file=sys.stderr)
+        if not self._output:
+            for note in notes:
+                print(printable(f"{self._title}: {note}"), file=sys.stderr)
 
     def show(self, progress: Progress) -> None:
         is_new_stage = progress.stage != self._stage

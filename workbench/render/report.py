@@ -42,7 +42,7 @@ def _timeline(requests: list[RequestRecord], zero: float, now: float) -> Any:
                 values.append(value)
     style = {"type": "bar", "orientation": "h", "hoverinfo": "text"}
     traces = [
-        bar | style | {"name": p, "marker": {"color": plots.PHASE_COLOURS[p]}} for p, bar in bars.items()
+        bar | style | {"name": p, "marker": {"color": plots.PHASE_COLORS[p]}} for p, bar in bars.items()
     ]
     lanes = range(0, len(requests), -(-len(requests) // 32))
     axis = {
@@ -76,9 +76,9 @@ def _latency(requests: list[RequestRecord]) -> Any:
             "x": sorted(seconds),
             "y": [rank / len(seconds) for rank in range(1, len(seconds) + 1)],
             "name": name,
-            "line": {"color": colour, "shape": "hv"},
+            "line": {"color": color, "shape": "hv"},
         }
-        for name, (colour, seconds) in series.items()
+        for name, (color, seconds) in series.items()
     ]
     return plots.figure(
         traces, "Latency", "Seconds", "Requests that took no longer", yaxis={"tickformat": ".0%"}
@@ -98,7 +98,8 @@ def _step_shares(
     steps: list[StepRecord], requests: list[RequestRecord], zero: float, num_blocks: int
 ) -> tuple[list[float], list[float]]:
     """No step tells of the moment when the last request has let its blocks go."""
-    shares, num_holders = {step.started - zero: step.used_blocks / num_blocks for step in steps}, 0
+    shares = {step.started - zero: step.used_blocks / num_blocks for step in steps}
+    num_holders = 0
     admitted = [record for record in requests if record.admitted]
     changes = [(at, by) for r in admitted for at, by in ((r.admitted, 1), (r.finished, -1)) if at]
     for at, by in sorted(changes):
@@ -120,7 +121,7 @@ def _throughput(times: list[float], rates: list[float]) -> Any:
 
 def _batch(steps: list[StepRecord]) -> Any:
     def area(name: str, counts: list[int], axis: str) -> dict[str, Any]:
-        line = {"color": plots.PHASE_COLOURS[name], "shape": "hvh"}
+        line = {"color": plots.PHASE_COLORS[name], "shape": "hvh"}
         return {
             "y": counts,
             "x0": steps[0].step,

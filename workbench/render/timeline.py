@@ -2,7 +2,7 @@
 
 from html import escape
 
-from workbench.render.plots import PHASE_COLOURS
+from workbench.render.plots import PHASE_COLORS
 from workbench.types.records import RequestRecord
 
 _MAX_LANES = 16
@@ -16,13 +16,13 @@ def timeline_html(records: list[RequestRecord], now: float) -> str:
     for record in shown:
         bars = f'<div style="width:{(record.submitted - zero) / seconds:.2%}"></div>'
         for phase, start, end in record.spans(now):
-            phases[phase] = colour = PHASE_COLOURS[phase]
-            bars += f'<div style="width:{(end - start) / seconds:.2%};background-color:{colour}"></div>'
+            phases[phase] = color = PHASE_COLORS[phase]
+            bars += f'<div style="width:{(end - start) / seconds:.2%};background-color:{color}"></div>'
         lanes.append(
             '<div style="display:flex;align-items:center">'
             f'<div class="wb-label" style="width:84px">#{record.number} {escape(record.origin)}</div>'
             f'<div style="display:flex;flex:1;height:9px">{bars}</div></div>'
         )
-    legend = " ".join(f'<span style="color:{colour}">■</span> {phase}' for phase, colour in phases.items())
+    legend = " ".join(f'<span style="color:{color}">■</span> {phase}' for phase, color in phases.items())
     title = f'<div class="wb-label" style="margin:10px 0 4px">{seconds:.1f} s of requests: {legend}</div>'
     return title + "".join(lanes)

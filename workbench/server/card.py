@@ -26,16 +26,15 @@ def snippets(url: str, model: str, task: str, *, has_key: bool) -> dict[str, str
     if task == "rerank":  # the client has no method for it
         call = f'post(\n    "/rerank", cast_to=object, body={json.dumps(body)}\n)'
     python = (
-        f"import {'os, ' * has_key}openai\n"
+        f"import {'os, ' if has_key else ''}openai\n"
         f'client = openai.OpenAI(base_url="{url}", api_key={key})\n'
         f"answer = client.{call}\n"
         f"print(answer{result})"
     )
-    curl = [
-        f"curl {shlex.quote(f'{url}/{route}')} -H 'Content-Type: application/json'",
-        *[f'-H "Authorization: Bearer ${KEY_VARIABLE}"'] * has_key,
-        f"-d {shlex.quote(json.dumps(body))}",
-    ]
-    hint = f"# Set {KEY_VARIABLE} to the key.\n" * has_key
+    curl = [f"curl {shlex.quote(f'{url}/{route}')} -H 'Content-Type: application/json'"]
+    if has_key:
+        curl.append(f'-H "Authorization: Bearer ${KEY_VARIABLE}"')
+    curl.append(f"-d {shlex.quote(json.dumps(body))}")
+    hint = f"# Set {KEY_VARIABLE} to the key.\n" if has_key else ""
     here = "# In this notebook, workbench.serve().client() is such a client.\n"
     return {"openai": hint + here + python, "curl": hint + " \\\n  ".join(curl)}

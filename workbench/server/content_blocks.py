@@ -19,7 +19,7 @@ class ContentBlock:
     index: int
     kind: BlockKind
     call: ToolCall | None = None
-    text: str = ""  # of a call, its arguments
+    text: str = ""  # for a tool call, its arguments as JSON
     id: str = field(default_factory=lambda: uuid4().hex)
 
 
@@ -36,7 +36,9 @@ class ContentBlocks:
             for event in events:
                 raise_unless_whole(event, self._stream)
                 self.finished = event if isinstance(event, Finished) else None
-                for kind, text, call in _pieces(event) if isinstance(event, Delta) else ():
+                if not isinstance(event, Delta):
+                    continue
+                for kind, text, call in _pieces(event):
                     if call or not self.all or self.all[-1].kind != kind:
                         if self.all:
                             yield "close", self.all[-1], ""

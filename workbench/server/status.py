@@ -39,11 +39,11 @@ async def _health() -> Response:
     """It needs no key, so it gives counts and no names."""
     states = Counter(_COUNTED_AS.get(d.state, d.state) for d in running.deployments())
     counts = {state: states[state] for state in ("ready", "idle", "loading", "restarting", "failed")}
-    is_ailing = counts["failed"] or counts["restarting"]
-    is_down = is_ailing and not (counts["ready"] or counts["idle"])
+    is_degraded = counts["failed"] or counts["restarting"]
+    is_down = is_degraded and not (counts["ready"] or counts["idle"])
     status = (
         "ok"
-        if not is_ailing
+        if not is_degraded
         else "degraded"
         if not is_down
         else "restarting"

@@ -52,10 +52,8 @@ async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
     else:
         options = {"tools": body.tools, "chat_template_kwargs": body.chat_template_kwargs}
         request = await read_chat(http, body.messages, options)
-    token_ids, info = (
-        (await fetch_echo(http, body.model, request)).token_ids or [],
-        running.find_exactly(body.model).info,
-    )
+    token_ids = (await fetch_echo(http, body.model, request)).token_ids or []
+    info = running.find_exactly(body.model).info
     return json_response(
         {"tokens": token_ids, "count": len(token_ids), "max_model_len": info and info.context}
     )

@@ -41,12 +41,12 @@ class ChatPanel(ModelPanel):
         start: SavedConversation,
         system: str | None,
         options: dict[str, Any],
-        shown: list[Media],
+        media_items: list[Media],
     ) -> None:
         self._exchanges: list[Exchange] = []
         self._options: dict[str, Any] = {}
         self._download = self._refused_file = ""
-        self._attachments = PendingAttachments(shown)
+        self._attachments = PendingAttachments(media_items)
         self._load(start)
         self._system: str = self._system if system is None else system
         self._options |= options
@@ -161,7 +161,7 @@ class ChatPanel(ModelPanel):
             "download": self._download,
             "tray": [attachment.view for attachment in self._attachments.items],
             "refusedFile": self._refused_file,
-            "sees": self._deployment.takes_media,
+            "takesMedia": self._deployment.takes_media,
             "busy": any(view["busy"] for view in views.values()),
             "context": {"used": used, "size": info and info.context},
             "settings": {"system": self._system} | {name: self._options.get(name) for name in SETTINGS},
@@ -170,15 +170,17 @@ class ChatPanel(ModelPanel):
         }
 
     def _static(self) -> Bundle:
-        title, parts = f"Chat with {self._picked.name}", [("system", self._system, "")] * bool(self._system)
+        title = f"Chat with {self._picked.name}"
+        parts = [("system", self._system, "")] if self._system else []
         for exchange in self._exchanges:
             shown = "".join(attachment.html for attachment in exchange.attachments)
             text = " ".join(
                 [*(f"[{attachment.name}]" for attachment in exchange.attachments), exchange.question]
             )
-            parts += [
-                (exchange.role, text, shown and f"<div>{shown}</div>{_plain(exchange.question)}")
-            ] * bool(exchange.role)
+            if exchange.role:
+                parts.append(
+                    (exchange.role, text, shown and f"<div>{shown}</div>{_plain(exchange.question)}")
+                )
             if (rounds := exchange.rounds) != [Round()]:
                 parts.append(("assistant", reply_text(rounds), reply_html(rounds, is_data=exchange.is_data)))
         html = "".join(
@@ -209,11 +211,11 @@ def chat(
     `images` and `videos` go with the first message.
     """
     # A mistake is refused now, not at the first message.
-    shown = prepare_chat("", options, system=system, origin="chat").request.media
+    media_items = prepare_chat("", options, system=system, origin="chat").request.media
     checked = dict(options) | {name: plain(value) for name, value in options.items() if name in SETTINGS}
     start = SavedConversation([]) if load is None else conversation.load(load)
     checked = {name: value for name, value in checked.items() if name not in ("images", "videos")}
-    deployment = running.find(model, "see" if shown or start.has_media else "chat")
-    if shown:
+    deployment = running.find(model, "see" if media_items or start.has_media else "chat")
+    if media_items:
         deployment.check_takes_media()
-    return ChatPanel(deployment, start, system and str(system), checked, shown)
+    return ChatPanel(deployment, start, system and str(system), checked, media_items)

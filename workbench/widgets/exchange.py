@@ -36,8 +36,8 @@ class Exchange:
 
     def messages(self, *, with_empty_reply: bool) -> list[dict[str, Any]]:
         """Some templates want the roles to alternate, even where a reply has failed."""
-        said = [] if self.rounds == [Round()] and not with_empty_reply else messages_of(self.rounds)
-        return deepcopy(self.loaded) or [self.asked, *said]
+        replies = [] if self.rounds == [Round()] and not with_empty_reply else messages_of(self.rounds)
+        return deepcopy(self.loaded) or [self.asked, *replies]
 
     @property
     def asked(self) -> dict[str, Any]:
@@ -79,7 +79,9 @@ def _tokens_used(events: list[Event]) -> int | None:
 
 def exchanges_of(messages: list[dict[str, Any]]) -> list[Exchange]:
     exchanges: list[Exchange] = []
-    for given, message in zip(messages, to_messages(messages) if messages else (), strict=True):
+    if not messages:
+        return exchanges
+    for given, message in zip(messages, to_messages(messages), strict=True):
         if message.role in ("user", "system"):
             exchanges.append(
                 Exchange(message.text, role=message.role, attachments=list(map(Attachment.of, message.media)))
@@ -91,9 +93,13 @@ def exchanges_of(messages: list[dict[str, Any]]) -> list[Exchange]:
         if message.role == "assistant":
             last.loaded_rounds.append(Round(message.reasoning, message.text, list(message.tool_calls)))
         elif message.role == "tool":
-            call_id, said = message.tool_call_id or "", last.loaded_rounds[-1:]
-            if said and call_id not in said[0].results and any(call.id == call_id for call in said[0].calls):
-                said[0].results[call_id] = ToolResult(call_id, message.text)
+            call_id, latest = message.tool_call_id or "", last.loaded_rounds[-1:]
+            if (
+                latest
+                and call_id not in latest[0].results
+                and any(call.id == call_id for call in latest[0].calls)
+            ):
+                latest[0].results[call_id] = ToolResult(call_id, message.text)
             else:
                 last.loaded_rounds.append(Round(text=f"→ {message.text}"))
     return exchanges

@@ -15,7 +15,7 @@ from workbench.api.inputs.prompts import to_messages, to_text
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
 from workbench.api.model import Model, Prompt
 from workbench.api.reply import Reply
-from workbench.api.tasks.branches import ORIGIN, Branch, spelling
+from workbench.api.tasks.branches import ORIGIN, Branch, token_bytes
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.types.checking import check_options
@@ -44,7 +44,7 @@ class InspectorPanel(ModelPanel):
     ) -> None:
         self._picked, self._system, self._options = deployment, system, options
         self._branches: list[Branch] = []
-        self._forms: list[dict[str, str]] = []  # what each was made from
+        self._forms: list[dict[str, str]] = []  # each branch's prompt and text to score
         self._shown: int | None = None
         self._pages_of: tuple[object, PanelState] = (None, {})
         self._messages = None if isinstance(prompt, str | Reply | None) else prompt
@@ -108,16 +108,16 @@ class InspectorPanel(ModelPanel):
         branch = (
             Branch.scoring(deployment, request, to_text(score, "score"))
             if score
-            else Branch.answering(deployment, request)
+            else Branch.generating(deployment, request)
         )
         self._add(branch, {"prompt": typed, "score": score})
 
     def _branch_off(self, index: int, position: int, rank: int) -> None:
         parent = self._branches[index]
-        start = parent.instead(position, rank)
+        start = parent.with_alternative(position, rank)
         for known, other in [(index, parent), *enumerate(self._branches)]:
-            is_usable = other.opening is parent.opening and other.ending not in ("error", "cancelled")
-            if is_usable and spelling(other.tokens[: len(start)]) == spelling(start):
+            is_usable = other.prefix is parent.prefix and other.ending not in ("error", "cancelled")
+            if is_usable and token_bytes(other.tokens[: len(start)]) == token_bytes(start):
                 self._shown = known
                 return
         if parent.deployment.state == "stopped" and self._deployment.takes_requests:
@@ -152,10 +152,12 @@ class InspectorPanel(ModelPanel):
     def _label(self, index: int) -> str:
         branch, form = self._branches[index], self._forms[index]
         if branch.parent and branch.fork is not None:
-            parent, word = self._branches.index(branch.parent) + 1, _spelt(branch.tokens[branch.fork])
+            parent = self._branches.index(branch.parent) + 1
+            word = _visible_text(branch.tokens[branch.fork])
             return f"“{word.lstrip('·') or word}” at token {branch.fork + 1}, off {parent}"
         words = " ".join((form["score"] or form["prompt"]).split())
-        return f"{'Score of ' * bool(form['score'])}{words[:28]}{'…' * (len(words) > 28)}"
+        excerpt = words[:28] + "…" if len(words) > 28 else words
+        return f"Score of {excerpt}" if form["score"] else excerpt
 
     def _static(self) -> Bundle:
         title, shown = f"Tokens of {self._picked.name}", self._shown
@@ -196,20 +198,22 @@ def _tint(token: Token) -> str:
     return f"rgba(230,159,0,{0.65 * (1 - math.exp(min(0, token.logprob or 0))):.2f})"
 
 
-def _spelt(token: Token) -> str:
+def _visible_text(token: Token) -> str:
     text = token.utf8.decode(errors="backslashreplace")
     return text.replace(" ", "·").replace("\n", "↵").replace("\t", "⇥") or "(empty)"
 
 
 def _view(token: Token, text: str) -> dict[str, Any]:
-    def chance(of: Token) -> float | None:
+    def probability(of: Token) -> float | None:
         return None if of.logprob is None else float(f"{math.exp(min(0, of.logprob)):.4g}")
 
-    others = [(_spelt(other), chance(other), other.utf8 == token.utf8) for other in token.alternatives]
+    others = [
+        (_visible_text(other), probability(other), other.utf8 == token.utf8) for other in token.alternatives
+    ]
     return {
         "text": text,
-        "spelt": _spelt(token),
-        "p": chance(token),
+        "label": _visible_text(token),
+        "p": probability(token),
         "others": others,
         "control": token.is_control,
     }
@@ -219,7 +223,8 @@ def _forks(branch: Branch | None) -> list[int]:
     """The positions of the tokens that were chosen by hand."""
     forks: list[int] = []
     while branch and branch.fork is not None:
-        forks += [branch.fork] if not forks or branch.fork < forks[-1] else []
+        if not forks or branch.fork < forks[-1]:
+            forks.append(branch.fork)
         branch = branch.parent
     return forks
 
@@ -229,7 +234,7 @@ def _footer(branch: Branch) -> str:
     is_reused = branch.parent and usage.prompt_tokens and usage.cached_tokens is not None
     parts = (
         branch.deployment.name,
-        f"{count:,} token{'s' * (count != 1)}",
+        f"{count:,} token{'' if count == 1 else 's'}",
         "" if math.isnan(perplexity) else f"perplexity {perplexity:,.2f}",
         f"{usage.cached_tokens:,} of the {usage.prompt_tokens:,} up to the branch were cached"
         if is_reused
@@ -262,6 +267,6 @@ def inspect(
         raise InputError("logprobs must be a number from 1 to 20 here.", option="logprobs")
     require_notebook()
     text = "" if score is None else to_text(score, "score")
-    shown = {"images": media.each_of(images, "image"), "videos": media.each_of(videos, "video")}
-    settings |= {name: items for name, items in shown.items() if items}
+    media_items = {"images": media.each_of(images, "image"), "videos": media.each_of(videos, "video")}
+    settings |= {name: items for name, items in media_items.items() if items}
     return InspectorPanel(running.find(model, running.purpose_of(settings)), prompt, text, system, settings)

@@ -23,9 +23,9 @@ _IDLE_TICK_S = 0.2
 _STATIC_INTERVAL_S = 3
 _MAX_PAGES = 32
 # A page that loads while a cell is busy cannot ask for the state, so the whole of it is sent unasked:
-# at first until the page has spoken, and later now and then among the changes.
-_GREETING_S = 15
-_GREETING_INTERVAL_S = 0.5
+# at first until a page has sent a command, and later now and then among the changes.
+_STARTUP_S = 15
+_STARTUP_INTERVAL_S = 0.5
 _WHOLE_INTERVAL_S = 3
 
 
@@ -43,7 +43,7 @@ class Panel(anywidget.AnyWidget):
 
     _static_class = traitlets.Unicode().tag(sync=True)
     _side_channel = traitlets.Unicode().tag(sync=True)  # the comm's id, if the kernel listens there
-    _pace_s = 0.0  # a further wait between updates that no command has asked for
+    _update_interval_s = 0.0  # a further wait between updates that no command has asked for
 
     def __init__(self) -> None:
         require_notebook()
@@ -51,7 +51,7 @@ class Panel(anywidget.AnyWidget):
         self._closed = False
         self._commands: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._static_class = f"wb-static-{self.model_id}"
-        self._pages: set[str] | None = None  # those with a view; None until one has spoken
+        self._pages: set[str] | None = None  # the pages with a view; None until one has announced itself
         self._handled: dict[str, int] = {}  # the serial number of each page's last command
         self._problem = ""
         self._copies: list[LiveOutput] = []
@@ -80,7 +80,7 @@ class Panel(anywidget.AnyWidget):
     def _static(self) -> Bundle:
         """What a saved notebook shows. Any thread may call it."""
 
-    def _leave(self) -> None:
+    def _on_view_closed(self) -> None:
         """The panel has closed, or a page has lost its last view of it."""
 
     def _handle(self, command: dict[str, Any]) -> None:
@@ -89,7 +89,7 @@ class Panel(anywidget.AnyWidget):
                 self._pages = (self._pages or set()) - {page} | ({page} if watching else set())
                 self._sent = {}
                 if not watching:
-                    self._leave()
+                    self._on_view_closed()
 
     def _state(self) -> PanelState:
         return self._build() | {"problem": self._problem}
@@ -112,12 +112,12 @@ class Panel(anywidget.AnyWidget):
             # Drawing a long reply must not take a core from the model.
             time.sleep(max(_ACTIVE_TICK_S, 5 * (time.monotonic() - started)))
             is_watched = self._pages is None or self._pages
-            wait_s = self._pace_s if is_moving else _IDLE_TICK_S if is_watched else None
+            wait_s = self._update_interval_s if is_moving else _IDLE_TICK_S if is_watched else None
             with suppress(Empty):
                 self._take(self._commands.get(timeout=0 if self._closed else wait_s))
         if self._stop_listening:
             self._stop_listening()
-        self._leave()
+        self._on_view_closed()
         self._refresh_copies()
 
     def _take(self, command: dict[str, Any]) -> None:
@@ -152,9 +152,9 @@ class Panel(anywidget.AnyWidget):
         changed = {key: value for key, value in state.items() if self._sent.get(key, ...) != value}
         removed = [key for key in self._sent if key not in state]
         is_moving, now = bool(changed or removed), time.monotonic()
-        is_greeting = self._pages is None and now - self._shown_at < _GREETING_S
-        interval = _GREETING_INTERVAL_S if is_greeting else _WHOLE_INTERVAL_S
-        is_whole = not self._sent or ((is_moving or is_greeting) and now - self._whole_at > interval)
+        is_starting = self._pages is None and now - self._shown_at < _STARTUP_S
+        interval = _STARTUP_INTERVAL_S if is_starting else _WHOLE_INTERVAL_S
+        is_whole = not self._sent or ((is_moving or is_starting) and now - self._whole_at > interval)
         if is_moving or is_whole:
             self._number += 1
             self._whole_at = now if is_whole else self._whole_at

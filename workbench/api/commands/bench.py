@@ -66,7 +66,8 @@ def bench(
         BenchOptions, given | {"prompt_words": prompt_words, "max_tokens": max_tokens} | unknown
     )
     levels = [options.concurrency] if isinstance(options.concurrency, int) else options.concurrency
-    deployment, rows = running.find(model, "write"), []
+    deployment = running.find(model, "write")
+    rows = []
     deployment.check_can_wait()
     bar = ProgressBar(deployment.name)
     try:
@@ -74,8 +75,8 @@ def bench(
         for index, level in enumerate(levels):
             bar.show(Progress(f"{level} at once", sum(levels[:index]), sum(levels)))
             started = time.perf_counter()
-            answers = _run(deployment, level, level * _REQUESTS_PER_CLIENT, options)
-            rows.append({"concurrency": level, **_figures(answers, time.perf_counter() - started)})
+            results = _run(deployment, level, level * _REQUESTS_PER_CLIENT, options)
+            rows.append({"concurrency": level, **_figures(results, time.perf_counter() - started)})
     finally:
         bar.close()
     return Benchmark(deployment.name, pd.DataFrame(rows).set_index("concurrency"))
@@ -84,10 +85,13 @@ def bench(
 def _run(
     deployment: Deployment, num_clients: int, num_requests: int, options: BenchOptions
 ) -> list[list[Event]]:
-    info, endings, streams = deployment.info, SimpleQueue[Event](), list[EventStream]()
+    info = deployment.info
+    endings, streams = SimpleQueue[Event](), list[EventStream]()
     settings = {"max_tokens": options.max_tokens, "temperature": 0}
-    settings |= {"ignore_eos": True} if info and "ignore_eos" not in info.unsupported else {}
-    submit, rng = deployment.chat if deployment.can_chat else deployment.complete, random.Random()
+    if info and "ignore_eos" not in info.unsupported:
+        settings["ignore_eos"] = True
+    submit = deployment.chat if deployment.can_chat else deployment.complete
+    rng = random.Random()
     try:
         for index in range(num_requests + num_clients):
             if index >= num_clients:
@@ -102,12 +106,12 @@ def _run(
             stream.cancel()
 
 
-def _figures(answers: list[list[Event]], seconds: float) -> dict[str, float]:
+def _figures(results: list[list[Event]], seconds: float) -> dict[str, float]:
     """A figure that a server's counts do not give is NaN."""
     import pandas as pd
 
-    usages = [Reply(events).usage for events in answers]
-    deltas = [[event for event in events if isinstance(event, Delta)] for events in answers]
+    usages = [Reply(events).usage for events in results]
+    deltas = [[event for event in events if isinstance(event, Delta)] for events in results]
     counts = pd.Series([usage.completion_tokens for usage in usages], dtype=float)
     first = pd.Series([each[0].elapsed_s for each in deltas if each], dtype=float)
     return {
@@ -116,5 +120,5 @@ def _figures(answers: list[list[Event]], seconds: float) -> dict[str, float]:
         "first_token_s": first.median(),
         "first_token_p95_s": first.quantile(0.95),
         "latency_s": pd.Series([each[-1].elapsed_s for each in deltas if each], dtype=float).median(),
-        "requests_per_s": len(answers) / seconds,
+        "requests_per_s": len(results) / seconds,
     }

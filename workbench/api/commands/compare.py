@@ -54,8 +54,9 @@ class _Entry:
                 self.refusal = str(error)
 
     def row(self, events: list[Event]) -> dict[str, Any]:
-        last, deltas = events[-1] if events else None, [e for e in events if isinstance(e, Delta)]
-        so_far = sum(len(delta.tokens) for delta in deltas)  # not every server tells as it goes
+        last = events[-1] if events else None
+        deltas = [e for e in events if isinstance(e, Delta)]
+        so_far = sum(len(delta.tokens) for delta in deltas)  # not every server streams its tokens
         usage = last.usage if isinstance(last, Finished) else Usage(completion_tokens=so_far or None)
         error = last.failure.message if isinstance(last, Failed) else self.refusal or None
         return {
@@ -71,18 +72,23 @@ class _Entry:
         }
 
     def column(self, *, is_over: bool) -> Column:
-        row, is_live = self.row(events := self.events), not (is_over or self.has_ended)
+        events = self.events
+        row = self.row(events)
+        is_live = not (is_over or self.has_ended)
         doing = (
             "writing…" if events[1:] else "reading the prompt…" if self.tool_loop else "waiting for its turn…"
         )
         doing = self.deployment.pause_note or doing
-        is_finished = bool(events) and isinstance(events[-1], Finished)
+        if events and isinstance(events[-1], Finished):
+            footer = summary(Reply(events), with_speed=False)
+        else:
+            footer = doing if is_live else ""
         return Column(
             title=self.deployment.name,
             settings=", ".join(f"{name}={reprlib.repr(value)}" for name, value in self.settings.items()),
             rounds=rounds_of(events),
             tokens_per_s=row["tokens_per_s"],
-            footer=summary(Reply(events), with_speed=False) if is_finished else doing * is_live,
+            footer=footer,
             error=row["error"] or "",
             is_live=is_live,
             is_data=self.prepared.parse is not None,
@@ -157,16 +163,16 @@ def _variations(vary: object, options: Mapping[str, object]) -> list[dict[str, A
     return [dict(zip(lists, values, strict=True)) for values in islice(product(*choices), MAX_ANSWERS + 1)]
 
 
-def _deployments(models: object, job: running.Purpose, *, is_varied: bool) -> list[Deployment]:
+def _deployments(models: object, purpose: running.Purpose, *, is_varied: bool) -> list[Deployment]:
     if models is None:
-        latest = running.find(None, job)
+        latest = running.find(None, purpose)
         return (
             [latest]
             if is_varied
             else [
                 d
                 for d in running.deployments()
-                if d.takes_requests and (d.takes_media if job == "see" else d.can_chat)
+                if d.takes_requests and (d.takes_media if purpose == "see" else d.can_chat)
             ]
         )
     given = [models] if isinstance(models, str | Model) else plain(models)

@@ -76,7 +76,9 @@ def _hardware() -> list[str]:
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     is_limited = any(left <= machine.cpu.free_bytes for left in limits.memory_left())
-    free = f"{format_bytes(machine.cpu.free_bytes)} free{' within its limit' * is_limited}"
+    free = f"{format_bytes(machine.cpu.free_bytes)} free"
+    if is_limited:
+        free += " within its limit"
     lines = [f"cpu: {name}, {machine.num_cores} cores, {free}"]
     query = [
         "nvidia-smi",

@@ -20,7 +20,7 @@ from workbench.planning.launch_planner import LaunchPlanner, check_early
 from workbench.planning.live_models import LiveModelPlanner, is_object, normalize_live_model
 from workbench.planning.normalization import normalize_launch
 from workbench.render.failure import fold_logs_below_errors
-from workbench.render.progress import ProgressBar, Watcher
+from workbench.render.progress import ProgressBar, ProgressDisplay
 from workbench.types.checking import check_options
 from workbench.types.errors import InputError
 from workbench.types.live_model import LiveModel
@@ -42,15 +42,17 @@ def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArgumen
 
     `source` may also be a transformers or PEFT model, with its `tokenizer`. Its weights are not copied.
     """
-    return launch_watched(source, options, ProgressBar)
+    return launch_with_progress(source, options, ProgressBar)
 
 
-def launch_watched(source: object, options: Mapping[str, object], watch: Callable[[str], Watcher]) -> Model:
+def launch_with_progress(
+    source: object, options: Mapping[str, object], make_display: Callable[[str], ProgressDisplay]
+) -> Model:
     """`watch` is given the model's name. Its watcher may raise KeyboardInterrupt, to give the launch up."""
     with explaining_files():
         request = LaunchRequest(source, options)
         check_early(request.source, request.options)
-        with starting(request.name, watch) as bar, ExitStack() as claims:
+        with starting(request.name, make_display) as bar, ExitStack() as claims:
             bar.show(Progress("Planning"))
             if request.options.keep:
                 claims.enter_context(sockets.claim(request.name))
@@ -59,7 +61,7 @@ def launch_watched(source: object, options: Mapping[str, object], watch: Callabl
                 model._deployment.await_ready(bar.show)
                 return model
             plan, _ = request.choose()
-            bar.tell(plan.notes)
+            bar.show_notes(plan.notes)
             return deploy(request.name, request.planner.download(plan, bar.show), bar)
 
 
@@ -133,9 +135,11 @@ def engine_names() -> list[str]:
 
 
 @contextmanager
-def starting(name: str, watch: Callable[[str], Watcher] = ProgressBar) -> Iterator[Watcher]:
+def starting(
+    name: str, make_display: Callable[[str], ProgressDisplay] = ProgressBar
+) -> Iterator[ProgressDisplay]:
     fold_logs_below_errors()
-    bar = watch(name)
+    bar = make_display(name)
     try:
         with _launching:
             yield bar
@@ -143,7 +147,7 @@ def starting(name: str, watch: Callable[[str], Watcher] = ProgressBar) -> Iterat
         bar.close()
 
 
-def deploy(name: str, plan: Plan, bar: Watcher) -> Model:
+def deploy(name: str, plan: Plan, bar: ProgressDisplay) -> Model:
     running.release_name(name)  # only now: a launch that cannot be planned leaves the old model running
     deployment = Deployment(name, plan)
     model = Model(deployment)
@@ -155,7 +159,7 @@ def deploy(name: str, plan: Plan, bar: Watcher) -> Model:
 def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:
     if not (old and old.pids and old.info and (plan := old.plan).devices):
         return machine
-    if old.is_used_elsewhere:  # and so it stays
+    if old.is_used_elsewhere:  # it keeps running, so nothing is freed
         return machine
     # On a CPU, only the part of our own KV cache that has been used takes memory.
     is_lazy = plan.device == "cpu" and registry.find(plan.engine).allocates_kv_lazily

@@ -13,7 +13,7 @@ from workbench.types.units import format_bytes
 Hosts = tuple[str, ...]  # each NAME, for the scheme's own port, or NAME:PORT
 
 _MAX_REDIRECTS = 5
-_SILENCE_S, _WHOLE_S = 10, 60
+_IO_TIMEOUT_S, _TOTAL_TIMEOUT_S = 10, 60
 
 
 def is_url(text: str) -> bool:
@@ -34,7 +34,7 @@ def check_hosts(given: str | list[str] | None) -> Hosts:
 
 def fetch(url: str, hosts: Hosts | None, max_bytes: int, label: str) -> bytes:
     """Each redirect is held against `hosts` too. None stands for any."""
-    deadline = time.monotonic() + _WHOLE_S
+    deadline = time.monotonic() + _TOTAL_TIMEOUT_S
     try:
         target = httpx.URL(url)
         for _ in range(1 + _MAX_REDIRECTS):
@@ -42,7 +42,7 @@ def fetch(url: str, hosts: Hosts | None, max_bytes: int, label: str) -> bytes:
             # Without compression, what is counted is what takes memory.
             headers = {"Accept-Encoding": "identity", "User-Agent": "jupyter-llm-workbench"}
             with httpx.stream(
-                "GET", target, headers=headers, timeout=_SILENCE_S, trust_env=not is_loopback(target.host)
+                "GET", target, headers=headers, timeout=_IO_TIMEOUT_S, trust_env=not is_loopback(target.host)
             ) as response:
                 if response.next_request is None:
                     return _read(response, max_bytes, deadline, label)
@@ -74,6 +74,6 @@ def _read(response: httpx.Response, max_bytes: int, deadline: float, label: str)
             raise InputError(f"{label} has more than {format_bytes(max_bytes)}.", "Scale it down.")
         if time.monotonic() > deadline:
             raise InputError(
-                f"{label} did not arrive within {_WHOLE_S} s.", "Send its content as a data URL."
+                f"{label} did not arrive within {_TOTAL_TIMEOUT_S} s.", "Send its content as a data URL."
             )
     return bytes(file)

@@ -153,10 +153,10 @@ def is_image(value: Any) -> bool:
     if isinstance(value, bytes | bytearray):
         return b"\0" in value[:512] or value.startswith(b"\xff\xd8\xff")
     shape: tuple[int, ...] = getattr(value, "shape", ())
-    is_grey = len(shape) in (2, 3) and str(getattr(value, "dtype", "")).endswith("uint8")
-    is_coloured = len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4})
+    is_gray = len(shape) in (2, 3) and str(getattr(value, "dtype", "")).endswith("uint8")
+    is_color = len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4})
     is_of_datasets = isinstance(value, dict) and value.keys() == {"bytes", "path"}
-    return isinstance(value, Image.Image | io.BytesIO) or is_grey or is_coloured or is_of_datasets
+    return isinstance(value, Image.Image | io.BytesIO) or is_gray or is_color or is_of_datasets
 
 
 def _from_base64(text: bytes) -> bytes:

@@ -84,7 +84,7 @@ def _message(item: Any, where: str, hosts: Hosts) -> Message:
     if not isinstance(calls, list):
         raise _wrong(f"{where}.tool_calls must be a list.")
     name, call_id = fields.get("name"), fields.get("tool_call_id")
-    content, shown = _content(fields.get("content"), f"{where}.content", hosts)
+    content, media_items = _content(fields.get("content"), f"{where}.content", hosts)
     return Message(
         _ROLES[role],
         content,
@@ -92,26 +92,28 @@ def _message(item: Any, where: str, hosts: Hosts) -> Message:
         tuple(_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
         None if call_id is None else to_text(call_id, f"{where}.tool_call_id"),
         to_text(fields.get("reasoning_content") or fields.get("reasoning") or "", f"{where}.reasoning"),
-        shown,
+        media_items,
     )
 
 
 def _content(content: object, where: str, hosts: Hosts) -> tuple[str, tuple[Media, ...]]:
     if not isinstance(content, list | tuple):
         return "" if content is None else to_text(content, where), ()
-    pieces, shown, follows_text = [], [], False
+    pieces, media_items, follows_text = [], [], False
     for index, part in enumerate(content):
         if (kind := _kind(part)) in _MEDIA:
-            shown.append(_media(part, kind, f"{where}[{index}]", hosts))
-            pieces.append(shown[-1].mark)
+            media_items.append(_media(part, kind, f"{where}[{index}]", hosts))
+            pieces.append(media_items[-1].mark)
         elif kind == "text":
-            pieces.append("\n" * follows_text + to_text(part.get("text"), where))
+            if follows_text:
+                pieces.append("\n")
+            pieces.append(to_text(part.get("text"), where))
         else:
             raise _wrong(
                 f"{where} has a part of type {kind!r}.", "These are taken: text, image_url, video_url."
             )
         follows_text = kind == "text"
-    return "".join(pieces), tuple(shown)
+    return "".join(pieces), tuple(media_items)
 
 
 def _kind(part: object) -> str:

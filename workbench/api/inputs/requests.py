@@ -17,9 +17,9 @@ from workbench.types.options import Sampling, ToolOptions
 from workbench.types.requests import ChatRequest, CompletionRequest, Constraint, Tool
 
 Parse = Callable[[str], Any]
-_SHAPES = ("schema", "choices", "regex")
+_CONSTRAINTS = ("schema", "choices", "regex")
 _CHAT = ("images", "videos", "tools", "tool_choice", "chat_template_kwargs", *describe(ToolOptions))
-# They would steer the renderer, not the template. One of them is a template of the caller's own.
+# These would be arguments of the renderer, not variables of the template. One would replace the template.
 _RESERVED = {
     *("messages", "conversation", "conversations", "tools", "chat_template", "add_generation_prompt", "self"),
     *("continue_final_message", "tokenize", "sanitize_control_tokens", "padding", "truncation", "max_length"),
@@ -33,7 +33,7 @@ class PreparedRequest:
 
     request: ChatRequest | CompletionRequest
     parse: Parse | None = None
-    functions: dict[str, Function] = field(default_factory=dict)  # those to run
+    functions: dict[str, Function] = field(default_factory=dict)  # the tools to run; empty without run_tools
     max_rounds: int = 0
 
 
@@ -77,14 +77,14 @@ def prepare_completion(prompt: object, options: Mapping[str, object], *, origin:
 def _common(
     options: Mapping[str, object], others: tuple[str, ...]
 ) -> tuple[Sampling, Constraint | None, Parse | None]:
-    refuse_unknown(options, (*describe(Sampling), *_SHAPES, *others))
+    refuse_unknown(options, (*describe(Sampling), *_CONSTRAINTS, *others))
     given = {name: value for name, value in options.items() if name in describe(Sampling)}
-    shapes = [name for name in _SHAPES if options.get(name) is not None]
-    if len(shapes) > 1:
-        raise InputError(f"{shapes[0]} and {shapes[1]} contradict each other.", "Keep one.", option=shapes[1])
-    if shapes == ["choices"] and given.get("temperature") is None:
+    kinds = [name for name in _CONSTRAINTS if options.get(name) is not None]
+    if len(kinds) > 1:
+        raise InputError(f"{kinds[0]} and {kinds[1]} contradict each other.", "Keep one.", option=kinds[1])
+    if kinds == ["choices"] and given.get("temperature") is None:
         given["temperature"] = 0
-    constraint, parse = _constraint(shapes[0], options[shapes[0]]) if shapes else (None, None)
+    constraint, parse = _constraint(kinds[0], options[kinds[0]]) if kinds else (None, None)
     return check_options(Sampling, given), constraint, parse
 
 

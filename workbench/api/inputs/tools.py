@@ -30,7 +30,8 @@ class Function:
             raise InputError(
                 "A tool needs a name for the model to call it by.", "Define it with def.", option="tools"
             )
-        doc, fields = inspect.getdoc(function) or "", dict[str, Any]()
+        doc = inspect.getdoc(function) or ""
+        fields: dict[str, Any] = {}
         try:
             hints = get_type_hints(function, include_extras=True)
             self._parameters = [
@@ -63,7 +64,7 @@ class Function:
             part.pop("title", None)
         self.tool = Tool(self.name, _SECTION.split(doc)[0].strip(), object_text(schema, "tools"))
 
-    def answer(self, call: ToolCall) -> ToolResult:
+    def run(self, call: ToolCall) -> ToolResult:
         """An error goes to the model, which can often put its call right."""
         import pydantic
         import pydantic_core

@@ -16,14 +16,14 @@ def footprint(deployment: Deployment) -> tuple[int | None, int | None]:
     plan = deployment.plan
     if deployment.pids:
         with suppress(psutil.Error):
-            family = list(map(psutil.Process, deployment.pids))
-            family += [
-                child for process in family if plan.python for child in process.children(recursive=True)
+            processes = list(map(psutil.Process, deployment.pids))
+            processes += [
+                child for process in processes if plan.python for child in process.children(recursive=True)
             ]
             on_gpus = (
-                _gpu_bytes({member.pid for member in family}) if plan.device.startswith("cuda") else None
+                _gpu_bytes({member.pid for member in processes}) if plan.device.startswith("cuda") else None
             )
-            return sum(member.memory_info().rss for member in family), on_gpus
+            return sum(member.memory_info().rss for member in processes), on_gpus
     return None, None
 
 

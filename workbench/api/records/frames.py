@@ -25,7 +25,7 @@ def requests_frame(records: list[RequestRecord], traces: dict[str, Trace] | None
         frame[column] = (frame[end] - frame["submitted"]).dt.total_seconds()
     spent = [record.seconds_by_phase(now) for record in records]
     for phase in ("queued", "encoding", "prefill", "decode", "preempted"):
-        # A server does not tell how the wait for its first token divides.
+        # A server does not report how the wait for its first token splits into phases.
         times = [s.get(phase, None if "sent" in s and phase != "decode" else 0) for s in spent]
         frame[f"{phase}_s"] = pd.Series(times, dtype=float)
     if traces is not None:

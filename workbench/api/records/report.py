@@ -40,5 +40,6 @@ class Report:
         from IPython.display import display
 
         display(self._card(), raw=True)
-        for figure in self.figures.values() if in_notebook() else ():  # elsewhere, plotly opens a browser
-            display(figure)
+        if in_notebook():  # elsewhere, plotly opens a browser
+            for figure in self.figures.values():
+                display(figure)

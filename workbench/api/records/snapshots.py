@@ -18,8 +18,8 @@ class Snapshot:
     steps: list[StepRecord]
     requests: list[RequestRecord]
     gauges: list[Gauges]
-    traces: dict[str, Trace]  # these are never turned back
-    blocks: dict[int, Block] | None  # None if it is too long ago
+    traces: dict[str, Trace]  # always the latest, also in a past snapshot
+    blocks: dict[int, Block] | None  # None if the block history does not reach back this far
     is_past: bool = False
 
 

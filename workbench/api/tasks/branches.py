@@ -23,9 +23,9 @@ class Branch:
 
     deployment: Deployment
     sampling: Sampling
-    opening: Request | None  # what comes before its tokens
+    prefix: Request | None  # the prompt that its tokens follow
     parent: "Branch | None" = None
-    fork: int | None = None  # the position of the token that was chosen by hand
+    fork: int | None = None  # the position of the token that the user picked
     tokens: list[Token] = field(default_factory=list)
     ending: str = ""  # a finish reason, or "error"
     error: str = ""
@@ -34,7 +34,7 @@ class Branch:
     _is_cancelled: bool = False
 
     @classmethod
-    def answering(cls, deployment: Deployment, request: Request) -> "Branch":
+    def generating(cls, deployment: Deployment, request: Request) -> "Branch":
         branch = cls(deployment, request.sampling, request)
         branch._grow(lambda: (request, 0))
         return branch
@@ -47,7 +47,7 @@ class Branch:
         def prepare() -> tuple[Request, int]:
             count = request.sampling.num_alternatives or 0
             [(scoring, start)] = scoring_requests(deployment, [text], request, count)
-            branch.opening = CompletionRequest(prompt=scoring.prompt[:start], media_chat=scoring.media_chat)
+            branch.prefix = CompletionRequest(prompt=scoring.prompt[:start], media_chat=scoring.media_chat)
             return scoring, start
 
         branch._grow(prepare)
@@ -61,7 +61,7 @@ class Branch:
     def perplexity(self) -> float:
         return perplexity([token.logprob for token in self.tokens if token.logprob is not None])
 
-    def instead(self, position: int, rank: int) -> list[Token]:
+    def with_alternative(self, position: int, rank: int) -> list[Token]:
         """Its tokens up to there, with that alternative as the last."""
         if not (0 <= position < len(self.tokens) and 0 <= rank < len(self.tokens[position].alternatives)):
             raise InputError("That token has no such alternative.")
@@ -69,7 +69,7 @@ class Branch:
         return [*self.tokens[:position], replace(others[rank], alternatives=others)]
 
     def branch_off(self, start: list[Token]) -> "Branch":
-        child = Branch(self.deployment, self.sampling, self.opening, self, len(start) - 1, list(start))
+        child = Branch(self.deployment, self.sampling, self.prefix, self, len(start) - 1, list(start))
         if start[-1].is_end and not self.sampling.ignore_eos:
             child.ending = "stop"
         else:
@@ -83,17 +83,17 @@ class Branch:
 
     def _continuation(self) -> CompletionRequest:
         """The very ids, so that the cache is reused. What a server gave without one is tokenized again."""
-        assert self.opening
+        assert self.prefix
         known = [token.id for token in self.tokens]
         count = known.index(None) if None in known else len(known)
         rest = b"".join(token.utf8 for token in self.tokens[count:]).decode(errors="replace")
         requests = [
-            self.opening,
+            self.prefix,
             *([CompletionRequest(prompt=rest, add_special_tokens=False)] if rest else []),
         ]
         head, *tails = tokenize(self.deployment, requests)
         token_ids = [*head, *(token_id or 0 for token_id in known[:count]), *(tails[0] if tails else ())]
-        return CompletionRequest(prompt=token_ids, sampling=self.sampling, media_chat=self.opening.media_chat)
+        return CompletionRequest(prompt=token_ids, sampling=self.sampling, media_chat=self.prefix.media_chat)
 
     def _grow(self, prepare: Callable[[], tuple[Request, int]]) -> None:
         def run() -> None:
@@ -103,14 +103,14 @@ class Branch:
             except WorkbenchError as error:
                 self.error, self.ending = str(error), "error"
                 return
-            stream.listen(lambda event: self._on_report(event, start, is_generated=request.generate))
+            stream.listen(lambda event: self._on_event(event, start, is_generated=request.generate))
             if self._is_cancelled:
                 stream.cancel()
 
         # Tokenizing waits for a model that is unloaded.
         threading.Thread(target=run, name="workbench-branch", daemon=True).start()
 
-    def _on_report(self, event: Event, start: int, *, is_generated: bool) -> None:
+    def _on_event(self, event: Event, start: int, *, is_generated: bool) -> None:
         if isinstance(event, Echo | Delta):
             self.tokens += event.tokens[start:]
         elif isinstance(event, Finished):
@@ -120,5 +120,5 @@ class Branch:
             self.error, self.ending = event.failure.message, "error"
 
 
-def spelling(tokens: list[Token]) -> list[bytes]:
+def token_bytes(tokens: list[Token]) -> list[bytes]:
     return [token.utf8 for token in tokens]

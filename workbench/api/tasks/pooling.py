@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Rows = np.ndarray[Any, np.dtype[np.float32]]
-_QUIET_S = 2  # without a progress bar
+_QUIET_S = 2  # a shorter request shows no progress bar
 
 
 def embed_request(
@@ -87,9 +87,11 @@ def rows_in(events: list[Event], deployment: Deployment, request: PoolRequest) -
 
 
 def _run(deployment: Deployment, request: PoolRequest) -> Rows:
-    stream, started, bar = deployment.submit(request), time.monotonic(), None
+    stream = deployment.submit(request)
+    started, bar = time.monotonic(), None
     events: list[Event] = []
-    num_done, has_cell = 0, in_notebook() and threading.current_thread() is threading.main_thread()
+    num_done = 0
+    has_cell = in_notebook() and threading.current_thread() is threading.main_thread()
     try:
         while not stream.ended:
             events += (new := stream.read(len(events), timeout=_QUIET_S))

@@ -36,12 +36,12 @@ def score(deployment: Deployment, given: object, prompt: object) -> "pd.DataFram
     import pandas as pd
 
     texts = to_texts(given, "texts")
-    opening = (
+    prefix = (
         CompletionRequest(prompt=to_text(prompt or "", "prompt"))
         if prompt is None or isinstance(prompt, str)
         else ChatRequest(messages=to_messages(prompt))
     )
-    requests = [request for request, _ in scoring_requests(deployment, texts, opening)]
+    requests = [request for request, _ in scoring_requests(deployment, texts, prefix)]
     rows = []
     for text, request, echo in zip(texts, requests, _run(deployment, list(requests)), strict=True):
         scored = [(token.text, token.logprob or 0.0) for token in echo.tokens[request.score_from :]]
@@ -52,29 +52,27 @@ def score(deployment: Deployment, given: object, prompt: object) -> "pd.DataFram
 
 
 def scoring_requests(
-    deployment: Deployment, texts: list[str], opening: Request, num_alternatives: int = 0
+    deployment: Deployment, texts: list[str], prefix: Request, num_alternatives: int = 0
 ) -> list[tuple[CompletionRequest, int]]:
     """Each with the position at which its text starts. A token that spans the border is the text's."""
-    if not opening.is_chat and isinstance(start := opening.prompt, str):
+    if not prefix.is_chat and isinstance(start := prefix.prompt, str):
         head, *token_lists = tokenize(
             deployment, [CompletionRequest(prompt=start + text) for text in ("", *texts)]
         )
     else:
         tails = [
-            CompletionRequest(prompt=as_reply(deployment, opening, text), add_special_tokens=False)
+            CompletionRequest(prompt=as_reply(deployment, prefix, text), add_special_tokens=False)
             for text in texts
         ]
-        head, *token_lists = tokenize(deployment, [opening, *tails])
+        head, *token_lists = tokenize(deployment, [prefix, *tails])
         token_lists = [head + tail for tail in token_lists]
-    sampling, starts = (
-        Sampling(logprobs=num_alternatives),
-        [common_length(head, token_ids) for token_ids in token_lists],
-    )
+    sampling = Sampling(logprobs=num_alternatives)
+    starts = [common_length(head, token_ids) for token_ids in token_lists]
     return [
         (
             CompletionRequest(
                 prompt=token_ids,
-                media_chat=opening.media_chat,
+                media_chat=prefix.media_chat,
                 echo=True,
                 generate=False,
                 sampling=sampling,
@@ -89,8 +87,8 @@ def scoring_requests(
 def as_reply(deployment: Deployment, request: Request, text: str) -> str:
     """As the model would write it in answer to that."""
     info = deployment.info
-    opening = info.reply_opening if info and text and request.is_chat else ""
-    return opening + text.removeprefix(opening)
+    prefix = info.reply_opening if info and text and request.is_chat else ""
+    return prefix + text.removeprefix(prefix)
 
 
 def perplexity(logprobs: list[float]) -> float:

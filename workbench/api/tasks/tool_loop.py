@@ -49,17 +49,20 @@ class ToolLoop:
 
     def advance(self) -> None:
         """Answer the calls of the round that has ended, and start the next."""
-        [said], request = rounds_of(self._round.read(0)), self._request
+        [round_] = rounds_of(self._round.read(0))
+        request = self._request
         assert request.is_chat
         if self.events.ended:  # the round's end had not been passed on yet
             return
-        messages = [Message("assistant", said.text, tool_calls=tuple(said.calls), reasoning=said.reasoning)]
-        for call in said.calls:
+        messages = [
+            Message("assistant", round_.text, tool_calls=tuple(round_.calls), reasoning=round_.reasoning)
+        ]
+        for call in round_.calls:
             function = self.prepared.functions.get(call.name)  # a server may name any
             if self.events.ended:
                 return
             result = (
-                function.answer(call) if function else ToolResult(call.id, "No such function.", is_error=True)
+                function.run(call) if function else ToolResult(call.id, "No such function.", is_error=True)
             )
             self.events.put(result)
             messages.append(Message("tool", result.content, name=call.name, tool_call_id=call.id))

@@ -47,7 +47,7 @@ async def create(body: MessagesBody, http: HttpRequest) -> Response:
     }
     blocks = ContentBlocks(stream)
     if body.stream:
-        return event_response(event(told, is_named=True) async for told in _events(start, blocks))
+        return event_response(event(payload, is_named=True) async for payload in _events(start, blocks))
     await blocks.complete()
     assert blocks.finished
     whole = {"content": list(map(_content, blocks.all)), "usage": _usage(blocks.finished.usage)}

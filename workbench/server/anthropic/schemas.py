@@ -43,8 +43,8 @@ class MessagesBody(Common):
         if self.thinking or config.get("effort"):
             is_off = (self.thinking or {}).get("type") == "disabled"
             own["reasoning_effort"] = "none" if is_off else config.get("effort") or "medium"
-        shape = constraint_of(config.get("format") or self.output_format, "output_config.format")
-        return self.common_options({"mcp_servers": [[]], "container": []}) | own | shape
+        constraint = constraint_of(config.get("format") or self.output_format, "output_config.format")
+        return self.common_options({"mcp_servers": [[]], "container": []}) | own | constraint
 
     def chat(self) -> list[Json]:
         system = [{"role": "system", "content": self.system}] if self.system else []
@@ -90,4 +90,6 @@ def _messages(turn: InputMessage) -> list[Json]:
             own["reasoning"] = block.get("thinking")
         elif kind != "redacted_thinking":
             own["content"].append(_part(block))
-    return results + [own] * bool(own["content"] or own["tool_calls"] or not results)
+    if own["content"] or own["tool_calls"] or not results:
+        results.append(own)
+    return results

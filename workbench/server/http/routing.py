@@ -51,17 +51,17 @@ class _EventResponse(StreamingResponse):
                 await asyncio.sleep(KEEP_ALIVE_S)
                 await send({"type": "http.response.body", "body": b": waiting\n\n", "more_body": True})
 
-        async def send_in_turn(message: Message) -> None:
+        async def send_fairly(message: Message) -> None:
             """Or a backlog would hold up other clients, and hide this one's hang-up."""
             if message.get("body"):  # not before the empty end: no keep-alive may follow the last event
                 await asyncio.sleep(0)
             await send(message)
 
-        beat = asyncio.create_task(keep_alive())
+        keep_alive_task = asyncio.create_task(keep_alive())
         try:
-            await super().stream_response(send_in_turn)
+            await super().stream_response(send_fairly)
         finally:
-            beat.cancel()
+            keep_alive_task.cancel()
 
 
 def new_router() -> APIRouter:

@@ -42,7 +42,7 @@ class RequestTracker:
     ) -> list[EventStream]:
         """They end when the client hangs up. A refusal is raised here, while it can become an HTTP status."""
         streams: list[EventStream] = []
-        watcher = asyncio.create_task(_hang_up(http))
+        watcher = asyncio.create_task(_wait_for_disconnect(http))
         watcher.add_done_callback(lambda _: self._cancel(streams))
         http.scope[_WATCHERS].append(watcher)
         for request in requests:
@@ -58,7 +58,7 @@ class RequestTracker:
             stream.cancel()
 
 
-async def _hang_up(http: HttpRequest) -> None:
+async def _wait_for_disconnect(http: HttpRequest) -> None:
     while (await http.receive())["type"] != "http.disconnect":
         pass
 

@@ -33,7 +33,8 @@ async def completions(body: CompletionBody, http: HttpRequest) -> Response:
     if body.echo and body.suffix:
         raise InputError("echo and suffix cannot be combined.", option="echo")
     generates = not (body.echo and options.get("max_tokens") == 0)
-    options |= {} if generates else {"max_tokens": None}
+    if not generates:
+        options["max_tokens"] = None
 
     def build() -> list[Request]:
         requests = (prepare_completion(prompt, options, origin="http").request for prompt in prompts)
@@ -47,19 +48,22 @@ async def completions(body: CompletionBody, http: HttpRequest) -> Response:
     return await _generate(http, body, CompletionFormat(), await asyncio.to_thread(build))
 
 
-async def _generate(http: HttpRequest, body: Body, shape: ResponseFormat, prompts: list[Request]) -> Response:
-    deployment, sampling, n = running.find_exactly(body.model), prompts[0].sampling, body.n or 1
+async def _generate(
+    http: HttpRequest, body: Body, response_format: ResponseFormat, prompts: list[Request]
+) -> Response:
+    deployment = running.find_exactly(body.model)
+    sampling, n = prompts[0].sampling, body.n or 1
     requests = [
         replace(request, id=new_request_id(), sampling=replace(sampling, seed=seed))
         for request in prompts
         for seed in _seeds(sampling.seed, n)
     ]
     streams = await tracker_of(http).submit(http, deployment, requests)
-    answer = ResponseBuilder(shape, deployment.name, requests, streams, choices_per_prompt=n)
+    builder = ResponseBuilder(response_format, deployment.name, requests, streams, choices_per_prompt=n)
     if not body.stream:
-        return json_response(await answer.whole())
+        return json_response(await builder.whole())
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
-    return event_response(answer.chunks(include_usage=include_usage))
+    return event_response(builder.chunks(include_usage=include_usage))
 
 
 def _seeds(seed: int | None, n: int) -> list[int | None]:

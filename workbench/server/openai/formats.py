@@ -16,7 +16,7 @@ class ResponseFormat(Protocol):
     def opening(self) -> Json | None:
         """What a choice's first chunk holds, if it has one before its text."""
 
-    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json: ...
+    def content(self, round_: Round, first_index: int, *, streaming: bool) -> Json: ...
 
     def logprobs(self, tokens: list[Token], offset: int) -> Json: ...
 
@@ -29,16 +29,16 @@ class ChatFormat:
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json:
+    def content(self, round_: Round, first_index: int, *, streaming: bool) -> Json:
         calls = [
             call_as_dict(call) | ({"index": index} if streaming else {})
-            for index, call in enumerate(said.calls, first_index)
+            for index, call in enumerate(round_.calls, first_index)
         ]
         # Clients look for reasoning under either name.
         parts = {
-            "content": said.text,
-            "reasoning_content": said.reasoning,
-            "reasoning": said.reasoning,
+            "content": round_.text,
+            "reasoning_content": round_.reasoning,
+            "reasoning": round_.reasoning,
             "tool_calls": calls,
         }
         given = {name: value for name, value in parts.items() if value}
@@ -61,8 +61,8 @@ class CompletionFormat:
     def opening(self) -> Json | None:
         return None
 
-    def content(self, said: Round, first_index: int, *, streaming: bool) -> Json:
-        return {"text": said.text}
+    def content(self, round_: Round, first_index: int, *, streaming: bool) -> Json:
+        return {"text": round_.text}
 
     def logprobs(self, tokens: list[Token], offset: int) -> Json:
         offsets = []

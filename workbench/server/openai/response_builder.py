@@ -24,7 +24,7 @@ class _Choice:
 
     index: int
     request: Request
-    said: Round = field(default_factory=Round)
+    pending: Round = field(default_factory=Round)
     tokens: list[Token] = field(default_factory=list)
     offset: int = 0
     num_calls: int = 0
@@ -33,21 +33,19 @@ class _Choice:
 
     def add(self, event: Event) -> None:
         if isinstance(event, Delta):
-            self.said.reasoning += event.reasoning
-            self.said.text += event.text
-            self.said.calls += event.calls
+            self.pending.reasoning += event.reasoning
+            self.pending.text += event.text
+            self.pending.calls += event.calls
             # Whoever scores a prompt counts on one entry for each generated token, the end token too.
             self.tokens += [token for token in event.tokens if self.request.echo or not token.is_control]
         elif isinstance(event, Echo):
             prompt = getattr(self.request, "prompt", None)
-            self.said.text, self.tokens = (
-                prompt if isinstance(prompt, str) else event.text,
-                list(event.tokens),
-            )
+            self.pending.text = prompt if isinstance(prompt, str) else event.text
+            self.tokens = list(event.tokens)
             if (
                 self.tokens
                 and self.tokens[0].is_control
-                and not self.said.text.startswith(self.tokens[0].text)
+                and not self.pending.text.startswith(self.tokens[0].text)
             ):
                 self.offset = -len(self.tokens[0].text)  # the tokenizer has added it
         elif isinstance(event, Finished):
@@ -57,38 +55,42 @@ class _Choice:
 class ResponseBuilder:
     def __init__(
         self,
-        shape: ResponseFormat,
+        response_format: ResponseFormat,
         model: str,
         requests: list[Request],
         streams: list[EventStream],
         *,
         choices_per_prompt: int,
     ) -> None:
-        self._shape, self._streams = shape, streams
-        self._head = {"id": f"{shape.id_prefix}-{uuid4().hex}", "created": int(time.time()), "model": model}
+        self._format, self._streams = response_format, streams
+        self._head = {
+            "id": f"{response_format.id_prefix}-{uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
         self._choices_per_prompt = choices_per_prompt
         self._logprobs = requests[0].sampling.num_alternatives is not None
         self._choices = [_Choice(index, request) for index, request in enumerate(requests)]
         self._arrivals: asyncio.Queue[tuple[_Choice, Event]] = asyncio.Queue()
         for choice, stream in zip(self._choices, streams, strict=True):
-            stream.listen(partial(self._hand_over, asyncio.get_running_loop(), choice))
+            stream.listen(partial(self._enqueue, asyncio.get_running_loop(), choice))
 
     async def whole(self) -> Json:
-        async for _ in self._advances():
+        async for _ in self._updated_choices():
             pass
         choices = [self._take(choice, streaming=False) for choice in self._choices]
-        body = {"object": self._shape.whole_object, "choices": choices, "usage": self._usage()}
+        body = {"object": self._format.whole_object, "choices": choices, "usage": self._usage()}
         return self._head | body
 
     async def chunks(self, *, include_usage: bool) -> AsyncIterator[bytes]:
-        head = self._head | {"object": self._shape.chunk_object} | ({"usage": None} if include_usage else {})
-        if opening := self._shape.opening():
+        head = self._head | {"object": self._format.chunk_object} | ({"usage": None} if include_usage else {})
+        if opening := self._format.opening():
             for choice in self._choices:
                 first = {"index": choice.index, **opening, "logprobs": None, "finish_reason": None}
                 yield frame(head | {"choices": [first]})
         try:
-            async for choice in self._advances():
-                if choice.finish_reason or choice.said != Round():
+            async for choice in self._updated_choices():
+                if choice.finish_reason or choice.pending != Round():
                     yield frame(head | {"choices": [self._take(choice, streaming=True)]})
             if include_usage:
                 yield frame(head | {"choices": [], "usage": self._usage()})
@@ -96,11 +98,11 @@ class ResponseBuilder:
             yield frame(describe(error)[1])
         yield b"data: [DONE]\n\n"
 
-    def _hand_over(self, loop: asyncio.AbstractEventLoop, choice: _Choice, event: Event) -> None:
+    def _enqueue(self, loop: asyncio.AbstractEventLoop, choice: _Choice, event: Event) -> None:
         with suppress(RuntimeError):  # the endpoint has stopped
             loop.call_soon_threadsafe(self._arrivals.put_nowait, (choice, event))
 
-    async def _advances(self) -> AsyncIterator[_Choice]:
+    async def _updated_choices(self) -> AsyncIterator[_Choice]:
         num_open = len(self._choices)
         while num_open:
             choice, event = await self._arrivals.get()
@@ -112,13 +114,13 @@ class ResponseBuilder:
     def _take(self, choice: _Choice, *, streaming: bool) -> Json:
         taken = {
             "index": choice.index,
-            **self._shape.content(choice.said, choice.num_calls, streaming=streaming),
-            "logprobs": self._shape.logprobs(choice.tokens, choice.offset) if self._logprobs else None,
+            **self._format.content(choice.pending, choice.num_calls, streaming=streaming),
+            "logprobs": self._format.logprobs(choice.tokens, choice.offset) if self._logprobs else None,
             "finish_reason": choice.finish_reason,
         }
         choice.offset += sum(map(formats.count_characters, choice.tokens))
-        choice.num_calls += len(choice.said.calls)
-        choice.said, choice.tokens = Round(), []
+        choice.num_calls += len(choice.pending.calls)
+        choice.pending, choice.tokens = Round(), []
         return taken
 
     def _usage(self) -> Json | None:

@@ -25,7 +25,9 @@ _GONE = f"Only the last {MAX_RESPONSES} are kept, and only while the endpoint ru
 
 @router.post("/v1/responses")
 async def create(body: ResponsesBody, http: Request) -> Response:
-    deployment, store, history = running.find_exactly(body.model), http.app.state.responses, list[Json]()
+    deployment = running.find_exactly(body.model)
+    store = http.app.state.responses
+    history: list[Json] = []
     if body.previous_response_id:
         if (previous := store.get(body.previous_response_id)) is None:
             raise InputError(
@@ -97,7 +99,8 @@ class _Reply:
     def finish(self) -> Json:
         finished = self.blocks.finished
         assert finished
-        output, is_cut = [_item(block, "completed") for block in self.blocks.all], finished.reason == "length"
+        output = [_item(block, "completed") for block in self.blocks.all]
+        is_cut = finished.reason == "length"
         response = self._start | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -119,8 +122,8 @@ class _Reply:
         yield "in_progress", {"response": self._start}
         try:
             async for change in self.blocks.changes():
-                for told in _tell(*change):
-                    yield told
+                for payload in _block_events(*change):
+                    yield payload
             response = self.finish()
         except WorkbenchError as error:
             problem = {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
@@ -149,7 +152,7 @@ def _part(block: ContentBlock) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def _tell(change: Change, block: ContentBlock, piece: str) -> Iterator[tuple[str, Json]]:
+def _block_events(change: Change, block: ContentBlock, piece: str) -> Iterator[tuple[str, Json]]:
     where: Json = {"item_id": _item_id(block), "output_index": block.index} | (
         {} if block.call else {"content_index": 0}
     )

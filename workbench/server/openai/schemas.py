@@ -117,14 +117,14 @@ class Body(Common):
     structured_outputs: StructuredOutputs | None = None
 
     def options(self) -> dict[str, Any]:
-        shape = constraint_of(self.response_format, "response_format")
+        constraint = constraint_of(self.response_format, "response_format")
         if wanted := self.structured_outputs:
-            if shape:
+            if constraint:
                 raise InputError(
                     "Give response_format or structured_outputs, not both.", option="response_format"
                 )
-            shape = {"schema": wanted.json_schema, "choices": wanted.choice, "regex": wanted.regex}
-        return self.common_options({}) | shape
+            constraint = {"schema": wanted.json_schema, "choices": wanted.choice, "regex": wanted.regex}
+        return self.common_options({}) | constraint
 
 
 class ChatBody(Body):

@@ -4,7 +4,7 @@ from typing import Any
 
 from workbench.api.records.snapshots import Snapshot
 from workbench.types.records import Block, EngineInfo, RequestRecord
-from workbench.widgets.dashboard.lanes import NUM_COLOURS
+from workbench.widgets.dashboard.lanes import NUM_COLORS
 
 MAX_CELLS = 1024
 _MIN_CELLS = 256
@@ -28,7 +28,7 @@ class KvMap:
             counts[block.state] += 1
             if cells[index // per_cell] in ".i":  # blocks in use show over idle ones
                 owner = self._records.get(block.owner or "") if block.state == "owned" else None
-                cells[index // per_cell] = str(owner.number % NUM_COLOURS) if owner else block.state[0]
+                cells[index // per_cell] = str(owner.number % NUM_COLORS) if owner else block.state[0]
         return {
             "cells": "".join(cells),
             "counts": counts,

@@ -7,7 +7,7 @@ from workbench.types.records import RUNNING, RequestRecord, Trace
 
 MAX_RUNNING = 64
 MAX_WAITING = MAX_FINISHED = 24
-NUM_COLOURS = 6
+NUM_COLORS = 6
 _WINDOW_S = 60
 _MAX_SPANS = 24
 _TAIL_CHARS = 120
@@ -40,7 +40,7 @@ def _lane(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
     trace = snapshot.traces.get(record.request_id)
     return {
         "number": record.number,
-        "colour": record.number % NUM_COLOURS,
+        "color": record.number % NUM_COLORS,
         "origin": record.origin,
         "phase": outcome(record),
         "prompt": record.prompt_tokens,
@@ -55,8 +55,9 @@ def _tail(record: RequestRecord, trace: Trace, snapshot: Snapshot) -> str:
     if trace.num_texts and not trace.error:
         if trace.num_texts == 1:
             return trace.prompt[0][:_TAIL_CHARS].decode(errors="ignore")
-        is_partial = trace.num_pooled < trace.num_texts
-        return f"{trace.num_pooled:,} of " * is_partial + f"{trace.num_texts:,} texts"
+        if trace.num_pooled < trace.num_texts:
+            return f"{trace.num_pooled:,} of {trace.num_texts:,} texts"
+        return f"{trace.num_texts:,} texts"
     if snapshot.is_past and not record.finished:
         count = record.completion_tokens or 0
         return b"".join(trace.output[max(0, count - _TAIL_CHARS) : count]).decode(errors="ignore")

@@ -30,7 +30,7 @@ _SLOW_INTERVAL_S = 2
 class DashboardPanel(ModelPanel):
     _esm = assets.script("dashboard.js")
     _css = assets.styles("dashboard.css", "lanes.css", "request.css", "replicas.css")
-    _pace_s = 0.12
+    _update_interval_s = 0.12
 
     def __init__(self, deployment: Deployment, selected: str | None) -> None:
         self._selected = selected
@@ -54,10 +54,10 @@ class DashboardPanel(ModelPanel):
                 self._cell = cell
             case {"do": "cancel", "request": str(request_id)}:
                 deployment.cancel(request_id)
-            case {"do": "pause" | "step" | "resume" as order}:
-                deployment.send_command(EngineCommand(order))
+            case {"do": "pause" | "step" | "resume" as action}:
+                deployment.send_command(EngineCommand(action))
                 self._past = None
-                (self._paused.discard if order == "resume" else self._paused.add)(deployment)
+                (self._paused.discard if action == "resume" else self._paused.add)(deployment)
             case {"do": "scrub", "index": int(index)}:
                 history = self._past[0] if self._past else History(deployment)
                 self._past = (history, max(0, min(index, len(history) - 1))) if len(history) else None
@@ -67,7 +67,7 @@ class DashboardPanel(ModelPanel):
                 self._past = self._selected = self._cell = None
         super()._handle(command)
 
-    def _leave(self) -> None:
+    def _on_view_closed(self) -> None:
         """Nobody would be left to resume it."""
         while self._paused:
             with suppress(WorkbenchError):
@@ -104,7 +104,7 @@ class DashboardPanel(ModelPanel):
             "replicas": replica_rows(deployment.replicas, snapshot),
             "hasSteps": has_steps,
             "generates": deployment.generates,
-            "sees": deployment.takes_media,
+            "takesMedia": deployment.takes_media,
             "scrub": {"count": len(history), "index": self._past and self._past[1], "label": _when(snapshot)},
             "tiles": figures.tiles(snapshot, has_steps=has_steps),
             "speeds": (figures.speed_chart if has_steps else figures.server_speed_chart)(snapshot, selected),

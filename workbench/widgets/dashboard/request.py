@@ -8,7 +8,7 @@ from typing import Any
 from workbench.api.records.snapshots import Snapshot
 from workbench.api.tasks.scoring import common_length
 from workbench.types.records import RequestRecord, Trace
-from workbench.widgets.dashboard.lanes import NUM_COLOURS, outcome
+from workbench.widgets.dashboard.lanes import NUM_COLORS, outcome
 
 _MAX_CHARS = 12_000  # of each part
 _EXCERPT_TOKENS = 8
@@ -25,7 +25,7 @@ def progress(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
     return {
         "id": record.request_id,
         "number": record.number,
-        "colour": record.number % NUM_COLOURS,
+        "color": record.number % NUM_COLORS,
         "origin": record.origin,
         "phase": outcome(record),
         "open": not record.finished,
@@ -115,7 +115,7 @@ def _explain(
     if common - cached > block_tokens:
         return f"{likeness} {common - cached:,} equal tokens were evicted or not reusable."
     if common > cached:
-        last = ", and a prompt's last token is always computed" * (common == length)
+        last = ", and a prompt's last token is always computed" if common == length else ""
         return f"{likeness} The cache is reused in blocks of {block_tokens} tokens{last}."
     return likeness
 

@@ -42,7 +42,7 @@ function inBase64(piece) {
  * @param {import("./link.js").Link} link
  * @param {HTMLElement} zone
  */
-export function trayView(link, zone) {
+export function pendingAttachmentsView(link, zone) {
   const strip = stripView((id) => link.send({ do: "detach", attachment: id }));
   const progress = h("div", { class: "wb-label", "aria-live": "polite", hidden: "" });
   const problems = h("div", { class: "wb-error", role: "alert" });
@@ -101,14 +101,14 @@ export function trayView(link, zone) {
   /** @param {import("./link.js").State} state */
   function draw(state) {
     strip.draw(state.tray);
-    pick.hidden = !state.sees;
+    pick.hidden = !state.takesMedia;
   }
   /** Resolves once all is in, to whether any of the files on their way was refused. */
-  async function settle() {
+  async function waitForUploads() {
     const wasUploading = !progress.hidden;
     await arrived;
     if (!wasUploading) setText(problems, "");
     return Boolean(problems.textContent);
   }
-  return { elements: [strip.element, progress, problems], tools: [picker, pick], draw, settle };
+  return { elements: [strip.element, progress, problems], tools: [picker, pick], draw, waitForUploads };
 }

@@ -1,6 +1,6 @@
-import { trayView } from "./attachments.js";
+import { pendingAttachmentsView } from "./attachments.js";
 import { fitBox, textBox } from "./composer.js";
-import { button, carefulButton, count, h, setText } from "./dom.js";
+import { button, confirmButton, count, h, setText } from "./dom.js";
 import { exchangeView } from "./exchange.js";
 import { fileButtons } from "./files.js";
 import { definePanel } from "./frame.js";
@@ -14,7 +14,7 @@ export default definePanel("Chat", (link) => {
   });
   toggle.setAttribute("aria-expanded", "false");
 
-  const clear = carefulButton("Clear", "Clear it all?", () => link.send({ do: "clear" }));
+  const clear = confirmButton("Clear", "Clear it all?", () => link.send({ do: "clear" }));
   const files = fileButtons(link);
 
   const log = h("div", { class: "wb-log", role: "log", tabindex: "0", "aria-label": "Conversation" });
@@ -26,13 +26,17 @@ export default definePanel("Chat", (link) => {
   const used = h("span");
   const hint = h("span", { class: "wb-hint" }, "Enter sends, Shift+Enter starts a new line");
   const zone = h("div", { class: "wb-zone" });
-  const tray = trayView(link, zone);
-  zone.append(log, ...tray.elements, h("div", { class: "wb-composer" }, ...tray.tools, box, send, stop));
+  const pending = pendingAttachmentsView(link, zone);
+  zone.append(
+    log,
+    ...pending.elements,
+    h("div", { class: "wb-composer" }, ...pending.tools, box, send, stop),
+  );
 
   async function submit() {
     if (box.readOnly || link.state?.busy) return;
     box.readOnly = true; // the text stays until Python has it
-    const isWhole = !(await tray.settle()) && (box.value.trim() || link.state?.tray.length);
+    const isWhole = !(await pending.waitForUploads()) && (box.value.trim() || link.state?.tray.length);
     if (isWhole) await link.send({ do: "send", text: box.value });
     box.readOnly = false;
     if (!isWhole) return;
@@ -77,12 +81,12 @@ export default definePanel("Chat", (link) => {
     draw(state) {
       settings.draw(state);
       files.draw(state);
-      tray.draw(state);
+      pending.draw(state);
       drawLog(state);
       if (document.activeElement === (state.busy ? send : stop)) box.focus();
       [send.hidden, stop.hidden] = [state.busy, !state.busy];
       clear.disabled = !state.exchanges.length;
-      const { size } = state.context; // not every server tells
+      const { size } = state.context; // not every server reports it
       meter.hidden = !size;
       if (size) Object.assign(meter, { max: size, high: 0.9 * size, optimum: 0, value: state.context.used });
       setText(used, `${count(state.context.used)}${size ? ` of ${count(size)}` : ""} tokens`);

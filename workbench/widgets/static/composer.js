@@ -8,7 +8,7 @@ import { h } from "./dom.js";
 export function textBox(label, { onSubmit, onEscape }) {
   const box = h("textarea", { rows: "1", "aria-label": label, class: "wb-input" });
   box.addEventListener("keydown", (event) => {
-    // These keys also end an input method's word. Safari tells so only by the key code.
+    // These keys also end an input method's word. Safari signals that only by the key code.
     if (event.isComposing || event.keyCode === 229) return;
     if (event.key === "Enter" && !event.shiftKey) {
       event.preventDefault();

@@ -86,7 +86,7 @@ export function onChange(draw) {
  * @param {string} question
  * @param {() => void} onClick
  */
-export function carefulButton(label, question, onClick) {
+export function confirmButton(label, question, onClick) {
   const element = button(label, () => {
     const isSure = element.textContent === question;
     setText(element, isSure ? label : question);

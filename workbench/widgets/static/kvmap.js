@@ -11,7 +11,7 @@ const LEGEND = { owned: "in use", shared: "shared", idle: "kept for reuse", free
 
 /** @param {string} cell */
 function cellClass(cell) {
-  return { ".": "wb-free", i: "wb-idle", s: "wb-shared" }[cell] ?? `wb-owned wb-colour-${cell}`;
+  return { ".": "wb-free", i: "wb-idle", s: "wb-shared" }[cell] ?? `wb-owned wb-color-${cell}`;
 }
 
 /** @param {import("./link.js").Link} link */
@@ -73,7 +73,8 @@ export function kvMapView(link) {
     }
     const highlighted = new Set(map.highlighted);
     for (const [index, cell] of [...map.cells].entries()) {
-      const classes = cellClass(cell) + (highlighted.has(index) ? " wb-highlighted" : highlighted.size ? " wb-dim" : "");
+      const classes =
+        cellClass(cell) + (highlighted.has(index) ? " wb-highlighted" : highlighted.size ? " wb-dim" : "");
       if (grid.children[index].className !== classes) grid.children[index].className = classes;
     }
     const part = map.shown < map.blocks ? `the first ${count(map.shown)} of ` : "";

@@ -2,7 +2,7 @@ import { count, duration, h, heading, setText, swatch } from "./dom.js";
 
 /**
  * @typedef {{
- *   number: number, colour: number, origin: string, phase: string, prompt: number | null,
+ *   number: number, color: number, origin: string, phase: string, prompt: number | null,
  *   output: number | null, starts: [string, number][], finished: number | null, text: string,
  * }} Lane
  */
@@ -24,7 +24,7 @@ function laneView(id) {
    * @param {boolean} generates
    */
   function draw(lane, [start, end], generates) {
-    element.className = `wb-lane ${lane.finished ? "wb-over" : `wb-colour-${lane.colour}`}`;
+    element.className = `wb-lane ${lane.finished ? "wb-over" : `wb-color-${lane.color}`}`;
     setText(number, `#${lane.number}`);
     setText(origin, lane.origin);
     setText(phase, lane.phase);
@@ -109,7 +109,7 @@ export function lanesView(link) {
       const first = /** @type {HTMLElement | null} */ (list.querySelector(".wb-lane:not(.wb-over)"));
       list.scrollTop = first ? first.offsetTop - 2 * first.offsetHeight : list.scrollHeight;
     }
-    const occurs = [true, state.sees, true, state.generates, state.generates];
+    const occurs = [true, state.takesMedia, true, state.generates, state.generates];
     for (const [index, entry] of ours.entries()) entry.hidden = !(state.hasSteps && occurs[index]);
     for (const entry of servers) entry.hidden = state.hasSteps;
     setText(span, state.lanes.length ? `over ${duration(state.window[1] - state.window[0])}` : "");

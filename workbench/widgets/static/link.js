@@ -11,7 +11,7 @@ import { sendOnControlChannel } from "./control_channel.js";
  * }} WidgetModel
  */
 
-const PATIENCE_MS = 700;
+const SLOW_COMMAND_MS = 700;
 
 /** One page's copy of a panel's state. All views of the panel share it. */
 export class Link {
@@ -36,7 +36,7 @@ export class Link {
 
   /** Without the side channel, a kernel takes no commands while a cell runs, though it still sends updates. */
   get waiting() {
-    if (![...this.#pending.values()].some(({ since }) => Date.now() - since >= PATIENCE_MS)) return "";
+    if (![...this.#pending.values()].some(({ since }) => Date.now() - since >= SLOW_COMMAND_MS)) return "";
     return this.#hasControlChannel ? "Working…" : "Waiting for the running cell…";
   }
 
@@ -47,7 +47,7 @@ export class Link {
   watch(draw) {
     const leave = () => {
       try {
-        this.tell({ do: "watch", watching: false });
+        this.post({ do: "watch", watching: false });
       } catch {
         // The kernel has gone first.
       }
@@ -69,8 +69,8 @@ export class Link {
    * @returns {Promise<void>}
    */
   send(command) {
-    const serial = this.tell(command);
-    setTimeout(() => this.#pending.has(serial) && this.#draw(), PATIENCE_MS + 20);
+    const serial = this.post(command);
+    setTimeout(() => this.#pending.has(serial) && this.#draw(), SLOW_COMMAND_MS + 20);
     return new Promise((resolve) => this.#pending.set(serial, { since: Date.now(), resolve }));
   }
 
@@ -78,7 +78,7 @@ export class Link {
    * For a command that nobody waits on.
    * @param {object} command
    */
-  tell(command) {
+  post(command) {
     const message = { ...command, page: this.#page, serial: this.#numSent++ };
     this.#model.send(message);
     this.#hasControlChannel = sendOnControlChannel(this.#model, message);
@@ -87,7 +87,7 @@ export class Link {
 
   /** Python answers with the whole state. */
   #announce() {
-    this.tell({ do: "watch", watching: this.#views.size > 0 });
+    this.post({ do: "watch", watching: this.#views.size > 0 });
   }
 
   /** @param {Update} update */

@@ -1,4 +1,4 @@
-import { button, carefulButton, h, heading, setText } from "./dom.js";
+import { button, confirmButton, h, heading, setText } from "./dom.js";
 
 /** @typedef {{ name: string, state: string, about: string, attached: boolean, canRestart: boolean }} Running */
 
@@ -14,7 +14,7 @@ function modelRow(link, { name: model, attached }) {
   );
   const restart = button("Restart", () => link.send({ do: "restart", model }));
   const verb = attached ? "Detach" : "Stop";
-  const stop = carefulButton(verb, `${verb} it?`, () => link.send({ do: "stop", model }));
+  const stop = confirmButton(verb, `${verb} it?`, () => link.send({ do: "stop", model }));
   restart.hidden = attached;
   const element = h("div", { class: "wb-model", role: "group", "aria-label": model });
   element.append(h("b", {}, model), badge, about, h("span", { class: "wb-actions" }, logs, restart, stop));

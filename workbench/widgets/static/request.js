@@ -82,16 +82,16 @@ export function requestView(link) {
   function draw({ request, prompt: view, scrub }) {
     element.hidden = !request;
     if (!request) return;
-    dot.className = request.open ? `wb-colour-${request.colour}` : "wb-over";
+    dot.className = request.open ? `wb-color-${request.color}` : "wb-over";
     setText(title, `Request #${request.number} from ${request.origin}`);
     setText(phase, request.phase);
     phase.className = `wb-phase wb-in-${request.phase}`;
-    const told = [
+    const known = [
       [request.prompt, "prompt tokens"],
       [request.cached, "cached"],
       [request.output, "written"],
     ].filter(([amount]) => amount !== null);
-    setText(sizes, told.map(([amount, unit]) => `${count(amount)} ${unit}`).join(" · "));
+    setText(sizes, known.map(([amount, unit]) => `${count(amount)} ${unit}`).join(" · "));
     cancel.hidden = !request.open || scrub.index !== null;
     drawTimes(request.seconds);
     drawPrompt(view);

@@ -2,12 +2,12 @@ import { h, onChange } from "./dom.js";
 
 /**
  * @typedef {{
- *   text: string, spelt: string, p: number | null, others: [string, number | null, boolean][], control: boolean,
+ *   text: string, label: string, p: number | null, others: [string, number | null, boolean][], control: boolean,
  * }} TokenView
  */
 
 /** @param {number | null} p */
-function chance(p) {
+function formatProbability(p) {
   if (p === null) return "not scored";
   if (p < 0.0001) return "<0.01%";
   return `${(100 * p).toFixed(p < 0.01 ? 2 : 1)}%`;
@@ -34,13 +34,13 @@ export function tokensView(link) {
   let at = null;
 
   /**
-   * @param {string} spelt
+   * @param {string} label
    * @param {number | null} p
    */
-  const row = (spelt, p) => [
-    h("code", {}, spelt),
-    h("span", { class: "wb-chance" }, h("i", { style: `width:${100 * (p ?? 0)}%` })),
-    h("span", { class: "wb-label" }, chance(p)),
+  const row = (label, p) => [
+    h("code", {}, label),
+    h("span", { class: "wb-probability" }, h("i", { style: `width:${100 * (p ?? 0)}%` })),
+    h("span", { class: "wb-label" }, formatProbability(p)),
   ];
 
   /** @param {number | null} position */
@@ -60,8 +60,8 @@ export function tokensView(link) {
         `Token ${position + 1}${token.others.length ? ": click another to branch off" : ""}`,
       ),
     );
-    for (const [rank, [spelt, p, isChosen]] of token.others.entries()) {
-      const choice = h("button", { type: "button", "aria-current": String(isChosen) }, ...row(spelt, p));
+    for (const [rank, [label, p, isChosen]] of token.others.entries()) {
+      const choice = h("button", { type: "button", "aria-current": String(isChosen) }, ...row(label, p));
       choice.addEventListener("click", () => {
         text.focus({ preventScroll: true });
         open(null);
@@ -70,7 +70,7 @@ export function tokensView(link) {
       card.append(choice);
     }
     if (!token.others.some(([, , isChosen]) => isChosen)) {
-      card.append(h("div", { "aria-current": "true" }, ...row(token.spelt, token.p)));
+      card.append(h("div", { "aria-current": "true" }, ...row(token.label, token.p)));
     }
     const box = element.getBoundingClientRect();
     const [rect] = [...span.getClientRects()].sort((a, b) => b.width - a.width); // its space may hang on the line above
@@ -117,11 +117,11 @@ export function tokensView(link) {
     reset(state.shown);
     tokens = Array.from({ length: state.numPages }, (_, page) => state[`page:${page}`]).flat();
     for (let position = text.children.length; position < tokens.length; position++) {
-      const { text: written, spelt, p, control } = tokens[position];
+      const { text: written, label, p, control } = tokens[position];
       const span = h("span", {
         role: "option",
         id: `${prefix}-${position}`,
-        "aria-label": `${spelt}, ${chance(p)}`,
+        "aria-label": `${label}, ${formatProbability(p)}`,
       });
       span.append(written.replaceAll("\n", "↵\n"));
       span.style.setProperty("--wb-surprise", String(1 - (p ?? 1)));

@@ -44,15 +44,15 @@ class TableCheckpoint:
             row = self._db.execute(query, (key,)).fetchone()
             return RowResult(row[0], row[1], row[2] and json.loads(row[2])) if row else None
 
-    def put(self, answers: Mapping[str, RowResult]) -> None:
+    def put(self, results: Mapping[str, RowResult]) -> None:
         rows = [
             (
                 key,
-                answer.text,
-                answer.finish_reason,
-                answer.probabilities and json.dumps(answer.probabilities),
+                result.text,
+                result.finish_reason,
+                result.probabilities and json.dumps(result.probabilities),
             )
-            for key, answer in answers.items()
+            for key, result in results.items()
         ]
         with self._explaining(), self._db:
             self._db.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", rows)

@@ -30,7 +30,7 @@ class Columns:
         if kind == "schema":
             self._root = json.loads(values[0])
         top = self._resolved(self._root)
-        # With open ends, the keys are not known beforehand, and the whole object is one answer.
+        # An open schema's keys are not known beforehand, so the whole object goes into one column.
         is_closed = not (
             top.get("additionalProperties") or top.keys() & {"patternProperties", "anyOf", "oneOf", "allOf"}
         )
@@ -43,16 +43,16 @@ class Columns:
                 option="schema",
             )
 
-    def frame(self, answers: Sequence[RowResult], index: "pd.Index[Any]") -> pd.DataFrame:
-        values = [answer.value for answer in answers]
+    def frame(self, results: Sequence[RowResult], index: "pd.Index[Any]") -> pd.DataFrame:
+        values = [result.value for result in results]
         columns = {
             name: self._typed([row.get(name) if isinstance(row, dict) else None for row in values], schema)
             for name, schema in self._fields.items()
         } or {"answer": self._typed(values, self._root)}
         for at, choice in enumerate(self._scored):
-            shares = [answer.probabilities and answer.probabilities[at] for answer in answers]
+            shares = [result.probabilities and result.probabilities[at] for result in results]
             columns[f"p_{choice}"] = pd.Series(shares, dtype="float64")
-        columns |= {name: self._typed([getattr(answer, name) for answer in answers], _TEXT) for name in _OWN}
+        columns |= {name: self._typed([getattr(result, name) for result in results], _TEXT) for name in _OWN}
         return pd.DataFrame(columns).set_axis(index)
 
     def _typed(self, values: list[Any], described: object) -> "pd.Series[Any]":
@@ -63,8 +63,8 @@ class Columns:
             if categories and set(given) <= set(categories):
                 return pd.Series(pd.Categorical(values, categories))
             if schema.get("format") in ("date", "date-time"):
-                is_snapshot = schema["format"] == "date-time"
-                return pd.to_datetime(pd.Series(values, dtype=object), format="ISO8601", utc=is_snapshot)
+                is_datetime = schema["format"] == "date-time"
+                return pd.to_datetime(pd.Series(values, dtype=object), format="ISO8601", utc=is_datetime)
             dtype, kinds = _DTYPES.get(schema.get("type"), (object, ()))
             if all(isinstance(value, kinds) for value in given):
                 return pd.Series(values, dtype=dtype)

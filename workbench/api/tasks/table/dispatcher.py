@@ -21,18 +21,18 @@ from workbench.types.errors import (
 from workbench.types.events import Event, Failed, Finished
 
 _WAIT_S = 0.1
-_LONGEST_REST_S = 30
-_TIMEOUT_S = 300  # with a full queue, and no answer at all
-_MOST_LOST_IN_A_ROW = 3
-_MOST_ALIKE = 100  # errors before the first answer
+_MAX_BACKOFF_S = 30
+_TIMEOUT_S = 300  # how long a full queue is retried while no row succeeds
+_MAX_CONSECUTIVE_LOSSES = 3
+_MAX_EQUAL_ERRORS = 100  # before the first row succeeds
 _OF_ONE_ROW = (None, "prompt", "messages")  # any other option is wrong for all rows
 _CANCELLED = RowResult(finish_reason="cancelled", error="Cancelled from a dashboard.")
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenRow:
     row: int
-    work: RowRequests
+    row_requests: RowRequests
     weights: str
     is_alone: bool
     streams: list[EventStream] = field(default_factory=list)
@@ -46,13 +46,13 @@ class RowDispatcher:
     ) -> None:
         self._deployment, self._start, self._width = deployment, start, width
         self._waiting, self._suspects = deque(rows), deque[int]()
-        self._open: set[_Open] = set()
-        self._ended: SimpleQueue[_Open] = SimpleQueue()
-        self._num_lost, self._rest_until, self._hindered_since = 0, 0.0, 0.0
+        self._open: set[_OpenRow] = set()
+        self._ended: SimpleQueue[_OpenRow] = SimpleQueue()
+        self._num_lost, self._backoff_until, self._retrying_since = 0, 0.0, 0.0
         self._first_errors: Counter[str] | None = Counter()
-        self.hindrance = ""
-        self.answers: list[tuple[int, RowResult, str | None]] = []
-        """For the caller to take. Each has the weights that it came from, unless they changed meanwhile."""
+        self.retry_note = ""
+        self.results: list[tuple[int, RowResult, str | None]] = []
+        """The caller takes these: row, result, and the weights' fingerprint, or None if that changed."""
 
     @property
     def has_work(self) -> bool:
@@ -74,7 +74,7 @@ class RowDispatcher:
                 stream.cancel()
 
     def _fill(self) -> None:
-        while time.monotonic() >= self._rest_until and not any(opened.is_alone for opened in self._open):
+        while time.monotonic() >= self._backoff_until and not any(opened.is_alone for opened in self._open):
             is_alone = bool(self._suspects)
             queue = self._suspects or self._waiting
             if (
@@ -84,23 +84,23 @@ class RowDispatcher:
             ):
                 return
             row = queue.popleft()
-            self._open.add(opened := _Open(row, self._start(row), weights_of(self._deployment), is_alone))
+            self._open.add(opened := _OpenRow(row, self._start(row), weights_of(self._deployment), is_alone))
             try:
                 self._submit(opened, None)
             except InputError as error:  # its file has gone
                 self._finish(opened, RowResult(error=str(error)))
 
-    def _submit(self, opened: _Open, events: list[list[Event]] | None) -> None:
-        def tell(event: Event) -> None:
+    def _submit(self, opened: _OpenRow, events: list[list[Event]] | None) -> None:
+        def on_event(event: Event) -> None:
             if isinstance(event, Finished | Failed):
                 self._ended.put(opened)
 
         opened.streams = []
-        for request in next(opened.work) if events is None else opened.work.send(events):
+        for request in next(opened.row_requests) if events is None else opened.row_requests.send(events):
             opened.streams.append(self._deployment.submit(request))
-            opened.streams[-1].listen(tell)
+            opened.streams[-1].listen(on_event)
 
-    def _take(self, opened: _Open) -> None:
+    def _take(self, opened: _OpenRow) -> None:
         if opened not in self._open or not all(stream.ended for stream in opened.streams):
             return None
         events = [stream.wait() for stream in opened.streams]
@@ -112,39 +112,39 @@ class RowDispatcher:
                     return self._finish(opened, _CANCELLED)
             self._submit(opened, events)
         except StopIteration as end:
-            self._num_lost, self._hindered_since, self._first_errors, self.hindrance = 0, 0, None, ""
+            self._num_lost, self._retrying_since, self._first_errors, self.retry_note = 0, 0, None, ""
             self._finish(opened, end.value)
         except WorkbenchError as error:
             self._fail(opened, error)
 
-    def _fail(self, opened: _Open, error: WorkbenchError) -> None:
+    def _fail(self, opened: _OpenRow, error: WorkbenchError) -> None:
         is_lost = isinstance(error, UnavailableError)
         self._num_lost += is_lost and opened.is_alone
-        if self._is_hopeless(opened, error):
+        if self._is_fatal(opened, error):
             raise error
         if isinstance(error, QueueFullError) or (is_lost and not opened.is_alone):
             self._open.remove(opened)
             (self._suspects if is_lost or opened.is_alone else self._waiting).append(opened.row)
             now = time.monotonic()
-            self._hindered_since = self._hindered_since or now
-            self._rest_until = now + min(_LONGEST_REST_S, max(0.5, now - self._hindered_since))
-            self.hindrance = f"Trying again: {error.cause}"
+            self._retrying_since = self._retrying_since or now
+            self._backoff_until = now + min(_MAX_BACKOFF_S, max(0.5, now - self._retrying_since))
+            self.retry_note = f"Trying again: {error.cause}"
         else:
             self._finish(opened, RowResult(error=str(error)))
 
-    def _is_hopeless(self, opened: _Open, error: WorkbenchError) -> bool:
-        if not self._deployment.takes_requests or self._num_lost == _MOST_LOST_IN_A_ROW:
+    def _is_fatal(self, opened: _OpenRow, error: WorkbenchError) -> bool:
+        if not self._deployment.takes_requests or self._num_lost == _MAX_CONSECUTIVE_LOSSES:
             return True
         if isinstance(error, QueueFullError):
-            return 0 < self._hindered_since < time.monotonic() - _TIMEOUT_S
+            return 0 < self._retrying_since < time.monotonic() - _TIMEOUT_S
         if self._first_errors is not None and not isinstance(error, ContextLengthError | UnavailableError):
             self._first_errors[error.cause] += 1
-            if self._first_errors[error.cause] == _MOST_ALIKE:
+            if self._first_errors[error.cause] == _MAX_EQUAL_ERRORS:
                 return True
         is_refused = any(len(stream.read(0, 0)) == 1 and stream.ended for stream in opened.streams)
         return is_refused and isinstance(error, InputError) and error.option not in _OF_ONE_ROW
 
-    def _finish(self, opened: _Open, answer: RowResult) -> None:
+    def _finish(self, opened: _OpenRow, result: RowResult) -> None:
         self._open.remove(opened)
-        is_of_one = opened.weights == weights_of(self._deployment)
-        self.answers.append((opened.row, answer, opened.weights if is_of_one else None))
+        has_same_weights = opened.weights == weights_of(self._deployment)
+        self.results.append((opened.row, result, opened.weights if has_same_weights else None))

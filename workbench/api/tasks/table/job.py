@@ -23,8 +23,8 @@ from workbench.types.errors import Failure, InputError, WorkbenchError, innermos
 _INTERVAL_S = 0.25
 _NUM_LATEST = 5
 _UNKNOWN_BATCH = 16
-_UNSEEN = "An attached server does not tell when its weights change. Use a new checkpoint if they do."
-_MIXED = "The weights changed while it ran, so its rows come from several versions of them."
+_ATTACHED_NOTE = "An attached server does not tell when its weights change. Use a new checkpoint if they do."
+_MIXED_WEIGHTS_NOTE = "The weights changed while it ran, so its rows come from several versions of them."
 
 
 class MapJob:
@@ -51,17 +51,17 @@ class MapJob:
         self._key = keys.digest(
             keys.model_key(deployment), keys.options_key(task.request, with_probabilities=scores)
         )
-        self._answers = [NOT_RUN] * len(self._prompts)
+        self._results = [NOT_RUN] * len(self._prompts)
         self._latest: deque[int] = deque(maxlen=_NUM_LATEST)
         self._counts = Counter[str]()
-        self._notes = [_UNSEEN] if file and deployment.plan.remote else []
-        # The answers of jobs that did not get to their end, by key. Each job hands them to the next.
-        self._kept: dict[str, RowResult] = earlier._kept if earlier else {}
+        self._notes = [_ATTACHED_NOTE] if file and deployment.plan.remote else []
+        # The results of unfinished jobs, by key. Each job hands them to the next.
+        self._carried_over: dict[str, RowResult] = earlier._carried_over if earlier else {}
         self._own_keys: list[str] = []
         self._failure: Failure | None = None
         self._started, self._ended_at = time.monotonic(), 0.0
         self._is_cancelled, self._ended = False, threading.Event()
-        self._weights = self._hindrance = ""
+        self._weights = self._retry_note = ""
         self._checkpoint = TableCheckpoint(file) if file else None
         threading.Thread(target=self._run, name="workbench-map", daemon=True).start()
 
@@ -73,7 +73,7 @@ class MapJob:
 
     @property
     def num_rows(self) -> int:
-        return len(self._answers)
+        return len(self._results)
 
     @property
     def num_done(self) -> int:
@@ -83,11 +83,11 @@ class MapJob:
     @property
     def frame(self) -> pd.DataFrame:
         """All rows, as they are now. Those that have not been reached have the error "Not run."."""
-        return self._columns.frame(list(self._answers), self._prompts.index)
+        return self._columns.frame(list(self._results), self._prompts.index)
 
     def wait(self, timeout: float | None = None) -> pd.DataFrame:
         """The frame, once the job has ended. An interrupt or a TimeoutError leaves it running."""
-        return self._result(timeout, "the job's ")
+        return self._wait_for_frame(timeout, "the job's ")
 
     def cancel(self) -> None:
         """End it now. The finished rows stay."""
@@ -107,7 +107,7 @@ class MapJob:
         (view := JobView()).show(self._progress())
         threading.Thread(target=self._follow, args=(view,), name="workbench-map-view", daemon=True).start()
 
-    def _result(self, timeout: float | None, where: str) -> pd.DataFrame:
+    def _wait_for_frame(self, timeout: float | None, where: str) -> pd.DataFrame:
         if not self._ended.is_set():
             self._deployment.check_can_wait()
         if not self._ended.wait(timeout):
@@ -127,7 +127,7 @@ class MapJob:
             self.cancel()
             view.close(self._progress())
             raise
-        return self._result(None, "model.last_map")
+        return self._wait_for_frame(None, "model.last_map")
 
     def _follow(self, view: JobView) -> None:
         while not self._ended.wait(_INTERVAL_S):
@@ -136,14 +136,13 @@ class MapJob:
 
     def _run(self) -> None:
         try:
-            while (
-                self._deployment.in_paused_block and not self._is_cancelled
-            ):  # its weights are about to change
+            # Within a paused() block, the weights are about to change.
+            while self._deployment.in_paused_block and not self._is_cancelled:
                 time.sleep(_INTERVAL_S)
             if live_model := self._deployment.live_model:
                 live_model.refresh_fingerprint()
             self._weights = keys.weights_of(self._deployment)
-            self._compute(self._recall())
+            self._compute(self._reuse_results())
         except Exception as error:
             known = (
                 error
@@ -154,13 +153,14 @@ class MapJob:
         finally:
             if self._checkpoint:
                 self._checkpoint.close()
-            for key in self._own_keys if self.num_done == self.num_rows and not self._failure else ():
-                self._kept.pop(key, None)
+            if self.num_done == self.num_rows and not self._failure:
+                for key in self._own_keys:
+                    self._carried_over.pop(key, None)
             self._own_keys = []
             self._ended_at = time.monotonic()
             self._ended.set()
 
-    def _recall(self) -> dict[int, tuple[str, list[int]]]:
+    def _reuse_results(self) -> dict[int, tuple[str, list[int]]]:
         """Settles the rows that need no request. Returns each other prompt's digest and rows."""
         rows_by_prompt: dict[str, list[int]] = {}
         repeats = Counter[str]()
@@ -170,7 +170,7 @@ class MapJob:
             try:
                 prompt = keys.digest(self._prompts.prompt(row).content)
             except InputError as error:
-                self._settle([row], RowResult(error=str(error)))
+                self._set_result([row], RowResult(error=str(error)))
                 continue
             if self._task.is_random:  # each repeat is a sample of its own
                 repeats[prompt] += 1
@@ -181,12 +181,13 @@ class MapJob:
             key = keys.digest(self._key, self._weights, prompt)
             stored = self._checkpoint.get(key) if self._checkpoint else None
             self._own_keys.append(key)
-            answer = stored or self._kept.get(key)
+            result = stored or self._carried_over.get(key)
             # Only a new sample can pass where this one has failed.
-            if answer and not (self._task.is_random and self._task.is_invalid(answer)):
-                unstored |= {} if stored else {key: answer}
+            if result and not (self._task.is_random and self._task.is_invalid(result)):
+                if not stored:
+                    unstored[key] = result
                 self._counts["reused"] += len(rows)
-                self._settle(rows, answer)
+                self._set_result(rows, result)
             else:
                 missing[rows[0]] = (prompt, rows)
         if self._checkpoint:
@@ -195,15 +196,17 @@ class MapJob:
 
     def _compute(self, missing: dict[int, tuple[str, list[int]]]) -> None:
         task = self._task
-        width = max(1, (task.options.concurrency or _usual_width(self._deployment)) // task.num_requests)
+        width = max(
+            1, (task.options.concurrency or _default_concurrency(self._deployment)) // task.num_requests
+        )
 
-        def work(row: int) -> RowRequests:
+        def row_requests(row: int) -> RowRequests:
             prompt = self._prompts.prompt(row)
             if prompt.media and not missing[row][0].startswith(keys.digest(prompt.content)):
                 raise InputError("Its image changed while the job ran.", "Run it again.")
             return (yield from task.requests_for(prompt))
 
-        dispatcher = RowDispatcher(self._deployment, work, missing, width)
+        dispatcher = RowDispatcher(self._deployment, row_requests, missing, width)
         try:
             while dispatcher.has_work and not self._is_cancelled:
                 try:
@@ -215,37 +218,37 @@ class MapJob:
 
     def _collect(self, dispatcher: RowDispatcher, missing: dict[int, tuple[str, list[int]]]) -> None:
         """A row counts as done only when it is on the disk."""
-        answers, dispatcher.answers, self._hindrance = dispatcher.answers, [], dispatcher.hindrance
+        results, dispatcher.results, self._retry_note = dispatcher.results, [], dispatcher.retry_note
         lasting = {
-            keys.digest(self._key, weights, missing[row][0]): answer
-            for row, answer, weights in answers
-            if weights is not None and not answer.error
+            keys.digest(self._key, weights, missing[row][0]): result
+            for row, result, weights in results
+            if weights is not None and not result.error
         }
-        self._kept.update(lasting)
+        self._carried_over.update(lasting)
         try:
             if self._checkpoint and lasting:
                 self._checkpoint.put(lasting)
         finally:
-            for row, answer, weights in answers:
+            for row, result, weights in results:
                 self._counts["computed"] += len(missing[row][1])
-                self._settle(missing[row][1], answer)
-                if weights != self._weights and _MIXED not in self._notes:
-                    self._notes.append(_MIXED)
+                self._set_result(missing[row][1], result)
+                if weights != self._weights and _MIXED_WEIGHTS_NOTE not in self._notes:
+                    self._notes.append(_MIXED_WEIGHTS_NOTE)
 
-    def _settle(self, rows: list[int], answer: RowResult) -> None:
-        answer = self._task.judge(answer)
+    def _set_result(self, rows: list[int], result: RowResult) -> None:
+        result = self._task.validate(result)
         for row in rows:
-            self._answers[row] = answer
+            self._results[row] = result
         self._latest.append(rows[0])
-        if answer.error:
-            self._counts["cut" if answer.finish_reason == "length" else "failed"] += len(rows)
+        if result.error:
+            self._counts["cut" if result.finish_reason == "length" else "failed"] += len(rows)
         self._counts["done"] += len(rows)
 
     def _progress(self) -> JobProgress:
-        latest = [(row, self._answers[row]) for row in self._latest.copy()]
+        latest = [(row, self._results[row]) for row in self._latest.copy()]
         status, counts = self.status, self._counts
         problem = self._failure.message if self._failure else ""
-        waiting = self._deployment.pause_note.capitalize() or self._hindrance if status == "running" else ""
+        waiting = self._deployment.pause_note.capitalize() or self._retry_note if status == "running" else ""
         return JobProgress(
             title=self._deployment.name,
             status=status,
@@ -255,10 +258,10 @@ class MapJob:
                 ShownRow(
                     str(self._prompts.index[row]),
                     self._prompts.excerpt(row),
-                    answer.text or "",
-                    answer.error or "",
+                    result.text or "",
+                    result.error or "",
                 )
-                for row, answer in latest
+                for row, result in latest
             ],
             notes=[
                 *self._notes,
@@ -268,7 +271,7 @@ class MapJob:
         )
 
 
-def _usual_width(deployment: Deployment) -> int:
+def _default_concurrency(deployment: Deployment) -> int:
     """Our scheduler keeps a place free itself. A server knows no priorities, and must be left one."""
     batch = deployment.plan.max_batch
     return min(512, 2 * batch if deployment.has_steps else max(1, batch - 1) if batch else _UNKNOWN_BATCH)

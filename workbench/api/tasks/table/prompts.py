@@ -69,16 +69,18 @@ class Prompts:
 
     def prompt(self, row: int) -> Message:
         """Raises why the row has none. Its files are read on each call, so that no job holds them all."""
-        shown = {name: _cell_media(name, self._cells[name][row], kind) for name, kind in self._kinds.items()}
-        media.check_count(sum(map(len, shown.values())))
+        media_items = {
+            name: _cell_media(name, self._cells[name][row], kind) for name, kind in self._kinds.items()
+        }
+        media.check_count(sum(map(len, media_items.values())))
         cells = (
-            "".join(item.mark for item in shown[name])
-            if name in shown
+            "".join(item.mark for item in media_items[name])
+            if name in media_items
             else _cell_text(name, self._cells[name][row])
             for name in self._names
         )
         text = self._texts[0] + "".join(map(str.__add__, cells, self._texts[1:]))
-        return Message("user", text, media=tuple(item for items in shown.values() for item in items))
+        return Message("user", text, media=tuple(item for items in media_items.values() for item in items))
 
     def excerpt(self, row: int) -> str:
         return " · ".join(
@@ -101,7 +103,10 @@ class Prompts:
         kinds: dict[str, MediaKind] = {}
         for kind in get_args(MediaKind):
             given = options.get(option := f"{kind}s")
-            for name in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+            if given is None:
+                continue
+            names = given if isinstance(given, list | tuple) else [given]
+            for name in names:
                 if not isinstance(name, str) or _composed(name) not in self._columns:
                     raise InputError(
                         f"For a table, {option} names columns, and {reprlib.repr(name)} is none.",

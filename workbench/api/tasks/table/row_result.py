@@ -8,7 +8,7 @@ class RowResult(NamedTuple):
     finish_reason: str | None = "error"
     probabilities: list[float] | None = None  # in the order of the choices
     error: str | None = None
-    value: Any = None  # what a schema makes of the text
+    value: Any = None  # the text, parsed if there is a schema
 
 
 NOT_RUN = RowResult(finish_reason=None, error="Not run.")

@@ -59,7 +59,7 @@ class Task:
             raise InputError("choices has one answer twice.", option="choices")
         if self.options.probabilities:
             self._check_scoring(asked)
-        self._spelt = [as_reply(deployment, self.request, choice) for choice in self.choices]
+        self._choice_texts = [as_reply(deployment, self.request, choice) for choice in self.choices]
         self._choice_ids: list[list[int]] = []
 
     @property
@@ -73,24 +73,24 @@ class Task:
 
     def requests_for(self, prompt: Message) -> RowRequests:
         request = replace(self.request.with_prompt(prompt), id=new_request_id(), sampling=self._asked)
-        return self._weigh(request) if self.options.probabilities else self._ask(request)
+        return self._score_choices(request) if self.options.probabilities else self._ask(request)
 
-    def judge(self, answer: RowResult) -> RowResult:
+    def validate(self, result: RowResult) -> RowResult:
         """With its value, or with what is wrong. A class's validators run again on a stored answer."""
-        constraint, text = self.request.constraint, answer.text
+        constraint, text = self.request.constraint, result.text
         if text is None:
-            return answer
-        if answer.finish_reason == "length":
-            error = answer.error or f"Cut off at {self.request.sampling.max_tokens} tokens. Raise max_tokens."
-            return answer._replace(error=error, value=None if constraint else text)
+            return result
+        if result.finish_reason == "length":
+            error = result.error or f"Cut off at {self.request.sampling.max_tokens} tokens. Raise max_tokens."
+            return result._replace(error=error, value=None if constraint else text)
         try:
-            return answer._replace(value=self._value(text))
+            return result._replace(value=self._value(text))
         except Exception as error:  # a validator may raise anything
             problem = " ".join(str(error).split())[:300]
-            return answer._replace(error=f"{reprlib.repr(text)} does not pass ({problem}).")
+            return result._replace(error=f"{reprlib.repr(text)} does not pass ({problem}).")
 
-    def is_invalid(self, answer: RowResult) -> bool:
-        return answer.finish_reason != "length" and self.judge(answer).error is not None
+    def is_invalid(self, result: RowResult) -> bool:
+        return result.finish_reason != "length" and self.validate(result).error is not None
 
     def _value(self, text: str) -> Any:
         if self.choices and text not in self.choices:  # a stop text may have cut it
@@ -103,13 +103,13 @@ class Task:
     def _ask(self, request: Request) -> RowRequests:
         [events] = yield [request]
         reply = Reply(events)
-        answer = RowResult(reply.text, reply.finish_reason)
+        result = RowResult(reply.text, reply.finish_reason)
         count, limit = reply.usage.completion_tokens, request.sampling.max_tokens
         if reply.finish_reason == "length" and count and limit and count < limit:
-            return answer._replace(error="Cut off at the end of the context. Launch with a larger one.")
-        return answer
+            return result._replace(error="Cut off at the end of the context. Launch with a larger one.")
+        return result
 
-    def _weigh(self, request: Request) -> RowRequests:
+    def _score_choices(self, request: Request) -> RowRequests:
         """Each choice is scored as the start of the answer."""
 
         def raw(prompt: str | list[int], **fields: Any) -> Request:
@@ -117,7 +117,9 @@ class Task:
                 prompt=prompt, origin="map", priority=request.priority, echo=True, generate=False, **fields
             )
 
-        unknown = [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self._spelt]
+        unknown = (
+            [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self._choice_texts]
+        )
         head, *tails = [echo_in(e).token_ids or [] for e in (yield [only_tokenizing(request), *unknown])]
         tails = self._choice_ids = tails or self._choice_ids
         if not head:
