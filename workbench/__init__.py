@@ -1,4 +1,12 @@
-"""Launch, chat with, watch and serve open language models from a notebook."""
+"""Launch, chat with, watch and serve open language models from a notebook.
+
+Start with `launch`, which returns a `Model`. In IPython, `%load_ext workbench` adds the `%llm` magic. The
+public names are those in `__all__`; the modules below this package are private.
+
+Example:
+    >>> model = workbench.launch("HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> print(model.ask("Name three rivers."))
+"""
 
 import sys
 from importlib import import_module
@@ -106,12 +114,14 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Register the `%llm` magic. IPython calls this for `%load_ext workbench`."""
     from workbench.kernel_ext import extension
 
     extension.load(shell)
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    """Remove the `%llm` magic. Models and the endpoint keep running."""
     from workbench.kernel_ext import extension
 
     extension.unload(shell)

@@ -1,4 +1,4 @@
-"""python -m workbench serve SOURCE"""
+"""The command line, `python -m workbench serve SOURCE`, launches one model and serves it."""
 
 import shlex
 import signal
@@ -17,6 +17,7 @@ _USAGE = "python -m workbench serve SOURCE [FLAGS]"
 
 
 def _serve(argv: list[str]) -> None:
+    """Serve until interrupted. Raise UnavailableError if the model stops or fails."""
     arguments, options = parse(Words(shlex.join(argv)), _FLAGS)
     options = look_up(_FLAGS, options, {})
     if len(arguments) != 2 or arguments[0] != "serve":
@@ -37,6 +38,7 @@ def _serve(argv: list[str]) -> None:
 
 
 def main(argv: list[str]) -> int:
+    """Run the command line, and return its exit status."""
     if not argv or {"-h", "--help"} & set(argv):
         usage = f"{_USAGE}\npython -m workbench --version"
         print(f"{usage}\n\nLaunch a model and serve it on an OpenAI endpoint.\n\n{describe_flags(_FLAGS)}")

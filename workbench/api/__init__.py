@@ -1,1 +1,1 @@
-"""The Python API. Magics, panels and the endpoint all go through it."""
+"""This package is the Python API. The magics, the panels and the endpoint all go through it."""

@@ -1,4 +1,4 @@
-"""A name, and the engine that serves it. Faces work with this; users get its Model."""
+"""A Deployment ties a model's name to its engine. Front ends work with it; users get its Model."""
 
 import threading
 import time
@@ -22,7 +22,10 @@ ModelStatus = Literal["loading", "ready", "failed", "stopped"]
 
 
 class Deployment:
-    """The engine can be replaced; the name and the telemetry stay."""
+    """A Deployment is one launched or attached model: its plan, its engine and its telemetry.
+
+    The engine can be restarted or replaced, while the name and the telemetry stay.
+    """
 
     def __init__(self, name: str, plan: Plan, daemon: DaemonClient | None = None) -> None:
         self.name = name
@@ -39,15 +42,18 @@ class Deployment:
 
     @property
     def state(self) -> State:
+        """Return the engine's state, or "unreachable" while an attached server is down."""
         state = "stopped" if self._stopped else self.telemetry.engine_status.state
         return "unreachable" if state == "ready" and self.telemetry.outage else state
 
     @property
     def shown_state(self) -> str:
+        """Return the state that cards and panels show, which may also be "paused"."""
         return "paused" if self.state == "ready" and self.telemetry.engine_status.is_paused else self.state
 
     @property
     def status(self) -> ModelStatus:
+        """Return the state reduced to the four values of `Model.status`."""
         if (state := self.state) == "unreachable":
             return "failed"
         return "ready" if state in ("idle", "waking") else "loading" if state == "restarting" else state
@@ -75,21 +81,23 @@ class Deployment:
 
     @property
     def pids(self) -> list[int]:
-        """Of all its engines on this machine."""
+        """Return the process ids of all the model's engines on this machine."""
         own = [replica.engine_status.pid for replica in self.replicas if not self._stopped]
         return list(filter(None, [self.pid, *own]))
 
     @property
     def is_unclaimed(self) -> bool:
-        """Kept by an earlier kernel or by another, and not used by this one so far."""
+        """Return whether this is a kept model that this kernel has neither launched nor used so far."""
         return self.daemon is not None and not self.daemon.is_held
 
     @property
     def is_used_elsewhere(self) -> bool:
+        """Return whether this is a kept model that another kernel holds."""
         return self.daemon is not None and self.daemon.is_held_elsewhere and self.status != "failed"
 
     @property
     def place(self) -> str:
+        """Describe where the model runs, for cards and lists."""
         if self.plan.remote:
             return f"at {self.plan.remote.address.url}"
         where = f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
@@ -127,6 +135,7 @@ class Deployment:
 
     @property
     def has_steps(self) -> bool:
+        """Return whether the engine reports its forward passes and can be paused. Servers cannot."""
         return self.info is None or "steps" in self.info.capabilities
 
     def cancel(self, request_id: str) -> None:
@@ -139,12 +148,14 @@ class Deployment:
 
     @property
     def pause_note(self) -> str:
+        """Say why requests are waiting if the engine is paused, or else return ""."""
         if self.shown_state != "paused":
             return ""
         return "waiting for paused() to end…" if self._paused_threads else "paused from a dashboard…"
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Implement `Model.paused`. Blocks may be nested, and open on several threads."""
         if self.live_model is None:
             raise InputError(
                 f"{self.name} was not launched from a model object, so there is nothing to lend back.",
@@ -169,6 +180,7 @@ class Deployment:
                     self._service.send_command(EngineCommand.EXIT_PAUSED)
 
     def check_can_wait(self) -> None:
+        """Raise InputError if this thread is in a `paused` block, where waiting would deadlock."""
         if threading.get_ident() in self._paused_threads and self.takes_requests:
             raise InputError(
                 f"{self.name} answers only after this paused() block, so a wait in it would never end.",
@@ -191,6 +203,7 @@ class Deployment:
         self._service.send_command(command)
 
     def start(self, on_progress: Callable[[Progress], None]) -> None:
+        """Start the engine and wait until it is ready. An interrupt stops it again."""
         plan = self.plan
         if plan.remote:
             self.telemetry.log(f"Attaching {plan.remote.model} at {plan.remote.address.url}")
@@ -209,6 +222,7 @@ class Deployment:
         self.telemetry.log("\n  ".join(["Ready", *map(": ".join, engine_facts(info).items()), *info.notes]))
 
     def await_ready(self, on_progress: Callable[[Progress], None]) -> EngineInfo:
+        """Wait while the model loads. If that fails, close the engine and raise its error."""
         self._wait(on_progress)
         status = self.telemetry.engine_status
         if self.takes_requests and status.info:

@@ -1,4 +1,4 @@
-"""The handle to a launched model."""
+"""Model is the user's handle to a launched or attached model."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,13 @@ Table: TypeAlias = "pd.DataFrame | pd.Series[Any] | Sequence[Any]"
 
 
 class Model:
-    """A launched model. Any thread may use it, and requests made at the same time are batched."""
+    """A Model is a running model, as `workbench.launch`, `attach` and `get` return it.
+
+    Any thread may use it, and requests made at the same time are batched. Generate with `ask`, `stream`,
+    `complete` and `map`; use `score`, `embed` and `rerank` for numbers; look at its work with `requests`,
+    `steps`, `report` and `logs`. It runs until `stop` is called or, unless it is kept, until this process
+    ends.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
@@ -37,35 +43,88 @@ class Model:
 
     @property
     def name(self) -> str:
+        """Return the name by which commands and HTTP clients call this model."""
         return self._deployment.name
 
     @property
     def status(self) -> Literal["loading", "ready", "failed", "stopped"]:
-        """A model that is being restarted is "loading". One that `idle` has unloaded is "ready".
+        """Return "loading", "ready", "failed" or "stopped".
 
-        An attached one is "failed" for as long as its server cannot be reached.
+        A model that is being restarted is "loading". One that `idle` has unloaded is "ready". An attached one
+        is "failed" for as long as its server cannot be reached.
         """
         return self._deployment.status
 
     @property
     def pid(self) -> int | None:
-        """The process that holds the weights, or its ancestor. None if attached, unloaded or in replicas."""
+        """Return the id of the process that holds the weights, or whose descendants do.
+
+        It is None for a model that is attached, unloaded, stopped or run as replicas.
+        """
         return self._deployment.pid
 
     @property
     def last_map(self) -> "MapJob | None":
-        """The latest job of `map` or `start_map`. After an interrupt, its `frame` has the finished rows."""
+        """Return the latest job of `map` or `start_map`, or None if there has been none.
+
+        After an interrupt, its `frame` has the finished rows.
+        """
         return self._last_map
 
     def ask(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[ChatOptions]) -> Reply:
-        """Answer a text or a list of messages, through the model's chat template.
+        """Generate a reply to a text or a conversation, through the model's chat template.
 
-        Sampling: max_tokens, temperature, top_p, top_k, min_p, repetition_penalty, presence_penalty,
-        frequency_penalty, logit_bias, seed, stop, logprobs, ignore_eos. Defaults are the model's own.
-        The answer's shape: schema, choices, regex.
-        Tools: tools, tool_choice, parallel_tool_calls, run_tools, max_rounds.
-        Reasoning: reasoning_effort, chat_template_kwargs.
-        For a vision model: images and videos, each a PIL image, an array, a path, a URL, bytes, or a list.
+        All options are keywords. A sampling option that is left out or None takes the model's own default,
+        from its generation_config.json. Give at most one of `schema`, `choices` and `regex`.
+
+        Args:
+            prompt: The user's message as a text, or a list of messages in OpenAI's form and earlier `Reply`s.
+            system: The system prompt.
+            images: For a vision model, an image or a list of them: each a PIL image, an array, a path, a URL
+                or a file's bytes. They go before the text of the last user message.
+            videos: The same for videos. A list of PIL images or arrays is the frames of one video.
+            max_tokens: The most tokens to generate. By default, the rest of the context.
+            temperature: The randomness, from 0 (greedy) to 100. A model that is greedy by default samples at
+                1 once `top_k`, `top_p` or `min_p` is given.
+            top_k: Sample from this many of the likeliest tokens. 0 or -1 is no limit.
+            top_p: Sample from the likeliest tokens that add up to this probability.
+            min_p: Drop the tokens whose probability is below this share of the likeliest one's.
+            repetition_penalty: From 0.01 to 100. Above 1, it discourages tokens of the prompt and the reply.
+            presence_penalty: From -2 to 2. It is subtracted once from the logit of each token in the reply.
+            frequency_penalty: From -2 to 2. It is subtracted for each use of a token in the reply.
+            logit_bias: A mapping of token ids to numbers from -100 to 100, which are added to their logits.
+            seed: An integer that makes sampling repeatable, alone or in any batch.
+            stop: A text, or a list of up to 64. The reply ends before the first that occurs.
+            logprobs: True records each token's log-probability in `Reply.tokens`. A number up to 20 also
+                records that many alternatives.
+            ignore_eos: Go on past the model's end token. False by default.
+            schema: Constrain the reply to JSON that fits a JSON Schema, a pydantic class or any type that
+                pydantic knows. `Reply.parsed` has the value. The model does not see the schema, so say in the
+                prompt what you want.
+            choices: Constrain the reply to one of these texts. The temperature then defaults to 0.
+            regex: Constrain the reply to match this pattern as a whole.
+            tools: A list of the tools that the model may call: typed Python functions, or OpenAI's
+                descriptions. The calls are in `Reply.tool_calls`.
+            tool_choice: "auto" (the default), "none", "required", or the one tool that must be called.
+            parallel_tool_calls: Allow several calls in one reply. True by default.
+            run_tools: Run the called functions on this thread, give the model their results, and go on until
+                it answers. They get whatever arguments the model writes, checked only against their types.
+                False by default.
+            max_rounds: The most rounds of calls that `run_tools` runs. By default, 8.
+            reasoning_effort: "none", "minimal", "low", "medium", "high", "xhigh" or "max". It has an effect
+                only if the chat template has a switch for reasoning.
+            chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+
+        Returns:
+            The finished `Reply`.
+
+        Raises:
+            WorkbenchError: The prompt or an option is wrong, or the prompt fills the context (the error is
+                then also a ValueError); or the model is not ready, its queue is full, or its engine fails.
+
+        Example:
+            >>> reply = model.ask("Name three rivers.", system="Be brief.", max_tokens=40)
+            >>> print(reply.text, reply.usage.completion_tokens)
         """
         self._deployment.check_can_wait()
         tool_loop = ToolLoop(self._deployment, prepare_chat(prompt, options, system=system, origin="python"))
@@ -73,7 +132,27 @@ class Model:
         return tool_loop.stream().reply
 
     def stream(self, prompt: Prompt, *, system: str | None = None, **options: Unpack[ChatOptions]) -> Stream:
-        """Like `ask`, but returns as soon as the request is accepted. Tools run on a thread."""
+        """Start a reply as `ask` does, and return as soon as the request is accepted.
+
+        Streams that are open at the same time share a batch. With `run_tools`, the functions run on a
+        background thread.
+
+        Args:
+            prompt: A text or a list of messages, as for `ask`.
+            system: The system prompt.
+            **options: Any other option of `ask`.
+
+        Returns:
+            A `Stream`. Iterate over it for pieces of text, or read its `reply`.
+
+        Raises:
+            WorkbenchError: The request is refused, as for `ask`. Later errors are raised by reading the
+                stream.
+
+        Example:
+            >>> for piece in model.stream("Why is the sky blue?"):
+            ...     print(piece, end="")
+        """
         tool_loop = ToolLoop(self._deployment, prepare_chat(prompt, options, system=system, origin="python"))
         tool_loop.run_in_background()
         return tool_loop.stream()
@@ -85,9 +164,19 @@ class Model:
         suffix: str | None = None,
         **options: Unpack[ConstraintOptions],
     ) -> Reply:
-        """Continue a text or a list of token ids, with no chat template.
+        """Continue a raw prompt, with no chat template.
 
-        With `suffix`, it fills the gap before that. Takes `ask`'s options for sampling and shape.
+        Args:
+            prompt: A text or a list of token ids. A control token in the text, such as "<|im_end|>", is read
+                as that token.
+            suffix: For a model with fill-in-the-middle tokens, the text after the gap that it is to fill.
+            **options: The sampling options of `ask`, and its `schema`, `choices` or `regex`.
+
+        Returns:
+            The finished `Reply`, whose text is only the continuation.
+
+        Raises:
+            WorkbenchError: As for `ask`.
         """
         self._deployment.check_can_wait()
         prepared = prepare_completion(prompt, {**options, "suffix": suffix}, origin="python")
@@ -96,8 +185,23 @@ class Model:
     def score(
         self, texts: str | Sequence[str], prompt: Prompt | None = None, **unknown: object
     ) -> "pd.DataFrame":
-        """How likely each text is, after a prompt or a list of messages: a row with text, logprob,
-        num_tokens, perplexity and tokens. With nothing before it, a first token cannot be scored."""
+        """Compute how likely the model finds each text.
+
+        Args:
+            texts: A text, or a list or a Series of them.
+            prompt: What comes before each text. A text is continued with no chat template; after a list of
+                messages, each text is scored as the reply. With nothing before it, a text's first token
+                cannot be scored.
+
+        Returns:
+            A DataFrame with a row for each text, on a Series' own index. Its columns are `text`, `logprob`
+            (the sum over its tokens), `num_tokens`, `perplexity`, and `tokens` (pairs of a token and its
+            log-probability).
+
+        Raises:
+            WorkbenchError: An argument is wrong, a text is too long, the model is not ready, or its engine
+                cannot score a prompt.
+        """
         refuse_unknown(unknown, ["texts", "prompt"])
         return score(self._deployment, texts, prompt)
 
@@ -110,10 +214,24 @@ class Model:
         dimensions: int | None = None,
         **unknown: object,
     ) -> pooling.Rows:
-        """An embedding model's vectors: a float32 array with a row for each text, or one text's vector.
+        """Compute the vectors of texts, with an embedding model.
 
-        A text that is too long is refused, unless `truncate` is set. `prompt_name` puts one of the model's
-        own prompts, such as "query", before each. `dimensions` cuts the vectors, if it was trained for that.
+        Args:
+            texts: A text, or a list or a Series of them.
+            truncate: Cut off a text that is longer than the model's limit. By default it is refused.
+            prompt_name: One of the model's own prompts, such as "query", to put before each text.
+            dimensions: Keep only this many leading dimensions. This suits only models trained for it.
+
+        Returns:
+            A float32 array with a row for each text, or one vector if `texts` is a single text.
+
+        Raises:
+            WorkbenchError: An argument is wrong, a text is too long, or the model is not ready or does not
+                embed.
+
+        Example:
+            >>> embedder = workbench.launch("sentence-transformers/all-MiniLM-L6-v2")
+            >>> vectors = embedder.embed(["Bees make honey.", "Paris is in France."])
         """
         options = {"truncate": truncate, "prompt_name": prompt_name, "dimensions": dimensions}
         return pooling.embed(self._deployment, texts, options | unknown)
@@ -127,61 +245,146 @@ class Model:
         truncate: bool = False,
         **unknown: object,
     ) -> "pd.DataFrame":
-        """A reranking model's `score` for each `document`, best first, on the documents' own index.
+        """Rank documents by their relevance to a query, with a reranking model.
 
-        A document that is too long beside the query is refused, unless `truncate` is set.
+        Args:
+            query: The text that the documents are ranked for.
+            documents: A list or a Series of texts.
+            top_n: Keep only this many of the best. By default, all.
+            truncate: Cut off a query and document that together exceed the model's limit. By default they are
+                refused.
+
+        Returns:
+            A DataFrame of `document` and `score`, best first, on the documents' own index. Scores are on the
+            model's own scale.
+
+        Raises:
+            WorkbenchError: An argument is wrong, a document is too long, or the model is not ready or does
+                not rerank.
         """
         return pooling.rerank(
             self._deployment, query, documents, {"top_n": top_n, "truncate": truncate} | unknown
         )
 
     def map(self, data: Table, template: str, **options: Unpack[MapArguments]) -> "pd.DataFrame":
-        """Answer the template for each row, with {column} filled in, or {item} for a Series or a list.
+        """Fill in a template for each row of a table, and generate a reply to each.
 
-        The result is on the data's index: `answer` or the schema's fields, then `error` and `finish_reason`.
-        Options: system, choices, probabilities, schema, regex, checkpoint, concurrency, and `ask`'s for
-        sampling and reasoning. By default, temperature is 0 and max_tokens is 512.
-        `images` and `videos` name columns of paths; a column of PIL images needs no naming.
+        A row that fails spares the others. After an interrupt the finished rows are in `last_map.frame`, and
+        the same call computes only the rest.
+
+        Args:
+            data: A DataFrame, a Series or a list.
+            template: The prompt, with `{column}` for a row's cell, or `{item}` for an element of a Series or
+                a list. Put what all rows share first, so that it is computed once.
+            system: The system prompt, which is the same for every row.
+            images: The name of a column of images or their paths, or a list of names. A column of PIL images
+                that the template uses needs no naming.
+            videos: The same for columns of videos.
+            probabilities: Score each of up to 256 `choices`, add a column `p_CHOICE` for each, and answer
+                with the likeliest. False by default.
+            checkpoint: The path of an SQLite file that keeps finished rows, so that no later run computes
+                them again.
+            concurrency: The most requests open at once, up to 512. By default, enough to fill the batch.
+            **options: The `schema`, `choices`, `regex`, `reasoning_effort`, `chat_template_kwargs` and
+                sampling options of `ask`, except `logprobs`. By default `max_tokens` is 512, and
+                `temperature` is 0 unless `top_k`, `top_p` or `min_p` is given.
+
+        Returns:
+            A DataFrame on the data's index. It has `answer`, or a column for each of the schema's fields;
+            then `error`, which says why a row has no whole answer; and `finish_reason`.
+
+        Raises:
+            WorkbenchError: The data, the template or an option is wrong, the checkpoint cannot be used, or an
+                error affects every row.
+
+        Example:
+            >>> labels = model.map(df, "Is this a complaint? {review}", choices=["yes", "no"])
+            >>> labels["answer"].value_counts()
         """
         self._deployment.check_can_wait()
         return self._start_map(data, template, options)._finish_in_view()
 
     def start_map(self, data: Table, template: str, **options: Unpack[MapArguments]) -> "MapJob":
-        """Like `map`, but returns at once, with a job that runs in the background."""
+        """Start a `map` in the background, and return at once. Other requests go ahead of its rows.
+
+        Args:
+            data: A DataFrame, a Series or a list.
+            template: The prompt for each row, as for `map`.
+            **options: Any option of `map`.
+
+        Returns:
+            The running `MapJob`. Its `wait` returns what `map` would.
+
+        Raises:
+            WorkbenchError: The data, the template or an option is wrong, the checkpoint cannot be used, or
+                the model is not ready. Later errors are raised by the job's `wait`.
+        """
         return self._start_map(data, template, options)
 
     def paused(self) -> AbstractContextManager[None]:
-        """For a model that was launched from an object: a block in which that is yours, to train or to run.
+        """Pause a model that was launched from an object, so that you can train or run that object.
 
-        The KV memory is freed, and requests wait until the block ends.
+        On entering the block, the running step ends and the KV cache is freed. Requests wait until the block
+        ends, and then go on with the new weights. Within it, `ask`, `map` and other calls that would wait are
+        refused. Blocks may be nested.
+
+        Returns:
+            A context manager.
+
+        Raises:
+            WorkbenchError: On entering the block, if the model was not launched from an object.
+
+        Example:
+            >>> with served.paused():
+            ...     trainer.train()
         """
         return self._deployment.paused()
 
     def requests(self, *, texts: bool = False, **unknown: object) -> "pd.DataFrame":
-        """A row for each recent request, from any cell, panel or client.
+        """List the open requests and the last 2,000 finished ones, from any cell, panel or client.
 
-        `texts` adds the prompt after its template, and the output before any parsing.
+        Args:
+            texts: Add the columns `prompt` (after the chat template) and `output` (before any parsing). They
+                are None where the text was not recorded, or has been dropped for newer ones.
+
+        Returns:
+            A DataFrame with a row for each request, oldest first: its `number`, `origin`, `phase`,
+            timestamps, token counts, `finish_reason`, `first_token_s`, `latency_s`, and the seconds spent in
+            each phase. What an engine does not report is missing.
         """
         refuse_unknown(unknown, ["texts"])
         telemetry = self._deployment.telemetry
         return frames.requests_frame(telemetry.snapshot().requests, telemetry.traces() if texts else None)
 
     def steps(self) -> "pd.DataFrame":
-        """A row for each recent forward pass."""
+        """List the last 10,000 forward passes.
+
+        Returns:
+            A DataFrame with a row for each step: its start and duration, the requests in it, its prefill,
+            decode and draft tokens, and the KV blocks in use. A server reports no steps, so its frame is
+            empty and comes with a warning.
+        """
         if not self._deployment.has_steps:
             warnings.warn(f"{self.name} runs in a server that shows no steps.", stacklevel=2)
         return frames.steps_frame(self._deployment.telemetry.snapshot().steps)
 
     def report(self) -> Report:
-        """Plotly figures of the recent requests and steps. It holds no prompt and no reply."""
+        """Plot the recent requests and steps.
+
+        Returns:
+            A `Report` of plotly figures, which can be saved as HTML. It holds no prompt and no reply.
+        """
         return Report(self._deployment)
 
     def logs(self) -> str:
-        """The latest lines of the engine's log. They outlive a crash or a stop."""
+        """Return the last 2,000 lines of the engine's log. They outlive a crash or a stop."""
         return "\n".join(self._deployment.telemetry.snapshot(last=0).log)
 
     def stop(self) -> None:
-        """End open requests with an error, and free the model's memory. An attached server runs on."""
+        """End the open requests with an error, and free the model's memory.
+
+        A kept model ends for every kernel. An attached server is only detached, and keeps running.
+        """
         self._deployment.stop()
 
     def _start_map(
@@ -191,6 +394,7 @@ class Model:
         options: Mapping[str, object],
         look_up: Callable[[str], str | None] = lambda _: None,
     ) -> "MapJob":
+        """Start a job. `look_up` supplies the text of template names that are not columns."""
         from workbench.api.tasks.table.job import MapJob
 
         job = MapJob(self._deployment, data, template, options, earlier=self._last_map, look_up=look_up)

@@ -1,4 +1,4 @@
-"""A finished answer."""
+"""Reply is the finished result of a generation request."""
 
 import json
 from collections.abc import Callable
@@ -18,15 +18,33 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Call:
+    """A Call is a tool call that the model has made.
+
+    Attributes:
+        id: What a tool message gives as its `tool_call_id`.
+        name: The tool's name.
+        arguments: The arguments, parsed from JSON.
+    """
+
     id: str
     name: str
     arguments: dict[str, Any]
 
 
 class Reply:
-    """`str(reply)` is its text. `finish_reason` is "stop", "length", "tool_calls" or "cancelled".
+    """A Reply is a model's finished answer. `str(reply)` is its text, and a notebook renders it as Markdown.
 
-    After `run_tools`, `text`, `reasoning` and `tool_calls` are of the last round, and `messages` has all.
+    After `run_tools`, `text`, `reasoning` and `tool_calls` are those of the last round, and `messages` has
+    every round.
+
+    Attributes:
+        text: The answer, without reasoning and tool calls.
+        reasoning: What a reasoning model thought before it answered, or "".
+        tool_calls: The calls that were not run, each with `id`, `name`, and `arguments` as a dict.
+        finish_reason: "stop", "length", "tool_calls" or "cancelled".
+        token_ids: The generated tokens, the end token included. None if a server does not report them.
+        usage: The counts `prompt_tokens`, `completion_tokens`, `cached_tokens`, `reasoning_tokens` and
+            `total_tokens`. A count that a server does not report is None.
     """
 
     def __init__(self, events: list[Event], parse: Callable[[str], Any] | None = None) -> None:
@@ -47,7 +65,15 @@ class Reply:
 
     @cached_property
     def parsed(self) -> Any:
-        """The answer as its `schema` makes it; the text, for `choices` and `regex`; else None."""
+        """Return the value of a constrained reply.
+
+        Returns:
+            With `schema`, an instance of the class, or the JSON value. With `choices` or `regex`, the text.
+            None if there was no constraint, or if the reply is a tool call.
+
+        Raises:
+            WorkbenchError: The reply was cut off or cancelled, or a validator of the class rejects it.
+        """
         if self._parse is None or self.tool_calls:
             return None
         if self.finish_reason != "stop":
@@ -65,14 +91,16 @@ class Reply:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """What it adds to the conversation, in OpenAI's form."""
+        """Return the assistant and tool messages that this reply adds to a conversation, in OpenAI's form."""
         return messages_of(self._rounds)
 
     @property
     def tokens(self) -> "pd.DataFrame":
-        """A row for each token: token, logprob, alternatives, and time in seconds since the request.
+        """Return a DataFrame with a row for each generated token.
 
-        `logprob` and `alternatives` are filled in if the request asked for `logprobs`.
+        Its columns are `token`, `logprob`, `alternatives` (pairs of a token and its log-probability), and
+        `time` in seconds since the request. `logprob` and `alternatives` are filled in only if the request
+        asked for `logprobs`.
         """
         import pandas as pd
 
@@ -119,6 +147,7 @@ def messages_of(rounds: list[Round]) -> list[dict[str, Any]]:
 
 
 def summary(reply: Reply, *, with_speed: bool = True) -> str:
+    """Return the line below a reply: its token counts, its speed, and why it ended if that is unusual."""
     usage, is_loop = reply.usage, len(reply._rounds) > 1
     speed = None if is_loop or not with_speed else tokens_per_second(reply._deltas, usage)
     written, prompt, cached = usage.completion_tokens, usage.prompt_tokens, usage.cached_tokens

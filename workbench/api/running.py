@@ -1,4 +1,4 @@
-"""The models launched from this process, and the kept ones that it has found."""
+"""This registry holds the models launched from this process, and the kept models that it has found."""
 
 import atexit
 import os
@@ -19,7 +19,12 @@ Purpose = Literal["any", "write", "chat", "see"]  # each implies those before it
 
 
 def models() -> list[Model]:
-    """The launched models that have not been stopped, oldest first, and this user's kept models."""
+    """List the running models.
+
+    Returns:
+        The models launched or attached here that have not been stopped, oldest first, and this user's kept
+        models from other kernels. A model that has failed stays listed.
+    """
     with _finding:
         known = {daemon.path for model in _alive() if (daemon := model._deployment.daemon)}
         for daemon in DaemonClient.find_all(known):
@@ -33,16 +38,28 @@ def models() -> list[Model]:
 
 
 def get(name: str | Model | None = None) -> Model:
-    """The model with this name, or with a unique prefix of it in any letter case; by default the latest."""
+    """Look up a running model.
+
+    Args:
+        name: The model's name or source, or a unique prefix of its name, in any letter case. By default, the
+            latest model. A `Model` is returned as it is.
+
+    Returns:
+        The model.
+
+    Raises:
+        WorkbenchError: No model matches, or several do. The error is also a LookupError.
+    """
     return name if isinstance(name, Model) else _select(name, _candidates(name))
 
 
 def deployments() -> list[Deployment]:
-    """Those that this process serves."""
+    """Return the deployments that this process serves. Kept models that it has not used are left out."""
     return [model._deployment for model in _alive() if not model._deployment.is_unclaimed]
 
 
 def not_of_other_kernels() -> list[Model]:
+    """Return all models but the kept ones that only another kernel uses."""
     return [
         model
         for model in models()
@@ -55,7 +72,10 @@ def find(name: str | Model | None, purpose: Purpose = "any") -> Deployment:
 
 
 def find_model(name: str | Model | None, purpose: Purpose = "any") -> Model:
-    """As `get`, in order to use it. Without a name, the latest model that can do the job."""
+    """Look up a model as `get` does, and claim it for this kernel if it is kept.
+
+    Without a name, take the latest of the models that best suit `purpose`.
+    """
     if isinstance(name, Model):
         return name
     candidates = _candidates(name)
@@ -69,7 +89,7 @@ def find_model(name: str | Model | None, purpose: Purpose = "any") -> Model:
 
 
 def find_exactly(name: str) -> Deployment:
-    """By name or full source, as HTTP clients do: a guess must not reach another model."""
+    """Look up a model by its exact name or source, so that an HTTP client's typo cannot reach another."""
     known = deployments()
     by_source = [found for found in known if found.source == name]
     if matches := by_source + [found for found in known if found.name == name]:
@@ -82,6 +102,7 @@ def named(name: str) -> Model | None:
 
 
 def register(model: Model) -> None:
+    """Make a model the latest, and claim it for this kernel if it is kept."""
     _models.pop(model.name, None)
     _models[model.name] = model
     if daemon := model._deployment.daemon:
@@ -89,6 +110,7 @@ def register(model: Model) -> None:
 
 
 def release_name(name: str) -> None:
+    """Stop the model with this name, or only disconnect from it if another kernel uses it."""
     if previous := named(name):
         deployment = previous._deployment
         if deployment.daemon and deployment.is_used_elsewhere:
@@ -98,12 +120,15 @@ def release_name(name: str) -> None:
 
 
 def purpose_of(options: Mapping[str, object]) -> Purpose:
-    """Of a chat with these."""
+    """Return what a model must support to take a chat with these options."""
     return "chat" if options.get("images") is None and options.get("videos") is None else "see"
 
 
 def _fitness(deployment: Deployment, purpose: Purpose) -> list[bool]:
-    """An attached server is given images on trust, so a model that is known to see goes first."""
+    """Return a sort key for how well a model suits `purpose`.
+
+    An attached server is only assumed to take images, so a model that is known to take them ranks higher.
+    """
     is_known = deployment.takes_media and not deployment.plan.remote
     needs = [
         deployment.takes_requests,
@@ -120,7 +145,7 @@ def _alive() -> list[Model]:
 
 
 def _candidates(name: str | None) -> list[Model]:
-    """Unless it is named, a kept model that this kernel has not used is meant only if there is no other."""
+    """Return the models to choose from. Without a name, unclaimed kept models are a last resort."""
     own = [model for model in _alive() if not model._deployment.is_unclaimed]
     if name is None:
         return own or not_of_other_kernels()

@@ -1,4 +1,4 @@
-"""An answer as it is being written."""
+"""Stream is a reply that is still being generated."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
@@ -12,9 +12,10 @@ __all__ = ["EventStream", "Stream", "raise_if_failed"]
 
 
 class Stream:
-    """Pieces of text, by `for` or `async for`. The request runs whether or not anyone reads it.
+    """A Stream yields the pieces of a reply's text, by `for` or `async for`. `Model.stream` returns one.
 
-    Leaving a loop early cancels it, and so does an interrupt.
+    The request runs whether or not anyone reads it. Leaving a loop early cancels it, and so do an interrupt
+    and the end of a `with` block. If the request fails, iterating raises its WorkbenchError.
     """
 
     def __init__(
@@ -28,12 +29,20 @@ class Stream:
             raise_if_failed(events.read(0)[0])  # a refusal is raised here, before any streaming
 
     def cancel(self) -> None:
-        """End the request now. `reply` keeps what was written."""
+        """End the request now. `reply` keeps what was generated so far."""
         self._events.cancel()
 
     @property
     def reply(self) -> Reply:
-        """The whole answer. Waits for it."""
+        """Wait until the request ends.
+
+        Returns:
+            The whole `Reply`. After a cancellation, it has the partial text and the finish reason
+            "cancelled".
+
+        Raises:
+            WorkbenchError: The request failed.
+        """
         for _ in self:
             pass
         return Reply(self._events.read(0), self._parse)

@@ -1,4 +1,4 @@
-"""A running server as a model."""
+"""`workbench.attach` makes a Model from a server that is already running."""
 
 from urllib.parse import urlsplit
 
@@ -25,7 +25,28 @@ def attach(
 ) -> Model:
     """Use a model of a running OpenAI-compatible server, once it has passed a self-test.
 
-    `model` is the server's name for it, needed if it has several. `stop` only detaches.
+    The server's own sampling defaults apply, and `Model.stop` only detaches. Attaching the same model again
+    returns the existing `Model`.
+
+    Args:
+        url: The server's address, such as "http://127.0.0.1:8000/v1". Without a path, "/v1" is assumed. It
+            may hold no password and no query.
+        model: The server's name for the model. It is needed if the server has several.
+        name: What to call the model here. By default, the last part of the server's name for it.
+        api_key: The server's key, if it needs one.
+        force: Attach even if the model repeats one token in the self-test.
+        record: Hold recent prompts and replies in memory, for the dashboard.
+
+    Returns:
+        The model, ready for requests.
+
+    Raises:
+        WorkbenchError: An argument is wrong, a launched model has that name, the server cannot be reached or
+            has no such model, or the self-test fails.
+
+    Example:
+        >>> model = workbench.attach("http://127.0.0.1:11434", model="qwen3:4b")
+        >>> print(model.ask("Why is the sky blue?"))
     """
     options = check_options(
         AttachOptions, {"model": model, "name": name, "force": force, "record": record} | unknown
@@ -53,7 +74,7 @@ def attach(
 
 
 def _base_url(url: object) -> str:
-    """No message here quotes it, since it may hold a key."""
+    """Check and normalize a server's URL. No error message quotes it, since it may hold a key."""
     text = str(url).strip()
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")

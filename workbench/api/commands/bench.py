@@ -1,4 +1,4 @@
-"""A concurrency sweep of any model, through the path that every request takes."""
+"""`workbench.bench` sweeps a model's concurrency, through the same path as any other request."""
 
 import random
 import time
@@ -27,13 +27,21 @@ _REQUESTS_PER_CLIENT = 2
 
 
 class Benchmark:
-    """`frame` has a row for each concurrency, and `figure` is its plotly curve."""
+    """A Benchmark holds the measurements of `workbench.bench`. A notebook shows its table and its curve.
+
+    Attributes:
+        frame: A DataFrame indexed by `concurrency`. `tokens_per_s` and `requests_per_s` are those of all
+            clients together. `request_tokens_per_s` (after the first token), `first_token_s` and `latency_s`
+            are medians over the requests, and `first_token_p95_s` is the 95th percentile. A value is NaN if a
+            server does not report the counts for it.
+    """
 
     def __init__(self, name: str, frame: "pd.DataFrame") -> None:
         self.frame, self._name = frame, name
 
     @property
     def figure(self) -> Any:
+        """Return a plotly figure of throughput against latency, with a point for each concurrency."""
         return curve(self._name, self.frame)
 
     def __repr__(self) -> str:
@@ -55,9 +63,27 @@ def bench(
     max_tokens: int = 64,
     **unknown: object,
 ) -> Benchmark:
-    """Throughput and latency at each number of clients. Each client sends two requests, one after the other.
+    """Measure a model's throughput and latency at several numbers of concurrent clients.
 
-    The prompts are random words, so no prefix is reused but the template's.
+    Each client sends two greedy requests, one after the other. The prompts are random words, so the prefix
+    cache reuses only the chat template.
+
+    Args:
+        model: A `Model`, its name, or a unique prefix of that. By default, the latest that generates text.
+        concurrency: The numbers of clients to try, each from 1 to 512.
+        prompt_words: The length of each prompt, in words.
+        max_tokens: The length of each reply, in tokens. It may end sooner on a server that lacks
+            `ignore_eos`.
+
+    Returns:
+        A `Benchmark`, with the measurements in `frame` and their curve in `figure`.
+
+    Raises:
+        WorkbenchError: An argument is wrong, no such model is running, or a request fails.
+
+    Example:
+        >>> result = workbench.bench(concurrency=[1, 4, 16])
+        >>> result.frame["tokens_per_s"]
     """
     import pandas as pd
 
@@ -85,6 +111,7 @@ def bench(
 def _run(
     deployment: Deployment, num_clients: int, num_requests: int, options: BenchOptions
 ) -> list[list[Event]]:
+    """Send `num_requests` requests, `num_clients` at a time, and return the events of each."""
     info = deployment.info
     endings, streams = SimpleQueue[Event](), list[EventStream]()
     settings = {"max_tokens": options.max_tokens, "temperature": 0}
@@ -107,7 +134,7 @@ def _run(
 
 
 def _figures(results: list[list[Event]], seconds: float) -> dict[str, float]:
-    """A figure that a server's counts do not give is NaN."""
+    """Summarize one concurrency level. A value is NaN if a server does not report the counts for it."""
     import pandas as pd
 
     usages = [Reply(events).usage for events in results]

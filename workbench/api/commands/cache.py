@@ -1,4 +1,4 @@
-"""The downloaded models."""
+"""`workbench.cache` lists and deletes downloaded models."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,9 +21,20 @@ SUGGESTED = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M
 
 
 def cache(*, remove: str | None = None, hub: HubName | None = None, **unknown: object) -> "pd.DataFrame":
-    """The downloaded models, largest first: model, hub, size_bytes, last_used and path.
+    """List the downloaded models, optionally after deleting one.
 
-    `remove` first deletes the one with exactly that id, in all its revisions.
+    Args:
+        remove: The exact id of a model to delete, in all its revisions.
+        hub: "huggingface" or "modelscope", to consider only that hub. By default both, if ModelScope's client
+            is installed.
+
+    Returns:
+        A DataFrame with a row for each model, largest first, and the columns `model`, `hub`, `size_bytes`,
+        `last_used` and `path`.
+
+    Raises:
+        WorkbenchError: The model to remove is not downloaded, is in both hubs' caches, or is running; or a
+            file cannot be read or deleted.
     """
     import pandas as pd
 
@@ -40,6 +51,7 @@ def cache(*, remove: str | None = None, hub: HubName | None = None, **unknown: o
 
 
 def downloaded_models() -> list[str]:
+    """Return the ids of the models in the Hugging Face cache."""
     from workbench.planning.sources.huggingface import HuggingFace
 
     return HuggingFace().cached_ids()

@@ -1,4 +1,4 @@
-"""One prompt to several models or settings."""
+"""`workbench.compare` sends one prompt to several models or settings."""
 
 import reprlib
 import time
@@ -31,6 +31,8 @@ _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
 @dataclass
 class _Entry:
+    """An entry is one model with one combination of settings: a row of the result, and a column on screen."""
+
     deployment: Deployment
     settings: dict[str, Any]
     prepared: PreparedRequest
@@ -46,6 +48,7 @@ class _Entry:
         return self.tool_loop.events.ended if self.tool_loop else bool(self.refusal)
 
     def start(self) -> None:
+        """Submit the request, unless that was tried already. A refusal becomes this entry's error."""
         if not (self.tool_loop or self.refusal):
             try:
                 self.tool_loop = ToolLoop(self.deployment, self.prepared)
@@ -96,7 +99,7 @@ class _Entry:
 
 
 class Comparison:
-    """Every option is checked before any request is made."""
+    """A Comparison runs the requests of one `compare` call. It checks all options before it sends any."""
 
     def __init__(self, prompt: object, models: object, vary: object, options: Mapping[str, object]) -> None:
         variations = _variations(vary, options)
@@ -128,6 +131,7 @@ class Comparison:
         return comparison_bundle([entry.column(is_over=is_over) for entry in self._entries])
 
     def run(self, *, in_turn: bool) -> None:
+        """Run every request to its end, streaming in a notebook. An interrupt keeps the partial replies."""
         output = LiveOutput() if in_notebook() else None
         try:
             while waiting := [entry for entry in self._entries if not entry.has_ended]:
@@ -148,6 +152,7 @@ class Comparison:
 
 
 def _variations(vary: object, options: Mapping[str, object]) -> list[dict[str, Any]]:
+    """Return each combination of the values in `vary`, but at most one more than MAX_ANSWERS."""
     if not isinstance(vary, Mapping | None):
         raise InputError("vary must map options to their values, as {'temperature': [0, 1]}.", option="vary")
     lists = {
@@ -190,10 +195,32 @@ def compare(
     system: str | None = None,
     **options: Unpack[ChatOptions],
 ) -> "pd.DataFrame":
-    """A row for each model and each combination of the values in `vary`. A notebook shows them streaming.
+    """Send one prompt to several models or settings. A notebook shows the replies side by side.
 
-    By default it asks every model that can chat, or with `vary` the latest. They answer at once, and so
-    share the machine; `in_turn` gives each its own speed. Takes the options of `Model.ask`.
+    Args:
+        prompt: A text or a list of messages, as for `Model.ask`.
+        models: The models to ask: each a `Model`, its name, or a unique prefix of that. By default, every
+            model that can chat (with `images` or `videos`, every one that takes them), or only the latest if
+            `vary` gives several settings.
+        vary: Options of `Model.ask` and the values to try, such as `{"temperature": [0, 1]}`. Every
+            combination runs on every model.
+        in_turn: Run the requests one after the other, so that each has the machine to itself. By default they
+            run at once, which lowers each one's speed.
+        system: The system prompt.
+        **options: Any other option of `Model.ask`, for all requests.
+
+    Returns:
+        A DataFrame with a row for each reply, and the columns `model`, the varied options, `text`,
+        `tokens_per_s`, `first_token_s`, `latency_s`, `prompt_tokens`, `cached_tokens`, `completion_tokens`,
+        `finish_reason` and `error`. A request that fails fills in `error`, and spares the others.
+
+    Raises:
+        WorkbenchError: An argument is wrong, a model is not running, or there would be fewer than 2 or more
+            than 16 replies.
+
+    Example:
+        >>> table = workbench.compare("Name a color.", vary={"temperature": [0, 1]})
+        >>> table[["temperature", "text"]]
     """
     comparison = Comparison(prompt, models, vary, {"system": system, **options})
     comparison.run(in_turn=in_turn)

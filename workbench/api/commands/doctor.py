@@ -1,4 +1,4 @@
-"""This installation, for a bug report."""
+"""`workbench.doctor` describes this installation, for a bug report."""
 
 import os
 import platform
@@ -44,9 +44,13 @@ _IMPORT_S = 120
 
 
 def doctor() -> str:
-    """Hardware, engines, versions, conflicts and stale imports, as text that holds no key and no prompt.
+    """Describe this installation, for a bug report.
 
     Each installed engine is imported in a process of its own, which takes some seconds.
+
+    Returns:
+        A text that lists the hardware, engines, package versions and conflicts, stale imports, environment
+        variables and running models. It holds no key and no prompt.
     """
     with ThreadPoolExecutor() as pool:
         engines = list(pool.map(_engine, registry.names()))
@@ -92,6 +96,7 @@ def _hardware() -> list[str]:
 
 
 def _engine(name: str) -> str:
+    """Try to import an engine in a subprocess, and describe the outcome in one line."""
     try:
         spec = registry.find(name)
         if (python := environments.interpreter(spec)) is None:
@@ -123,7 +128,7 @@ def _model(model: Model) -> str:
 
 
 def _without_secrets(text: str) -> str:
-    """An error's text can quote anything."""
+    """Hide keys, passwords and the home folder, since an error's text can quote anything."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= 8:
             text = text.replace(value, "[hidden]")

@@ -1,4 +1,4 @@
-"""Install an engine without restarting the kernel."""
+"""`workbench.install` installs an engine without a restart of the kernel."""
 
 from workbench.engines import environments, registry
 from workbench.planning.machine import hardware
@@ -13,9 +13,19 @@ def installable() -> list[str]:
 
 
 def install(engine: str, *, upgrade: bool = False, **unknown: object) -> None:
-    """Install an engine, or one of the extras bitsandbytes, modelscope, ray and vision, for the next launch.
+    """Install an engine or an optional extra. The next launch can use it, with no restart of the kernel.
 
-    A server such as vLLM gets an environment of its own; the others go into this one.
+    A server such as vLLM gets a virtual environment of its own. The others go into the kernel's environment.
+    What is already installed is left alone, unless `upgrade` is set.
+
+    Args:
+        engine: An engine such as "llama.cpp", "mlx", "vllm" or "sglang", or one of the extras "bitsandbytes",
+            "modelscope", "ray" and "vision".
+        upgrade: Take the newest version that fits, even if one is installed.
+
+    Raises:
+        WorkbenchError: The name is unknown, the engine's published build needs a GPU that this machine lacks,
+            or the installer fails.
     """
     refuse_unknown(unknown, ["upgrade"])
     spec = None if engine in environments.EXTRAS else registry.find(engine)

@@ -1,4 +1,4 @@
-"""Source -> Plan -> Engine."""
+"""`workbench.launch` resolves a source, plans it, downloads it and starts its engine."""
 
 import os
 import threading
@@ -32,15 +32,74 @@ _launching = threading.Lock()  # each plan must see the memory that the one befo
 
 
 def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArguments]) -> Model:
-    """Run a model from a Hub id, a folder or a GGUF file, and return it once it has passed a self-test.
+    """Plan, download and load a model, and return it once it has passed a self-test.
 
-    Options: name, engine, in_kernel, device, dtype, quantize, context, memory, kv_tokens, max_batch,
-    max_step_tokens, prefix_cache, speculate, gpu_layers, tensor_parallel, pipeline_parallel, hosts, replicas,
-    ray, threads, python, engine_arg, revision, hub, adapter, trust_remote_code, tool_format,
-    processor_kwargs, max_frames, force, keep, idle, record. A running model of the same name is reused if its
-    options and files are unchanged, and replaced otherwise.
+    A running model of the same name is reused if its options and files are unchanged, and is replaced
+    otherwise. `workbench.plan` takes the same arguments, and shows what this would do. All options are
+    keywords, and None leaves the choice to the plan.
 
-    `source` may also be a transformers or PEFT model, with its `tokenizer`. Its weights are not copied.
+    Args:
+        source: A Hub id or URL, a folder written by `save_pretrained`, or a GGUF file. It may also be a
+            transformers or PEFT model object, whose weights are then shared and not copied.
+        tokenizer: The tokenizer of a model object. Other sources bring their own.
+        name: What commands and HTTP clients call the model. By default, the source's last part.
+        engine: "auto" (the default), "transformers", "llama.cpp", "mlx", "vllm", "sglang", or an engine that
+            a package adds.
+        in_kernel: Run the engine on a thread of this process. By default it gets a process of its own.
+        device: "cpu", "mps", "cuda", "cuda:N", a list of CUDA devices, or "gpu:N" for llama.cpp's other GPUs.
+            By default, the GPU with the most free memory, or else the CPU.
+        dtype: "float32", "bfloat16" or "float16". By default, float32 on a CPU if that fits, and a 16-bit
+            type otherwise.
+        quantize: "4bit" or "8bit", to quantize the weights as they load. By default they stay as stored.
+        context: The most tokens in a prompt plus its reply. By default, the model's own limit, or what the KV
+            cache holds if that is less.
+        memory: A cap on the weights plus the KV cache, such as "8GB" or a number of bytes. By default, the KV
+            cache takes at most half of the memory that the weights leave free.
+        kv_tokens: The size of the KV cache, in tokens. By default, as far as memory allows, `max_batch` full
+            contexts on CUDA, and elsewhere 32,768 tokens or one context, whichever is more.
+        max_batch: The most requests that run at once. By default, 64 on CUDA and 32 elsewhere; 256 for an
+            embedding or reranking model.
+        max_step_tokens: The most tokens in one forward pass. By default, 2,048 on CUDA, 512 on MPS and 256 on
+            a CPU; more for an embedding or reranking model.
+        prefix_cache: Reuse the KV cache of shared prefixes. True by default.
+        speculate: Use speculative decoding, with draft tokens from earlier text. The reply is the same. False
+            by default.
+        gpu_layers: The layers that llama.cpp puts on the GPU. By default, all that fit.
+        tensor_parallel: The number of GPUs that vLLM or SGLang splits the model over.
+        pipeline_parallel: The number of stages that vLLM divides the layers into.
+        hosts: The IP addresses of the Macs that share an MLX model, this one first.
+        replicas: The number of engines that share the requests, up to 256. By default there is one engine.
+        ray: The address of a Ray cluster to run on, as `ray.init` takes it. By default all runs here.
+        threads: The CPU cores of each replica, on transformers and llama.cpp. By default, its share of the
+            physical cores.
+        python: The interpreter that has vLLM or SGLang installed, if `workbench.install` did not do that.
+        engine_arg: A text or a list of texts to add to the command line of vLLM or SGLang.
+        revision: A branch, tag or commit of the repository. By default, its main branch.
+        hub: Where an id is looked up: "huggingface" (the default) or "modelscope".
+        adapter: A PEFT LoRA adapter to apply, as a folder or a Hub id.
+        trust_remote_code: Download and run the Python code that comes with the model. False by default.
+        tool_format: How the model writes tool calls, such as "hermes", "llama3" or "mistral". By default it
+            is recognized from the chat template.
+        processor_kwargs: Settings for a vision model's processor. By default, the model's own.
+        max_frames: The frames sampled from a video, from 2 to 64. By default, 8.
+        force: Launch although the plan's checks of memory, disk space or architecture fail, or the model
+            repeats one token in the self-test. False by default.
+        keep: Let the model outlive the kernel, so that the same launch finds it again after a restart. It
+            ends when stopped, or after 30 minutes in which no kernel has it. False by default.
+        idle: Unload the model after this long without a request, such as "10m" or a number of seconds. The
+            next request loads it again. By default it stays loaded.
+        record: Hold recent prompts and replies in memory, for the dashboard. True by default.
+
+    Returns:
+        The model, ready for requests.
+
+    Raises:
+        WorkbenchError: An option is unknown or wrong (the error is then also a ValueError), or the model
+            cannot be found, does not fit the memory, fails to load or fails its self-test.
+
+    Example:
+        >>> model = workbench.launch("HuggingFaceTB/SmolLM2-360M-Instruct", context=4096)
+        >>> print(model.ask("Why is the sky blue?"))
     """
     return launch_with_progress(source, options, ProgressBar)
 
@@ -48,7 +107,10 @@ def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArgumen
 def launch_with_progress(
     source: object, options: Mapping[str, object], make_display: Callable[[str], ProgressDisplay]
 ) -> Model:
-    """`watch` is given the model's name. Its watcher may raise KeyboardInterrupt, to give the launch up."""
+    """Launch as `launch` does, and report the progress to the display that `make_display(name)` returns.
+
+    The display may raise KeyboardInterrupt to abandon the launch.
+    """
     with explaining_files():
         request = LaunchRequest(source, options)
         check_early(request.source, request.options)
@@ -66,7 +128,10 @@ def launch_with_progress(
 
 
 class LaunchRequest:
-    """A source and its options, beside what is running. `plan` and `launch` both decide by this."""
+    """A LaunchRequest holds a normalized source and its options, and relates them to the running models.
+
+    `plan` and `launch` both decide through it, so they cannot disagree.
+    """
 
     def __init__(self, source: object, options: Mapping[str, object]) -> None:
         given = dict(options)
@@ -99,11 +164,12 @@ class LaunchRequest:
 
     @cached_property
     def reusable(self) -> Model | None:
+        """Return the running model of this name, if its options and files are unchanged."""
         return self._previous if self._same_plan and self.planner.is_current(self._same_plan) else None
 
     @cached_property
     def _same_plan(self) -> Plan | None:
-        """The running model's, if it was asked for in the same words."""
+        """Return the running model's plan, if it is healthy and had the same source and options."""
         model = self._previous
         if model and model.status != "failed" and not (plan := model._deployment.plan).remote:
             if any(replica.engine_status.state == "failed" for replica in model._deployment.replicas):
@@ -113,6 +179,7 @@ class LaunchRequest:
         return None
 
     def choose(self) -> tuple[Plan, str]:
+        """Return the plan that a launch would follow, and the reason for its engine."""
         if self.reusable:
             plan, info = self.reusable._deployment.plan, self.reusable._deployment.info
             while plan.fallback and info and info.dtype != plan.dtype:
@@ -138,6 +205,7 @@ def engine_names() -> list[str]:
 def starting(
     name: str, make_display: Callable[[str], ProgressDisplay] = ProgressBar
 ) -> Iterator[ProgressDisplay]:
+    """Hold the launch lock and a progress display while a model starts."""
     fold_logs_below_errors()
     bar = make_display(name)
     try:
@@ -148,6 +216,7 @@ def starting(
 
 
 def deploy(name: str, plan: Plan, bar: ProgressDisplay) -> Model:
+    """Start a planned model under `name`, in place of any that has the name, and wait until it is ready."""
     running.release_name(name)  # only now: a launch that cannot be planned leaves the old model running
     deployment = Deployment(name, plan)
     model = Model(deployment)
@@ -157,6 +226,7 @@ def deploy(name: str, plan: Plan, bar: ProgressDisplay) -> Model:
 
 
 def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:
+    """Estimate the hardware's free memory once `old`, the model being replaced, has stopped."""
     if not (old and old.pids and old.info and (plan := old.plan).devices):
         return machine
     if old.is_used_elsewhere:  # it keeps running, so nothing is freed

@@ -1,4 +1,4 @@
-"""What a launch would do."""
+"""`workbench.plan` shows what a launch would do."""
 
 import os
 from typing import TYPE_CHECKING, Any, Unpack
@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 
 class LaunchPlan:
-    """`engine` is the one that a launch would take, or None if it would be refused. `reason` says why."""
+    """A LaunchPlan says what a launch would do on each engine. A notebook shows it as a card.
+
+    Attributes:
+        engine: The name of the engine that a launch would use, or None if the launch would be refused.
+        reason: Why that engine was chosen, or why the launch would be refused.
+    """
 
     def __init__(self, name: str, chosen: Plan | None, reason: str, fits: list[EngineFit]) -> None:
         self.engine = chosen.engine if chosen else None
@@ -26,7 +31,13 @@ class LaunchPlan:
 
     @property
     def engines(self) -> "pd.DataFrame":
-        """A row for each engine: whether it is usable or why not, and its sizes in bytes and tokens."""
+        """Return a DataFrame with a row for each engine.
+
+        `usable` and `problem` say whether the engine can run the model, and why not. The other columns are
+        `device`, `dtype`, `quantization`, `weights_bytes`, `kv_bytes_per_token`, `kv_tokens`, `context`,
+        `concurrency` (the requests that fit at full context), `max_batch`, `memory_bytes` (everything, with a
+        full KV cache) and `download_bytes` (what is not downloaded yet).
+        """
         import pandas as pd
 
         rows = {fit.engine: fit.figures() for fit in self._fits}
@@ -40,9 +51,23 @@ class LaunchPlan:
 
 
 def plan(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArguments]) -> LaunchPlan:
-    """What `launch` would do with the same arguments, and what each other engine would.
+    """Show what `launch` would do with the same arguments, and what each other engine would do.
 
     It reads only the config and the files' headers, and downloads no weights.
+
+    Args:
+        source: A Hub id, a folder, a GGUF file or a model object, as for `workbench.launch`.
+        **options: Any option of `workbench.launch`.
+
+    Returns:
+        A `LaunchPlan`. If the launch would be refused, its `engine` is None and its `reason` says why.
+
+    Raises:
+        WorkbenchError: An option is wrong, or the model's config cannot be found or read.
+
+    Example:
+        >>> plan = workbench.plan("HuggingFaceTB/SmolLM2-1.7B-Instruct", context=4096)
+        >>> plan.engines[["usable", "memory_bytes"]]
     """
     with explaining_files():
         request = LaunchRequest(source, options)

@@ -1,4 +1,7 @@
-"""Keyword arguments, for editors and type checkers. `types.options` has their ranges and their help."""
+"""These TypedDicts declare keyword arguments for editors and type checkers.
+
+`workbench.types.options` has their ranges and their help texts.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +11,8 @@ from workbench.types.options import DType, HubName, ToolFormatName
 
 
 class SamplingOptions(TypedDict, total=False):
+    """These options control sampling. `Model.ask` documents them."""
+
     max_tokens: int | None
     temperature: float | None
     top_p: float | None
@@ -24,12 +29,16 @@ class SamplingOptions(TypedDict, total=False):
 
 
 class ConstraintOptions(SamplingOptions, total=False):
+    """These options add structured output to sampling, as `Model.complete` takes them."""
+
     schema: Any
     choices: Sequence[str] | None
     regex: str | None
 
 
 class ChatOptions(ConstraintOptions, total=False):
+    """These are the options of `Model.ask`."""
+
     images: Any
     videos: Any
     tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
@@ -42,6 +51,8 @@ class ChatOptions(ConstraintOptions, total=False):
 
 
 class MapArguments(ConstraintOptions, total=False):
+    """These are the options of `Model.map`."""
+
     system: str | None
     images: str | Sequence[str] | None
     videos: str | Sequence[str] | None
@@ -53,6 +64,8 @@ class MapArguments(ConstraintOptions, total=False):
 
 
 class LaunchArguments(TypedDict, total=False):
+    """These are the options of `workbench.launch` and `workbench.plan`."""
+
     name: str | None
     engine: str
     in_kernel: bool | None

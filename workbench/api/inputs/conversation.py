@@ -1,4 +1,4 @@
-"""A conversation as a file: the body of an OpenAI request, with a format and a version."""
+"""Read and write conversation files: the body of an OpenAI request, plus a format and a version."""
 
 import json
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ _EXAMPLE = 'One looks like [{"role": "user", "content": "Hi"}].'
 
 @dataclass
 class SavedConversation:
+    """A SavedConversation holds a chat's messages and sampling settings, as its file has them."""
+
     messages: list[dict[str, Any]]  # as they were given, with any fields that we do not know
     settings: dict[str, Any] = field(default_factory=dict)
     model: str = ""
@@ -31,6 +33,7 @@ class SavedConversation:
         return json.dumps(head | {"messages": self.messages}, ensure_ascii=False, indent=2) + "\n"
 
     def save(self, path: object) -> None:
+        """Write the file. Overwrite only an empty file, or a conversation of this format version."""
         with users_file(path) as file:
             if file.exists() and file.stat().st_size and not _is_ours(file.read_bytes()):
                 raise InputError(
@@ -41,7 +44,7 @@ class SavedConversation:
 
 
 def load(given: object) -> SavedConversation:
-    """From a file, or from a list of messages."""
+    """Load a conversation from a file's path, or from a list of messages and Replies."""
     if isinstance(given, list | tuple):
         items = [part for item in given for part in getattr(item, "messages", [item])]  # a Reply has several
         dicts = [
@@ -53,6 +56,7 @@ def load(given: object) -> SavedConversation:
 
 
 def parse(text: str | bytes, where: str) -> SavedConversation:
+    """Parse and check a conversation's JSON. `where` names its source in error messages."""
     try:
         body = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
     except (ValueError, RecursionError) as error:

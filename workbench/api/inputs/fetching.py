@@ -1,4 +1,4 @@
-"""Fetch an image by its URL. A client of the endpoint must not reach whatever this machine can."""
+"""Fetch images and videos by URL. A client of the endpoint must not reach whatever this machine can."""
 
 import re
 import time
@@ -33,7 +33,11 @@ def check_hosts(given: str | list[str] | None) -> Hosts:
 
 
 def fetch(url: str, hosts: Hosts | None, max_bytes: int, label: str) -> bytes:
-    """Each redirect is held against `hosts` too. None stands for any."""
+    """Download a file, within limits of size and time.
+
+    The URL and each redirect must be on one of `hosts`; None allows any host. `label` names the file in error
+    messages.
+    """
     deadline = time.monotonic() + _TOTAL_TIMEOUT_S
     try:
         target = httpx.URL(url)

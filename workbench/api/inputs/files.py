@@ -1,4 +1,4 @@
-"""Files that a user names."""
+"""Use the files that a user names, and turn OS errors into Workbench's own."""
 
 import os
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from workbench.types.errors import InputError, LaunchError, innermost
 
 @contextmanager
 def users_file(given: object) -> Iterator[Path]:
+    """Yield the path with `~` expanded, and turn an OSError in the block into an InputError."""
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"A file's path is needed, not a {type(given).__name__}.")
     try:
@@ -22,7 +23,7 @@ def users_file(given: object) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A full disk must not cost the file that is there."""
+    """Replace a file atomically, so that a full disk does not destroy the old one."""
     target = path.resolve()
     draft = target.with_name(f".{uuid4().hex}.tmp")
     try:
@@ -35,6 +36,7 @@ def write_whole(path: Path, text: str) -> None:
 
 @contextmanager
 def explaining_files() -> Iterator[None]:
+    """Turn an OSError in the block into a LaunchError."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Users' schemas and settings as JSON text, within limits."""
+"""Serialize users' schemas and settings as JSON, within limits of depth and size."""
 
 import json
 
@@ -9,6 +9,7 @@ MAX_SCHEMA_CHARS = 2**18
 
 
 def is_deeper(value: object, limit: int) -> bool:
+    """Return whether containers are nested more than `limit` deep. It is safe on cyclic values."""
     level = [value]
     for _ in range(limit + 1):
         if not (level := [item for item in level if isinstance(item, dict | list | tuple)]):
@@ -20,6 +21,7 @@ def is_deeper(value: object, limit: int) -> bool:
 
 
 def object_text(value: object, option: str) -> str:
+    """Return a dict as JSON text, or raise an InputError that names `option`."""
     if not isinstance(value, dict):
         raise InputError(f"{option} must be a JSON object, not {type(value).__name__}.", option=option)
     if is_deeper(value, MAX_SCHEMA_DEPTH):

@@ -1,4 +1,7 @@
-"""Images and videos as people and clients give them."""
+"""Turn images and videos, in any form that users and clients give them, into Media.
+
+Throughout, `label` names the item in error messages.
+"""
 
 import base64
 import io
@@ -29,7 +32,7 @@ _FRAME_LIST = "video/jpeg"  # vLLM's type for frames with commas between
 
 
 def each_of(given: object, kind: MediaKind) -> list[Media]:
-    """For `images=` and `videos=`, which take one or several."""
+    """Convert the value of `images=` or `videos=`, which is one item or several."""
     items = [] if given is None else several(given, are_videos=kind == "video")
     check_count(len(items))  # before any is read
     labels = [f"{kind}s[{index}]" for index in range(len(items))] if items[1:] else [f"The {kind}"]
@@ -46,7 +49,7 @@ def check_count(count: int) -> None:
 
 
 def several(given: Any, *, are_videos: bool) -> list[object]:
-    """A list of still PIL images or arrays is one video."""
+    """Split a value into its items. For videos, a list of still PIL images or arrays is one item."""
     given = given.to_list() if hasattr(given, "to_list") else given  # a Series
     if not isinstance(given, list | tuple):
         return [given]
@@ -56,7 +59,7 @@ def several(given: Any, *, are_videos: bool) -> list[object]:
 
 
 def to_media(given: Any, kind: MediaKind, label: str) -> Media:
-    """The caller is the notebook's own code, so a text may name a file or a URL."""
+    """Convert one image or video. A text may name a file or any URL, so the caller must be trusted."""
     if isinstance(given, Media):
         return given
     if isinstance(given, dict) and given.keys() == {"bytes", "path"}:  # a column of the datasets library
@@ -84,7 +87,7 @@ def to_media(given: Any, kind: MediaKind, label: str) -> Media:
 
 
 def from_url(url: str, kind: MediaKind, label: str, hosts: Hosts | None) -> Media:
-    """It reads no file, and fetches only from `hosts`. None stands for any."""
+    """Load a data URL, or fetch from one of `hosts` (None allows any). It never reads a local file."""
     if is_url(url):
         return from_file(fetch(url, hosts, MAX_BYTES[kind], label), kind, label)
     head, has_data, data = url.partition(",")
@@ -107,14 +110,14 @@ def from_url(url: str, kind: MediaKind, label: str, hosts: Hosts | None) -> Medi
 
 
 def from_file(file: bytes, kind: MediaKind, label: str) -> Media:
-    """Only its header is read here. The engine decodes it, away from the kernel."""
+    """Wrap a file's bytes, reading only its header. The engine decodes it, outside the kernel."""
     _check_bytes(len(file), kind, label)
     mime = images.mime_of(images.open_still(file, label)) if kind == "image" else videos.mime_of(file, label)
     return Media.of(kind, mime, (file,), label)
 
 
 def kind_of(file: bytes, label: str) -> MediaKind:
-    """For a file that comes without a word."""
+    """Detect from its content whether a file is an image or a video."""
     if image := images.open_image(file, label):
         return "video" if images.is_animated(image, label) else "image"
     try:
@@ -138,7 +141,7 @@ def data_url(item: Media) -> str:
 
 
 def thumbnail(item: Media, size: int) -> str | None:
-    """A data URL. A video file gets none, since that would take FFmpeg into the kernel."""
+    """Return a thumbnail as a data URL, or None for a video file: that would load FFmpeg in the kernel."""
     if (image := images.open_image(item.files[0], item.label)) is None:
         return None
     image.draft(None, (size, size))
@@ -147,7 +150,7 @@ def thumbnail(item: Media, size: int) -> str | None:
 
 
 def is_image(value: Any) -> bool:
-    """Whether it could hardly be meant as text."""
+    """Return whether a value is so clearly an image that it could hardly be meant as text."""
     if isinstance(value, list | tuple):
         return bool(value) and is_image(value[0])
     if isinstance(value, bytes | bytearray):
@@ -184,7 +187,7 @@ def _image(given: Any, label: str) -> Image.Image:
 
 
 def _frames(given: Any, label: str) -> tuple[list[Image.Image], float]:
-    """As many as any model is shown, and the whole video's seconds."""
+    """Return as many frames as any model may be given, and the whole video's duration in seconds."""
     if isinstance(given, Image.Image):
         with images.decoding(label):
             at, clip = given.tell(), videos.sample_animation(given, label, MAX_FRAMES)

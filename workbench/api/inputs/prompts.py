@@ -1,4 +1,7 @@
-"""Prompts as people and clients give them, checked and in one shape."""
+"""Check prompts in the forms that users and clients give, and normalize them.
+
+Throughout, `where` names the value in error messages.
+"""
 
 import json
 import reprlib
@@ -25,7 +28,7 @@ _MEDIA: dict[str, MediaKind] = {
 
 
 def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> list[Message]:
-    """Only from `hosts` is an image fetched."""
+    """Convert a text, or a list of messages and Replies. Media is fetched only from `hosts`."""
     if isinstance(prompt, str | Reply):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple) or not prompt:
@@ -40,7 +43,7 @@ def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> lis
 
 
 def with_media(messages: list[Message], images: object, videos: object) -> list[Message]:
-    """They go before the text of the user's last message, as models are trained."""
+    """Put images and videos before the text of the last user message, as models are trained."""
     if not (added := (*media.each_of(images, "image"), *media.each_of(videos, "video"))):
         return messages
     media.check_count(len(added) + sum(len(message.media) for message in messages))
@@ -55,6 +58,7 @@ def with_media(messages: list[Message], images: object, videos: object) -> list[
 
 
 def to_prompt(prompt: object) -> str | list[int]:
+    """Check a completion's prompt, which is a text or a list of token ids."""
     if isinstance(prompt, str | Reply):
         return to_text(prompt, "prompt")
     ids = plain(prompt)
@@ -97,6 +101,7 @@ def _message(item: Any, where: str, hosts: Hosts) -> Message:
 
 
 def _content(content: object, where: str, hosts: Hosts) -> tuple[str, tuple[Media, ...]]:
+    """Return a message's text, with a placeholder for each image or video, and those media."""
     if not isinstance(content, list | tuple):
         return "" if content is None else to_text(content, where), ()
     pieces, media_items, follows_text = [], [], False
@@ -121,7 +126,10 @@ def _kind(part: object) -> str:
 
 
 def _media(part: Mapping[str, Any], key: str, where: str, hosts: Hosts) -> Media:
-    """Messages may come from anyone, so no text in them names a file. Objects are the notebook's own."""
+    """Load an image or video part of a message.
+
+    Messages may come from anyone, so no text in them may name a file. Objects can only be the notebook's own.
+    """
     given = part.get(key, part.get("url"))
     given = given.get("url") if isinstance(given, Mapping) else given
     if isinstance(given, str):

@@ -1,4 +1,4 @@
-"""From a caller's prompt and options to a Request."""
+"""Turn a caller's prompt and options into a checked request."""
 
 import json
 import reprlib
@@ -29,7 +29,7 @@ _RESERVED = {
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    """A request, and what only Python does with its answer."""
+    """A PreparedRequest is an engine's request, plus what stays in Python: a parser and tool functions."""
 
     request: ChatRequest | CompletionRequest
     parse: Parse | None = None
@@ -40,6 +40,7 @@ class PreparedRequest:
 def prepare_chat(
     prompt: object, options: Mapping[str, object], *, origin: str, system: object = None, hosts: Hosts = ()
 ) -> PreparedRequest:
+    """Check the arguments of `Model.ask`, and build its request. `origin` labels it in the records."""
     sampling, constraint, parse = _common(options, _CHAT)
     settings = check_options(
         ToolOptions, {name: options[name] for name in describe(ToolOptions) if options.get(name) is not None}
@@ -66,6 +67,7 @@ def prepare_chat(
 
 
 def prepare_completion(prompt: object, options: Mapping[str, object], *, origin: str) -> PreparedRequest:
+    """Check the arguments of `Model.complete`, and build its request."""
     sampling, constraint, parse = _common(options, ("suffix",))
     suffix = None if options.get("suffix") is None else to_text(options["suffix"], "suffix")
     request = CompletionRequest(
@@ -77,6 +79,7 @@ def prepare_completion(prompt: object, options: Mapping[str, object], *, origin:
 def _common(
     options: Mapping[str, object], others: tuple[str, ...]
 ) -> tuple[Sampling, Constraint | None, Parse | None]:
+    """Check the sampling and constraint options. Refuse any further option that is not in `others`."""
     refuse_unknown(options, (*describe(Sampling), *_CONSTRAINTS, *others))
     given = {name: value for name, value in options.items() if name in describe(Sampling)}
     kinds = [name for name in _CONSTRAINTS if options.get(name) is not None]
@@ -123,6 +126,7 @@ def _schema(value: Any) -> tuple[Constraint, Parse]:
 
 
 def _tool_choice(choice: Any, tools: tuple[Tool, ...]) -> dict[str, Any]:
+    """Return the request's `tool_choice` and `tool_name` fields for any spelling of the option."""
     if choice is None or choice in ("auto", "none"):
         return {"tool_choice": choice or "auto"}
     if not tools:

@@ -1,4 +1,4 @@
-"""Tools as people give them: typed functions, or OpenAI's descriptions."""
+"""Convert tools, which are typed Python functions or OpenAI's descriptions, and run the functions."""
 
 import asyncio
 import inspect
@@ -21,6 +21,8 @@ _SECTION = re.compile(r"^(?:(?:Args|Arguments|Returns|Raises):$|:param |Paramete
 
 
 class Function:
+    """A Function is a Python function used as a tool. Its schema comes from its signature and docstring."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         import pydantic
         from pydantic.fields import FieldInfo
@@ -65,7 +67,7 @@ class Function:
         self.tool = Tool(self.name, _SECTION.split(doc)[0].strip(), object_text(schema, "tools"))
 
     def run(self, call: ToolCall) -> ToolResult:
-        """An error goes to the model, which can often put its call right."""
+        """Run a tool call. An error becomes the result, since the model can often correct its call."""
         import pydantic
         import pydantic_core
 
@@ -98,7 +100,7 @@ class Function:
 
 
 def _plain(value: Any) -> object:
-    """`str` would cut a table or an array short."""
+    """Make a value fit for JSON. `str` would truncate a table or an array."""
     if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
         is_table = isinstance(value, pandas.DataFrame)
         has_labels = not isinstance(value.index, pandas.RangeIndex)
@@ -111,7 +113,7 @@ def _plain(value: Any) -> object:
 
 
 def to_tools(given: object) -> tuple[tuple[Tool, ...], dict[str, Function]]:
-    """All of them, and by name those that can be run."""
+    """Return the descriptions of all tools, and by name those that are Python functions."""
     if given is not None and (not isinstance(given, list | tuple) or len(given) > MAX_TOOLS):
         raise InputError(f"tools must be a list of at most {MAX_TOOLS}.", option="tools")
     parts = [Function(item) if callable(item) else _described(item) for item in given or ()]

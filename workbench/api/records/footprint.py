@@ -1,4 +1,4 @@
-"""The memory that a running model takes right now."""
+"""Measure the memory that a running model takes right now."""
 
 import shutil
 import subprocess
@@ -12,7 +12,7 @@ _QUERY = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits
 
 
 def footprint(deployment: Deployment) -> tuple[int | None, int | None]:
-    """The bytes of its processes in main memory, and on NVIDIA GPUs. None is what cannot be told."""
+    """Return the bytes that a model's processes take in main memory and on NVIDIA GPUs; None if unknown."""
     plan = deployment.plan
     if deployment.pids:
         with suppress(psutil.Error):
@@ -28,7 +28,7 @@ def footprint(deployment: Deployment) -> tuple[int | None, int | None]:
 
 
 def _gpu_bytes(pids: set[int]) -> int | None:
-    """Within a container, the driver may name processes by other ids."""
+    """Ask nvidia-smi for these processes' memory. In a container it may use other ids, which gives None."""
     if program := shutil.which("nvidia-smi"):
         with suppress(OSError, ValueError, subprocess.SubprocessError):
             rows = subprocess.run(

@@ -1,4 +1,4 @@
-"""Telemetry as DataFrames, with the same columns and types on every engine."""
+"""Turn telemetry into DataFrames, with the same columns and types on every engine."""
 
 import time
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ _DTYPES: dict[object, str] = {int: "int64", int | None: "Int64", float: "float64
 
 
 def requests_frame(records: list[RequestRecord], traces: dict[str, Trace] | None = None) -> "pd.DataFrame":
+    """Build the frame of `Model.requests`. With `traces`, add the prompt and output columns."""
     import pandas as pd
 
     records, now = sorted(records, key=lambda record: record.submitted), time.time()

@@ -1,4 +1,4 @@
-"""A model's recent work as figures, to look at or to send on."""
+"""Report holds plots of a model's recent work, to view or to share."""
 
 import os
 import time
@@ -13,7 +13,14 @@ from workbench.render.page import Bundle, in_notebook
 
 
 class Report:
-    """`figures` has what the engine's records allow of timeline, latency, throughput, batch, cache."""
+    """A Report plots a model's recent requests and steps. `Model.report` returns one.
+
+    It holds no prompt and no reply. A notebook shows a summary and all figures.
+
+    Attributes:
+        figures: Plotly figures by name: "timeline", "latency", "throughput", "batch" and "cache". Those that
+            the engine has no records for are left out.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         records, info = deployment.telemetry.snapshot(), deployment.info
@@ -23,7 +30,17 @@ class Report:
         self.figures: dict[str, Any] = report.figures(requests, records, info, time.time())
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write one HTML file that needs no network."""
+        """Write the report as one HTML file that needs no network.
+
+        Args:
+            path: Where to write it. An existing file is replaced.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            WorkbenchError: The file cannot be written.
+        """
         with users_file(path) as file:
             write_whole(file, plots.page(self._title, self._card()["text/html"], list(self.figures.values())))
             return file

@@ -1,4 +1,4 @@
-"""What an engine was doing, now or at an earlier step."""
+"""Reconstruct what an engine was doing, now or at an earlier step."""
 
 import time
 from bisect import bisect_right
@@ -14,6 +14,8 @@ from workbench.types.records import Block, Gauges, RequestRecord, StepRecord, Tr
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A Snapshot is an engine's telemetry at one point in time."""
+
     time: float
     steps: list[StepRecord]
     requests: list[RequestRecord]
@@ -24,7 +26,7 @@ class Snapshot:
 
 
 class History:
-    """All that the telemetry holds, as it stands when this is made."""
+    """A History is a frozen copy of the telemetry. Indexing it gives snapshots of the past."""
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
@@ -37,7 +39,7 @@ class History:
         return len(self.latest.steps or self._events)
 
     def __getitem__(self, index: int) -> Snapshot:
-        """While that step ran. A server has no steps, so its moments are when a request changed."""
+        """Return the snapshot during step `index`. A server has no steps, so request events stand in."""
         latest = self.latest
         steps = latest.steps[: index + 1]
         at = steps[-1].started if steps else self._events[index]
@@ -59,6 +61,7 @@ class History:
 
 
 def _as_of(record: RequestRecord, trace: Trace | None, at: float) -> RequestRecord:
+    """Rewind a request's record to the time `at`."""
     if record.finished and record.finished <= at:
         return record
     phases = tuple((phase, start) for phase, start in record.phases if start <= at)
@@ -80,19 +83,20 @@ def _as_of(record: RequestRecord, trace: Trace | None, at: float) -> RequestReco
 
 
 def percentiles(values: list[float], *ranks: int) -> list[float] | None:
-    """Each is a value that occurred: the least that so many hundredths do not exceed."""
+    """Return nearest-rank percentiles, each of which is one of the values; None if there are no values."""
     ordered = sorted(values)
     return [ordered[ceil(rank * len(ordered) / 100) - 1] for rank in ranks] if ordered else None
 
 
 def cached_share(records: list[RequestRecord]) -> float | None:
+    """Return the share of prompt tokens that came from the prefix cache, or None if unknown."""
     answered = [r for r in records if r.first_token and r.prompt_tokens and r.cached_tokens is not None]
     cached, whole = sum(r.cached_tokens or 0 for r in answered), sum(r.prompt_tokens or 0 for r in answered)
     return cached / whole if whole else None
 
 
 def totals(records: list[RequestRecord]) -> dict[str, str]:
-    """What the engine does not tell is left out."""
+    """Summarize requests as labels and values for a card, without what the engine does not report."""
     counts = [record.completion_tokens for record in records if record.completion_tokens is not None]
     waits = percentiles([r.first_token_s for r in records if r.first_token_s is not None], 50, 95)
     share = cached_share(records)

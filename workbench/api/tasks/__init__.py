@@ -1,1 +1,1 @@
-"""A task takes several requests: a tool loop, scoring, embedding, branching or a table."""
+"""These tasks may each take several requests: tool loops, scoring, embedding, branching and tables."""

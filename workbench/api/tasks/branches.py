@@ -1,4 +1,4 @@
-"""A reply token by token, and the replies that part from it at a token that was not chosen."""
+"""The token inspector's branches are replies that diverge where the user picks another token."""
 
 import threading
 from collections.abc import Callable
@@ -19,7 +19,7 @@ ORIGIN = "inspect"
 
 @dataclass(eq=False)
 class Branch:
-    """It grows in the background. Its tokens are only ever added to."""
+    """A Branch is one token sequence in the inspector. It grows in the background, and only by appending."""
 
     deployment: Deployment
     sampling: Sampling
@@ -35,13 +35,14 @@ class Branch:
 
     @classmethod
     def generating(cls, deployment: Deployment, request: Request) -> "Branch":
+        """Start a branch that generates the reply to `request`."""
         branch = cls(deployment, request.sampling, request)
         branch._grow(lambda: (request, 0))
         return branch
 
     @classmethod
     def scoring(cls, deployment: Deployment, request: Request, text: str) -> "Branch":
-        """`text` stands in for the answer to `request`."""
+        """Start a branch that scores `text` as if it were the reply to `request`."""
         branch = cls(deployment, request.sampling, None)
 
         def prepare() -> tuple[Request, int]:
@@ -62,13 +63,14 @@ class Branch:
         return perplexity([token.logprob for token in self.tokens if token.logprob is not None])
 
     def with_alternative(self, position: int, rank: int) -> list[Token]:
-        """Its tokens up to there, with that alternative as the last."""
+        """Return the tokens before `position`, followed by alternative number `rank` for that position."""
         if not (0 <= position < len(self.tokens) and 0 <= rank < len(self.tokens[position].alternatives)):
             raise InputError("That token has no such alternative.")
         others = self.tokens[position].alternatives
         return [*self.tokens[:position], replace(others[rank], alternatives=others)]
 
     def branch_off(self, start: list[Token]) -> "Branch":
+        """Start a child branch that continues from the tokens `start`."""
         child = Branch(self.deployment, self.sampling, self.prefix, self, len(start) - 1, list(start))
         if start[-1].is_end and not self.sampling.ignore_eos:
             child.ending = "stop"
@@ -82,7 +84,11 @@ class Branch:
             self._stream.cancel()
 
     def _continuation(self) -> CompletionRequest:
-        """The very ids, so that the cache is reused. What a server gave without one is tokenized again."""
+        """Build the request that continues this branch.
+
+        It keeps the exact token ids, so that the KV cache is reused. Tokens that a server gave without ids
+        are tokenized again.
+        """
         assert self.prefix
         known = [token.id for token in self.tokens]
         count = known.index(None) if None in known else len(known)
@@ -96,6 +102,8 @@ class Branch:
         return CompletionRequest(prompt=token_ids, sampling=self.sampling, media_chat=self.prefix.media_chat)
 
     def _grow(self, prepare: Callable[[], tuple[Request, int]]) -> None:
+        """Run a request on a thread. `prepare` returns it, and how many echoed tokens to skip."""
+
         def run() -> None:
             try:
                 request, start = prepare()

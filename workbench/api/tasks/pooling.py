@@ -1,4 +1,4 @@
-"""Embeddings and reranking."""
+"""Build and run embedding and reranking requests."""
 
 import threading
 import time
@@ -68,11 +68,12 @@ def rerank(
 
 
 def best_first(scores: Any, top_n: int | None) -> list[int]:
+    """Return the indexes of the `top_n` highest scores, highest first. Ties keep their order."""
     return list(map(int, np.argsort(-scores, kind="stable")[:top_n]))
 
 
 def rows_in(events: list[Event], deployment: Deployment, request: PoolRequest) -> Rows:
-    """A row for each text, in their order."""
+    """Assemble a finished request's events into an array with a row for each text, or raise its error."""
     raise_if_failed(last := events[-1])
     if isinstance(last, Finished) and last.reason == "cancelled":
         raise UnavailableError("The request was cancelled.")
@@ -87,6 +88,7 @@ def rows_in(events: list[Event], deployment: Deployment, request: PoolRequest) -
 
 
 def _run(deployment: Deployment, request: PoolRequest) -> Rows:
+    """Submit a request and wait for its rows, with a progress bar in a notebook if it takes long."""
     stream = deployment.submit(request)
     started, bar = time.monotonic(), None
     events: list[Event] = []

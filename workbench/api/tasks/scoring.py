@@ -1,4 +1,4 @@
-"""Log-probabilities of given text, and a model's tokenizer."""
+"""Score given texts, and tokenize through a model's engine."""
 
 import math
 from collections.abc import Sequence
@@ -22,10 +22,12 @@ _WINDOW = 64  # requests that are open at once
 
 
 def only_tokenizing(request: Request) -> Request:
+    """Return a copy of a request that only echoes its prompt's tokens, and generates nothing."""
     return replace(request, echo=True, generate=False, constraint=None, sampling=Sampling())
 
 
 def echo_in(events: list[Event]) -> Echo:
+    """Return the Echo among a finished request's events, or raise its error."""
     raise_if_failed(events[-1])
     if echo := next((event for event in events if isinstance(event, Echo)), None):
         return echo
@@ -54,7 +56,10 @@ def score(deployment: Deployment, given: object, prompt: object) -> "pd.DataFram
 def scoring_requests(
     deployment: Deployment, texts: list[str], prefix: Request, num_alternatives: int = 0
 ) -> list[tuple[CompletionRequest, int]]:
-    """Each with the position at which its text starts. A token that spans the border is the text's."""
+    """Build a request that scores each text after `prefix`, with the position where the text starts.
+
+    A token that spans the boundary counts as part of the text.
+    """
     if not prefix.is_chat and isinstance(start := prefix.prompt, str):
         head, *token_lists = tokenize(
             deployment, [CompletionRequest(prompt=start + text) for text in ("", *texts)]
@@ -85,7 +90,7 @@ def scoring_requests(
 
 
 def as_reply(deployment: Deployment, request: Request, text: str) -> str:
-    """As the model would write it in answer to that."""
+    """Return `text` as the model would write it in reply to `request`, with any leading space."""
     info = deployment.info
     prefix = info.reply_opening if info and text and request.is_chat else ""
     return prefix + text.removeprefix(prefix)
@@ -96,6 +101,7 @@ def perplexity(logprobs: list[float]) -> float:
 
 
 def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Return the length of the common prefix of two sequences."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 

@@ -1,4 +1,4 @@
-"""A model's turn in a conversation: one request, or with `run_tools` a loop of them."""
+"""A ToolLoop produces one reply: by a single request, or with `run_tools` by a request for each round."""
 
 import threading
 import time
@@ -15,8 +15,11 @@ from workbench.types.requests import Message, new_request_id
 
 
 class ToolLoop:
-    """`events` covers all rounds. Functions run on whichever thread calls `advance`, so that in a cell they
-    print there and can be interrupted."""
+    """A ToolLoop submits a request, runs the tools that it calls, and resubmits until the model answers.
+
+    `events` covers all rounds. Functions run on whichever thread calls `advance`, so that in a cell they
+    print there and can be interrupted.
+    """
 
     def __init__(self, deployment: Deployment, prepared: PreparedRequest) -> None:
         self.prepared, self._deployment, self._request = prepared, deployment, prepared.request
@@ -28,6 +31,7 @@ class ToolLoop:
 
     @property
     def is_due(self) -> bool:
+        """Return whether a round has ended with calls that wait for `advance`."""
         return self._round.ended and not self.events.ended
 
     def stream(self) -> Stream:
@@ -38,6 +42,7 @@ class ToolLoop:
             threading.Thread(target=self.run, name="workbench-tools", daemon=True).start()
 
     def run(self) -> None:
+        """Drive the loop to its end on this thread. An interrupt cancels it."""
         try:
             while not self.events.ended:
                 self._round.wait()
@@ -48,7 +53,7 @@ class ToolLoop:
             raise
 
     def advance(self) -> None:
-        """Answer the calls of the round that has ended, and start the next."""
+        """Run the calls of the round that has ended, and submit the next round."""
         [round_] = rounds_of(self._round.read(0))
         request = self._request
         assert request.is_chat
@@ -85,6 +90,7 @@ class ToolLoop:
             self._round.cancel()
 
     def _follow(self) -> None:
+        """Relay the current round's events to `events`, so that all rounds read as one request."""
         offset_s = time.time() - self._started
 
         def relay(event: Event) -> None:

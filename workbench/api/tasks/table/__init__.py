@@ -1,1 +1,1 @@
-"""One prompt for each row of a table."""
+"""These modules implement `Model.map`, which sends one prompt for each row of a table."""

@@ -1,4 +1,4 @@
-"""Finished rows in an SQLite file. docs/tables.md describes the format."""
+"""Store finished rows in an SQLite file. docs/tables.md describes the format."""
 
 import json
 import sqlite3
@@ -24,6 +24,8 @@ COMMIT;
 
 
 class TableCheckpoint:
+    """A TableCheckpoint maps keys to row results on disk. It refuses a file that is not a checkpoint."""
+
     def __init__(self, given: str) -> None:
         self._given = given
         with users_file(given) as path, self._explaining():
@@ -73,7 +75,7 @@ class TableCheckpoint:
 
 
 def _check_is_ours(path: Path) -> None:
-    """By its first bytes: SQLite may write to a file that it merely opens."""
+    """Check the file's header directly, since SQLite may write to a file that it merely opens."""
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     header = b""

@@ -1,4 +1,4 @@
-"""Answers as a DataFrame, typed by the choices or the schema."""
+"""Turn row results into a DataFrame, typed by the choices or the schema."""
 
 import json
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _DTYPES: dict[object, tuple[Any, tuple[type, ...]]] = {
 
 
 class Columns:
+    """Columns derives the result's column names and dtypes from the request's constraint."""
+
     def __init__(self, constraint: Constraint | None, *, with_probabilities: bool) -> None:
         kind, values = (constraint.kind, constraint.values) if constraint else (None, ())
         self._scored = values if with_probabilities else ()
@@ -56,7 +58,7 @@ class Columns:
         return pd.DataFrame(columns).set_axis(index)
 
     def _typed(self, values: list[Any], described: object) -> "pd.Series[Any]":
-        """A value that its type cannot hold, such as a huge number, leaves the column as objects."""
+        """Build a typed column. If a value does not fit, such as a huge number, the dtype is object."""
         schema, given = self._resolved(described), [value for value in values if value is not None]
         with suppress(TypeError, ValueError, OverflowError):
             categories = list(dict.fromkeys(item for item in schema.get("enum", ()) if item is not None))
@@ -71,7 +73,7 @@ class Columns:
         return pd.Series(values, dtype=object)
 
     def _resolved(self, schema: Any, depth: int = 0) -> Json:
-        """Through references, and without the null that makes a field optional."""
+        """Follow a schema's references, and drop the null that makes a field optional."""
         if not isinstance(schema, dict) or depth > 8:
             return {}
         with suppress(LookupError, TypeError, AttributeError):

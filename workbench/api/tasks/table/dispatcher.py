@@ -1,4 +1,4 @@
-"""Keep an engine supplied with rows, and see each through its failures."""
+"""Keep an engine supplied with rows, and retry those that fail for a passing reason."""
 
 import time
 from collections import Counter, deque
@@ -31,6 +31,8 @@ _CANCELLED = RowResult(finish_reason="cancelled", error="Cancelled from a dashbo
 
 @dataclass(eq=False)
 class _OpenRow:
+    """An _OpenRow is a row whose requests are in flight."""
+
     row: int
     row_requests: RowRequests
     weights: str
@@ -39,7 +41,11 @@ class _OpenRow:
 
 
 class RowDispatcher:
-    """A row that was open when its engine went away gets one more try, alone: it may have been the cause."""
+    """A RowDispatcher keeps up to `width` rows in flight, and collects their results.
+
+    A row that was open when its engine died gets one more try, alone, since it may have been the cause. A
+    full queue is retried with backoff.
+    """
 
     def __init__(
         self, deployment: Deployment, start: Callable[[int], RowRequests], rows: Iterable[int], width: int
@@ -59,7 +65,7 @@ class RowDispatcher:
         return bool(self._waiting or self._suspects or self._open)
 
     def advance(self) -> None:
-        """Waits a moment at most. Raises what no row can get past."""
+        """Submit rows and collect finished ones, with a brief wait. Raise an error that affects all rows."""
         self._fill()
         try:
             self._take(self._ended.get(timeout=_WAIT_S))
@@ -91,6 +97,8 @@ class RowDispatcher:
                 self._finish(opened, RowResult(error=str(error)))
 
     def _submit(self, opened: _OpenRow, events: list[list[Event]] | None) -> None:
+        """Send a row's generator the events of its last requests, and submit those that it yields next."""
+
         def on_event(event: Event) -> None:
             if isinstance(event, Finished | Failed):
                 self._ended.put(opened)
@@ -101,6 +109,7 @@ class RowDispatcher:
             opened.streams[-1].listen(on_event)
 
     def _take(self, opened: _OpenRow) -> None:
+        """Once all of a row's requests have ended, continue, finish or fail the row."""
         if opened not in self._open or not all(stream.ended for stream in opened.streams):
             return None
         events = [stream.wait() for stream in opened.streams]
@@ -133,6 +142,7 @@ class RowDispatcher:
             self._finish(opened, RowResult(error=str(error)))
 
     def _is_fatal(self, opened: _OpenRow, error: WorkbenchError) -> bool:
+        """Return whether an error should end the whole job, and not only its row."""
         if not self._deployment.takes_requests or self._num_lost == _MAX_CONSECUTIVE_LOSSES:
             return True
         if isinstance(error, QueueFullError):

@@ -1,4 +1,4 @@
-"""A table being worked through, on a thread of its own."""
+"""A MapJob works through a table on a thread of its own."""
 
 import threading
 import time
@@ -28,7 +28,14 @@ _MIXED_WEIGHTS_NOTE = "The weights changed while it ran, so its rows come from s
 
 
 class MapJob:
-    """`model.start_map` makes one. Shown in a notebook, it keeps its progress bar up to date."""
+    """A MapJob is a `Model.map` that runs in the background. `Model.start_map` returns one.
+
+    Shown in a notebook, it keeps its progress bar up to date.
+
+    Example:
+        >>> job = model.start_map(df, "Summarize: {review}")
+        >>> summaries = job.wait()
+    """
 
     def __init__(
         self,
@@ -67,30 +74,43 @@ class MapJob:
 
     @property
     def status(self) -> Literal["running", "done", "cancelled", "failed"]:
+        """Return "running", "done", "cancelled" or "failed". A "done" job may have rows with errors."""
         if not self._ended.is_set():
             return "running"
         return "failed" if self._failure else "done" if self.num_done == self.num_rows else "cancelled"
 
     @property
     def num_rows(self) -> int:
+        """Return the number of rows in the table."""
         return len(self._results)
 
     @property
     def num_done(self) -> int:
-        """The rows that have an answer or an error."""
+        """Return the number of rows that have an answer or an error."""
         return self._counts["done"]
 
     @property
     def frame(self) -> pd.DataFrame:
-        """All rows, as they are now. Those that have not been reached have the error "Not run."."""
+        """Return the result so far, in the form of `Model.map`. Unreached rows have the error "Not run."."""
         return self._columns.frame(list(self._results), self._prompts.index)
 
     def wait(self, timeout: float | None = None) -> pd.DataFrame:
-        """The frame, once the job has ended. An interrupt or a TimeoutError leaves it running."""
+        """Wait until the job ends. An interrupt or a timeout leaves it running.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Returns:
+            The result, as `Model.map` returns it. After `cancel`, unreached rows have the error "Not run.".
+
+        Raises:
+            TimeoutError: The job is still running after `timeout`.
+            WorkbenchError: The job has failed. Its finished rows are in `frame`.
+        """
         return self._wait_for_frame(timeout, "the job's ")
 
     def cancel(self) -> None:
-        """End it now. The finished rows stay."""
+        """End the job, and wait until it has stopped. The finished rows stay in `frame`."""
         self._is_cancelled = True
         self._ended.wait()
 
@@ -120,6 +140,7 @@ class MapJob:
         return self.frame
 
     def _finish_in_view(self) -> pd.DataFrame:
+        """Show the progress until the job ends, and return its frame. An interrupt cancels the job."""
         view = JobView()
         try:
             self._follow(view)
@@ -161,7 +182,10 @@ class MapJob:
             self._ended.set()
 
     def _reuse_results(self) -> dict[int, tuple[str, list[int]]]:
-        """Settles the rows that need no request. Returns each other prompt's digest and rows."""
+        """Finish the rows that need no request: those with a stored result or an invalid prompt.
+
+        Return each remaining prompt's digest and rows, keyed by its first row.
+        """
         rows_by_prompt: dict[str, list[int]] = {}
         repeats = Counter[str]()
         for row in range(self.num_rows):
@@ -217,7 +241,7 @@ class MapJob:
             dispatcher.close()
 
     def _collect(self, dispatcher: RowDispatcher, missing: dict[int, tuple[str, list[int]]]) -> None:
-        """A row counts as done only when it is on the disk."""
+        """Take the dispatcher's results. A row counts as done only once the checkpoint has it."""
         results, dispatcher.results, self._retry_note = dispatcher.results, [], dispatcher.retry_note
         lasting = {
             keys.digest(self._key, weights, missing[row][0]): result
@@ -272,6 +296,10 @@ class MapJob:
 
 
 def _default_concurrency(deployment: Deployment) -> int:
-    """Our scheduler keeps a place free itself. A server knows no priorities, and must be left one."""
+    """Return how many requests to keep open.
+
+    Our scheduler reserves a batch slot for other requests itself. A server has no priorities, so one slot is
+    left free.
+    """
     batch = deployment.plan.max_batch
     return min(512, 2 * batch if deployment.has_steps else max(1, batch - 1) if batch else _UNKNOWN_BATCH)

@@ -1,4 +1,7 @@
-"""What an answer depends on, as one key. Stored checkpoints rely on these keys staying as they are."""
+"""These keys cover everything that a row's result depends on.
+
+Stored checkpoints rely on them, so they must never change.
+"""
 
 import hashlib
 import json
@@ -15,7 +18,7 @@ def digest(*parts: object) -> str:
 
 
 def weights_of(deployment: Deployment) -> str:
-    """Only those of a model object change while it runs."""
+    """Return a model object's fingerprint, or "" for other models, whose weights never change."""
     return deployment.live_model.fingerprint if deployment.live_model else ""
 
 
@@ -31,7 +34,7 @@ def model_key(deployment: Deployment) -> str:
 
 
 def options_key(request: Request, *, with_probabilities: bool) -> str:
-    """`request` has an empty prompt, and the model's defaults filled in."""
+    """Digest a job's options. `request` has an empty prompt, and the model's defaults filled in."""
     options = changed(request.sampling)
     if request.constraint:
         options[request.constraint.kind] = request.constraint.values

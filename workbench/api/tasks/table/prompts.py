@@ -1,4 +1,4 @@
-"""A template and a table, which make a prompt for each row."""
+"""Fill in a template from each row of a table."""
 
 import os
 import re
@@ -26,7 +26,11 @@ _FORMAT = re.compile(r"""[:!][^\s"'].*""")
 
 
 class Prompts:
-    """The cells are copied, so the table may change while a job runs. They are put in once, as they are."""
+    """Prompts builds each row's prompt from a template and a table.
+
+    The cells are copied, so the table may change while a job runs. They are inserted as they are: braces in a
+    cell are not expanded.
+    """
 
     def __init__(
         self, data: object, template: object, options: Mapping[str, object], look_up: LookUp = lambda _: None
@@ -68,7 +72,10 @@ class Prompts:
         return bool(self._kinds)
 
     def prompt(self, row: int) -> Message:
-        """Raises why the row has none. Its files are read on each call, so that no job holds them all."""
+        """Build a row's message, or raise an InputError that says why it has none.
+
+        Its files are read on each call, so that no job holds them all in memory.
+        """
         media_items = {
             name: _cell_media(name, self._cells[name][row], kind) for name, kind in self._kinds.items()
         }
@@ -91,6 +98,7 @@ class Prompts:
         )
 
     def refuse_columns_in(self, system: object) -> None:
+        """Raise InputError if the system prompt names a column, since that would not be filled in."""
         for match in _BRACES.finditer(system if isinstance(system, str) else ""):
             if match[2] and _composed(match[2]) in self._columns:
                 raise InputError(
@@ -117,6 +125,7 @@ class Prompts:
         return kinds
 
     def _text_for(self, match: re.Match[str]) -> str:
+        """Return the text for braces that hold no column, or raise if they look like a mistyped one."""
         inner = _composed(match[1] or match[2])
         nearest = get_close_matches(_FORMAT.sub("", inner).strip(), self._columns, n=1, cutoff=0.85)
         if not (nearest or _NAME.fullmatch(inner)):  # JSON, a formula, a set
@@ -140,6 +149,7 @@ class Prompts:
 
 
 def _table(data: object) -> tuple["pd.Index[Any]", dict[str, list["pd.Series[Any]"]]]:
+    """Return the data's index, and its columns by name. A name may stand for several columns."""
     if isinstance(data, list | tuple | range | pd.Index) or (isinstance(data, np.ndarray) and data.ndim == 1):
         data = pd.Series(np.fromiter(data, dtype=object, count=len(data)), dtype=object)
     if isinstance(data, pd.Series):
@@ -157,7 +167,7 @@ def _table(data: object) -> tuple["pd.Index[Any]", dict[str, list["pd.Series[Any
 
 
 def _composed(name: str) -> str:
-    """An accent can be stored apart from its letter, and looks the same."""
+    """Normalize a name to NFC: an accent can be stored apart from its letter, and looks the same."""
     return unicodedata.normalize("NFC", name)
 
 

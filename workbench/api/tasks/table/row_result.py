@@ -1,9 +1,11 @@
-"""What came of one row."""
+"""RowResult is the outcome of one row."""
 
 from typing import Any, NamedTuple
 
 
 class RowResult(NamedTuple):
+    """A RowResult holds one row's reply, or the error that it has instead."""
+
     text: str | None = None
     finish_reason: str | None = "error"
     probabilities: list[float] | None = None  # in the order of the choices

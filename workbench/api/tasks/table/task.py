@@ -1,4 +1,7 @@
-"""The requests that answer one row. Its work is a generator: it yields requests, and gets their events."""
+"""Build the requests that answer one row, and validate their results.
+
+A row's work is a generator: it yields lists of requests, is sent their events, and returns a RowResult.
+"""
 
 import json
 import math
@@ -32,6 +35,8 @@ _OF_A_REQUEST = (
 
 
 class Task:
+    """A Task holds a job's checked options, and turns each row's prompt into requests."""
+
     def __init__(self, deployment: Deployment, options: Mapping[str, object]) -> None:
         known = ("system", "images", "videos", *_OF_A_REQUEST, *describe(MapOptions))
         refuse_unknown(options, known, " for a table")
@@ -64,11 +69,12 @@ class Task:
 
     @property
     def num_requests(self) -> int:
-        """For a row, at once."""
+        """Return how many requests one row has open at once."""
         return len(self.choices) if self.options.probabilities else 1
 
     @property
     def is_random(self) -> bool:
+        """Return whether replies are sampled without a seed, so that equal prompts may get different ones."""
         return bool(self.request.sampling.temperature) and self.request.sampling.seed is None
 
     def requests_for(self, prompt: Message) -> RowRequests:
@@ -76,7 +82,7 @@ class Task:
         return self._score_choices(request) if self.options.probabilities else self._ask(request)
 
     def validate(self, result: RowResult) -> RowResult:
-        """With its value, or with what is wrong. A class's validators run again on a stored answer."""
+        """Return the result with its value or its error. A class's validators also run on stored results."""
         constraint, text = self.request.constraint, result.text
         if text is None:
             return result
@@ -110,7 +116,7 @@ class Task:
         return result
 
     def _score_choices(self, request: Request) -> RowRequests:
-        """Each choice is scored as the start of the answer."""
+        """Score each choice as the start of the reply, and pick the likeliest."""
 
         def raw(prompt: str | list[int], **fields: Any) -> Request:
             return CompletionRequest(
@@ -153,7 +159,7 @@ class Task:
 
 
 def _as_json(parsed: Any) -> Any:
-    """A class's fields go by the names in its schema, which are not those that it is dumped under."""
+    """Dump a parsed value as JSON, with a class's fields named as in its schema, not as it dumps them."""
     if isinstance(parsed, pydantic.BaseModel) and not isinstance(parsed, pydantic.RootModel):
         parsed = {
             field.validation_alias if isinstance(field.validation_alias, str) else name: getattr(parsed, name)
@@ -163,7 +169,7 @@ def _as_json(parsed: Any) -> Any:
 
 
 def _shares(logprobs: list[float], token_ids: list[list[int]]) -> list[float]:
-    """A choice such as "good" must not get the credit for "good enough"."""
+    """Normalize the choices' probabilities. A choice such as "good" gets no credit for "good enough"."""
     top = max(logprobs)
     weights = [math.exp(logprob - top) for logprob in logprobs]
     longest_first = sorted(range(len(weights)), key=lambda at: -len(token_ids[at]))
