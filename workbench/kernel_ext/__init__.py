@@ -1,1 +1,1 @@
-"""The %llm magic: its lines, its completion and its cell output."""
+"""This package implements the %llm magic: its parsing, its tab completion and its cell output."""

@@ -1,4 +1,4 @@
-"""The commands that take a prompt: for one answer, for several side by side, or for each row of a table."""
+"""These commands take a prompt: for one reply, for several side by side, or for each row of a table."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from workbench.types.options import MapOptions
 
 
 def ask(prompt: str, model: str | None = None, system: str | None = None, **options: Any) -> object:
+    """Run `%llm ask` or `%%llm`. Its flags may turn it into a comparison or a table job."""
     if "over" in options:
         return _over(prompt, model, system=system, **options)
     if name := min(options.keys() & {*describe(MapOptions), "background"}, default=None):
@@ -47,6 +48,7 @@ def compare(
 def _over(
     template: str, name: str | None, over: object, look_up: Any, background: bool = False, **options: Any
 ) -> object:
+    """Run `%llm ask --over`, which maps the template over a table."""
     from workbench.api import running
     from workbench.api.tasks.table.prompts import Prompts
 

@@ -1,4 +1,4 @@
-"""The subcommands. Each hands its flags to the Python function that does the job.
+"""This table defines the %llm subcommands. Each passes its flags to a Python function.
 
 They import that function late, so that loading the extension stays instant.
 """
@@ -72,6 +72,8 @@ SERVE_FLAGS = [
 
 @dataclass(frozen=True)
 class Command:
+    """A Command is one subcommand: its help text, its function, its positional argument and its flags."""
+
     summary: str
     run: Callable[..., object]
     argument: Literal["source", "url", "engine", "prompt", "model", "command"] | None = None

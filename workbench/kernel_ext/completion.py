@@ -1,4 +1,4 @@
-"""Tab completion of subcommands, flags and model names."""
+"""Complete subcommands, flags and model names when the user presses Tab."""
 
 import re
 from pathlib import Path
@@ -14,6 +14,7 @@ _LINE = re.compile(r"\s*(?:[\w.]+\s*=\s*)?(%%?)llm\s(.*)")
 
 @context_matcher(priority=100, identifier="workbench")  # type: ignore[untyped-decorator]
 def match(context: Any) -> Any:
+    """Complete a %llm line. This is an IPython matcher, and offers nothing on other lines."""
     line = _LINE.fullmatch(context.text_until_cursor)
     if line is None or re.search(r"\{[\w.]*$", line[2]):  # in braces, IPython completes variables
         return {"completions": []}
@@ -27,6 +28,7 @@ def match(context: Any) -> Any:
 
 
 def _candidates(before: list[str], word: str) -> list[str]:
+    """Return what may follow the words `before`. `word` is the part that is already typed."""
     if not before:
         return list(COMMANDS)
     if (command := COMMANDS.get(before[0])) is None:

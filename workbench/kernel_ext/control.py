@@ -1,4 +1,4 @@
-"""The control panel, which a bare %llm opens. It is a face of the magics: it writes their lines."""
+"""A bare %llm opens this control panel. It is a front end to the magics, and shows their lines."""
 
 import shlex
 import time
@@ -29,6 +29,8 @@ _LOG_LINE_CHARS = 400
 
 
 class ControlPanel(Panel):
+    """The ControlPanel plans, launches, restarts, stops and serves models. `control_panel` returns one."""
+
     _esm = assets.script("control.js")
     _css = assets.styles("control.css")
 
@@ -75,7 +77,11 @@ class ControlPanel(Panel):
         self._launch = Launch(source, options, on_ready)
 
     def _restart(self, model: Model) -> None:
-        """A launch replaces a model that has failed or whose files have changed, and returns any other."""
+        """Restart a model.
+
+        Launching it again replaces it if it has failed or its files have changed. If the launch returns the
+        same model, its engine is restarted.
+        """
         deployment = model._deployment
 
         def restart_if_same(launched: Model) -> None:
@@ -145,5 +151,12 @@ class ControlPanel(Panel):
 
 
 def control_panel() -> ControlPanel:
-    """A panel to plan, launch, restart, stop and serve models, for a notebook."""
+    """Open a panel to plan, launch, restart, stop and serve models, as a bare `%llm` does.
+
+    Returns:
+        The panel. Make it a cell's last expression, or pass it to `display`.
+
+    Raises:
+        WorkbenchError: This is not a notebook.
+    """
     return ControlPanel()

@@ -1,4 +1,4 @@
-"""%load_ext and %unload_ext. Models and the endpoint live in the API, so a reload keeps them."""
+"""Handle %load_ext and %unload_ext. Models and the endpoint live in the API, so a reload keeps them."""
 
 from contextlib import suppress
 from typing import Any
@@ -9,6 +9,7 @@ from workbench.kernel_ext.output import warn
 
 
 def _hooks(shell: Any) -> list[tuple[list[Any], object]]:
+    """Return each of IPython's hook lists that we extend, with our entry for it."""
     manager = shell.input_transformer_manager
     return [
         (manager.token_transformers, syntax.LlmLine),

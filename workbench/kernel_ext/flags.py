@@ -1,4 +1,4 @@
-"""Flags for the magics and the command line, made from the option records."""
+"""Derive flags from the option structs, and parse them for the magics and the command line."""
 
 import io
 import json
@@ -19,6 +19,13 @@ _REPEATED = ("texts", "settings", "media")
 
 @dataclass(frozen=True)
 class Flag:
+    """A Flag describes one option of a command line.
+
+    `kind` says how its value is read. "on" and "off" take none. "text" has its variables filled in, "value"
+    is also parsed by `read_value`, and "texts" is a repeatable "text". "verbatim" stays as typed. The other
+    kinds may name notebook variables, which `look_ups.look_up` resolves.
+    """
+
     name: str  # of the Python argument
     purpose: str
     kind: Literal[
@@ -45,7 +52,7 @@ class Flag:
 
     @property
     def spellings(self) -> tuple[str, ...]:
-        """The Python argument's own name always works."""
+        """Return the accepted spellings. A media flag also works under its Python argument's plural name."""
         return (self.spelling, as_flag(self.name)) if self.kind == "media" else (self.spelling,)
 
     @property
@@ -54,6 +61,7 @@ class Flag:
 
 
 def flags_of(options: type[Struct]) -> list[Flag]:
+    """Make a flag for each field of an option struct, from its type and its description."""
     flags = []
     for option in describe(options).values():
         leaves = set(_leaves(option.type)) - {type(None)}
@@ -78,7 +86,7 @@ def flags_of(options: type[Struct]) -> list[Flag]:
 
 
 def _leaves(hint: Any) -> Iterable[Any]:
-    """The alternatives of a type: classes, and the values of literals."""
+    """Yield the alternatives of a type: classes, and the values of literals."""
     if get_origin(hint) in (list, dict):
         yield get_origin(hint)
     elif hasattr(hint, "__metadata__"):
@@ -91,7 +99,7 @@ def _leaves(hint: Any) -> Iterable[Any]:
 
 
 class Words:
-    """A line's words, split as a shell would, except that a backslash is an ordinary character."""
+    """Words splits a line as a shell would, except that a backslash is an ordinary character."""
 
     def __init__(self, line: str) -> None:
         self._line, self._source = line, io.StringIO(line)
@@ -100,7 +108,7 @@ class Words:
 
     @property
     def rest(self) -> str:
-        """What has not been read, as typed."""
+        """Return the part of the line that has not been read, as typed."""
         return self._line[self._source.tell() :].strip()
 
     def take(self) -> str | None:
@@ -115,7 +123,10 @@ class Words:
 def parse(
     words: Words, flags: list[Flag], fill: Callable[[str], str] = str, *, ends_in_text: bool = False
 ) -> tuple[list[str], dict[str, Any]]:
-    """Arguments and options. With `ends_in_text`, flags come first and the rest is one argument, as typed."""
+    """Parse a line into positional arguments and options. `fill` substitutes variables in values.
+
+    With `ends_in_text`, the flags come first and the rest is one argument, as typed.
+    """
     arguments: list[str] = []
     options: dict[str, Any] = {}
     while words.rest:
@@ -162,7 +173,10 @@ def _read_flag(
 
 
 def read_value(text: str) -> object:
-    """Numbers, true, false or a JSON mapping of token ids. Other text is left to the option's check."""
+    """Parse a boolean, a number, a list of integers, or a JSON mapping of token ids.
+
+    Any other text is returned as it is, for the option's own check to judge.
+    """
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     for convert in (int, float):
@@ -185,7 +199,7 @@ def describe_flags(flags: list[Flag]) -> str:
 
 
 def in_flag_terms(error: InputError, flags: list[Flag]) -> InputError:
-    """The API names a Python argument where the user typed a flag."""
+    """Reword an error that names a Python argument, so that it names the flag that the user typed."""
     for flag in flags:
         if str(error).startswith(f"{flag.name} must"):
             return InputError(str(error).replace(flag.name, flag.spelling, 1))

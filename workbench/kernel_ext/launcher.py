@@ -1,4 +1,4 @@
-"""The control panel's form: its magic line, its plan, and its launch. Both run in the background."""
+"""The control panel's form becomes a magic line, a plan and a launch. The last two run on threads."""
 
 import shlex
 import threading
@@ -20,6 +20,8 @@ from workbench.types.records import Progress
 
 @dataclass(frozen=True)
 class Form:
+    """A Form holds the control panel's launch fields, as typed."""
+
     source: str = ""
     engine: str = ""
     quantize: str = ""
@@ -28,10 +30,11 @@ class Form:
 
     @property
     def line(self) -> str:
+        """Return the `%llm launch` line that does the same as this form."""
         return f"%llm launch {variables.escape(self._words)}" if self.source.strip() else ""
 
     def arguments(self) -> tuple[str, dict[str, Any]]:
-        """Read back from the line, so that the two cannot differ."""
+        """Return the source and the options, parsed back from the line so that the two cannot differ."""
         sources, options = parse(Words(self._words), LAUNCH_FLAGS)
         if len(sources) != 1:
             raise InputError("More flags takes only flags, such as --keep.", "%llm help launch lists them.")
@@ -51,7 +54,7 @@ def _explain(error: Exception) -> str:
 
 
 class FormPlanner:
-    """One plan at a time, for the latest form."""
+    """A FormPlanner plans the latest form in the background, one plan at a time."""
 
     def __init__(self) -> None:
         self.result: dict[str, Any] = {"html": "", "error": "", "fits": False}
@@ -59,7 +62,7 @@ class FormPlanner:
         self._thread: threading.Thread | None = None
 
     def follow(self, form: Form, circumstances: object) -> bool:
-        """Whether the result is current."""
+        """Plan again if the form or the circumstances have changed. Return whether `result` is current."""
         wanted = (form, circumstances)
         if wanted != self._planned and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(
@@ -81,7 +84,7 @@ class FormPlanner:
 
 
 class Launch:
-    """It is its own watcher of progress."""
+    """A Launch runs `workbench.launch` on a thread, and serves as its own ProgressDisplay."""
 
     def __init__(
         self, source: str, options: Mapping[str, object], on_ready: Callable[[Model], object]

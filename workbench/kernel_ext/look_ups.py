@@ -1,4 +1,4 @@
-"""The values of flags that name the notebook's objects, or hold JSON."""
+"""Resolve the values of flags that name the notebook's variables or hold JSON."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _BRACED = re.compile(rf"\{{{NAME}\}}")
 
 
 def look_up(flags: list[Flag], options: dict[str, Any], variables: Mapping[str, object]) -> dict[str, Any]:
-    """`options` as parsed, with each such flag's text replaced by what it stands for."""
+    """Return the parsed `options`, with each such flag's text replaced by the object that it stands for."""
     found = dict(options)
     for flag in (flag for flag in flags if flag.name in options):
         given = options[flag.name]
@@ -34,7 +34,7 @@ def look_up(flags: list[Flag], options: dict[str, Any], variables: Mapping[str, 
 
 
 def _settings(flag: Flag, texts: list[str], variables: Mapping[str, object]) -> dict[str, object]:
-    """Each text is NAME=A,B or NAME={variable}."""
+    """Parse the values of --vary. Each text is NAME=A,B or NAME={variable}."""
     settings: dict[str, object] = {}
     for text in texts:
         name, has_values, values = text.partition("=")
@@ -49,7 +49,7 @@ def _settings(flag: Flag, texts: list[str], variables: Mapping[str, object]) -> 
 
 
 def _media(flag: Flag, words: list[str], variables: Mapping[str, object]) -> list[object]:
-    """A word that is no variable is a path or a URL."""
+    """Resolve the values of --image or --video. A word that is not a variable is a path or a URL."""
     found: list[object] = []
     for word in words:
         if not (_BRACED.fullmatch(word) or (word.isidentifier() and word in variables)):
@@ -72,6 +72,7 @@ def _setting(name: str, word: str, flag: Flag, variables: Mapping[str, object]) 
 
 
 def _objects(flag: Flag, text: str, variables: Mapping[str, object]) -> object:
+    """Resolve a flag's text to a variable, a list or a JSON value, as the flag's kind allows."""
 
     def find(word: str) -> object:
         name, *attributes = word.strip().strip("{}").split(".")

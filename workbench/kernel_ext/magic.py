@@ -1,4 +1,4 @@
-"""From a typed line to a command's call."""
+"""Parse a typed %llm line, and call its command."""
 
 import keyword
 import os
@@ -18,6 +18,8 @@ from workbench.types.errors import InputError
 
 
 class LlmMagic:
+    """LlmMagic implements %llm and %%llm for one IPython shell."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.result_display = ResultDisplay(shell)
@@ -47,6 +49,7 @@ class LlmMagic:
     llm.needs_local_scope = True  # type: ignore[attr-defined]
 
     def _read(self, line: str, cell: str | None, local_ns: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Return the command's name and its keyword arguments, with variables filled in."""
         words = Words(line)
         name = "ask" if cell is not None else words.take() or ("panel" if in_notebook() else "help")
         if name == "--help" or words.rest == "--help":
@@ -85,7 +88,7 @@ class LlmMagic:
         return name, _name_argument(name, command, arguments, options) | options
 
     def _is_ipythons(self, name: str, value: object) -> bool:
-        """Such as `exit` and `Out`. The last result, `_`, is the user's."""
+        """Return whether IPython defined a name, such as `Out`. The last result, `_`, is the user's."""
         hidden = self._shell.user_ns_hidden
         return name != "_" and name in hidden and hidden[name] is value
 
@@ -93,6 +96,7 @@ class LlmMagic:
 def _name_argument(
     name: str, command: Command, arguments: list[str], options: dict[str, Any]
 ) -> dict[str, Any]:
+    """Check the positional argument, and return it as a keyword argument."""
     if "object" in options:
         if arguments:
             raise InputError("A source and --object contradict each other.", "Keep one of the two.")
@@ -109,7 +113,7 @@ def _name_argument(
 
 
 def _find_key(variable: str, scope: Mapping[str, object]) -> object:
-    """The message does not repeat the name, which may be the key itself."""
+    """Read an API key from a variable. The error does not repeat the name, which may be the key itself."""
     if key := scope.get(variable) or os.environ.get(variable):
         return key
     raise InputError(

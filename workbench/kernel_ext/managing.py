@@ -1,4 +1,4 @@
-"""The commands that list and stop things."""
+"""These commands list and stop models, and show logs and the download cache."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a magic shows."""
+"""Show a magic's results, warnings and interruptions."""
 
 import sys
 from typing import Any, TypeVar
@@ -11,7 +11,10 @@ Value = TypeVar("Value")
 
 
 class Interrupted(KeyboardInterrupt):
-    """Still stops the cell, and any cells queued behind it, but without a traceback."""
+    """This interrupt stops the cell and any queued behind it, but shows no traceback.
+
+    `partial` is the result so far, which --into still stores.
+    """
 
     def __init__(self, partial: object = None) -> None:
         super().__init__()
@@ -35,8 +38,11 @@ def warn(message: str) -> None:
 
 
 class ResultDisplay:
-    """A magic shows its result wherever it stands in a cell, and returns it for `x = %llm ...`. On a cell's
-    last line IPython would show it a second time; this has it pass over that one object."""
+    """A ResultDisplay keeps IPython from showing a magic's result twice.
+
+    A magic shows its result wherever it stands in a cell, and also returns it for `x = %llm ...`. On a cell's
+    last line IPython would show it again, so this makes IPython skip that one object.
+    """
 
     def __init__(self, shell: Any) -> None:
         self._formatter = shell.display_formatter.ipython_display_formatter

@@ -1,4 +1,4 @@
-"""An answer, written into the running cell as it arrives."""
+"""Stream a reply into the running cell or the terminal."""
 
 import time
 
@@ -15,6 +15,7 @@ _INTERVAL_S = 0.08
 
 
 def stream_into_cell(tool_loop: ToolLoop, deployment: Deployment) -> Reply:
+    """Show a reply as it is generated, run its tools on this thread, and return it."""
     events = tool_loop.events
     view = _Cell(tool_loop) if in_notebook() else _Terminal(tool_loop)
     try:
@@ -46,6 +47,8 @@ def _is_finished(tool_loop: ToolLoop) -> bool:
 
 
 class _Cell:
+    """A _Cell redraws the reply in one notebook output."""
+
     def __init__(self, tool_loop: ToolLoop) -> None:
         self._tool_loop, self._output = tool_loop, LiveOutput()
 
@@ -64,6 +67,8 @@ class _Cell:
 
 
 class _Terminal:
+    """A _Terminal prints the reply's new text as it arrives."""
+
     def __init__(self, tool_loop: ToolLoop) -> None:
         self._tool_loop, self._printed = tool_loop, ""
 

@@ -10,7 +10,10 @@ _LINE = re.compile(r"\s*(?:[\w.]+\s*=\s*)?%llm\s")
 
 
 class LlmLine(transforms.TokenTransformBase):
-    """Claims a %llm line before the help transform can. Working on tokens, it leaves strings alone."""
+    """This transform claims a %llm line before IPython's help transform can.
+
+    It works on tokens, so it leaves string literals alone.
+    """
 
     priority = 0
 
@@ -31,7 +34,7 @@ class LlmLine(transforms.TokenTransformBase):
 
 
 def llm_cell(lines: list[str]) -> list[str]:
-    """Goes ahead of IPython's clean-up, which would strip >>> and indentation from the prompt."""
+    """Transform a %%llm cell ahead of IPython's cleanup, which would strip >>> and indentation from it."""
     return list(transforms.cell_magic(lines)) if lines and re.match(r"%%llm\s", lines[0]) else lines
 
 
@@ -39,8 +42,11 @@ llm_cell.has_side_effects = True  # type: ignore[attr-defined]  # a terminal mus
 
 
 def rescue_questions(shell: Any, run_line: Callable[[str], object]) -> None:
-    """The cell that loads the extension was read before the above existed, and there IPython has turned
-    `%llm ask Why?` into a look-up of `Why`. Until that cell ends, those look-ups run their lines."""
+    """Make `%llm ask Why?` work in the very cell that loads the extension.
+
+    That cell was transformed before our transforms existed, so IPython has turned the line into a help lookup
+    of `Why`. Until the cell ends, such lookups run their original lines.
+    """
     raw = shell.history_manager.input_hist_raw[-1] if shell.history_manager else ""
     lost: dict[str, list[str]] = {}
     for line in raw.splitlines():

@@ -12,6 +12,7 @@ _PLACEHOLDER = re.compile(rf"\{{(\{{{NAME}\}})\}}|\{{({NAME})\}}")
 
 
 def fill(text: str, variables: Mapping[str, object], warn: Callable[[str], None]) -> str:
+    """Substitute variables in `text`. `{{name}}` gives `{name}`; an unknown name stays, with a warning."""
     unknown: dict[str, None] = {}
 
     def substitute(match: re.Match[str]) -> str:
@@ -29,6 +30,7 @@ def fill(text: str, variables: Mapping[str, object], warn: Callable[[str], None]
 
 
 def text_of(variables: Mapping[str, object], dotted: str) -> str | None:
+    """Return the text of a variable or its attribute, or None if there is none."""
     name, *attributes = dotted.split(".")
     try:
         value = reduce(getattr, attributes, variables[name])
@@ -40,12 +42,12 @@ def text_of(variables: Mapping[str, object], dotted: str) -> str | None:
 
 
 def escape(text: str) -> str:
-    """What `fill` turns into `text`."""
+    """Return the text that `fill` turns into `text`."""
     return re.sub(rf"\{{{NAME}\}}", r"{\g<0>}", text)
 
 
 def _whole_text(value: object) -> str:
-    """`str` would cut a long table or array short."""
+    """Return a value's full text. `str` would truncate a long table or array."""
     pandas, numpy = sys.modules.get("pandas"), sys.modules.get("numpy")
     if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
         return str(value.to_csv(index=not isinstance(value.index, pandas.RangeIndex))).removesuffix("\n")

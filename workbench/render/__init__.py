@@ -1,1 +1,1 @@
-"""Records as HTML and text. Whatever a user or a model wrote is escaped here."""
+"""These modules render records as HTML and text. They escape whatever a user or a model wrote."""

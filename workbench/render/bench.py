@@ -1,4 +1,4 @@
-"""A sweep's curve."""
+"""Plot the result of `workbench.bench`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 
 def curve(name: str, frame: "pd.DataFrame") -> Any:
+    """Plot throughput against latency, in requests if the server does not count tokens."""
     import plotly.graph_objects as go
 
     unit, column = (

@@ -1,4 +1,4 @@
-"""Small summaries of models and endpoints."""
+"""Render cards and tables, the small summaries of models and endpoints."""
 
 import re
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ def card(
     *,
     more_html: str = "",
 ) -> Bundle:
+    """Render a card with a status badge, labeled values, notes and code. `more_html` is not escaped."""
     text = "\n".join(
         [
             f"{title}: {status}" if status else title,
@@ -52,7 +53,7 @@ def notes_html(notes: Iterable[str]) -> str:
 
 
 def prose(text: str) -> str:
-    """A line must not break within a flag."""
+    """Escape a text as HTML, and keep lines from breaking within a flag."""
     return re.sub(r"(?<!\S)--[a-z][\w=-]*", r'<span style="white-space:nowrap">\g<0></span>', escape(text))
 
 
@@ -61,7 +62,7 @@ def badge(status: str) -> str:
 
 
 def engine_facts(info: EngineInfo) -> dict[str, str]:
-    """What the engine does not tell is left out."""
+    """Describe an engine as labels and values for a card, without what it does not report."""
 
     def listed(*parts: str | int | None) -> str:
         return ", ".join(str(part) for part in parts if part)

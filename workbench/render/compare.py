@@ -1,4 +1,4 @@
-"""Several answers side by side."""
+"""Render several replies side by side."""
 
 from dataclasses import dataclass
 from html import escape
@@ -10,6 +10,8 @@ from workbench.types.events import Round
 
 @dataclass(frozen=True)
 class Column:
+    """A Column holds what is shown of one reply in a comparison."""
+
     title: str
     settings: str
     rounds: list[Round]

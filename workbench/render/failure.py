@@ -1,4 +1,4 @@
-"""An engine's log, folded below the error that ended a cell."""
+"""Show an engine's log, folded, below the error that ended a cell."""
 
 import sys
 from html import escape
@@ -9,7 +9,7 @@ from workbench.types.errors import WorkbenchError
 
 
 def fold_logs_below_errors() -> None:
-    """A traceback can hold only text, so the log is an output of its own."""
+    """Register the hook that shows the log. It is an output of its own, since a traceback holds only text."""
     if in_notebook():
         sys.modules["IPython"].get_ipython().events.register("post_run_cell", _show_log)  # at most once
 

@@ -1,4 +1,4 @@
-"""A table job's progress: in the cell, on a terminal, or as one line in a log."""
+"""Show a MapJob's progress: in the cell, on a terminal, or as one line in a log."""
 
 import sys
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _CELL_CHARS = 200
 
 
 class ShownRow(NamedTuple):
+    """A ShownRow is a recently finished row, as the progress card lists it."""
+
     label: str
     cells: str
     answer: str
@@ -21,6 +23,8 @@ class ShownRow(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class JobProgress:
+    """JobProgress is a snapshot of a MapJob's counts and latest rows."""
+
     title: str
     status: str
     total: int
@@ -35,6 +39,8 @@ class JobProgress:
 
 
 class JobView:
+    """A JobView draws a job's progress in place, in a notebook or on stderr."""
+
     def __init__(self) -> None:
         self._output = LiveOutput() if in_notebook() else None
 

@@ -1,4 +1,4 @@
-"""One cell output that is rewritten in place."""
+"""LiveOutput is a cell output that is rewritten in place."""
 
 from uuid import uuid4
 
@@ -6,7 +6,7 @@ from workbench.render.page import Bundle
 
 
 class LiveOutput:
-    """Display updates leave only their last state in the saved notebook, and no widget."""
+    """A LiveOutput uses display updates, so a saved notebook holds only its last state and no widget."""
 
     def __init__(self) -> None:
         self._id = uuid4().hex

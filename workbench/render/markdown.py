@@ -1,4 +1,4 @@
-"""A model's Markdown as HTML in which nothing runs and nothing is fetched."""
+"""Render a model's Markdown as HTML in which nothing runs and nothing is fetched."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ from pygments.util import ClassNotFound
 
 
 class _Parser(MarkdownIt):
+    """This parser allows only http, https and mailto links."""
+
     def validateLink(self, url: str) -> bool:
         return url.lower().startswith(("http://", "https://", "mailto:"))
 
@@ -33,7 +35,7 @@ def _image_as_text(_renderer: Any, tokens: Sequence[Token], index: int, *_: Any)
 
 
 def _text(_renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
-    """Line breaks and indentation stay: small models often write code with no fence around it."""
+    """Keep line breaks and indentation, since small models often write code with no fence around it."""
     return re.sub(r"\n( *)", lambda line: "<br>\n" + "&nbsp;" * len(line[1]), escape(tokens[index].content))
 
 

@@ -1,4 +1,4 @@
-"""The frame that every piece of cell output shares."""
+"""All cell output shares this wrapper, its stylesheets and these helpers."""
 
 import sys
 from functools import cache
@@ -12,12 +12,13 @@ ROOT_CLASSES = "wb tex2jax_ignore mathjax_ignore"
 
 @cache
 def stylesheet(*names: str) -> str:
+    """Return base.css and the named stylesheets as one line."""
     sheets = (files(__package__).joinpath(f"{name}.css").read_text("utf-8") for name in ("base", *names))
     return " ".join("".join(sheets).split())
 
 
 def bundle(text: str, html: str, *styles: str, classes: str = "") -> Bundle:
-    """Output that needs no script, no widget and no kernel."""
+    """Return a MIME bundle of text and styled HTML, which needs no script, no widget and no kernel."""
     framed = f'<div class="{ROOT_CLASSES} {classes}"><style>{stylesheet(*styles)}</style>{html}</div>'
     return {"text/plain": text, "text/html": framed}
 
@@ -28,7 +29,7 @@ def in_notebook() -> bool:
 
 
 def printable(text: str) -> str:
-    """For a terminal, which would obey control characters."""
+    """Escape the control characters that a terminal would act on, except newline and tab."""
     return "".join(
         c if (c >= " " and not "\x7f" <= c <= "\x9f") or c in "\n\t" else repr(c)[1:-1] for c in text
     )

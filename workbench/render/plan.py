@@ -1,4 +1,4 @@
-"""The card of %llm plan."""
+"""Render the card of `%llm plan`."""
 
 from dataclasses import dataclass
 from html import escape
@@ -14,7 +14,7 @@ _FOOTNOTE = "At once: from the requests that fit at full context to the most tha
 
 @dataclass(frozen=True)
 class EngineFit:
-    """One engine's plan, or why it has none."""
+    """An EngineFit holds one engine's plan, or the reason why it has none."""
 
     engine: str
     plan: Plan | None = None
@@ -22,6 +22,7 @@ class EngineFit:
     problem: str | None = None
 
     def figures(self) -> dict[str, object]:
+        """Return this engine's row of `LaunchPlan.engines`."""
         plan = self.plan if self.plan and self.plan.devices else None  # another package's engine has no sizes
         return {
             "usable": self.plan is not None,
@@ -40,6 +41,7 @@ class EngineFit:
         }
 
     def cells(self) -> list[str]:
+        """Return this engine's row of the card: a cell for each column, or its name and one sentence."""
         if (plan := self.plan) is None:
             return [self.engine, str(self.problem)]
         download = format_bytes(self.download_bytes) if self.download_bytes else "none"
@@ -90,6 +92,7 @@ def _devices(plan: Plan) -> str:
 
 
 def _concurrency(plan: Plan) -> int:
+    """Return how many requests fit at full context."""
     return plan.max_batch if plan.pooling else min(plan.max_batch, plan.kv_tokens // plan.context)
 
 

@@ -1,4 +1,4 @@
-"""What all plotly figures share. They are legible on light and on dark."""
+"""All plotly figures share this style, which is legible on light and dark themes."""
 
 from html import escape
 from typing import Any
@@ -36,6 +36,7 @@ def figure(traces: list[Any], title: str, x_title: str, y_title: str, **layout: 
 
 
 def page(title: str, head_html: str, figures: list[Any]) -> str:
+    """Return a standalone HTML page of figures, with plotly's script embedded once."""
     parts = (
         figure.to_html(full_html=False, include_plotlyjs=index == 0, config={"displaylogo": False})
         for index, figure in enumerate(figures)

@@ -1,4 +1,4 @@
-"""A launch's progress bar: in the cell, on a terminal, or as lines in a log."""
+"""Show the progress of a launch or another long task: in the cell, on a terminal, or as lines in a log."""
 
 import sys
 import time
@@ -19,6 +19,8 @@ _INTERVAL_S = 0.1
 
 
 class ProgressDisplay(Protocol):
+    """A ProgressDisplay receives a launch's notes and progress."""
+
     def show_notes(self, notes: Sequence[str]) -> None: ...
 
     def show(self, progress: Progress) -> None: ...
@@ -33,6 +35,8 @@ def amount_done(progress: Progress) -> str:
 
 
 class ProgressBar:
+    """A ProgressBar is the default ProgressDisplay. It disappears when it is closed."""
+
     def __init__(self, title: str) -> None:
         self._title = title
         self._output = LiveOutput() if in_notebook() else None
@@ -42,7 +46,7 @@ class ProgressBar:
         self._notes: Sequence[str] = ()
 
     def show_notes(self, notes: Sequence[str]) -> None:
-        """What the plan warns of, before any time is spent on it."""
+        """Show the plan's warnings, before any time is spent on the launch."""
         self._notes = notes
         if not self._output:
             for note in notes:

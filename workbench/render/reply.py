@@ -1,4 +1,4 @@
-"""A reply: its reasoning folded, its text, and its tool calls with their results."""
+"""Render a reply: its folded reasoning, its text, and its tool calls with their results."""
 
 import json
 from contextlib import suppress
@@ -28,7 +28,10 @@ def reply_text(rounds: list[Round]) -> str:
 
 
 def reply_html(rounds: list[Round], *, is_data: bool = False, is_live: bool = False) -> str:
-    """Markdown would eat the asterisks and backslashes of data."""
+    """Render a reply's rounds. `is_live` means that it is still being generated.
+
+    With `is_data` the text is shown verbatim, since Markdown would swallow its asterisks and backslashes.
+    """
     parts = []
     for round_ in rounds:
         if round_.reasoning:

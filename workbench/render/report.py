@@ -1,4 +1,4 @@
-"""The figures of a report. Time runs from the first request that is still recorded."""
+"""Build the figures of a Report. Time runs from the first request that is still recorded."""
 
 from collections import Counter
 from itertools import pairwise
@@ -86,6 +86,7 @@ def _latency(requests: list[RequestRecord]) -> Any:
 
 
 def _step_rates(steps: list[StepRecord], zero: float) -> tuple[list[float], list[float]]:
+    """Return times and tokens per second, in bins of at least a second."""
     ends = [step.started + step.duration_s - zero for step in steps]
     width_s, counts = 1 + int(max(ends) / _MAX_POINTS), Counter[int]()
     for end, step in zip(ends, steps, strict=True):
@@ -97,7 +98,10 @@ def _step_rates(steps: list[StepRecord], zero: float) -> tuple[list[float], list
 def _step_shares(
     steps: list[StepRecord], requests: list[RequestRecord], zero: float, num_blocks: int
 ) -> tuple[list[float], list[float]]:
-    """No step tells of the moment when the last request has let its blocks go."""
+    """Return times and the share of the KV cache in use.
+
+    No step records when the last request frees its blocks, so those zeros come from the requests.
+    """
     shares = {step.started - zero: step.used_blocks / num_blocks for step in steps}
     num_holders = 0
     admitted = [record for record in requests if record.admitted]

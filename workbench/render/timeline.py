@@ -1,4 +1,4 @@
-"""A still image of recent requests, which needs no script and holds none of their text."""
+"""Render a static timeline of recent requests, which needs no script and holds none of their text."""
 
 from html import escape
 

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible endpoint. It translates, and leaves all model work to the engines."""
+"""This package is the HTTP endpoint. It translates protocols, and leaves all model work to the engines."""

@@ -1,4 +1,4 @@
-"""The application: its routes, behind its guards."""
+"""Assemble the ASGI application from its routes and its middleware."""
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware

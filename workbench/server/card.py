@@ -1,4 +1,4 @@
-"""What the serve card says."""
+"""Write the example code on the endpoint's card."""
 
 import json
 import shlex
@@ -17,7 +17,7 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object], str]] = {
 
 
 def snippets(url: str, model: str, task: str, *, has_key: bool) -> dict[str, str]:
-    """For another program, so the key comes from its environment and never stands in them."""
+    """Return client code for `openai` and for curl. It reads the key from the environment, never inline."""
     route, fields, result = _EXAMPLES[task]
     body = {"model": model, **fields}
     key = f'os.environ["{KEY_VARIABLE}"]' if has_key else '"none"'

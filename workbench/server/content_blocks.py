@@ -1,4 +1,4 @@
-"""A reply as a row of blocks that open, grow and close, which is how the newer protocols stream."""
+"""Split a reply into content blocks, as the Responses and Messages protocols stream it."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ Change = Literal["open", "grow", "close"]
 
 @dataclass
 class ContentBlock:
+    """A ContentBlock is a run of reasoning, a run of text, or one tool call."""
+
     index: int
     kind: BlockKind
     call: ToolCall | None = None
@@ -24,12 +26,15 @@ class ContentBlock:
 
 
 class ContentBlocks:
+    """ContentBlocks reads a request's events as blocks that open, grow and close."""
+
     def __init__(self, stream: EventStream) -> None:
         self.all: list[ContentBlock] = []
         self.finished: Finished | None = None
         self._stream = stream
 
     async def changes(self) -> AsyncIterator[tuple[Change, ContentBlock, str]]:
+        """Yield each change with its block and the added text. Raise if the request fails or is cancelled."""
         position = 0
         while events := await self._stream.read_async(position):
             position += len(events)

@@ -1,4 +1,4 @@
-"""The server's thread, and the handle to it."""
+"""`workbench.serve` runs the HTTP server on a thread, and Endpoint is the handle to it."""
 
 import logging
 import re
@@ -33,7 +33,14 @@ _MAX_LOG_LINES = 500
 
 
 class Endpoint:
-    """Serves every launched model, those launched later too, on one port."""
+    """An Endpoint serves every launched model on one port, also those launched later.
+
+    `workbench.serve` returns one. A notebook shows it as a panel with example code.
+
+    Attributes:
+        url: The base URL for OpenAI's clients, ending in "/v1". Anthropic's take it without "/v1".
+        api_key: The key that clients must send, or None if it is turned off.
+    """
 
     def __init__(
         self,
@@ -71,18 +78,18 @@ class Endpoint:
             raise WorkbenchError("The server did not start.", self.logs().rpartition("\n")[2])
 
     def client(self) -> "openai.OpenAI":
-        """An `openai` client that has this endpoint's address and key."""
+        """Return an `openai.OpenAI` client that has this endpoint's address and key."""
         import openai
 
         direct = openai.DefaultHttpxClient(trust_env=False)  # a proxy has no business with local traffic
         return openai.OpenAI(base_url=self.url, api_key=self.api_key or "none", http_client=direct)
 
     def logs(self) -> str:
-        """The server's latest warnings and errors."""
+        """Return the last 500 lines of the server's warnings and errors."""
         return "\n".join(self._log)
 
     def stop(self) -> None:
-        """Cancel open requests and free the port. The models keep running."""
+        """Cancel the open requests and free the port. The models keep running."""
         self._server.should_exit = True
         self._tracker.cancel_all()
         self._thread.join()
@@ -110,6 +117,7 @@ class Endpoint:
         )
 
     def _describe(self) -> dict[str, Any]:
+        """Return the state that the panel and the card show."""
         served = [deployment for deployment in running.deployments() if deployment.takes_requests]
         names = [deployment.name for deployment in served]
         shown = max(reversed(served), key=lambda deployment: deployment.generates, default=None)
@@ -169,6 +177,7 @@ _changing = threading.Lock()
 
 
 def current() -> Endpoint | None:
+    """Return the running endpoint, if there is one."""
     return _endpoint if _endpoint and _endpoint._status == "serving" else None
 
 
@@ -191,12 +200,31 @@ def serve(
     media_hosts: str | list[str] | None = None,
     **unknown: object,
 ) -> Endpoint:
-    """Serve the launched models on an OpenAI-compatible endpoint, from a background thread.
+    """Serve the launched models over OpenAI's and Anthropic's HTTP APIs, from a background thread.
 
-    By default on 127.0.0.1, port 8000 or else a free one, with the key in WORKBENCH_API_KEY or else a
-    stored one. `api_key=False` turns the key off, on loopback only. `cors` names the origins of web pages
-    that may call it, and `media_hosts` those from which a request may have an image fetched. If an endpoint
-    is running, it is returned; if an argument differs from its settings, it is restarted with that change.
+    Models that are launched later are served too. If an endpoint is running, it is returned; if an argument
+    differs from its settings, it is restarted with that change.
+
+    Args:
+        port: The port to listen on. By default 8000, or a free one if that is taken.
+        host: The address to listen on. By default 127.0.0.1. Any address but loopback needs a key.
+        api_key: The key that clients must send. By default WORKBENCH_API_KEY, or else one that is generated
+            once and stored. False turns the key off, on loopback only.
+        cors: The origin of a web page that may call the endpoint, or a list of them. "*" needs a key. By
+            default none may.
+        media_hosts: A host from which a request may have images and videos fetched, or a list of them. By
+            default nothing is fetched.
+
+    Returns:
+        The running `Endpoint`.
+
+    Raises:
+        WorkbenchError: An argument is wrong, the named port is taken, the settings need a key, or the key
+            file cannot be used.
+
+    Example:
+        >>> client = workbench.serve().client()
+        >>> client.chat.completions.create(model=model.name, messages=[{"role": "user", "content": "Hi"}])
     """
     global _endpoint
     given = {"port": port, "cors": cors, "media_hosts": media_hosts} | (

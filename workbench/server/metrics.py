@@ -1,4 +1,4 @@
-"""/metrics, for Prometheus. What an engine does not tell is left out."""
+"""This route serves /metrics for Prometheus. What an engine does not report is left out."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -32,6 +32,8 @@ _GAUGES = {
 
 
 class _Collector(Collector):
+    """This collector reads the tracker and each model's telemetry at every scrape."""
+
     def __init__(self, tracker: RequestTracker) -> None:
         self._tracker = tracker
 

@@ -1,4 +1,4 @@
-"""Which models there are, and how they fare."""
+"""These routes list the models and report their health."""
 
 from collections import Counter
 from typing import Any
@@ -36,14 +36,14 @@ async def _get_model(name: str) -> dict[str, Any]:
 
 @router.get("/health")
 async def _health() -> Response:
-    """It needs no key, so it gives counts and no names."""
+    """Count the models in each state. This route needs no key, so it gives no names."""
     states = Counter(_COUNTED_AS.get(d.state, d.state) for d in running.deployments())
     counts = {state: states[state] for state in ("ready", "idle", "loading", "restarting", "failed")}
-    is_degraded = counts["failed"] or counts["restarting"]
-    is_down = is_degraded and not (counts["ready"] or counts["idle"])
+    has_failures = counts["failed"] or counts["restarting"]
+    is_down = has_failures and not (counts["ready"] or counts["idle"])
     status = (
         "ok"
-        if not is_degraded
+        if not has_failures
         else "degraded"
         if not is_down
         else "restarting"

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, as vLLM has them."""
+"""These routes implement /tokenize and /detokenize, as vLLM has them."""
 
 import asyncio
 from typing import Any
@@ -21,6 +21,8 @@ router = new_router()
 
 
 class TokenizeBody(BaseModel):
+    """This is a request to tokenize either a raw `prompt`, or `messages` after the chat template."""
+
     model: str
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -31,11 +33,14 @@ class TokenizeBody(BaseModel):
 
 
 class DetokenizeBody(BaseModel):
+    """This is a request to turn token ids back into text."""
+
     model: str
     tokens: list[int]
 
 
 async def fetch_echo(http: HttpRequest, model: str, request: Request) -> Echo:
+    """Have the engine tokenize a request's prompt, without generating."""
     [stream] = await tracker_of(http).submit(http, running.find_exactly(model), [only_tokenizing(request)])
     return echo_in(await stream.wait_async())
 

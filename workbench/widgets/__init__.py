@@ -1,1 +1,1 @@
-"""Live panels. Python holds their state; static/ holds the modules that draw it."""
+"""These are the live panels. Python holds their state, and the modules in static/ draw it."""

@@ -1,4 +1,4 @@
-"""A panel's script and styles. anywidget takes one module, so ours are joined here, with no build step."""
+"""Bundle a panel's script and styles. anywidget takes one module, so ours are joined with no build step."""
 
 import re
 from importlib.resources import files
@@ -9,7 +9,7 @@ _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
 
 
 def script(entry: str) -> str:
-    """The modules share one scope, so their top-level names must differ."""
+    """Concatenate a module and its imports. They share one scope, so their top-level names must differ."""
     modules: dict[str, str] = {}
 
     def add(name: str) -> None:

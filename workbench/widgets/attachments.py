@@ -1,4 +1,4 @@
-"""Images and videos in the chat panel, and their way in from the page."""
+"""Hold the chat panel's images and videos, and receive their uploads from the page."""
 
 import base64
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ _THUMBNAIL_PIXELS = 240
 
 @dataclass(frozen=True)
 class Attachment:
+    """An Attachment is an image or a video in the chat, with its name and its thumbnail."""
+
     item: Media
     name: str
     thumbnail: str | None
@@ -30,6 +32,7 @@ class Attachment:
 
     @property
     def part(self) -> dict[str, Any]:
+        """Return this attachment as a content part of a message."""
         return {"type": (key := f"{self.item.kind}_url"), key: {"url": media.data_url(self.item)}}
 
     @property
@@ -44,13 +47,17 @@ class Attachment:
 
 
 class PendingAttachments:
-    """What goes with the next message. A file arrives in pieces, since Jupyter limits a message's size."""
+    """PendingAttachments holds the media for the next message.
+
+    A file arrives in pieces, since Jupyter limits the size of a message.
+    """
 
     def __init__(self, items: list[Media]) -> None:
         self.items = list(map(Attachment.of, items))
         self._upload, self._file = "", bytearray()
 
     def receive(self, upload: str, name: str, size: int, offset: int, piece: str) -> None:
+        """Append a base64 piece to an upload, and attach the file once all `size` bytes are in."""
         if len(self.items) >= MAX_MEDIA:
             raise InputError(f"A conversation may have {MAX_MEDIA} images and videos.")
         if size > (limit := max(MAX_BYTES.values())):

@@ -1,4 +1,4 @@
-"""The chat panel."""
+"""`workbench.chat` opens the chat panel."""
 
 import os
 from collections.abc import Sequence
@@ -31,6 +31,11 @@ from workbench.widgets.panel import PanelState
 
 
 class ChatPanel(ModelPanel):
+    """A ChatPanel is a live conversation with a model. `workbench.chat` returns one.
+
+    Read the transcript from `messages`, or write it to a file with `save`.
+    """
+
     _esm = assets.script("chat.js")
     _css = assets.styles("chat.css", "attachments.css")
     _is_for_generators = True
@@ -54,14 +59,22 @@ class ChatPanel(ModelPanel):
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """The transcript, in the form that `model.ask` and OpenAI clients take."""
+        """Return the transcript, as the list of messages that `Model.ask` and OpenAI clients take."""
         return self._transcript(self._exchanges, with_empty_replies=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the conversation as JSON, for `workbench.chat(load=path)`."""
+        """Write the conversation and its settings as JSON, for `workbench.chat(load=path)`.
+
+        Args:
+            path: Where to write it. An existing file is replaced only if it is empty or a saved conversation.
+
+        Raises:
+            WorkbenchError: The file cannot be written, or holds something else.
+        """
         self._conversation().save(path)
 
     def close(self) -> None:
+        """Cancel any running reply, and remove the live panel. Its static copy stays."""
         self._stop()
         super().close()
 
@@ -116,7 +129,7 @@ class ChatPanel(ModelPanel):
                 super()._handle(command)
 
     def _receive(self, upload: str, name: str, size: int, offset: int, piece: str) -> None:
-        """The page lists the refusals, since the next file must not wipe one out."""
+        """Take a piece of an upload. The page collects refusals, so that the next file does not erase one."""
         self._refused_file = ""
         try:
             self._deployment.check_takes_media()
@@ -133,6 +146,7 @@ class ChatPanel(ModelPanel):
         self._ask(question, kept, self._exchanges[:at])
 
     def _ask(self, question: str, attachments: list[Attachment], earlier: list[Exchange]) -> None:
+        """Send a message after the exchanges `earlier`. Any later exchanges are dropped."""
         self._stop()
         deployment = self._deployment
         exchange = Exchange(question, deployment.name, attachments=attachments)
@@ -205,10 +219,26 @@ def chat(
     load: str | os.PathLike[str] | Sequence[Any] | None = None,
     **options: Unpack[ChatOptions],
 ) -> ChatPanel:
-    """A chat panel for a notebook. Its `messages` are the transcript. Takes the options of `Model.ask`.
+    """Open a chat panel in a notebook.
 
-    `load` is a conversation to go on with: a file that `save` has written, or a list of messages.
-    `images` and `videos` go with the first message.
+    Args:
+        model: A `Model`, its name, or a unique prefix of that. By default, the latest that can chat.
+        system: The system prompt.
+        load: A conversation to continue: a file that the panel's `save` has written, or a list of messages.
+        **options: Any other option of `Model.ask`. `images` and `videos` go with the first message, and the
+            rest apply to every reply.
+
+    Returns:
+        The panel. Make it a cell's last expression, or pass it to `display`. Its `messages` are the
+        transcript.
+
+    Raises:
+        WorkbenchError: An option is wrong, the conversation cannot be loaded, no such model is running, or
+            this is not a notebook.
+
+    Example:
+        >>> panel = workbench.chat(system="Be brief.", temperature=0.7)
+        >>> panel
     """
     # A mistake is refused now, not at the first message.
     media_items = prepare_chat("", options, system=system, origin="chat").request.media

@@ -1,4 +1,4 @@
-"""A question and its reply, as the chat panel holds them."""
+"""The chat panel holds its conversation as exchanges, each a message and its reply."""
 
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -16,7 +16,10 @@ from workbench.widgets.panel import PanelState
 
 @dataclass
 class Exchange:
-    """A question and its reply. The reply is read from its stream, so it is current with no page open."""
+    """An Exchange is one message and its reply.
+
+    The reply is read from its stream, so it is current even with no page open.
+    """
 
     question: str
     model: str = ""
@@ -35,18 +38,24 @@ class Exchange:
         return self.loaded_rounds or rounds_of(self.stream.read(0, timeout=0) if self.stream else [])
 
     def messages(self, *, with_empty_reply: bool) -> list[dict[str, Any]]:
-        """Some templates want the roles to alternate, even where a reply has failed."""
+        """Return this exchange as messages.
+
+        `with_empty_reply` keeps a reply that is empty or has failed, since some templates need the roles to
+        alternate.
+        """
         replies = [] if self.rounds == [Round()] and not with_empty_reply else messages_of(self.rounds)
         return deepcopy(self.loaded) or [self.asked, *replies]
 
     @property
     def asked(self) -> dict[str, Any]:
+        """Return the user's message, with its attachments."""
         if not self.attachments:
             return {"role": "user", "content": self.question}
         text = [{"type": "text", "text": self.question}] if self.question else []
         return {"role": "user", "content": [*(attachment.part for attachment in self.attachments), *text]}
 
     def view(self) -> PanelState:
+        """Return the state that the page draws. It is rebuilt only after new events."""
         events = self.stream.read(0, timeout=0) if self.stream else []
         if len(events) != self._view[0]:
             last = events[-1] if events else None
@@ -69,7 +78,7 @@ class Exchange:
 
 
 def _tokens_used(events: list[Event]) -> int | None:
-    """A server tells the prompt's length only at the end."""
+    """Return the tokens of context in use, if known. A server reports the prompt's length only at the end."""
     if events and isinstance(events[-1], Finished) and events[-1].usage.total_tokens:
         return events[-1].usage.total_tokens
     if events and isinstance(events[0], Accepted) and events[0].prompt_tokens:
@@ -78,6 +87,7 @@ def _tokens_used(events: list[Event]) -> int | None:
 
 
 def exchanges_of(messages: list[dict[str, Any]]) -> list[Exchange]:
+    """Group a loaded conversation's messages into exchanges."""
     exchanges: list[Exchange] = []
     if not messages:
         return exchanges

@@ -1,4 +1,4 @@
-"""The token inspector."""
+"""`workbench.inspect` opens the token inspector."""
 
 import codecs
 import math
@@ -35,6 +35,11 @@ _ENDINGS = {"length": "cut off at the token limit", "cancelled": "stopped"}
 
 
 class InspectorPanel(ModelPanel):
+    """An InspectorPanel shows a reply's tokens and their alternatives. `workbench.inspect` returns one.
+
+    `text` and `tokens` are those of the branch that is shown.
+    """
+
     _esm = assets.script("inspector.js")
     _css = assets.styles("inspector.css")
     _is_for_generators = True
@@ -55,12 +60,12 @@ class InspectorPanel(ModelPanel):
 
     @property
     def text(self) -> str:
-        """Of the branch that is shown, so far."""
+        """Return the text of the branch that is shown, as far as it has been generated."""
         return self._branch.text if self._branch else ""
 
     @property
     def tokens(self) -> "pd.DataFrame":
-        """A row for each token of that branch: token, logprob and alternatives."""
+        """Return the shown branch as a DataFrame of `token`, `logprob` and `alternatives`."""
         import pandas as pd
 
         tokens = list(self._branch.tokens) if self._branch else []
@@ -70,6 +75,7 @@ class InspectorPanel(ModelPanel):
         return pd.DataFrame(rows, columns=["token", "logprob", "alternatives"]).astype({"logprob": float})
 
     def close(self) -> None:
+        """Cancel all running branches, and remove the live panel. Its static copy stays."""
         for branch in getattr(self, "_branches", ()):
             branch.cancel()
         super().close()
@@ -92,7 +98,7 @@ class InspectorPanel(ModelPanel):
                 super()._handle(command)
 
     def _start(self, typed: str, score: str) -> None:
-        """With a list of messages, what is typed takes the place of the last one's content."""
+        """Start a new branch. Given a list of messages, `typed` replaces the last one's text."""
         deployment, prompt = self._deployment, self._messages
         is_chat = self._system is not None or prompt is not None or running.purpose_of(self._options) == "see"
         if is_chat or (typed and deployment.can_chat):
@@ -113,6 +119,7 @@ class InspectorPanel(ModelPanel):
         self._add(branch, {"prompt": typed, "score": score})
 
     def _branch_off(self, index: int, position: int, rank: int) -> None:
+        """Show the branch with that alternative. An existing one is reused."""
         parent = self._branches[index]
         start = parent.with_alternative(position, rank)
         for known, other in [(index, parent), *enumerate(self._branches)]:
@@ -189,7 +196,7 @@ class InspectorPanel(ModelPanel):
 
 
 def _texts(tokens: list[Token]) -> list[str]:
-    """A character that is split over tokens shows with the last of them."""
+    """Decode each token. A character that is split over several tokens shows with the last of them."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     return [decoder.decode(token.utf8) for token in tokens]
 
@@ -199,6 +206,7 @@ def _tint(token: Token) -> str:
 
 
 def _visible_text(token: Token) -> str:
+    """Return a token's text with its whitespace made visible."""
     text = token.utf8.decode(errors="backslashreplace")
     return text.replace(" ", "·").replace("\n", "↵").replace("\t", "⇥") or "(empty)"
 
@@ -220,7 +228,7 @@ def _view(token: Token, text: str) -> dict[str, Any]:
 
 
 def _forks(branch: Branch | None) -> list[int]:
-    """The positions of the tokens that were chosen by hand."""
+    """Return the positions of the tokens that the user picked."""
     forks: list[int] = []
     while branch and branch.fork is not None:
         if not forks or branch.fork < forks[-1]:
@@ -254,11 +262,28 @@ def inspect(
     videos: Any = None,
     **options: Unpack[SamplingOptions],
 ) -> InspectorPanel:
-    """A reply as tokens coloured by probability, for a notebook. Clicking an alternative branches off there.
+    """Show a reply in a notebook as tokens colored by probability. Clicking an alternative branches off.
 
-    `score` is a text to show in place of the reply, with its perplexity. Takes the images, videos and
-    sampling options of `Model.ask`. `logprobs` is the number of alternatives, by default 5, and `max_tokens`
-    is by default 200.
+    Args:
+        prompt: A text or a list of messages, as for `Model.ask`. Without one, type it into the panel.
+        model: A `Model`, its name, or a unique prefix of that. By default, the latest that can chat.
+        score: A text to score and show in place of the model's reply, with its perplexity.
+        system: The system prompt.
+        images: Images for a vision model, as for `Model.ask`.
+        videos: Videos for a vision model, as for `Model.ask`.
+        **options: The sampling options of `Model.ask`. `logprobs` is the number of alternatives, from 1 to 20
+            and by default 5. `max_tokens` is by default 200.
+
+    Returns:
+        The panel. Make it a cell's last expression, or pass it to `display`. Its `text` and `tokens` are
+        those of the branch that is shown.
+
+    Raises:
+        WorkbenchError: An argument is wrong, no such model is running, or this is not a notebook.
+
+    Example:
+        >>> workbench.inspect("Open a detective story set on the Moon.")
+        >>> workbench.inspect("What is the capital of France?", score="Paris.")
     """
     settings: dict[str, Any] = _DEFAULTS | {
         name: value for name, value in options.items() if value is not None

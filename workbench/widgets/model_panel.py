@@ -1,4 +1,4 @@
-"""A panel about one model, which the reader can pick."""
+"""ModelPanel is the base of the panels that are about one model."""
 
 from contextlib import suppress
 from typing import Any
@@ -10,6 +10,8 @@ from workbench.widgets.panel import Panel, PanelState
 
 
 class ModelPanel(Panel):
+    """A ModelPanel has a picker, with which the user switches between the running models."""
+
     _is_for_generators = False
 
     def __init__(self, deployment: Deployment) -> None:
@@ -18,7 +20,7 @@ class ModelPanel(Panel):
 
     @property
     def _deployment(self) -> Deployment:
-        """A panel follows its model's name, and so carries on when that is launched again."""
+        """Return the picked model. The panel follows its name, and so carries on after a relaunch."""
         with suppress(UnknownModelError):
             self._picked = running.find_exactly(self._picked.name)
         return self._picked

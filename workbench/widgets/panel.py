@@ -1,4 +1,4 @@
-"""What all panels share: state that reaches the page from a thread, and a static copy for the saved file."""
+"""Panel is the base of all panels. It sends state to the page from a thread, and saves a static copy."""
 
 import threading
 import time
@@ -35,10 +35,11 @@ def require_notebook() -> None:
 
 
 class Panel(anywidget.AnyWidget):
-    """The state is a flat dict. Pages get numbered changes to it, and ask for all of it after a gap.
+    """A Panel is a widget that keeps updating while a cell is busy.
 
-    One thread obeys the commands and builds the state, so subclasses need no lock. It starts here, so they
-    call this constructor last.
+    Its state is a flat dict. Pages get numbered changes to it, and ask for all of it after a gap. One thread
+    handles the commands and builds the state, so subclasses need no lock. That thread starts in this
+    constructor, so subclasses call it last.
     """
 
     _static_class = traitlets.Unicode().tag(sync=True)
@@ -74,16 +75,18 @@ class Panel(anywidget.AnyWidget):
         super().close()
 
     @abstractmethod
-    def _build(self) -> PanelState: ...
+    def _build(self) -> PanelState:
+        """Return the current state, as JSON values."""
 
     @abstractmethod
     def _static(self) -> Bundle:
-        """What a saved notebook shows. Any thread may call it."""
+        """Return what a saved notebook shows in place of the panel. Any thread may call this."""
 
     def _on_view_closed(self) -> None:
-        """The panel has closed, or a page has lost its last view of it."""
+        """React when the panel closes, or when a page loses its last view of it."""
 
     def _handle(self, command: dict[str, Any]) -> None:
+        """Carry out a command from a page. A WorkbenchError is shown in the panel."""
         match command:
             case {"do": "watch", "page": page, "watching": watching}:
                 self._pages = (self._pages or set()) - {page} | ({page} if watching else set())
@@ -133,6 +136,7 @@ class Panel(anywidget.AnyWidget):
             self._problem = f"The panel failed ({innermost(error)})."
 
     def _is_new(self, page: str, serial: int) -> bool:
+        """Record a command's serial number, and return whether it is new. Each may arrive on two channels."""
         last = self._handled.pop(page, -1)
         self._handled[page] = max(last, serial)
         if len(self._handled) > _MAX_PAGES:
@@ -140,6 +144,7 @@ class Panel(anywidget.AnyWidget):
         return serial > last
 
     def _tick(self) -> bool:
+        """Handle the queued commands and send what has changed. Return whether anything has."""
         while not self._commands.empty():
             self._take(self._commands.get())
         try:

@@ -1,4 +1,4 @@
-"""The endpoint's panel."""
+"""ServePanel is how a notebook shows the endpoint."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,10 @@ from workbench.widgets.panel import Panel, PanelState
 
 
 class ServePanel(Panel):
-    """The key reaches the page in a message, which no notebook saves, and is never drawn."""
+    """A ServePanel shows the endpoint's address, its counts and example code.
+
+    The key reaches the page in a message, which no notebook saves, and is never drawn.
+    """
 
     _esm = assets.script("serving.js")
     _css = assets.styles("serving.css")

@@ -1,8 +1,8 @@
-"""Commands that reach a panel while a cell is busy.
+"""This side channel delivers commands to a panel while a cell is busy.
 
 The kernel reads its control channel on a thread of its own. Jupyter's protocol has no comm messages there, so
-a page sends each command on both channels, and the panel obeys whichever copy comes first. The copy
-goes as a request for information, since after any other kind Jupyter would show a busy kernel as idle.
+a page sends each command on both channels, and the panel handles whichever copy comes first. The copy goes as
+a comm_info_request, since after any other kind of message Jupyter would show a busy kernel as idle.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,8 @@ Receiver = Callable[[dict[str, Any]], None]
 
 
 class _Handler:
+    """This control handler routes our commands to their panels, and passes other messages on."""
+
     def __init__(self, previous: Callable[..., object] | None) -> None:
         self.receivers: dict[str, Receiver] = {}
         self._previous = previous
@@ -25,7 +27,10 @@ class _Handler:
 
 
 def listen(comm_id: str, receive: Receiver) -> Callable[[], object] | None:
-    """Returns what ends it, or None if this kernel has no such channel. `receive` must not block."""
+    """Pass a comm's commands to `receive`, which must not block.
+
+    Return a function that stops listening, or None if this kernel has no control handlers.
+    """
     from IPython import get_ipython
 
     handlers = getattr(getattr(get_ipython(), "kernel", None), "control_handlers", None)

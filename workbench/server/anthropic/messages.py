@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages."""
+"""These routes implement Anthropic's /v1/messages."""
 
 import asyncio
 import json
@@ -102,7 +102,7 @@ def _ending(finished: Finished) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here, cached tokens are no part of the input tokens."""
+    """Convert token counts. In this protocol, cached tokens are not part of the input tokens."""
     return {
         "input_tokens": (usage.prompt_tokens or 0) - (usage.cached_tokens or 0),
         "cache_read_input_tokens": usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""The body of Anthropic's /v1/messages, in a chat's terms."""
+"""Translate the body of Anthropic's /v1/messages into chat messages and options."""
 
 from typing import Any, Literal
 
@@ -9,17 +9,23 @@ from workbench.server.openai.schemas import Common, constraint_of
 
 
 class InputMessage(BaseModel):
+    """This is one message of the conversation, with a text or a list of content blocks."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[dict[str, Any]]
 
 
 class ToolChoice(BaseModel):
+    """This says whether the model may, must or must not call a tool."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class MessagesBody(Common):
+    """This is a request to Anthropic's Messages API."""
+
     messages: list[InputMessage] = Field(min_length=1)
     system: str | list[dict[str, Any]] | None = None
     stop_sequences: list[str] | None = None
@@ -57,7 +63,7 @@ def _tool(tool: Json) -> Json:
 
 
 def _part(block: object) -> object:
-    """What is neither text nor an image is refused as in any chat."""
+    """Convert an image block. Any other passes unchanged, to be accepted or refused as in any chat."""
     match block:
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
             return {"type": "image_url", "image_url": f"data:;base64,{data}"}
@@ -67,6 +73,7 @@ def _part(block: object) -> object:
 
 
 def _messages(turn: InputMessage) -> list[Json]:
+    """Convert one message. Its tool results become messages of their own, ahead of it."""
     if isinstance(turn.content, str):
         return [{"role": turn.role, "content": turn.content}]
     results: list[Json] = []

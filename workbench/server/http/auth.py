@@ -1,4 +1,4 @@
-"""What every request must pass. As middleware, so that no route can forget it."""
+"""Check every request's key and limits. This is middleware, so that no route can forget it."""
 
 import asyncio
 import secrets
@@ -15,6 +15,11 @@ STALL_S = 60  # a client that reads nothing for this long is dropped, and its re
 
 
 class AuthMiddleware:
+    """AuthMiddleware checks the key, the body's size and the number of open requests.
+
+    It also tracks each request, and drops a client that stops reading. /health bypasses it.
+    """
+
     def __init__(self, app: ASGIApp, key: str | None, tracker: RequestTracker) -> None:
         self._app, self._key, self._tracker = app, key, tracker
 
@@ -51,7 +56,10 @@ class AuthMiddleware:
             tracker.count(None if path == "/metrics" else status)
 
     def _has_key(self, headers: Headers) -> bool:
-        """Anthropic's clients use the second header, and behind a proxy the first may hold its token."""
+        """Accept the key in Authorization or in X-Api-Key.
+
+        Anthropic's clients use the second, and behind a proxy the first may hold the proxy's own token.
+        """
         if self._key is None:
             return True
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

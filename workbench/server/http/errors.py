@@ -1,4 +1,4 @@
-"""Every error in OpenAI's shape, or on its routes in Anthropic's."""
+"""Report every error in OpenAI's format, or in Anthropic's on its routes."""
 
 import json
 
@@ -15,7 +15,7 @@ from workbench.types.events import Event, Finished
 
 
 class _CancelledError(WorkbenchError):
-    """From a dashboard. After a status of 500 or more, clients would send it again."""
+    """A dashboard cancelled the request. Its status is 499, since clients would retry after a 5xx."""
 
 
 _STATUSES: dict[type[WorkbenchError], tuple[int, str | None]] = {
@@ -36,11 +36,13 @@ def error_body(status: int, message: str, *, code: str | None = None, param: str
 
 
 def describe(error: WorkbenchError) -> tuple[int, Json]:
+    """Return an error's HTTP status, and its body in OpenAI's format."""
     status, code = _STATUSES.get(type(error), (500, None))
     return status, error_body(status, str(error), code=code, param=error.option)
 
 
 def raise_unless_whole(event: Event, stream: EventStream) -> None:
+    """Raise if the event says that the request failed or was cancelled."""
     raise_if_failed(event)
     if isinstance(event, Finished) and event.reason == "cancelled":  # no protocol has that reason
         if stream.cancelled:  # by the server itself
@@ -57,6 +59,7 @@ def in_anthropic_format(status: int, body: Json) -> Json:
 def refusal(
     path: str, status: int, message: str, *, code: str | None = None, param: str | None = None
 ) -> Response:
+    """Build an error response in the format of the protocol that `path` belongs to."""
     return _respond(path, status, error_body(status, message, code=code, param=param))
 
 

@@ -1,4 +1,4 @@
-"""The endpoint's key, and the user-only file that keeps it from one run to the next."""
+"""Find the endpoint's API key. A file that only the user can read keeps it from one run to the next."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def key_file() -> Path:
 
 
 def resolve_key(api_key: object) -> tuple[str | None, str]:
-    """The key, and where it is to be found. No message here may quote a key."""
+    """Return the key, and a description of where it is kept. No message here may quote a key."""
     if api_key is False:
         return None, "none needed"
     if api_key is not None:
@@ -53,7 +53,7 @@ def _stored_key(path: Path) -> str:
 
 
 def _create(path: Path) -> None:
-    """Written aside and then linked, so that two kernels that start together agree on one key."""
+    """Write a temporary file and link it into place, so that two kernels that race agree on one key."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         json.dump({"version": _FORMAT_VERSION, "key": f"wb-{secrets.token_urlsafe(32)}"}, draft)

@@ -1,4 +1,4 @@
-"""The listening socket. It is bound in the caller, where a busy port can be reported."""
+"""Bind the listening socket. That happens on the caller's thread, where a busy port can be reported."""
 
 import errno
 import ipaddress
@@ -14,6 +14,7 @@ def resolves_to_loopback(host: str) -> bool:
 
 
 def bind(host: str, port: int | None) -> socket.socket:
+    """Listen on `port`. None means the default port, or a free one if that is taken."""
     family, address = _resolve(host)
     try:
         return socket.create_server(

@@ -1,4 +1,4 @@
-"""Routes whose JSON is read within limits, and their streamed responses."""
+"""These helpers parse a route's JSON within limits, and build its plain or streamed response."""
 
 import asyncio
 import json
@@ -20,6 +20,8 @@ MAX_JSON_VALUES = 500_000  # parsing holds the interpreter, and with it every ot
 
 
 class _LimitedRequest(Request):
+    """This request refuses JSON that has too many values or is nested too deeply."""
+
     async def json(self) -> Any:
         body = await self.body()
         if sum(map(body.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
@@ -33,6 +35,8 @@ class _LimitedRequest(Request):
 
 
 class _LimitedRoute(APIRoute):
+    """This route reads its body as a _LimitedRequest."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -43,7 +47,10 @@ class _LimitedRoute(APIRoute):
 
 
 class _EventResponse(StreamingResponse):
-    """A queue, a long prompt or a long call gives nothing to send, and clients and proxies would give up."""
+    """This stream of server-sent events adds keep-alive comments.
+
+    A queue, a long prompt or a long tool call gives nothing to send, and clients and proxies would give up.
+    """
 
     async def stream_response(self, send: Send) -> None:
         async def keep_alive() -> None:
@@ -52,7 +59,7 @@ class _EventResponse(StreamingResponse):
                 await send({"type": "http.response.body", "body": b": waiting\n\n", "more_body": True})
 
         async def send_fairly(message: Message) -> None:
-            """Or a backlog would hold up other clients, and hide this one's hang-up."""
+            """Yield to the loop first, or a backlog would block other clients and hide a disconnect."""
             if message.get("body"):  # not before the empty end: no keep-alive may follow the last event
                 await asyncio.sleep(0)
             await send(message)
@@ -71,7 +78,7 @@ def new_router() -> APIRouter:
 async def read_chat(
     http: Request, messages: object, options: dict[str, Any], system: object = None
 ) -> ModelRequest:
-    """On a thread: it may have a large schema to check, or images to fetch."""
+    """Build a chat request on a thread, since it may have a large schema to check or images to fetch."""
     hosts = http.app.state.media_hosts
     return (
         await asyncio.to_thread(prepare_chat, messages, options, origin="http", system=system, hosts=hosts)
@@ -79,11 +86,12 @@ async def read_chat(
 
 
 def json_response(body: object) -> Response:
-    """ASCII, because it may quote input that is not valid Unicode."""
+    """Encode a response as ASCII, because it may quote input that is not valid Unicode."""
     return Response(json.dumps(body, separators=(",", ":")), media_type="application/json")
 
 
 def event(data: dict[str, Any], *, is_named: bool = False) -> bytes:
+    """Encode one server-sent event. With `is_named`, its `type` is also the event's name."""
     # ASCII, because some clients also split lines at U+2028 and U+0085.
     name = f"event: {data['type']}\n" if is_named else ""
     return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()

@@ -1,4 +1,4 @@
-"""An endpoint's open requests and its counts. Only the server's thread changes them."""
+"""Track an endpoint's open requests and its counts. Only the server's thread changes them."""
 
 import asyncio
 from collections import Counter
@@ -15,6 +15,8 @@ _WATCHERS = "workbench.watchers"
 
 
 class RequestTracker:
+    """A RequestTracker counts HTTP requests, and cancels their generation when they end."""
+
     def __init__(self) -> None:
         self.num_open = 0
         self.statuses: Counter[int] = Counter()
@@ -25,11 +27,12 @@ class RequestTracker:
         scope[_WATCHERS] = []
 
     def release(self, scope: Scope) -> None:
-        """End whatever is still being generated for this request."""
+        """Cancel whatever is still being generated for this HTTP request."""
         for watcher in scope[_WATCHERS]:
             watcher.cancel()
 
     def count(self, status: int | None) -> None:
+        """Record that a request has ended. A status of None is left out of the counts."""
         self.num_open -= 1
         self.statuses.update(filter(None, [status]))
 
@@ -40,7 +43,10 @@ class RequestTracker:
     async def submit(
         self, http: HttpRequest, deployment: Deployment, requests: Sequence[AnyRequest]
     ) -> list[EventStream]:
-        """They end when the client hangs up. A refusal is raised here, while it can become an HTTP status."""
+        """Submit model requests that are cancelled when the client disconnects.
+
+        A refusal is raised here, while it can still become an HTTP status.
+        """
         streams: list[EventStream] = []
         watcher = asyncio.create_task(_wait_for_disconnect(http))
         watcher.add_done_callback(lambda _: self._cancel(streams))

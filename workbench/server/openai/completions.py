@@ -1,4 +1,4 @@
-"""OpenAI's chat and completion routes."""
+"""These routes implement OpenAI's chat completions and completions."""
 
 import asyncio
 import random
@@ -67,7 +67,10 @@ async def _generate(
 
 
 def _seeds(seed: int | None, n: int) -> list[int | None]:
-    """The first choice equals the answer to n=1. The others are unrelated to it and to the next seed's."""
+    """Derive a seed for each of `n` choices.
+
+    The first choice equals the reply for n=1. The others are unrelated to it, and to those of the next seed.
+    """
     if seed is None:
         return [None] * n
     return [seed, *(random.Random(f"{seed} {index}").getrandbits(63) for index in range(1, n))]

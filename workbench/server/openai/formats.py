@@ -1,4 +1,4 @@
-"""Events in OpenAI's two reply formats."""
+"""Format replies as OpenAI's chat completions or text completions."""
 
 from typing import Any, Protocol
 
@@ -9,19 +9,25 @@ Json = dict[str, Any]
 
 
 class ResponseFormat(Protocol):
+    """A ResponseFormat supplies the parts of a response that differ between the two routes."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def opening(self) -> Json | None:
-        """What a choice's first chunk holds, if it has one before its text."""
+        """Return the content of a choice's first chunk, if one comes before its text."""
 
-    def content(self, round_: Round, first_index: int, *, streaming: bool) -> Json: ...
+    def content(self, round_: Round, first_index: int, *, streaming: bool) -> Json:
+        """Return a choice's content. `first_index` is the number of tool calls that were sent before."""
 
-    def logprobs(self, tokens: list[Token], offset: int) -> Json: ...
+    def logprobs(self, tokens: list[Token], offset: int) -> Json:
+        """Return a choice's log-probabilities. `offset` is the first token's position in the text."""
 
 
 class ChatFormat:
+    """This is the format of /v1/chat/completions."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -55,6 +61,8 @@ class ChatFormat:
 
 
 class CompletionFormat:
+    """This is the format of /v1/completions."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -84,12 +92,12 @@ class CompletionFormat:
 
 
 def count_characters(token: Token) -> int:
-    """How many characters begin in this token."""
+    """Count the characters that begin in this token."""
     return sum(byte & 0xC0 != 0x80 for byte in token.utf8)
 
 
 def usage(usages: list[Usage], choices_per_prompt: int) -> Json | None:
-    """A prompt counts once, however many choices it has. What an attached server did not count is null."""
+    """Sum the choices' usage, counting each prompt once. What an attached server did not count is null."""
     prompts = usages[::choices_per_prompt]
     prompt_tokens = _total([item.prompt_tokens for item in prompts])
     completion_tokens = _total([item.completion_tokens for item in usages])

@@ -1,4 +1,4 @@
-"""/v1/embeddings as OpenAI has it, and /v1/rerank as Cohere, Jina and vLLM have it."""
+"""These routes implement OpenAI's /v1/embeddings, and /v1/rerank as Cohere, Jina and vLLM have it."""
 
 import asyncio
 import base64
@@ -30,6 +30,8 @@ router = new_router()
 
 
 class _Body(BaseModel):
+    """These fields are common to embedding and reranking requests."""
+
     model_config: ClassVar[ConfigDict] = ConfigDict(extra="allow")
 
     model: str
@@ -42,6 +44,8 @@ class _Body(BaseModel):
 
 
 class EmbeddingsBody(_Body):
+    """This is a request to embed a text or a list of texts."""
+
     input: Any
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
@@ -49,6 +53,8 @@ class EmbeddingsBody(_Body):
 
 
 class RerankBody(_Body):
+    """This is a request to rank documents by their relevance to a query."""
+
     query: str
     documents: list[Any]
     top_n: int | None = Field(None, ge=0)  # vLLM takes 0 for all
@@ -98,6 +104,7 @@ async def rerank(body: RerankBody, http: HttpRequest) -> Response:
 
 
 async def _run(http: HttpRequest, body: _Body, request: PoolRequest, field: str) -> tuple[pooling.Rows, Json]:
+    """Run a pooling request. Return its rows, and the response's `model` and `usage` fields."""
     if name := next((name for name in _UNSUPPORTED if (body.model_extra or {}).get(name) is not None), None):
         raise InputError(f"This route does not support {name}.", "Leave it out.", option=name)
     if not 0 < len(request.texts) <= MAX_TEXTS:
@@ -112,5 +119,5 @@ async def _run(http: HttpRequest, body: _Body, request: PoolRequest, field: str)
 
 
 def _respond(body: Json) -> Response:
-    """A million floats would hold the interpreter for a second in the standard library's encoder."""
+    """Encode with msgspec: the standard library would hold the GIL for a second on a million floats."""
     return Response(msgspec.json.encode(body), media_type="application/json")

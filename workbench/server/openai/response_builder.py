@@ -1,4 +1,4 @@
-"""Relay the streams of one HTTP request's choices."""
+"""Build a completion response from the event streams of its choices."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ from workbench.types.requests import Request
 
 @dataclass
 class _Choice:
-    """What has arrived and is not yet sent."""
+    """A _Choice buffers what has arrived for one choice and is not yet sent."""
 
     index: int
     request: Request
@@ -53,6 +53,8 @@ class _Choice:
 
 
 class ResponseBuilder:
+    """A ResponseBuilder merges the streams of one HTTP request into a whole response, or into chunks."""
+
     def __init__(
         self,
         response_format: ResponseFormat,
@@ -103,6 +105,7 @@ class ResponseBuilder:
             loop.call_soon_threadsafe(self._arrivals.put_nowait, (choice, event))
 
     async def _updated_choices(self) -> AsyncIterator[_Choice]:
+        """Apply each event as it arrives and yield its choice, until all choices have finished."""
         num_open = len(self._choices)
         while num_open:
             choice, event = await self._arrivals.get()
@@ -112,6 +115,7 @@ class ResponseBuilder:
             yield choice
 
     def _take(self, choice: _Choice, *, streaming: bool) -> Json:
+        """Return a choice's buffered content as JSON, and clear the buffer."""
         taken = {
             "index": choice.index,
             **self._format.content(choice.pending, choice.num_calls, streaming=streaming),

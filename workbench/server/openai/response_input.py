@@ -1,4 +1,4 @@
-"""The body of /v1/responses, in a chat's terms."""
+"""Translate the body of /v1/responses into chat messages and options."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from workbench.types.errors import InputError
 
 
 class ResponsesBody(Common):
+    """This is a request to OpenAI's Responses API."""
+
     input: str | list[dict[str, Any]] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -51,7 +53,7 @@ class ResponsesBody(Common):
 
 
 def to_chat(items: list[Json]) -> list[Json]:
-    """Reasoning, text and calls that follow each other are one turn of the assistant."""
+    """Convert items to messages. Consecutive reasoning, text and calls become one assistant message."""
     messages: list[Json] = []
     for index, item in enumerate(items):
         kind = item.get("type") or "message"

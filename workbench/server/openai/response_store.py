@@ -1,4 +1,4 @@
-"""Recent responses, for previous_response_id. They are kept in memory only."""
+"""Keep recent responses for previous_response_id, in memory only."""
 
 import json
 from collections import OrderedDict
@@ -13,7 +13,7 @@ MAX_STORED_CHARS = 64 * 2**20
 
 @dataclass(frozen=True)
 class Stored:
-    """With all its history, so that it needs no other that may have been dropped."""
+    """A stored response has its whole history, so that it depends on no other that may have been evicted."""
 
     response: Json
     messages: list[Json]
@@ -21,6 +21,8 @@ class Stored:
 
 
 class ResponseStore:
+    """A ResponseStore is an LRU cache of responses, bounded in number and in size."""
+
     def __init__(self) -> None:
         self._stored: OrderedDict[str, Stored] = OrderedDict()  # least recently used first
 
@@ -38,7 +40,7 @@ class ResponseStore:
         return stored
 
     def resolve(self, item: Json) -> Json:
-        """A reference to an earlier output becomes that output."""
+        """Replace an item_reference by the stored output that it names. Return other items as they are."""
         if item.get("type") != "item_reference":
             return item
         for stored in self._stored.values():

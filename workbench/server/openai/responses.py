@@ -1,4 +1,4 @@
-"""OpenAI's /v1/responses."""
+"""These routes implement OpenAI's /v1/responses."""
 
 import asyncio
 import time
@@ -66,6 +66,8 @@ def _stored(http: Request, response_id: str) -> Stored:
 
 
 class _Reply:
+    """A _Reply builds one response, whole or as events, and stores it when it is finished."""
+
     def __init__(
         self,
         body: ResponsesBody,
@@ -153,6 +155,7 @@ def _part(block: ContentBlock) -> Json:
 
 
 def _block_events(change: Change, block: ContentBlock, piece: str) -> Iterator[tuple[str, Json]]:
+    """Yield the protocol's events for one change of a content block."""
     where: Json = {"item_id": _item_id(block), "output_index": block.index} | (
         {} if block.call else {"content_index": 0}
     )

@@ -1,4 +1,4 @@
-"""Request bodies. Ranges and messages are checked by the API, as for any other caller."""
+"""These are the request bodies. The API checks ranges and messages, as it does for any other caller."""
 
 from typing import Any, ClassVar
 
@@ -51,7 +51,7 @@ _UNSUPPORTED: dict[str, list[object]] = {
 
 
 def constraint_of(wanted: object, field: str) -> dict[str, Any]:
-    """The `schema` option for a response format, in any protocol's spelling."""
+    """Return the `schema` option for a response format, in any protocol's spelling."""
     match wanted:
         case None | {"type": "text"}:
             return {}
@@ -70,12 +70,14 @@ def constraint_of(wanted: object, field: str) -> dict[str, Any]:
 
 
 def _document_sampling(schema: dict[str, Any]) -> None:
-    """The API checks them, but the schema should list them."""
+    """Add the sampling options to a body's OpenAPI schema. They are extra fields, which the API checks."""
     known = msgspec.json.schema(Sampling)["$defs"]["Sampling"]["properties"]
     schema["properties"] = known | schema["properties"]
 
 
 class Common(BaseModel):
+    """These fields are common to all requests that generate text."""
+
     model_config: ClassVar[ConfigDict] = ConfigDict(extra="allow", json_schema_extra=_document_sampling)
 
     model: str
@@ -83,7 +85,10 @@ class Common(BaseModel):
     logit_bias: dict[int, float] | None = None
 
     def common_options(self, unsupported: dict[str, list[object]]) -> dict[str, Any]:
-        """Other unknown fields are harmless, and pass."""
+        """Return the sampling options. Refuse unsupported fields, and ignore other unknown ones.
+
+        `unsupported` adds to _UNSUPPORTED, and maps each field to its harmless values.
+        """
         extra = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
         for name, harmless in (_UNSUPPORTED | unsupported).items():
             if name in extra and extra[name] not in harmless:
@@ -97,11 +102,13 @@ class Common(BaseModel):
 
 
 class StreamOptions(BaseModel):
+    """These options apply to a streamed response."""
+
     include_usage: bool | None = None
 
 
 class StructuredOutputs(BaseModel):
-    """vLLM's spelling, for what OpenAI's protocol lacks."""
+    """This constrains the reply in vLLM's spelling, which covers what OpenAI's protocol lacks."""
 
     model_config: ClassVar[ConfigDict] = ConfigDict(extra="forbid")
 
@@ -111,6 +118,8 @@ class StructuredOutputs(BaseModel):
 
 
 class Body(Common):
+    """These fields are common to chat completions and completions."""
+
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions | None = None
     response_format: dict[str, Any] | None = None
@@ -128,6 +137,8 @@ class Body(Common):
 
 
 class ChatBody(Body):
+    """This is a request for a chat completion."""
+
     messages: list[Any]
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
@@ -148,6 +159,8 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
+    """This is a request to continue a raw prompt: a text, token ids, or a list of either."""
+
     prompt: Any
     echo: bool | None = None
     suffix: str | None = None

@@ -1,1 +1,1 @@
-"""The dashboard: from a moment of an engine to what is drawn. Its size is bounded, whatever the load."""
+"""The dashboard turns an engine's snapshot into state to draw. Its size is bounded, whatever the load."""

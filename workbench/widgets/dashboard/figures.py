@@ -1,4 +1,4 @@
-"""The tiles and the charts."""
+"""Compute the dashboard's tiles and charts."""
 
 from itertools import pairwise, takewhile
 from typing import Any
@@ -38,7 +38,7 @@ def tiles(snapshot: Snapshot, *, has_steps: bool) -> dict[str, Any]:
 
 
 def _server_tiles(snapshot: Snapshot) -> dict[str, Any]:
-    """Its metrics cover all its clients, so they go before what we know of our own requests."""
+    """Return tiles from a server's metrics. They cover all its clients, so they override our own counts."""
     gauges = current(snapshot)
     rate = gauges.rate_since(snapshot.gauges[-_RATE_READINGS:][0]) if snapshot.gauges else None
     measured = {"running": gauges.running, "waiting": gauges.waiting}
@@ -49,7 +49,7 @@ def _server_tiles(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def current(snapshot: Snapshot) -> Gauges:
-    """Blank when the server has stopped answering."""
+    """Return a server's latest metrics, or blank ones if it has stopped responding."""
     readings = snapshot.gauges
     return (
         readings[-1]
@@ -59,13 +59,17 @@ def current(snapshot: Snapshot) -> Gauges:
 
 
 def speed(steps: list[StepRecord], now: float) -> float:
+    """Return the tokens per second over the last few steps."""
     recent = list(takewhile(lambda step: _end(step) > now - _RATE_WINDOW_S, reversed(steps)))
     seconds = now - recent[-1].started if recent else 0
     return sum(step.throughput_tokens for step in recent) / seconds if seconds > 0 else 0
 
 
 def speed_chart(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, Any]:
-    """Tokens in each whole second. The chart stops soon after the engine does, so an idle panel is silent."""
+    """Count the tokens in each whole second.
+
+    The chart stops soon after the engine does, so that an idle panel sends no updates.
+    """
     steps, counts = snapshot.steps, [0] * NUM_SECONDS
     first = int(min(snapshot.time, _end(steps[-1]) + 2) if steps else snapshot.time) - NUM_SECONDS
     for step in takewhile(lambda step: _end(step) >= first, reversed(steps)):
@@ -78,6 +82,7 @@ def speed_chart(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str,
 
 
 def server_speed_chart(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, Any] | None:
+    """Chart tokens per second from a server's metrics, or return None if they give no rate."""
     pairs = list(pairwise(snapshot.gauges))
     rates = [later.rate_since(earlier) for earlier, later in pairs]
     if all(rate is None for rate in rates):
@@ -98,7 +103,7 @@ def step_chart(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, 
 
 
 def _highlighted(spans: list[tuple[float, float]], record: RequestRecord | None) -> list[int]:
-    """Those in which the request ran."""
+    """Return the indexes of the time spans in which the request ran."""
     phases = record.spans(float("inf")) if record else []
     ran = [(start, end) for phase, start, end in phases if phase not in ("queued", "preempted")]
     return [at for at, (a, b) in enumerate(spans) if any(start <= b and a < end for start, end in ran)]

@@ -1,4 +1,4 @@
-"""The map of the KV cache."""
+"""Compute the dashboard's map of the KV cache."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ _MIN_CELLS = 256
 
 
 class KvMap:
-    """Blocks are taken lowest first, so the map shows the start of the cache, and grows with its use."""
+    """A KvMap lays the KV blocks out as a grid of cells, each of one block or more.
+
+    Blocks are allocated lowest first, so the map shows the start of the cache, and grows with its use.
+    """
 
     def __init__(self, snapshot: Snapshot, blocks: dict[int, Block], info: EngineInfo) -> None:
         self._snapshot, self._blocks, self._info = snapshot, blocks, info
@@ -20,7 +23,11 @@ class KvMap:
         self._records = {record.request_id: record for record in snapshot.requests}
 
     def view(self, selected: RequestRecord | None) -> dict[str, Any]:
-        """A character for each cell: "." free, "i" idle, "s" shared, or the digit of its owner's colour."""
+        """Return the map's state.
+
+        `cells` has a character for each cell: "." free, "i" idle, "s" shared, or the digit of its owner's
+        color.
+        """
         info, per_cell = self._info, self._per_cell
         cells = ["."] * -(-self._span // per_cell)
         counts = {"free": info.num_blocks - len(self._blocks), "idle": 0, "owned": 0, "shared": 0}
@@ -42,7 +49,7 @@ class KvMap:
         }
 
     def peek(self, cell: int) -> dict[str, Any]:
-        """Of a cell's blocks, the first one in use."""
+        """Describe a cell's first block in use, or else its first idle one, with the block's text."""
         indexes = range(cell * self._per_cell, (cell + 1) * self._per_cell)
         held = [(index, self._blocks[index]) for index in indexes if index in self._blocks]
         if not held:
@@ -61,7 +68,7 @@ class KvMap:
         return {"cell": cell, "title": title, "text": text, "owner": owner and owner.request_id}
 
     def _blocks_of(self, record: RequestRecord) -> list[int]:
-        """A shared block names only its first holder. The others have it on their list of reused ones."""
+        """Return a request's blocks. A shared block names only its first holder; others list it as reused."""
         trace = (
             self._snapshot.traces.get(record.request_id) if record.phase in ("prefill", "decode") else None
         )

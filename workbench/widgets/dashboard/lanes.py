@@ -1,4 +1,4 @@
-"""The timeline: a lane for each request."""
+"""Compute the dashboard's timeline, which has a lane for each request."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _TAIL_CHARS = 120
 
 
 def timeline(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, Any]:
-    """Its end stays at the last request's, so an idle panel is silent."""
+    """Return the lanes and their window. It ends with the last request, so an idle panel sends no updates."""
     requests = [record for record in snapshot.requests if record.origin != "trial" or not record.finished]
     end = max((record.finished or snapshot.time for record in requests), default=0)
     running = [record for record in requests if record.phase in RUNNING]
@@ -32,6 +32,7 @@ def timeline(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, An
 
 
 def outcome(record: RequestRecord) -> str:
+    """Return a short label for a request's finish reason, or its phase while it is open."""
     reason = record.finish_reason or ""
     return {"stop": "done", "length": "limit", "tool_calls": "calls"}.get(reason, reason) or record.phase
 
@@ -52,6 +53,7 @@ def _lane(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _tail(record: RequestRecord, trace: Trace, snapshot: Snapshot) -> str:
+    """Return the text beside a lane: the end of the output, an error, or a pooling request's progress."""
     if trace.num_texts and not trace.error:
         if trace.num_texts == 1:
             return trace.prompt[0][:_TAIL_CHARS].decode(errors="ignore")

@@ -1,4 +1,4 @@
-"""The dashboard's own state: what is selected, and which moment is shown."""
+"""`workbench.dashboard` opens this panel, which tracks what is selected and which snapshot is shown."""
 
 import time
 from contextlib import suppress
@@ -28,6 +28,8 @@ _SLOW_INTERVAL_S = 2
 
 
 class DashboardPanel(ModelPanel):
+    """A DashboardPanel shows a model's requests, steps and KV cache. `workbench.dashboard` returns one."""
+
     _esm = assets.script("dashboard.js")
     _css = assets.styles("dashboard.css", "lanes.css", "request.css", "replicas.css")
     _update_interval_s = 0.12
@@ -68,7 +70,7 @@ class DashboardPanel(ModelPanel):
         super()._handle(command)
 
     def _on_view_closed(self) -> None:
-        """Nobody would be left to resume it."""
+        """Resume the engines that this panel has paused, since nobody would be left to do so."""
         while self._paused:
             with suppress(WorkbenchError):
                 self._paused.pop().send_command(EngineCommand.RESUME)
@@ -118,7 +120,7 @@ class DashboardPanel(ModelPanel):
         }
 
     def _prompt_of(self, record: RequestRecord, snapshot: Snapshot, deployment: Deployment) -> PanelState:
-        """Finding the nearest prompt reads all of them, so it is done once."""
+        """Return the selected prompt's view, cached since finding the nearest prompt reads them all."""
         if (key := (record.request_id, record.admitted)) != self._prompt[0]:
             block_tokens = deployment.info.block_tokens if deployment.info else 0
             self._prompt = (
@@ -128,7 +130,7 @@ class DashboardPanel(ModelPanel):
         return self._prompt[1]
 
     def _static(self) -> Bundle:
-        """Other clients' text does not belong in this notebook's file."""
+        """Render totals and a timeline only. Other clients' text does not belong in this notebook's file."""
         records = [
             record for record in self._picked.telemetry.snapshot().requests if record.origin != "trial"
         ]
@@ -143,6 +145,7 @@ def _when(snapshot: Snapshot) -> str:
 
 
 def _overview(now: float) -> list[dict[str, Any]]:
+    """Summarize what each model is doing, if there are several."""
     if len(deployments := running.deployments()) < 2:
         return []
     overview = []
@@ -159,9 +162,21 @@ def _overview(now: float) -> list[dict[str, Any]]:
 def dashboard(
     model: str | Model | None = None, *, request: int | None = None, **unknown: object
 ) -> DashboardPanel:
-    """A live view of a model's requests, steps and KV cache, for a notebook.
+    """Open a live view of a model's requests, forward passes and KV cache in a notebook.
 
-    `request` selects the one with that `number` in `model.requests()`.
+    Args:
+        model: A `Model`, its name, or a unique prefix of that. By default, the latest.
+        request: The request to select, by its `number` in `Model.requests`.
+
+    Returns:
+        The panel. Make it a cell's last expression, or pass it to `display`.
+
+    Raises:
+        WorkbenchError: There is no such model or request, or this is not a notebook.
+
+    Example:
+        >>> model.ask("Why is the sky blue?")
+        >>> workbench.dashboard(model)
     """
     refuse_unknown(unknown, ["model", "request"])
     deployment = running.find(model)

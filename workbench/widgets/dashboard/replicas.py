@@ -1,4 +1,4 @@
-"""A row for each replica."""
+"""Compute the dashboard's table of replicas."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The request inspector: where the time went, what the cache had, and what was written."""
+"""Describe the selected request: where its time went, what the cache had, and what it generated."""
 
 import codecs
 import json
@@ -15,6 +15,7 @@ _EXCERPT_TOKENS = 8
 
 
 def progress(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
+    """Return a request's phase times, its token counts, and its raw and parsed output."""
     trace = snapshot.traces.get(record.request_id) or Trace()
     is_final = not snapshot.is_past or record.finished
     raw = b"".join(trace.output if is_final else trace.output[: record.completion_tokens]).decode(
@@ -41,7 +42,11 @@ def progress(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
 def prompt(
     record: RequestRecord, snapshot: Snapshot, block_tokens: int, *, is_recorded: bool
 ) -> dict[str, Any]:
-    """Its `parts` are: cached, same (as an earlier prompt, but computed), differs (a token), and new."""
+    """Return a request's prompt in parts, with a note that explains its prefix cache hit.
+
+    The parts are "cached", "same" (as in an earlier prompt, but computed), "differs" (the first token that
+    differs) and "new".
+    """
     trace = snapshot.traces.get(record.request_id)
     if trace and trace.sent:
         body = json.dumps(json.loads(trace.sent), ensure_ascii=False, indent=1)
@@ -90,7 +95,7 @@ def _around(tokens: list[bytes], position: int) -> list[tuple[str, str]]:
 def _nearest(
     record: RequestRecord, tokens: list[bytes], snapshot: Snapshot
 ) -> tuple[RequestRecord | None, list[bytes], int]:
-    """The latest earlier request with the longest common start, its tokens, and that length."""
+    """Return the latest earlier request with the longest common prefix, its tokens, and that length."""
     best: tuple[RequestRecord | None, list[bytes], int] = (None, [], 0)
     admitted = record.admitted or 0
     for other in sorted(snapshot.requests, key=lambda other: (other.admitted or 0, other.number)):
@@ -121,6 +126,7 @@ def _explain(
 
 
 def _parts(tokens: list[bytes], ends: dict[str, int]) -> list[tuple[str, str]]:
+    """Decode the tokens into labeled parts. `ends` maps each label to the position where its part ends."""
     decoder, start, parts = codecs.getincrementaldecoder("utf-8")("replace"), 0, []
     for kind, end in ends.items():
         if text := decoder.decode(b"".join(tokens[start:end]), final=end >= len(tokens)):

@@ -1,3 +1,5 @@
+// Show the chat's images and videos, and upload new ones.
+
 import { button, h, onChange, percent, setText } from "./dom.js";
 
 /** @typedef {{ id: string, name: string, kind: string, thumbnail: string | null }} Attachment */
@@ -5,7 +7,7 @@ import { button, h, onChange, percent, setText } from "./dom.js";
 const PIECE_BYTES = 1_500_000; // a Jupyter server drops the connection at a message of 10 MiB
 
 /**
- * A row of thumbnails. With `remove`, each has a button for that.
+ * Build a row of thumbnails. With `remove`, each has a button that removes it.
  * @param {((id: string) => void) | null} remove
  */
 export function stripView(remove) {
@@ -38,7 +40,7 @@ function inBase64(piece) {
 }
 
 /**
- * What goes with the next message: picked, pasted or dropped.
+ * Build the attachments of the next message, which are picked, or pasted or dropped into `zone`.
  * @param {import("./link.js").Link} link
  * @param {HTMLElement} zone
  */
@@ -51,7 +53,11 @@ export function pendingAttachmentsView(link, zone) {
   pick.title = "An image or a video. Pasting and dropping work too.";
   let arrived = Promise.resolve();
 
-  /** @param {File} file @returns {Promise<string>} why it was refused, if it was */
+  /**
+   * Upload a file in pieces.
+   * @param {File} file
+   * @returns {Promise<string>} why it was refused, if it was
+   */
   async function upload(file) {
     const about = { do: "attach", upload: Math.random().toString(36), name: file.name, size: file.size };
     for (let offset = 0; offset < file.size || !offset; offset += PIECE_BYTES) {
@@ -103,7 +109,7 @@ export function pendingAttachmentsView(link, zone) {
     strip.draw(state.tray);
     pick.hidden = !state.takesMedia;
   }
-  /** Resolves once all is in, to whether any of the files on their way was refused. */
+  /** Wait for the uploads in progress, and return whether any of them was refused. */
   async function waitForUploads() {
     const wasUploading = !progress.hidden;
     await arrived;

@@ -1,9 +1,11 @@
+// Draw the dashboard's small SVG charts.
+
 import { count, h, setText } from "./dom.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 
 /**
- * A round number at or above the highest value.
+ * Return a round number at or above the highest value.
  * @param {number[]} values
  */
 function ceiling(values) {
@@ -13,7 +15,7 @@ function ceiling(values) {
 }
 
 /**
- * An SVG that stretches to its box, with a path for each class.
+ * Create an SVG that stretches to its box, with a path for each class.
  * @param {string[]} classes
  */
 function drawing(...classes) {
@@ -29,7 +31,7 @@ function drawing(...classes) {
 }
 
 /**
- * A small chart with the newest value at the right.
+ * Build a small chart with the newest value at the right.
  * @param {string} label
  * @param {"area" | "bars"} shape
  * @param {number} length how many values fill its width

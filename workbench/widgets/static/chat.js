@@ -1,3 +1,5 @@
+// This is the entry module of the chat panel.
+
 import { pendingAttachmentsView } from "./attachments.js";
 import { fitBox, textBox } from "./composer.js";
 import { button, confirmButton, count, h, setText } from "./dom.js";

@@ -1,7 +1,9 @@
+// The chat and the inspector share this text box.
+
 import { h } from "./dom.js";
 
 /**
- * A text box that grows with its text. Enter submits, and Shift+Enter starts a new line.
+ * Create a text box that grows with its text. Enter submits, and Shift+Enter starts a new line.
  * @param {string} label
  * @param {{ onSubmit: () => void, onEscape: () => void }} actions
  */

@@ -1,3 +1,5 @@
+// This is the entry module of the control panel.
+
 import { button, copyButton, h, onChange, setText } from "./dom.js";
 import { definePanel } from "./frame.js";
 import { modelsView } from "./models.js";
@@ -41,7 +43,10 @@ export default definePanel("Workbench", (link) => {
   const progress = h("div", { class: "wb-progress" }, stage, bar);
   const models = modelsView(link);
 
-  /** Controls whose text Python has not yet seen. @type {Map<string, HTMLInputElement | HTMLSelectElement>} */
+  /**
+   * These controls hold edits that Python has not yet received.
+   * @type {Map<string, HTMLInputElement | HTMLSelectElement>}
+   */
   const edited = new Map();
   let timer = 0;
   async function submit() {

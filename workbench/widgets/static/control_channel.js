@@ -1,7 +1,9 @@
+// This is the page's half of side_channel.py.
+
 /**
- * A copy of a command on the kernel's control channel, which a busy cell does not hold up. It is outside
- * Jupyter's protocol, so it is used only where the kernel has offered it and the page has the means.
- * Returns whether it went out.
+ * Send a copy of a command on the kernel's control channel, which a busy cell does not block. This is
+ * outside Jupyter's protocol, so it is done only if the kernel has offered it and the page has the means.
+ * Return whether the copy was sent.
  * @param {import("./link.js").WidgetModel} model
  * @param {{ page: string, serial: number }} data
  */

@@ -1,3 +1,5 @@
+// This is the entry module of the dashboard.
+
 import { chart } from "./charts.js";
 import { button, h, heading, setText, swatch } from "./dom.js";
 import { definePanel } from "./frame.js";
@@ -9,7 +11,7 @@ import { tilesView } from "./tiles.js";
 import { transportView } from "./transport.js";
 
 /**
- * What every model is doing, when there are several.
+ * Build the overview of what each model is doing. It shows only when there are several.
  * @param {import("./link.js").Link} link
  */
 function overviewView(link) {

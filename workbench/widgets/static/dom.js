@@ -1,5 +1,7 @@
+// All panels share these helpers for elements and number formats.
+
 /**
- * An element. Children that are strings become text, never markup.
+ * Create an element. Children that are strings become text, never markup.
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
  * @param {Record<string, string>} attributes
@@ -23,7 +25,7 @@ export function button(label, onClick, classes = "") {
 }
 
 /**
- * Rewriting unchanged text would drop the reader's selection.
+ * Set a node's text only if it differs, since rewriting it would drop the user's selection.
  * @param {Node} node
  * @param {string} text
  */
@@ -57,7 +59,7 @@ export function heading(title, ...note) {
 }
 
 /**
- * An entry of a legend.
+ * Create an entry of a legend.
  * @param {string} tone
  * @param {string} label
  */
@@ -66,7 +68,7 @@ export function swatch(tone, label = tone) {
 }
 
 /**
- * Calls `draw` only with a value that differs from the last one.
+ * Wrap `draw`, so that it is called only with a value that differs from the last one.
  * @template Value
  * @param {(value: Value) => void} draw
  * @returns {(value: Value) => void}
@@ -81,7 +83,7 @@ export function onChange(draw) {
 }
 
 /**
- * It takes two clicks.
+ * Create a button that shows `question` on the first click, and acts on the second.
  * @param {string} label
  * @param {string} question
  * @param {() => void} onClick

@@ -1,3 +1,5 @@
+// Draw one exchange of the chat panel.
+
 import { stripView } from "./attachments.js";
 import { fitBox, textBox } from "./composer.js";
 import { button, h, setText } from "./dom.js";
@@ -10,7 +12,7 @@ import { button, h, setText } from "./dom.js";
  */
 
 /**
- * One question and its reply.
+ * Build the view of one message and its reply, with an editor for the message.
  * @param {(text: string, without: string[]) => void} resend
  */
 export function exchangeView(resend) {

@@ -1,9 +1,11 @@
+// These are the chat panel's Save and Load buttons.
+
 import { button, h, setText } from "./dom.js";
 
 const MAX_FILE_BYTES = 4_000_000; // a Jupyter server drops the connection at a message of 10 MiB
 
 /**
- * Save the conversation to the reader's own machine, or load one from there.
+ * Build buttons that save the conversation to the browser's machine, or load one from there.
  * @param {import("./link.js").Link} link
  */
 export function fileButtons(link) {

@@ -1,3 +1,5 @@
+// Every panel has this frame: a title, a model picker, a status and a notice.
+
 import { h, setText } from "./dom.js";
 import { Link } from "./link.js";
 
@@ -8,7 +10,7 @@ import { Link } from "./link.js";
  */
 
 /**
- * An anywidget module: the frame that all panels have, around one panel's content.
+ * Define an anywidget module that puts the shared frame around one panel's content.
  * @param {string} title
  * @param {(link: Link) => Content} build
  */

@@ -1,3 +1,5 @@
+// This is the entry module of the token inspector.
+
 import { fitBox, textBox } from "./composer.js";
 import { button, h, onChange, setText } from "./dom.js";
 import { definePanel } from "./frame.js";

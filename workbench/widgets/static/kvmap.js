@@ -1,3 +1,5 @@
+// Draw the dashboard's map of the KV cache.
+
 import { count, h, heading, setText } from "./dom.js";
 
 /**

@@ -1,3 +1,5 @@
+// Draw the dashboard's timeline, with a lane for each request.
+
 import { count, duration, h, heading, setText, swatch } from "./dom.js";
 
 /**
@@ -61,7 +63,10 @@ export function lanesView(link) {
   /** @type {Map<string, ReturnType<typeof laneView>>} */
   const views = new Map();
 
-  /** Keys may come faster than Python's answers. @type {string | null} */
+  /**
+   * This selection is not yet confirmed: key presses may come faster than Python's updates.
+   * @type {string | null}
+   */
   let wanted = null;
   /** @param {string | null} id */
   async function select(id) {
@@ -104,7 +109,7 @@ export function lanesView(link) {
       view.element.setAttribute("aria-selected", String(id === selected));
     }
     list.setAttribute("aria-activedescendant", selected ? `${prefix}-${selected}` : "");
-    // It follows the open requests, unless the reader is at it.
+    // It follows the open requests, unless the user is pointing at it or has focused it.
     if (!selected && !list.matches(":hover, :focus-visible")) {
       const first = /** @type {HTMLElement | null} */ (list.querySelector(".wb-lane:not(.wb-over)"));
       list.scrollTop = first ? first.offsetTop - 2 * first.offsetHeight : list.scrollHeight;

@@ -1,3 +1,5 @@
+// Keep a page in sync with its Python panel. This is the page's half of panel.py.
+
 import { sendOnControlChannel } from "./control_channel.js";
 
 /**
@@ -13,7 +15,7 @@ import { sendOnControlChannel } from "./control_channel.js";
 
 const SLOW_COMMAND_MS = 700;
 
-/** One page's copy of a panel's state. All views of the panel share it. */
+/** A Link holds one page's copy of a panel's state, and sends its commands. All views share it. */
 export class Link {
   /** @type {State | null} */
   state = null;
@@ -34,14 +36,17 @@ export class Link {
     model.on("msg:custom", (update) => this.#receive(update));
   }
 
-  /** Without the side channel, a kernel takes no commands while a cell runs, though it still sends updates. */
+  /**
+   * Return a notice if a command is overdue, or else "". Without the side channel, a kernel takes no
+   * commands while a cell runs, though it still sends updates.
+   */
   get waiting() {
     if (![...this.#pending.values()].some(({ since }) => Date.now() - since >= SLOW_COMMAND_MS)) return "";
     return this.#hasControlChannel ? "Working…" : "Waiting for the running cell…";
   }
 
   /**
-   * Calls `draw` whenever there is something new. Returns the function that ends that.
+   * Call `draw` after every update. Return a function that unsubscribes.
    * @param {() => void} draw
    */
   watch(draw) {
@@ -64,7 +69,7 @@ export class Link {
   }
 
   /**
-   * Resolves once Python has handled the command.
+   * Send a command. The promise resolves once Python has handled it.
    * @param {object} command
    * @returns {Promise<void>}
    */
@@ -75,7 +80,7 @@ export class Link {
   }
 
   /**
-   * For a command that nobody waits on.
+   * Send a command without waiting for it, and return its serial number.
    * @param {object} command
    */
   post(command) {
@@ -85,7 +90,7 @@ export class Link {
     return message.serial;
   }
 
-  /** Python answers with the whole state. */
+  /** Report whether this page has a view. Python responds with the whole state. */
   #announce() {
     this.post({ do: "watch", watching: this.#views.size > 0 });
   }

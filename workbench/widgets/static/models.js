@@ -1,3 +1,5 @@
+// Draw the control panel's list of running models.
+
 import { button, confirmButton, h, heading, setText } from "./dom.js";
 
 /** @typedef {{ name: string, state: string, about: string, attached: boolean, canRestart: boolean }} Running */
@@ -31,7 +33,7 @@ function modelRow(link, { name: model, attached }) {
 }
 
 /**
- * The running models, one's log, and the endpoint's switch.
+ * Build the list of running models, with the selected one's log and the endpoint's switch.
  * @param {import("./link.js").Link} link
  */
 export function modelsView(link) {

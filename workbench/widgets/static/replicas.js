@@ -1,8 +1,10 @@
+// Draw the dashboard's table of replicas.
+
 import { count, h, percent, setText } from "./dom.js";
 
 const REPLICA_COLUMNS = ["Replica", "", "", "Tokens/s", "Running", "Waiting", "Prefix hits"];
 
-/** Each replica's share of the totals above it. */
+/** Build a table of each replica's share of the totals above it. */
 export function replicasView() {
   const body = h("tbody");
   const head = h("tr", { class: "wb-label" }, ...REPLICA_COLUMNS.map((title) => h("th", {}, title)));

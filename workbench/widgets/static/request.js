@@ -1,3 +1,5 @@
+// Draw the request that is selected in the dashboard.
+
 import { button, count, duration, h, heading, onChange, setText, swatch } from "./dom.js";
 
 /**
@@ -20,7 +22,7 @@ function textPane(label) {
 }
 
 /**
- * The selected request.
+ * Build the view of the selected request: its phases, its prompt and its output.
  * @param {import("./link.js").Link} link
  */
 export function requestView(link) {

@@ -1,3 +1,5 @@
+// This is the entry module of the endpoint's panel.
+
 import { button, copyButton, count, h, setText } from "./dom.js";
 import { definePanel } from "./frame.js";
 

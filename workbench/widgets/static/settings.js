@@ -1,3 +1,5 @@
+// Draw the chat panel's settings.
+
 import { h } from "./dom.js";
 
 const CONTROLS = [
@@ -9,7 +11,7 @@ const CONTROLS = [
 ];
 
 /**
- * The system prompt and the sampling controls. An empty control means the model's default.
+ * Build the controls for the system prompt and for sampling. An empty control means the model's default.
  * @param {import("./link.js").Link} link
  */
 export function settingsView(link) {
@@ -23,7 +25,7 @@ export function settingsView(link) {
     element.append(h("label", { class: "wb-label" }, label, inputs[name]));
   }
 
-  /** Controls whose text Python has not yet seen. */
+  /** These controls hold edits that Python has not yet received. */
   const edited = new Set();
   for (const [name, input] of Object.entries(inputs)) {
     input.addEventListener("input", () => edited.add(name));

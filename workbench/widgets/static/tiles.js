@@ -1,3 +1,5 @@
+// Draw the dashboard's tiles, each with one headline number.
+
 import { count, duration, h, percent, setText } from "./dom.js";
 
 /** @param {number} value */
@@ -9,7 +11,7 @@ const tails = ([, p95, p99]) => `p95 ${duration(p95)} · p99 ${duration(p99)}`;
 /** @typedef {Record<string, any>} Tiles */
 
 /**
- * Name, label, the value's format, and a further line.
+ * Each tile has a name, a label, a function that formats its value, and one for its second line.
  * @type {[string, string, (value: any) => string, (tiles: Tiles) => string][]} */
 const TILES = [
   ["speed", "Tokens/s", rate, () => ""],

@@ -1,3 +1,5 @@
+// Draw the inspector's tokens and their alternatives.
+
 import { h, onChange } from "./dom.js";
 
 /**
@@ -14,7 +16,7 @@ function formatProbability(p) {
 }
 
 /**
- * A branch's tokens, and a card of alternatives at the one that is pointed at.
+ * Build the view of a branch's tokens, with a card of alternatives at the one that is pointed at.
  * @param {import("./link.js").Link} link
  */
 export function tokensView(link) {
@@ -112,7 +114,10 @@ export function tokensView(link) {
     text.replaceChildren();
   });
 
-  /** A branch's tokens are only ever added to. @param {import("./link.js").State} state */
+  /**
+   * Append the new tokens. A branch's earlier tokens never change.
+   * @param {import("./link.js").State} state
+   */
   function draw(state) {
     reset(state.shown);
     tokens = Array.from({ length: state.numPages }, (_, page) => state[`page:${page}`]).flat();

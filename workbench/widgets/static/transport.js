@@ -1,7 +1,9 @@
+// Draw the dashboard's playback controls.
+
 import { button, h, setText } from "./dom.js";
 
 /**
- * Pause and step the engine, and look back at earlier steps.
+ * Build the controls that pause and step the engine, and look back at earlier steps.
  * @param {import("./link.js").Link} link
  */
 export function transportView(link) {
