@@ -1,4 +1,4 @@
-"""%load_ext and %unload_ext. Models and the endpoint live in the API, so a reload keeps them."""
+"""Handle %load_ext and %unload_ext. Models and the endpoint live in the API, so a reload keeps them."""
 
 from contextlib import suppress
 from typing import Any
@@ -9,6 +9,7 @@ from workbench.kernel_ext.output import warn
 
 
 def _hooks(shell: Any) -> list[tuple[list[Any], object]]:
+    """Return each of IPython's hook lists that we extend, with our entry for it."""
     manager = shell.input_transformer_manager
     return [
         (manager.token_transformers, syntax.LlmLine),
@@ -23,7 +24,7 @@ def load(shell: Any) -> None:
         warn(f"%llm belonged to {other.__module__}. It is Workbench's now.")
     magic = LlmMagic(shell)
     shell.register_magic_function(magic.llm, "line_cell", "llm")
-    shell.events.register("post_run_cell", magic.echo.reset)
+    shell.events.register("post_run_cell", magic.result_display.reset)
     for hooks, hook in _hooks(shell):
         hooks.insert(0, hook)
     syntax.rescue_questions(shell, magic.llm)
@@ -35,6 +36,6 @@ def unload(shell: Any) -> None:
             hooks.remove(hook)
     magic = getattr(shell.find_line_magic("llm"), "__self__", None)
     if isinstance(magic, LlmMagic):
-        shell.events.unregister("post_run_cell", magic.echo.reset)
+        shell.events.unregister("post_run_cell", magic.result_display.reset)
         for kind in ("line", "cell"):
             shell.magics_manager.magics[kind].pop("llm", None)

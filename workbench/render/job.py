@@ -1,4 +1,4 @@
-"""A table job's progress: in the cell, on a terminal, or as one line in a log."""
+"""Show a MapJob's progress: in the cell, on a terminal, or as one line in a log."""
 
 import sys
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _CELL_CHARS = 200
 
 
 class ShownRow(NamedTuple):
+    """A ShownRow is a recently finished row, as the progress card lists it."""
+
     label: str
     cells: str
     answer: str
@@ -21,6 +23,8 @@ class ShownRow(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class JobProgress:
+    """JobProgress is a snapshot of a MapJob's counts and latest rows."""
+
     title: str
     status: str
     total: int
@@ -35,6 +39,8 @@ class JobProgress:
 
 
 class JobView:
+    """A JobView draws a job's progress in place, in a notebook or on stderr."""
+
     def __init__(self) -> None:
         self._output = LiveOutput() if in_notebook() else None
 
@@ -48,11 +54,12 @@ class JobView:
         if self._output:
             self._output.show(job_bundle(progress))
         else:
-            print("\r\x1b[K" * sys.stderr.isatty() + printable(_text(progress)), file=sys.stderr)
+            clear_line = "\r\x1b[K" if sys.stderr.isatty() else ""
+            print(clear_line + printable(_text(progress)), file=sys.stderr)
 
 
 def summary(progress: JobProgress) -> str:
-    return " · ".join(filter(None, (_counts(progress), _pace(progress))))
+    return " · ".join(filter(None, (_counts(progress), _speed_and_time(progress))))
 
 
 def job_bundle(progress: JobProgress) -> Bundle:
@@ -67,7 +74,7 @@ def job_bundle(progress: JobProgress) -> Bundle:
     notes = [*progress.notes, *(["The column error has each marked row's reason."] if has_errors else [])]
     html = (
         f'<div class="wb-card"><div class="wb-head"><b>{escape(progress.title)}</b>{badge(progress.status)}'
-        f'<span class="wb-muted wb-end">{_pace(progress)}</span></div>'
+        f'<span class="wb-muted wb-end">{_speed_and_time(progress)}</span></div>'
         f'<progress value="{progress.done}" max="{progress.total or 1}" aria-label="Rows done"></progress>'
         f'<div class="wb-counts">{_counts(progress)}</div>'
         + (
@@ -90,7 +97,7 @@ def _counts(progress: JobProgress) -> str:
     return " · ".join([f"{progress.done:,} of {progress.total:,} rows", *others])
 
 
-def _pace(progress: JobProgress) -> str:
+def _speed_and_time(progress: JobProgress) -> str:
     if not progress.computed:
         return ""
     rate = progress.computed / progress.seconds
@@ -107,4 +114,4 @@ def _duration(seconds: float) -> str:
 
 
 def _short(text: str) -> str:
-    return escape(text[:_CELL_CHARS] + "…" * (len(text) > _CELL_CHARS))
+    return escape(text[:_CELL_CHARS] + "…" if len(text) > _CELL_CHARS else text)

@@ -1,12 +1,12 @@
-"""What all plotly figures share. They are legible on light and on dark."""
+"""All plotly figures share this style, which is legible on light and dark themes."""
 
 from html import escape
 from typing import Any
 
-# Okabe and Ito's colour-blind-safe palette, as in the panels.
-BLUE, ORANGE, GREEN, GREY = "#2378c9", "#e69f00", "#009e73", "#a8a8a8"
-PHASE_COLOURS = {
-    "queued": GREY,
+# Okabe and Ito's color-blind-safe palette, as in the panels.
+BLUE, ORANGE, GREEN, GRAY = "#2378c9", "#e69f00", "#009e73", "#a8a8a8"
+PHASE_COLORS = {
+    "queued": GRAY,
     "sent": ORANGE,
     "encoding": GREEN,
     "prefill": ORANGE,
@@ -36,6 +36,7 @@ def figure(traces: list[Any], title: str, x_title: str, y_title: str, **layout: 
 
 
 def page(title: str, head_html: str, figures: list[Any]) -> str:
+    """Return a standalone HTML page of figures, with plotly's script embedded once."""
     parts = (
         figure.to_html(full_html=False, include_plotlyjs=index == 0, config={"displaylogo": False})
         for index, figure in enumerate(figures)

@@ -1,4 +1,4 @@
-"""A launch's progress bar: in the cell, on a terminal, or as lines in a log."""
+"""Show the progress of a launch or another long task: in the cell, on a terminal, or as lines in a log."""
 
 import sys
 import time
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
 _INTERVAL_S = 0.1
 
 
-class Watcher(Protocol):
-    def tell(self, notes: Sequence[str]) -> None: ...
+class ProgressDisplay(Protocol):
+    """A ProgressDisplay receives a launch's notes and progress."""
+
+    def show_notes(self, notes: Sequence[str]) -> None: ...
 
     def show(self, progress: Progress) -> None: ...
 
@@ -33,6 +35,8 @@ def amount_done(progress: Progress) -> str:
 
 
 class ProgressBar:
+    """A ProgressBar is the default ProgressDisplay. It disappears when it is closed."""
+
     def __init__(self, title: str) -> None:
         self._title = title
         self._output = LiveOutput() if in_notebook() else None
@@ -41,11 +45,12 @@ class ProgressBar:
         self._drawn_at = 0.0
         self._notes: Sequence[str] = ()
 
-    def tell(self, notes: Sequence[str]) -> None:
-        """What the plan warns of, before any time is spent on it."""
+    def show_notes(self, notes: Sequence[str]) -> None:
+        """Show the plan's warnings, before any time is spent on the launch."""
         self._notes = notes
-        for note in () if self._output else notes:
-            print(printable(f"{self._title}: {note}"), file=sys.stderr)
+        if not self._output:
+            for note in notes:
+                print(printable(f"{self._title}: {note}"), file=sys.stderr)
 
     def show(self, progress: Progress) -> None:
         is_new_stage = progress.stage != self._stage

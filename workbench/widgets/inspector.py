@@ -1,4 +1,4 @@
-"""The token inspector."""
+"""`workbench.inspect` opens the token inspector."""
 
 import codecs
 import math
@@ -15,7 +15,7 @@ from workbench.api.inputs.prompts import to_messages, to_text
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
 from workbench.api.model import Model, Prompt
 from workbench.api.reply import Reply
-from workbench.api.tasks.branches import ORIGIN, Branch, spelling
+from workbench.api.tasks.branches import ORIGIN, Branch, token_bytes
 from workbench.render.cards import card
 from workbench.render.page import Bundle
 from workbench.types.checking import check_options
@@ -35,6 +35,11 @@ _ENDINGS = {"length": "cut off at the token limit", "cancelled": "stopped"}
 
 
 class InspectorPanel(ModelPanel):
+    """An InspectorPanel shows a reply's tokens and their alternatives. `workbench.inspect` returns one.
+
+    `text` and `tokens` are those of the branch that is shown.
+    """
+
     _esm = assets.script("inspector.js")
     _css = assets.styles("inspector.css")
     _is_for_generators = True
@@ -44,7 +49,7 @@ class InspectorPanel(ModelPanel):
     ) -> None:
         self._picked, self._system, self._options = deployment, system, options
         self._branches: list[Branch] = []
-        self._forms: list[dict[str, str]] = []  # what each was made from
+        self._forms: list[dict[str, str]] = []  # each branch's prompt and text to score
         self._shown: int | None = None
         self._pages_of: tuple[object, PanelState] = (None, {})
         self._messages = None if isinstance(prompt, str | Reply | None) else prompt
@@ -55,12 +60,12 @@ class InspectorPanel(ModelPanel):
 
     @property
     def text(self) -> str:
-        """Of the branch that is shown, so far."""
+        """Return the text of the branch that is shown, as far as it has been generated."""
         return self._branch.text if self._branch else ""
 
     @property
     def tokens(self) -> "pd.DataFrame":
-        """A row for each token of that branch: token, logprob and alternatives."""
+        """Return the shown branch as a DataFrame of `token`, `logprob` and `alternatives`."""
         import pandas as pd
 
         tokens = list(self._branch.tokens) if self._branch else []
@@ -70,6 +75,7 @@ class InspectorPanel(ModelPanel):
         return pd.DataFrame(rows, columns=["token", "logprob", "alternatives"]).astype({"logprob": float})
 
     def close(self) -> None:
+        """Cancel all running branches, and remove the live panel. Its static copy stays."""
         for branch in getattr(self, "_branches", ()):
             branch.cancel()
         super().close()
@@ -92,7 +98,7 @@ class InspectorPanel(ModelPanel):
                 super()._handle(command)
 
     def _start(self, typed: str, score: str) -> None:
-        """With a list of messages, what is typed takes the place of the last one's content."""
+        """Start a new branch. Given a list of messages, `typed` replaces the last one's text."""
         deployment, prompt = self._deployment, self._messages
         is_chat = self._system is not None or prompt is not None or running.purpose_of(self._options) == "see"
         if is_chat or (typed and deployment.can_chat):
@@ -108,16 +114,17 @@ class InspectorPanel(ModelPanel):
         branch = (
             Branch.scoring(deployment, request, to_text(score, "score"))
             if score
-            else Branch.answering(deployment, request)
+            else Branch.generating(deployment, request)
         )
         self._add(branch, {"prompt": typed, "score": score})
 
     def _branch_off(self, index: int, position: int, rank: int) -> None:
+        """Show the branch with that alternative. An existing one is reused."""
         parent = self._branches[index]
-        start = parent.instead(position, rank)
+        start = parent.with_alternative(position, rank)
         for known, other in [(index, parent), *enumerate(self._branches)]:
-            is_usable = other.opening is parent.opening and other.ending not in ("error", "cancelled")
-            if is_usable and spelling(other.tokens[: len(start)]) == spelling(start):
+            is_usable = other.prefix is parent.prefix and other.ending not in ("error", "cancelled")
+            if is_usable and token_bytes(other.tokens[: len(start)]) == token_bytes(start):
                 self._shown = known
                 return
         if parent.deployment.state == "stopped" and self._deployment.takes_requests:
@@ -152,10 +159,12 @@ class InspectorPanel(ModelPanel):
     def _label(self, index: int) -> str:
         branch, form = self._branches[index], self._forms[index]
         if branch.parent and branch.fork is not None:
-            parent, word = self._branches.index(branch.parent) + 1, _spelt(branch.tokens[branch.fork])
+            parent = self._branches.index(branch.parent) + 1
+            word = _visible_text(branch.tokens[branch.fork])
             return f"“{word.lstrip('·') or word}” at token {branch.fork + 1}, off {parent}"
         words = " ".join((form["score"] or form["prompt"]).split())
-        return f"{'Score of ' * bool(form['score'])}{words[:28]}{'…' * (len(words) > 28)}"
+        excerpt = words[:28] + "…" if len(words) > 28 else words
+        return f"Score of {excerpt}" if form["score"] else excerpt
 
     def _static(self) -> Bundle:
         title, shown = f"Tokens of {self._picked.name}", self._shown
@@ -187,7 +196,7 @@ class InspectorPanel(ModelPanel):
 
 
 def _texts(tokens: list[Token]) -> list[str]:
-    """A character that is split over tokens shows with the last of them."""
+    """Decode each token. A character that is split over several tokens shows with the last of them."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     return [decoder.decode(token.utf8) for token in tokens]
 
@@ -196,30 +205,34 @@ def _tint(token: Token) -> str:
     return f"rgba(230,159,0,{0.65 * (1 - math.exp(min(0, token.logprob or 0))):.2f})"
 
 
-def _spelt(token: Token) -> str:
+def _visible_text(token: Token) -> str:
+    """Return a token's text with its whitespace made visible."""
     text = token.utf8.decode(errors="backslashreplace")
     return text.replace(" ", "·").replace("\n", "↵").replace("\t", "⇥") or "(empty)"
 
 
 def _view(token: Token, text: str) -> dict[str, Any]:
-    def chance(of: Token) -> float | None:
+    def probability(of: Token) -> float | None:
         return None if of.logprob is None else float(f"{math.exp(min(0, of.logprob)):.4g}")
 
-    others = [(_spelt(other), chance(other), other.utf8 == token.utf8) for other in token.alternatives]
+    others = [
+        (_visible_text(other), probability(other), other.utf8 == token.utf8) for other in token.alternatives
+    ]
     return {
         "text": text,
-        "spelt": _spelt(token),
-        "p": chance(token),
+        "label": _visible_text(token),
+        "p": probability(token),
         "others": others,
         "control": token.is_control,
     }
 
 
 def _forks(branch: Branch | None) -> list[int]:
-    """The positions of the tokens that were chosen by hand."""
+    """Return the positions of the tokens that the user picked."""
     forks: list[int] = []
     while branch and branch.fork is not None:
-        forks += [branch.fork] if not forks or branch.fork < forks[-1] else []
+        if not forks or branch.fork < forks[-1]:
+            forks.append(branch.fork)
         branch = branch.parent
     return forks
 
@@ -229,7 +242,7 @@ def _footer(branch: Branch) -> str:
     is_reused = branch.parent and usage.prompt_tokens and usage.cached_tokens is not None
     parts = (
         branch.deployment.name,
-        f"{count:,} token{'s' * (count != 1)}",
+        f"{count:,} token{'' if count == 1 else 's'}",
         "" if math.isnan(perplexity) else f"perplexity {perplexity:,.2f}",
         f"{usage.cached_tokens:,} of the {usage.prompt_tokens:,} up to the branch were cached"
         if is_reused
@@ -249,11 +262,28 @@ def inspect(
     videos: Any = None,
     **options: Unpack[SamplingOptions],
 ) -> InspectorPanel:
-    """A reply as tokens coloured by probability, for a notebook. Clicking an alternative branches off there.
+    """Show a reply in a notebook as tokens colored by probability. Clicking an alternative branches off.
 
-    `score` is a text to show in place of the reply, with its perplexity. Takes the images, videos and
-    sampling options of `Model.ask`. `logprobs` is the number of alternatives, by default 5, and `max_tokens`
-    is by default 200.
+    Args:
+        prompt: A text or a list of messages, as for `Model.ask`. Without one, type it into the panel.
+        model: A `Model`, its name, or a unique prefix of that. By default, the latest that can chat.
+        score: A text to score and show in place of the model's reply, with its perplexity.
+        system: The system prompt.
+        images: Images for a vision model, as for `Model.ask`.
+        videos: Videos for a vision model, as for `Model.ask`.
+        **options: The sampling options of `Model.ask`. `logprobs` is the number of alternatives, from 1 to 20
+            and by default 5. `max_tokens` is by default 200.
+
+    Returns:
+        The panel. Make it a cell's last expression, or pass it to `display`. Its `text` and `tokens` are
+        those of the branch that is shown.
+
+    Raises:
+        WorkbenchError: An argument is wrong, no such model is running, or this is not a notebook.
+
+    Example:
+        >>> workbench.inspect("Open a detective story set on the Moon.")
+        >>> workbench.inspect("What is the capital of France?", score="Paris.")
     """
     settings: dict[str, Any] = _DEFAULTS | {
         name: value for name, value in options.items() if value is not None
@@ -262,6 +292,6 @@ def inspect(
         raise InputError("logprobs must be a number from 1 to 20 here.", option="logprobs")
     require_notebook()
     text = "" if score is None else to_text(score, "score")
-    shown = {"images": media.each_of(images, "image"), "videos": media.each_of(videos, "video")}
-    settings |= {name: items for name, items in shown.items() if items}
+    media_items = {"images": media.each_of(images, "image"), "videos": media.each_of(videos, "video")}
+    settings |= {name: items for name, items in media_items.items() if items}
     return InspectorPanel(running.find(model, running.purpose_of(settings)), prompt, text, system, settings)

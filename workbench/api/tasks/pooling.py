@@ -1,4 +1,4 @@
-"""Embeddings and reranking."""
+"""Build and run embedding and reranking requests."""
 
 import threading
 import time
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Rows = np.ndarray[Any, np.dtype[np.float32]]
-_QUIET_S = 2  # without a progress bar
+_QUIET_S = 2  # a shorter request shows no progress bar
 
 
 def embed_request(
@@ -68,11 +68,12 @@ def rerank(
 
 
 def best_first(scores: Any, top_n: int | None) -> list[int]:
+    """Return the indexes of the `top_n` highest scores, highest first. Ties keep their order."""
     return list(map(int, np.argsort(-scores, kind="stable")[:top_n]))
 
 
 def rows_in(events: list[Event], deployment: Deployment, request: PoolRequest) -> Rows:
-    """A row for each text, in their order."""
+    """Assemble a finished request's events into an array with a row for each text, or raise its error."""
     raise_if_failed(last := events[-1])
     if isinstance(last, Finished) and last.reason == "cancelled":
         raise UnavailableError("The request was cancelled.")
@@ -87,9 +88,12 @@ def rows_in(events: list[Event], deployment: Deployment, request: PoolRequest) -
 
 
 def _run(deployment: Deployment, request: PoolRequest) -> Rows:
-    stream, started, bar = deployment.submit(request), time.monotonic(), None
+    """Submit a request and wait for its rows, with a progress bar in a notebook if it takes long."""
+    stream = deployment.submit(request)
+    started, bar = time.monotonic(), None
     events: list[Event] = []
-    num_done, has_cell = 0, in_notebook() and threading.current_thread() is threading.main_thread()
+    num_done = 0
+    has_cell = in_notebook() and threading.current_thread() is threading.main_thread()
     try:
         while not stream.ended:
             events += (new := stream.read(len(events), timeout=_QUIET_S))

@@ -1,4 +1,4 @@
-"""The request inspector: where the time went, what the cache had, and what was written."""
+"""Describe the selected request: where its time went, what the cache had, and what it generated."""
 
 import codecs
 import json
@@ -8,13 +8,14 @@ from typing import Any
 from workbench.api.records.snapshots import Snapshot
 from workbench.api.tasks.scoring import common_length
 from workbench.types.records import RequestRecord, Trace
-from workbench.widgets.dashboard.lanes import NUM_COLOURS, outcome
+from workbench.widgets.dashboard.lanes import NUM_COLORS, outcome
 
 _MAX_CHARS = 12_000  # of each part
 _EXCERPT_TOKENS = 8
 
 
 def progress(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
+    """Return a request's phase times, its token counts, and its raw and parsed output."""
     trace = snapshot.traces.get(record.request_id) or Trace()
     is_final = not snapshot.is_past or record.finished
     raw = b"".join(trace.output if is_final else trace.output[: record.completion_tokens]).decode(
@@ -25,7 +26,7 @@ def progress(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
     return {
         "id": record.request_id,
         "number": record.number,
-        "colour": record.number % NUM_COLOURS,
+        "color": record.number % NUM_COLORS,
         "origin": record.origin,
         "phase": outcome(record),
         "open": not record.finished,
@@ -41,7 +42,11 @@ def progress(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
 def prompt(
     record: RequestRecord, snapshot: Snapshot, block_tokens: int, *, is_recorded: bool
 ) -> dict[str, Any]:
-    """Its `parts` are: cached, same (as an earlier prompt, but computed), differs (a token), and new."""
+    """Return a request's prompt in parts, with a note that explains its prefix cache hit.
+
+    The parts are "cached", "same" (as in an earlier prompt, but computed), "differs" (the first token that
+    differs) and "new".
+    """
     trace = snapshot.traces.get(record.request_id)
     if trace and trace.sent:
         body = json.dumps(json.loads(trace.sent), ensure_ascii=False, indent=1)
@@ -90,7 +95,7 @@ def _around(tokens: list[bytes], position: int) -> list[tuple[str, str]]:
 def _nearest(
     record: RequestRecord, tokens: list[bytes], snapshot: Snapshot
 ) -> tuple[RequestRecord | None, list[bytes], int]:
-    """The latest earlier request with the longest common start, its tokens, and that length."""
+    """Return the latest earlier request with the longest common prefix, its tokens, and that length."""
     best: tuple[RequestRecord | None, list[bytes], int] = (None, [], 0)
     admitted = record.admitted or 0
     for other in sorted(snapshot.requests, key=lambda other: (other.admitted or 0, other.number)):
@@ -115,12 +120,13 @@ def _explain(
     if common - cached > block_tokens:
         return f"{likeness} {common - cached:,} equal tokens were evicted or not reusable."
     if common > cached:
-        last = ", and a prompt's last token is always computed" * (common == length)
+        last = ", and a prompt's last token is always computed" if common == length else ""
         return f"{likeness} The cache is reused in blocks of {block_tokens} tokens{last}."
     return likeness
 
 
 def _parts(tokens: list[bytes], ends: dict[str, int]) -> list[tuple[str, str]]:
+    """Decode the tokens into labeled parts. `ends` maps each label to the position where its part ends."""
     decoder, start, parts = codecs.getincrementaldecoder("utf-8")("replace"), 0, []
     for kind, end in ends.items():
         if text := decoder.decode(b"".join(tokens[start:end]), final=end >= len(tokens)):

@@ -1,14 +1,16 @@
+// The chat and the inspector share this text box.
+
 import { h } from "./dom.js";
 
 /**
- * A text box that grows with its text. Enter submits, and Shift+Enter starts a new line.
+ * Create a text box that grows with its text. Enter submits, and Shift+Enter starts a new line.
  * @param {string} label
  * @param {{ onSubmit: () => void, onEscape: () => void }} actions
  */
 export function textBox(label, { onSubmit, onEscape }) {
   const box = h("textarea", { rows: "1", "aria-label": label, class: "wb-input" });
   box.addEventListener("keydown", (event) => {
-    // These keys also end an input method's word. Safari tells so only by the key code.
+    // These keys also end an input method's word. Safari signals that only by the key code.
     if (event.isComposing || event.keyCode === 229) return;
     if (event.key === "Enter" && !event.shiftKey) {
       event.preventDefault();

@@ -1,4 +1,4 @@
-"""Answers as a DataFrame, typed by the choices or the schema."""
+"""Turn row results into a DataFrame, typed by the choices or the schema."""
 
 import json
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _DTYPES: dict[object, tuple[Any, tuple[type, ...]]] = {
 
 
 class Columns:
+    """Columns derives the result's column names and dtypes from the request's constraint."""
+
     def __init__(self, constraint: Constraint | None, *, with_probabilities: bool) -> None:
         kind, values = (constraint.kind, constraint.values) if constraint else (None, ())
         self._scored = values if with_probabilities else ()
@@ -30,7 +32,7 @@ class Columns:
         if kind == "schema":
             self._root = json.loads(values[0])
         top = self._resolved(self._root)
-        # With open ends, the keys are not known beforehand, and the whole object is one answer.
+        # An open schema's keys are not known beforehand, so the whole object goes into one column.
         is_closed = not (
             top.get("additionalProperties") or top.keys() & {"patternProperties", "anyOf", "oneOf", "allOf"}
         )
@@ -43,35 +45,35 @@ class Columns:
                 option="schema",
             )
 
-    def frame(self, answers: Sequence[RowResult], index: "pd.Index[Any]") -> pd.DataFrame:
-        values = [answer.value for answer in answers]
+    def frame(self, results: Sequence[RowResult], index: "pd.Index[Any]") -> pd.DataFrame:
+        values = [result.value for result in results]
         columns = {
             name: self._typed([row.get(name) if isinstance(row, dict) else None for row in values], schema)
             for name, schema in self._fields.items()
         } or {"answer": self._typed(values, self._root)}
         for at, choice in enumerate(self._scored):
-            shares = [answer.probabilities and answer.probabilities[at] for answer in answers]
+            shares = [result.probabilities and result.probabilities[at] for result in results]
             columns[f"p_{choice}"] = pd.Series(shares, dtype="float64")
-        columns |= {name: self._typed([getattr(answer, name) for answer in answers], _TEXT) for name in _OWN}
+        columns |= {name: self._typed([getattr(result, name) for result in results], _TEXT) for name in _OWN}
         return pd.DataFrame(columns).set_axis(index)
 
     def _typed(self, values: list[Any], described: object) -> "pd.Series[Any]":
-        """A value that its type cannot hold, such as a huge number, leaves the column as objects."""
+        """Build a typed column. If a value does not fit, such as a huge number, the dtype is object."""
         schema, given = self._resolved(described), [value for value in values if value is not None]
         with suppress(TypeError, ValueError, OverflowError):
             categories = list(dict.fromkeys(item for item in schema.get("enum", ()) if item is not None))
             if categories and set(given) <= set(categories):
                 return pd.Series(pd.Categorical(values, categories))
             if schema.get("format") in ("date", "date-time"):
-                is_snapshot = schema["format"] == "date-time"
-                return pd.to_datetime(pd.Series(values, dtype=object), format="ISO8601", utc=is_snapshot)
+                is_datetime = schema["format"] == "date-time"
+                return pd.to_datetime(pd.Series(values, dtype=object), format="ISO8601", utc=is_datetime)
             dtype, kinds = _DTYPES.get(schema.get("type"), (object, ()))
             if all(isinstance(value, kinds) for value in given):
                 return pd.Series(values, dtype=dtype)
         return pd.Series(values, dtype=object)
 
     def _resolved(self, schema: Any, depth: int = 0) -> Json:
-        """Through references, and without the null that makes a field optional."""
+        """Follow a schema's references, and drop the null that makes a field optional."""
         if not isinstance(schema, dict) or depth > 8:
             return {}
         with suppress(LookupError, TypeError, AttributeError):

@@ -1,4 +1,7 @@
-"""The requests that answer one row. Its work is a generator: it yields requests, and gets their events."""
+"""Build the requests that answer one row, and validate their results.
+
+A row's work is a generator: it yields lists of requests, is sent their events, and returns a RowResult.
+"""
 
 import json
 import math
@@ -32,6 +35,8 @@ _OF_A_REQUEST = (
 
 
 class Task:
+    """A Task holds a job's checked options, and turns each row's prompt into requests."""
+
     def __init__(self, deployment: Deployment, options: Mapping[str, object]) -> None:
         known = ("system", "images", "videos", *_OF_A_REQUEST, *describe(MapOptions))
         refuse_unknown(options, known, " for a table")
@@ -59,38 +64,39 @@ class Task:
             raise InputError("choices has one answer twice.", option="choices")
         if self.options.probabilities:
             self._check_scoring(asked)
-        self._spelt = [as_reply(deployment, self.request, choice) for choice in self.choices]
+        self._choice_texts = [as_reply(deployment, self.request, choice) for choice in self.choices]
         self._choice_ids: list[list[int]] = []
 
     @property
     def num_requests(self) -> int:
-        """For a row, at once."""
+        """Return how many requests one row has open at once."""
         return len(self.choices) if self.options.probabilities else 1
 
     @property
     def is_random(self) -> bool:
+        """Return whether replies are sampled without a seed, so that equal prompts may get different ones."""
         return bool(self.request.sampling.temperature) and self.request.sampling.seed is None
 
     def requests_for(self, prompt: Message) -> RowRequests:
         request = replace(self.request.with_prompt(prompt), id=new_request_id(), sampling=self._asked)
-        return self._weigh(request) if self.options.probabilities else self._ask(request)
+        return self._score_choices(request) if self.options.probabilities else self._ask(request)
 
-    def judge(self, answer: RowResult) -> RowResult:
-        """With its value, or with what is wrong. A class's validators run again on a stored answer."""
-        constraint, text = self.request.constraint, answer.text
+    def validate(self, result: RowResult) -> RowResult:
+        """Return the result with its value or its error. A class's validators also run on stored results."""
+        constraint, text = self.request.constraint, result.text
         if text is None:
-            return answer
-        if answer.finish_reason == "length":
-            error = answer.error or f"Cut off at {self.request.sampling.max_tokens} tokens. Raise max_tokens."
-            return answer._replace(error=error, value=None if constraint else text)
+            return result
+        if result.finish_reason == "length":
+            error = result.error or f"Cut off at {self.request.sampling.max_tokens} tokens. Raise max_tokens."
+            return result._replace(error=error, value=None if constraint else text)
         try:
-            return answer._replace(value=self._value(text))
+            return result._replace(value=self._value(text))
         except Exception as error:  # a validator may raise anything
             problem = " ".join(str(error).split())[:300]
-            return answer._replace(error=f"{reprlib.repr(text)} does not pass ({problem}).")
+            return result._replace(error=f"{reprlib.repr(text)} does not pass ({problem}).")
 
-    def is_invalid(self, answer: RowResult) -> bool:
-        return answer.finish_reason != "length" and self.judge(answer).error is not None
+    def is_invalid(self, result: RowResult) -> bool:
+        return result.finish_reason != "length" and self.validate(result).error is not None
 
     def _value(self, text: str) -> Any:
         if self.choices and text not in self.choices:  # a stop text may have cut it
@@ -103,21 +109,23 @@ class Task:
     def _ask(self, request: Request) -> RowRequests:
         [events] = yield [request]
         reply = Reply(events)
-        answer = RowResult(reply.text, reply.finish_reason)
+        result = RowResult(reply.text, reply.finish_reason)
         count, limit = reply.usage.completion_tokens, request.sampling.max_tokens
         if reply.finish_reason == "length" and count and limit and count < limit:
-            return answer._replace(error="Cut off at the end of the context. Launch with a larger one.")
-        return answer
+            return result._replace(error="Cut off at the end of the context. Launch with a larger one.")
+        return result
 
-    def _weigh(self, request: Request) -> RowRequests:
-        """Each choice is scored as the start of the answer."""
+    def _score_choices(self, request: Request) -> RowRequests:
+        """Score each choice as the start of the reply, and pick the likeliest."""
 
         def raw(prompt: str | list[int], **fields: Any) -> Request:
             return CompletionRequest(
                 prompt=prompt, origin="map", priority=request.priority, echo=True, generate=False, **fields
             )
 
-        unknown = [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self._spelt]
+        unknown = (
+            [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self._choice_texts]
+        )
         head, *tails = [echo_in(e).token_ids or [] for e in (yield [only_tokenizing(request), *unknown])]
         tails = self._choice_ids = tails or self._choice_ids
         if not head:
@@ -151,7 +159,7 @@ class Task:
 
 
 def _as_json(parsed: Any) -> Any:
-    """A class's fields go by the names in its schema, which are not those that it is dumped under."""
+    """Dump a parsed value as JSON, with a class's fields named as in its schema, not as it dumps them."""
     if isinstance(parsed, pydantic.BaseModel) and not isinstance(parsed, pydantic.RootModel):
         parsed = {
             field.validation_alias if isinstance(field.validation_alias, str) else name: getattr(parsed, name)
@@ -161,7 +169,7 @@ def _as_json(parsed: Any) -> Any:
 
 
 def _shares(logprobs: list[float], token_ids: list[list[int]]) -> list[float]:
-    """A choice such as "good" must not get the credit for "good enough"."""
+    """Normalize the choices' probabilities. A choice such as "good" gets no credit for "good enough"."""
     top = max(logprobs)
     weights = [math.exp(logprob - top) for logprob in logprobs]
     longest_first = sorted(range(len(weights)), key=lambda at: -len(token_ids[at]))
