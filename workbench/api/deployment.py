@@ -158,7 +158,7 @@ class Deployment:
         """Implement `Model.paused`. Blocks may be nested, and open on several threads."""
         if self.live_model is None:
             raise InputError(
-                f"{self.name} was not launched from a model object, so there is nothing to lend back.",
+                f"{self.name} was not launched from a model object, so paused() has no weights to hand over.",
                 "To free its memory, stop it.",
             )
         try:
@@ -192,7 +192,7 @@ class Deployment:
             if self._service and command is EngineCommand.RESUME:  # it then counts from the block's end
                 self._service.send_command(command)
             raise UnavailableError(
-                f"{self.name} is lent back to the notebook.", "Its paused() block must end first."
+                f"{self.name} is paused for the notebook's own use.", "Its paused() block must end first."
             )
         if command is not EngineCommand.RESTART and not self.has_steps:
             raise InputError(f"{self.name} runs in a server, which cannot be paused.")

@@ -15,7 +15,7 @@ _models: dict[str, Model] = {}  # in order of launch
 _finding = threading.Lock()
 _OWNER_PID = os.getpid()
 
-Purpose = Literal["any", "write", "chat", "see"]  # each implies those before it; "see" is image input
+Purpose = Literal["any", "generate", "chat", "media"]  # each implies those before it; "media" is image input
 
 
 def models() -> list[Model]:
@@ -121,7 +121,7 @@ def release_name(name: str) -> None:
 
 def purpose_of(options: Mapping[str, object]) -> Purpose:
     """Return what a model must support to take a chat with these options."""
-    return "chat" if options.get("images") is None and options.get("videos") is None else "see"
+    return "chat" if options.get("images") is None and options.get("videos") is None else "media"
 
 
 def _fitness(deployment: Deployment, purpose: Purpose) -> list[bool]:
@@ -137,7 +137,7 @@ def _fitness(deployment: Deployment, purpose: Purpose) -> list[bool]:
         deployment.takes_media,
         is_known,
     ]
-    return needs[: {"any": 1, "write": 2, "chat": 3, "see": 5}[purpose]]
+    return needs[: {"any": 1, "generate": 2, "chat": 3, "media": 5}[purpose]]
 
 
 def _alive() -> list[Model]:

@@ -17,7 +17,7 @@ _KINDS = {
 }
 
 
-def check_able(request: AnyRequest, info: EngineInfo) -> None:
+def check_task(request: AnyRequest, info: EngineInfo) -> None:
     """Raise InputError if the model cannot do the request's task, or lacks chat or vision support for it."""
     if request.task != info.task:
         (kind, use), (other, _) = _KINDS[info.task], _KINDS[request.task]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from workbench.api.inputs.files import explaining_files
+from workbench.api.inputs.files import translate_os_errors
 from workbench.engines import factory, registry
 from workbench.engines.base import Engine
 from workbench.engines.rpc.messages import PROTOCOL_VERSION
@@ -55,7 +55,7 @@ def _start(asked: Plan, telemetry: Telemetry) -> Engine:
         asked.options, engine=asked.engine, device=device, replicas=None, ray=None, max_batch=asked.max_batch
     )
     try:
-        with explaining_files():
+        with translate_os_errors():
             planner = LaunchPlanner(asked.checkpoint.source, options, _share)
             plan = planner.download(planner.choose()[0], telemetry.advance)
     except WorkbenchError as error:

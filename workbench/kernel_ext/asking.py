@@ -52,7 +52,9 @@ def _over(
     from workbench.api import running
     from workbench.api.tasks.table.prompts import Prompts
 
-    model = running.find_model(name, "see" if Prompts(over, template, options, look_up).has_media else "chat")
+    model = running.find_model(
+        name, "media" if Prompts(over, template, options, look_up).has_media else "chat"
+    )
     if background:
         return show(model._start_map(over, template, options, look_up))
     model._deployment.check_can_wait()

@@ -14,7 +14,7 @@ _OF_GENERATORS = {"kv_tokens", "prefix_cache", "speculate", "tool_format", "adap
 _OF_VISION = {"processor_kwargs", "max_frames"}
 
 
-def check_able(spec: EngineSpec, options: LaunchOptions, metadata: ModelMetadata, *, is_gguf: bool) -> None:
+def check_engine(spec: EngineSpec, options: LaunchOptions, metadata: ModelMetadata, *, is_gguf: bool) -> None:
     """Raise LaunchError or InputError if the engine cannot run this model with these options."""
     if metadata.pooling and not spec.runs_pooling:
         raise LaunchError(

@@ -13,7 +13,7 @@ from workbench.engines import environments, registry
 from workbench.engines.external.arguments import engine_arguments, has_flag
 from workbench.engines.specs.built_in import LLAMA_CPP
 from workbench.engines.specs.spec import EngineSpec
-from workbench.planning.choice import candidates, check_able, check_supported
+from workbench.planning.choice import candidates, check_engine, check_supported
 from workbench.planning.machine import hardware, versions
 from workbench.planning.metadata.architectures import check_architecture
 from workbench.planning.metadata.config import read_metadata
@@ -119,7 +119,7 @@ class LaunchPlanner:
         """
         spec, files, options = registry.find(engine), self._files_for(engine), self._options
         metadata = self._metadata(files.is_gguf)
-        check_able(spec, options, metadata, is_gguf=files.is_gguf)
+        check_engine(spec, options, metadata, is_gguf=files.is_gguf)
         if options.ray:
             checkpoint, adapter = (part and replicas.on_a_node(part) for part in self._checkpoints(engine))
             assert checkpoint

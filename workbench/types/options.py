@@ -166,7 +166,7 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
     max_step_tokens: Annotated[Count | None, about("Most tokens in one forward pass", _COUNT)] = None
     prefix_cache: Annotated[bool, about("Reuse the KV cache of shared prefixes", "True or False")] = True
     speculate: Annotated[
-        bool, about("Guess tokens from earlier text; the answer is the same", "True or False")
+        bool, about("Take draft tokens from earlier text; the answer is the same", "True or False")
     ] = False
     gpu_layers: Annotated[
         Annotated[int, Meta(ge=0, le=2**30)] | None,

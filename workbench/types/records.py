@@ -40,7 +40,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     tool_format: ToolFormatName | None = None
     notes: tuple[str, ...] = ()
     tokens_per_s: float | None = None  # for one request, in the self-test
-    reply_opening: str = ""  # a space, if the model writes one that its template would add again
+    reply_prefix: str = ""  # a space, if the model writes one that its template would add again
     node: str | None = None  # of a Ray cluster
     dimensions: int | None = None  # of an embedding
     max_frames: int | None = None  # of a video

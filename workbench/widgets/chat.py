@@ -245,7 +245,7 @@ def chat(
     checked = dict(options) | {name: plain(value) for name, value in options.items() if name in SETTINGS}
     start = SavedConversation([]) if load is None else conversation.load(load)
     checked = {name: value for name, value in checked.items() if name not in ("images", "videos")}
-    deployment = running.find(model, "see" if media_items or start.has_media else "chat")
+    deployment = running.find(model, "media" if media_items or start.has_media else "chat")
     if media_items:
         deployment.check_takes_media()
     return ChatPanel(deployment, start, system and str(system), checked, media_items)

@@ -100,7 +100,9 @@ class InspectorPanel(ModelPanel):
     def _start(self, typed: str, score: str) -> None:
         """Start a new branch. Given a list of messages, `typed` replaces the last one's text."""
         deployment, prompt = self._deployment, self._messages
-        is_chat = self._system is not None or prompt is not None or running.purpose_of(self._options) == "see"
+        is_chat = (
+            self._system is not None or prompt is not None or running.purpose_of(self._options) == "media"
+        )
         if is_chat or (typed and deployment.can_chat):
             request = prepare_chat(prompt or typed, self._options, system=self._system, origin=ORIGIN).request
             assert request.is_chat
@@ -292,6 +294,9 @@ def inspect(
         raise InputError("logprobs must be a number from 1 to 20 here.", option="logprobs")
     require_notebook()
     text = "" if score is None else to_text(score, "score")
-    media_items = {"images": media.each_of(images, "image"), "videos": media.each_of(videos, "video")}
+    media_items = {
+        "images": media.to_media_list(images, "image"),
+        "videos": media.to_media_list(videos, "video"),
+    }
     settings |= {name: items for name, items in media_items.items() if items}
     return InspectorPanel(running.find(model, running.purpose_of(settings)), prompt, text, system, settings)

@@ -92,7 +92,7 @@ def bench(
         BenchOptions, given | {"prompt_words": prompt_words, "max_tokens": max_tokens} | unknown
     )
     levels = [options.concurrency] if isinstance(options.concurrency, int) else options.concurrency
-    deployment = running.find(model, "write")
+    deployment = running.find(model, "generate")
     rows = []
     deployment.check_can_wait()
     bar = ProgressBar(deployment.name)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.api import running
-from workbench.api.inputs.files import explaining_files
+from workbench.api.inputs.files import translate_os_errors
 from workbench.engines.environments import has_extra
 from workbench.planning.sources.repository import Cached
 from workbench.planning.sources.source import find_hub
@@ -39,7 +39,7 @@ def cache(*, remove: str | None = None, hub: HubName | None = None, **unknown: o
     import pandas as pd
 
     options = check_options(CacheOptions, {"remove": remove, "hub": hub} | unknown)
-    with explaining_files():
+    with translate_os_errors():
         if options.remove:
             _remove(options.remove, _downloads(options.hub))
         rows = [

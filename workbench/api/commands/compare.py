@@ -177,7 +177,7 @@ def _deployments(models: object, purpose: running.Purpose, *, is_varied: bool) -
             else [
                 d
                 for d in running.deployments()
-                if d.takes_requests and (d.takes_media if purpose == "see" else d.can_chat)
+                if d.takes_requests and (d.takes_media if purpose == "media" else d.can_chat)
             ]
         )
     given = [models] if isinstance(models, str | Model) else plain(models)

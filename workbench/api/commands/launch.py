@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.inputs.arguments import LaunchArguments
-from workbench.api.inputs.files import explaining_files
+from workbench.api.inputs.files import translate_os_errors
 from workbench.api.model import Model
 from workbench.engines import registry
 from workbench.engines.daemon import sockets
@@ -111,7 +111,7 @@ def launch_with_progress(
 
     The display may raise KeyboardInterrupt to abandon the launch.
     """
-    with explaining_files():
+    with translate_os_errors():
         request = LaunchRequest(source, options)
         check_early(request.source, request.options)
         with starting(request.name, make_display) as bar, ExitStack() as claims:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from workbench.api.commands.launch import LaunchRequest
 from workbench.api.inputs.arguments import LaunchArguments
-from workbench.api.inputs.files import explaining_files
+from workbench.api.inputs.files import translate_os_errors
 from workbench.engines import registry
 from workbench.render.page import Bundle
 from workbench.render.plan import EngineFit, plan_card
@@ -69,7 +69,7 @@ def plan(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArguments
         >>> plan = workbench.plan("HuggingFaceTB/SmolLM2-1.7B-Instruct", context=4096)
         >>> plan.engines[["usable", "memory_bytes"]]
     """
-    with explaining_files():
+    with translate_os_errors():
         request = LaunchRequest(source, options)
         planner = request.planner
         planner.check_readable()

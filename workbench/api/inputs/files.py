@@ -35,7 +35,7 @@ def write_whole(path: Path, text: str) -> None:
 
 
 @contextmanager
-def explaining_files() -> Iterator[None]:
+def translate_os_errors() -> Iterator[None]:
     """Turn an OSError in the block into a LaunchError."""
     try:
         yield

@@ -31,7 +31,7 @@ from workbench.types.units import format_bytes
 _FRAME_LIST = "video/jpeg"  # vLLM's type for frames with commas between
 
 
-def each_of(given: object, kind: MediaKind) -> list[Media]:
+def to_media_list(given: object, kind: MediaKind) -> list[Media]:
     """Convert the value of `images=` or `videos=`, which is one item or several."""
     items = [] if given is None else several(given, are_videos=kind == "video")
     check_count(len(items))  # before any is read
@@ -133,7 +133,7 @@ def kind_of(file: bytes, label: str) -> MediaKind:
 def data_url(item: Media) -> str:
     # Only a PIL image, which came with no file, can be that large.
     if item.kind == "image" and len(item.files[0]) > MAX_BYTES["image"]:
-        mime, file = images.for_others(item.files[0], item.label)
+        mime, file = images.portable_file(item.files[0], item.label)
         item = Media.of("image", mime, (file,), item.label)
     return f"data:{item.mime or _FRAME_LIST};base64," + ",".join(
         base64.b64encode(f).decode() for f in item.files

@@ -44,7 +44,7 @@ def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> lis
 
 def with_media(messages: list[Message], images: object, videos: object) -> list[Message]:
     """Put images and videos before the text of the last user message, as models are trained."""
-    if not (added := (*media.each_of(images, "image"), *media.each_of(videos, "video"))):
+    if not (added := (*media.to_media_list(images, "image"), *media.to_media_list(videos, "video"))):
         return messages
     media.check_count(len(added) + sum(len(message.media) for message in messages))
     at = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)

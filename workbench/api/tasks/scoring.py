@@ -92,7 +92,7 @@ def scoring_requests(
 def as_reply(deployment: Deployment, request: Request, text: str) -> str:
     """Return `text` as the model would write it in reply to `request`, with any leading space."""
     info = deployment.info
-    prefix = info.reply_opening if info and text and request.is_chat else ""
+    prefix = info.reply_prefix if info and text and request.is_chat else ""
     return prefix + text.removeprefix(prefix)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import count
 from queue import SimpleQueue
 
-from workbench.engines.base import check_able
+from workbench.engines.base import check_task
 from workbench.engines.batching.request_state import AnyState, Submission
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream
@@ -71,7 +71,7 @@ class InputProcessor(ABC):
         stream = submission.stream
         try:
             if not (stream.ended or stream.cancelled):
-                check_able(submission.request, self._info)
+                check_task(submission.request, self._info)
                 if state := self._process(submission):
                     stream.put(Accepted(state.usage.prompt_tokens))
                     self._on_ready(state)

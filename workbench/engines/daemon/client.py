@@ -4,11 +4,13 @@ import os
 import socket
 import subprocess
 import threading
+import traceback
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import msgspec
 import psutil
 from msgspec.structs import replace
 
@@ -108,8 +110,10 @@ class DaemonClient(EngineClient):
                 self._process.kill()
 
     def _on_disconnect(self, error: Exception | None) -> None:
-        if error:
+        if isinstance(error, msgspec.DecodeError):
             self._end("failed", _OTHER_VERSION)
+        elif error:
+            self.telemetry.log("".join(traceback.format_exception(error)))
         if self.telemetry.engine_status.state == "stopped":  # by another kernel, perhaps
             self._end("stopped", STOPPED)
         lines: list[str] = []

@@ -11,7 +11,7 @@ from uuid import uuid4
 import httpx
 from msgspec.structs import replace
 
-from workbench.engines.base import NO_TEMPLATE, STOPPED, check_able
+from workbench.engines.base import NO_TEMPLATE, STOPPED, check_task
 from workbench.engines.external.dialects import DIALECTS, Dialect
 from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.metrics import read_gauges
@@ -101,7 +101,7 @@ class ExternalEngine:
         try:
             # llama-server and Ollama can embed with a model that also chats, so the server decides.
             if not (self._plan.remote and info.task == "generate" and request.task != "generate"):
-                check_able(request, info)
+                check_task(request, info)
         except InputError as error:
             stream.put(Failed(Failure.of(error)))
         if request.callable_tools and "tools" in info.unsupported:

@@ -16,7 +16,7 @@ def part_of(piece: str | Media) -> dict[str, Any]:
 
 
 def _image(item: Media) -> tuple[str, list[bytes]]:
-    mime, file = images.for_others(item.files[0], item.label)
+    mime, file = images.portable_file(item.files[0], item.label)
     return mime, [file]
 
 

@@ -101,7 +101,7 @@ def encode(image: Image.Image, kind: str = "PNG") -> bytes:
     return file.getvalue()
 
 
-def for_others(file: bytes, label: str) -> tuple[str, bytes]:
+def portable_file(file: bytes, label: str) -> tuple[str, bytes]:
     """Return a MIME type and a file that any other program decodes to the same pixels.
 
     Programs differ in how they treat rotation, transparency and rarer formats, so the file has none of those.

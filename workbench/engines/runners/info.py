@@ -4,7 +4,7 @@ from typing import Any
 
 from workbench.engines.base import NO_TEMPLATE
 from workbench.engines.batching.slot_cache import Slots
-from workbench.engines.text.chat import reply_opening
+from workbench.engines.text.chat import reply_prefix
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.engines.text.tool_formats import recognize
 from workbench.types.errors import Failure, InputError
@@ -35,7 +35,7 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **fields: Any) 
         notes=(*plan.notes, *notes, *([] if tokenizer.template else [NO_TEMPLATE])),
         quantization=plan.quantization,
         tool_format=plan.options.tool_format or recognize(tokenizer.template),
-        reply_opening=reply_opening(tokenizer) if tokenizer.template else "",
+        reply_prefix=reply_prefix(tokenizer) if tokenizer.template else "",
         **fields,
     )
 

@@ -32,7 +32,7 @@ class ChatPrompt:
     """A ChatPrompt is a tokenized chat, with the state in which its template leaves the reasoning."""
 
     token_ids: list[int]
-    thinking_until: str | None  # the template has opened a reasoning block, which this tag closes
+    reasoning_end_tag: str | None  # the template has opened a reasoning block, which this tag closes
     has_thought: bool  # it has closed one, which is how templates turn reasoning off
     conversation: Conversation  # the variant that was encoded
     variables: Variables
@@ -71,7 +71,7 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
     )
 
 
-def reply_opening(tokenizer: Tokenizer) -> str:
+def reply_prefix(tokenizer: Tokenizer) -> str:
     """Return the space that a reply starts with, if it belongs to the template, or else "".
 
     After "Assistant:" a model writes a space, which is the template's and no part of the reply.

@@ -32,13 +32,13 @@ class PromptRenderer:
     """A PromptRenderer renders requests with one model's tokenizer, chat template and tool format."""
 
     def __init__(
-        self, tokenizer: Tokenizer, tool_format: ToolFormatName | None, reply_opening: str = ""
+        self, tokenizer: Tokenizer, tool_format: ToolFormatName | None, reply_prefix: str = ""
     ) -> None:
         """Create a renderer. A model of no known tool format is prompted to use the commonest, Hermes."""
         self.tokenizer = tokenizer
         self._form = FORMATS[tool_format or "hermes"]
         self._is_own = bool(tool_format)
-        self._opens_with_space = tokenizer.adds_leading_space or reply_opening == " "
+        self._opens_with_space = tokenizer.adds_leading_space or reply_prefix == " "
         self._tags = next((tags for tags in THINK_TAGS if tags[1] in tokenizer.template), None)
         self._compiler = GrammarCompiler(tokenizer, ReplyParser(self._form, [Tool("", "", "")]).keeps)
 
@@ -72,7 +72,7 @@ class PromptRenderer:
             self._form,
             request.callable_tools,
             may_think=may_think,
-            thinking_until=prompt.thinking_until,
+            reasoning_end_tag=prompt.reasoning_end_tag,
             max_calls=None if is_parallel else 1,
         )
         is_literal = constraint is not None and (
@@ -87,7 +87,7 @@ class PromptRenderer:
     ) -> str | None:
         grammar, tools = Grammar(self._form), request.callable_tools
         lead = '" "?' if drops_space else '""'
-        tags = None if prompt.has_thought or prompt.thinking_until else self._tags
+        tags = None if prompt.has_thought or prompt.reasoning_end_tag else self._tags
         if request.tool_choice == "required":
             body = grammar.calls(tools, is_parallel=is_parallel)
         elif request.constraint and tools:
@@ -99,8 +99,8 @@ class PromptRenderer:
             body = grammar.text_or_calls(tools, tags and tags[0], is_parallel=is_parallel)
         else:
             return None
-        if prompt.thinking_until:
-            lead = grammar.thought("", prompt.thinking_until)
+        if prompt.reasoning_end_tag:
+            lead = grammar.thought("", prompt.reasoning_end_tag)
         elif self._form.has_channels:
             lead = f"({grammar.thought(*_ANALYSIS)})?"
         elif tags:

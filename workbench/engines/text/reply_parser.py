@@ -24,7 +24,7 @@ class ReplyParser:
     """A ReplyParser is a streaming state machine over a reply's text.
 
     Each state is a method that consumes what it can, and returns whether another state has taken over.
-    `thinking_until` is the tag that closes reasoning that the prompt has opened.
+    `reasoning_end_tag` is the tag that closes reasoning that the prompt has opened.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class ReplyParser:
         tools: Iterable[Tool] = (),
         *,
         may_think: bool = True,
-        thinking_until: str | None = None,
+        reasoning_end_tag: str | None = None,
         max_calls: int | None = None,
     ) -> None:
         self.num_calls = 0
@@ -41,10 +41,10 @@ class ReplyParser:
         self._tags = dict(THINK_TAGS if may_think else ())
         self._buffer, self._out = "", Parts()
         self._is_final = self._is_cut = False
-        self._closer, self._opener, self._searched = thinking_until or "", "", 0
+        self._closer, self._opener, self._searched = reasoning_end_tag or "", "", 0
         self._gap = ""  # white space that counts only if more text follows
-        self._drops_space = bool(thinking_until)
-        self._state: Callable[[], bool] = self._thought if thinking_until else self._start
+        self._drops_space = bool(reasoning_end_tag)
+        self._state: Callable[[], bool] = self._thought if reasoning_end_tag else self._start
 
     @property
     def has_all_calls(self) -> bool:

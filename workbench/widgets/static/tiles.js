@@ -18,7 +18,7 @@ const TILES = [
   ["running", "Running", count, () => ""],
   ["waiting", "Waiting", count, () => ""],
   ["preemptions", "Preemptions", count, () => ""],
-  ["accepted", "Guesses accepted", percent, () => ""],
+  ["accepted", "Drafts accepted", percent, () => ""],
   [
     "firstToken",
     "First token, median",

@@ -186,7 +186,7 @@ def _cell_media(name: str, value: Any, kind: MediaKind) -> list[Media]:
         isinstance(item, str) and is_url(item) for item in (value if isinstance(value, list) else [value])
     ):
         raise InputError(f"{name} is a URL, and nothing is fetched for a table.", "Download the files first.")
-    return media.each_of(value, kind)
+    return media.to_media_list(value, kind)
 
 
 def _cell_text(name: str, value: Any) -> str:

@@ -31,7 +31,7 @@ class GenerationInputProcessor(InputProcessor):
         info = runner.info
         assert info.context
         self._context, self._mm_encoder = info.context, runner.mm_encoder
-        self._renderer = PromptRenderer(runner.tokenizer, info.tool_format, info.reply_opening)
+        self._renderer = PromptRenderer(runner.tokenizer, info.tool_format, info.reply_prefix)
         queue_names = ["plain", "large", "grammar", "background"]
         if self._mm_encoder:
             queue_names.append("media")

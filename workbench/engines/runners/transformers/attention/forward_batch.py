@@ -76,7 +76,7 @@ class ForwardBatch:
 
 
 # Not a keyword argument of the model: some layers do not pass those on.
-current_batch: ContextVar[ForwardBatch] = ContextVar("current_step")
+current_batch: ContextVar[ForwardBatch] = ContextVar("current_batch")
 
 
 def paged_attention(

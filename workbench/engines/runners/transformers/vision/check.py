@@ -34,7 +34,7 @@ class VisionCheck:
         self._mm_encoder, self._precision = mm_encoder, precision
         noise = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
         file = images.encode(Image.fromarray(noise).resize((168, 112)))
-        self._image = item = Media.of("image", "image/png", (file,), "the trial's image")
+        self._image = item = Media.of("image", "image/png", (file,), "the test image")
         mm_inputs = self._read()
         mm_encoder.encode(mm_inputs, lambda: None)
         [placeholder], length = mm_inputs.placeholders, len(mm_inputs.token_ids)
@@ -71,7 +71,7 @@ class VisionCheck:
 
     def _run(self, forward: Forward) -> Row:
         self._mm_encoder.load_cached(mm_inputs := self._read())
-        sequence = Sequence(id="trial", number=0, token_ids=mm_inputs.token_ids, mm_inputs=mm_inputs)
+        sequence = Sequence(id="check", number=0, token_ids=mm_inputs.token_ids, mm_inputs=mm_inputs)
         border = max(
             self._first.stop,
             mm_inputs.bidirectional_spans[0].stop
