@@ -15,7 +15,7 @@ _models: dict[str, Model] = {}  # in order of launch
 _finding = threading.Lock()
 _OWNER_PID = os.getpid()
 
-Purpose = Literal["any", "generate", "chat", "media"]  # each implies those before it; "media" is image input
+Purpose = Literal["any", "generate", "chat", "media"]  # each implies those before it
 
 
 def models() -> list[Model]:
