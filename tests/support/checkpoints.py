@@ -1,8 +1,6 @@
-"""Fetch, read and damage a model's files."""
+"""These helpers fetch, read and damage a model's files."""
 
 import json
-
-from safetensors.torch import load_file, save_file
 
 from workbench.planning.launch_planner import LaunchPlanner
 from workbench.planning.sources.source import Source
@@ -18,6 +16,8 @@ def metadata_of(source):
 
 
 def edit_weights(folder, edit, name="model.safetensors"):
+    from safetensors.torch import load_file, save_file  # It imports torch.
+
     tensors = load_file(folder / name)
     edit(tensors)
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "next.tmp")

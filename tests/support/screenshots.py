@@ -1,4 +1,4 @@
-"""Images of every panel and card, on a real model under real load."""
+"""This program takes screenshots of every panel and card, on a real model under real load."""
 
 import os
 import sys
@@ -54,12 +54,13 @@ REPLICA_CELLS = [
 SCRIPT = """
 from pathlib import Path
 from tests.support import faults, tiny
-from tests.test_tools import weather
+from tests.support.samples import weather
+from workbench.engines.runners.transformers.runner import TransformersRunner
 tiny.save("llama", Path("scripted"))
 thought = "<think>Two cities are named, so I need the forecast for each before I answer.</think>"
 calls = faults.call("weather", city="Oslo", days=2) + faults.call("weather", city="Atlantis")
 answer = "In **Oslo**, yes: it stays at -4 degrees. There is no forecast for Atlantis."
-patch = faults.replies(*[thought + calls, answer] * 2)
+patch = faults.replies(*[thought + calls, answer] * 2, on=TransformersRunner)
 None"""
 BREAK = """
 from pathlib import Path
@@ -178,7 +179,7 @@ def take_speed(notebook, out):
     for theme in ("Light", "Dark"):
         notebook.set_theme(theme)
         notebook.cell(2).screenshot(path=out / f"bench-{theme.lower()}.png")
-        notebook.cell(3).screenshot(path=out / f"guesses-{theme.lower()}.png")
+        notebook.cell(3).screenshot(path=out / f"speculation-{theme.lower()}.png")
 
 
 def take_replicas(notebook, out):
