@@ -137,7 +137,7 @@ def test_a_pause_frees_the_cache_and_requests_wait_and_resume(serve, yardstick):
         for wait in (lambda: served.ask("Hi"), lambda: waiting.reply, lambda: served.map(["a"], "{item}")):
             with pytest.raises(WorkbenchError, match="would never end"):
                 wait()
-        with pytest.raises(WorkbenchError, match="lent back"):
+        with pytest.raises(WorkbenchError, match="paused for the notebook"):
             served._deployment.send_command(EngineCommand.RESUME)
         (other := threading.Thread(target=served.complete, args=("a",), kwargs={"max_tokens": 1})).start()
         eventually(lambda: len(telemetry.snapshot(last=0).requests) == 3)

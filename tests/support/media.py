@@ -15,7 +15,7 @@ PNG = file_of(IMAGE)
 
 def seen(given):
     """Return the pixels that a model gets for an image in any form."""
-    [item] = media.each_of(given, "image")
+    [item] = media.to_media_list(given, "image")
     return np.asarray(images.decode(item.files[0], item.label)).astype(int)
 
 

@@ -21,7 +21,7 @@ from workbench.types.errors import InputError
 
 
 def clip_of(given, most=8):
-    [item] = media.each_of(given, "video")
+    [item] = media.to_media_list(given, "video")
     return videos.sample(item, most)
 
 

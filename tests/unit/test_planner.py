@@ -9,7 +9,7 @@ import workbench
 from tests.support.plans import GB, THREE_B
 from workbench.engines import registry
 from workbench.engines.specs.built_in import LLAMA_CPP, TRANSFORMERS, VLLM
-from workbench.planning.choice import candidates, check_able
+from workbench.planning.choice import candidates, check_engine
 from workbench.planning.machine import hardware, limits
 from workbench.planning.sizing.alternatives import with_alternatives
 from workbench.planning.sizing.sizes import make_plan
@@ -227,5 +227,5 @@ def test_a_refusal_names_more_gpus_and_a_smaller_file():
 
 def test_vllm_forced_on_gguf_is_warned_of_in_the_plan():
     options = {"engine": "vllm", "tensor_parallel": 2}
-    check_able(registry.find("vllm"), LaunchOptions(**options), SEVEN_B_GGUF, is_gguf=True)
+    check_engine(registry.find("vllm"), LaunchOptions(**options), SEVEN_B_GGUF, is_gguf=True)
     assert "several GPUs" in with_remedies(H100, T4, metadata=SEVEN_B_GGUF, **options).notes[0]

@@ -167,7 +167,7 @@ def test_a_reply_parses_the_same_however_it_is_cut(name, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
     options = {
         "is_cut": data.draw(st.booleans()),
-        "thinking_until": data.draw(st.sampled_from([None, "</think>"])),
+        "reasoning_end_tag": data.draw(st.sampled_from([None, "</think>"])),
         "max_calls": data.draw(st.sampled_from([None, 1])),
     }
     expected = parse(name, [text], **options)

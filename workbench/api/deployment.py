@@ -1,4 +1,4 @@
-"""A name, and the engine that serves it. Faces work with this; users get its Model."""
+"""A Deployment ties a model's name to its engine. Front ends work with it; users get its Model."""
 
 import threading
 import time
@@ -22,7 +22,10 @@ ModelStatus = Literal["loading", "ready", "failed", "stopped"]
 
 
 class Deployment:
-    """The engine can be replaced; the name and the telemetry stay."""
+    """A Deployment is one launched or attached model: its plan, its engine and its telemetry.
+
+    The engine can be restarted or replaced, while the name and the telemetry stay.
+    """
 
     def __init__(self, name: str, plan: Plan, daemon: DaemonClient | None = None) -> None:
         self.name = name
@@ -34,20 +37,23 @@ class Deployment:
         self._service: Service | None = daemon
         self._stopped = False
         self.live_model = plan.live_model
-        self._paused_threads: list[int] = []  # the thread of each open `lent` block
+        self._paused_threads: list[int] = []  # the thread of each open `paused` block
         self._paused_lock = threading.Lock()
 
     @property
     def state(self) -> State:
+        """Return the engine's state, or "unreachable" while an attached server is down."""
         state = "stopped" if self._stopped else self.telemetry.engine_status.state
         return "unreachable" if state == "ready" and self.telemetry.outage else state
 
     @property
     def shown_state(self) -> str:
+        """Return the state that cards and panels show, which may also be "paused"."""
         return "paused" if self.state == "ready" and self.telemetry.engine_status.is_paused else self.state
 
     @property
     def status(self) -> ModelStatus:
+        """Return the state reduced to the four values of `Model.status`."""
         if (state := self.state) == "unreachable":
             return "failed"
         return "ready" if state in ("idle", "waking") else "loading" if state == "restarting" else state
@@ -75,30 +81,33 @@ class Deployment:
 
     @property
     def pids(self) -> list[int]:
-        """Of all its engines on this machine."""
+        """Return the process ids of all the model's engines on this machine."""
         own = [replica.engine_status.pid for replica in self.replicas if not self._stopped]
         return list(filter(None, [self.pid, *own]))
 
     @property
     def is_unclaimed(self) -> bool:
-        """Kept by an earlier kernel or by another, and not used by this one so far."""
+        """Return whether this is a kept model that this kernel has neither launched nor used so far."""
         return self.daemon is not None and not self.daemon.is_held
 
     @property
     def is_used_elsewhere(self) -> bool:
+        """Return whether this is a kept model that another kernel holds."""
         return self.daemon is not None and self.daemon.is_held_elsewhere and self.status != "failed"
 
     @property
     def place(self) -> str:
+        """Describe where the model runs, for cards and lists."""
         if self.plan.remote:
             return f"at {self.plan.remote.address.url}"
         where = f"in {'a server' if self.plan.python else 'a worker'}, process {self.pid}" if self.pid else ""
         if count := len(self.plan.replicas):
             num_ready = sum(replica.engine_status.state == "ready" for replica in self.replicas)
-            where = f"in {count} replica{'s' * (count > 1)}" + f" on Ray at {self.plan.options.ray}" * bool(
-                self.plan.options.ray
-            )
-            where += f", {num_ready} of them ready" * (self.state == "ready" and num_ready < count)
+            where = f"in {count} replica{'s' if count > 1 else ''}"
+            if self.plan.options.ray:
+                where += f" on Ray at {self.plan.options.ray}"
+            if self.state == "ready" and num_ready < count:
+                where += f", {num_ready} of them ready"
         parts = (
             "in this process" if self.plan.in_kernel and self.pid else where,
             "on the object's own weights" if self.live_model else "",
@@ -126,6 +135,7 @@ class Deployment:
 
     @property
     def has_steps(self) -> bool:
+        """Return whether the engine reports its forward passes and can be paused. Servers cannot."""
         return self.info is None or "steps" in self.info.capabilities
 
     def cancel(self, request_id: str) -> None:
@@ -138,22 +148,25 @@ class Deployment:
 
     @property
     def pause_note(self) -> str:
+        """Say why requests are waiting if the engine is paused, or else return ""."""
         if self.shown_state != "paused":
             return ""
         return "waiting for paused() to end…" if self._paused_threads else "paused from a dashboard…"
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Implement `Model.paused`. Blocks may be nested, and open on several threads."""
         if self.live_model is None:
             raise InputError(
-                f"{self.name} was not launched from a model object, so there is nothing to lend back.",
+                f"{self.name} was not launched from a model object, so paused() has no weights to hand over.",
                 "To free its memory, stop it.",
             )
         try:
             with self._paused_lock:
                 self._paused_threads.append(threading.get_ident())
             while self._service and self.status in ("loading", "ready"):
-                if self.status == "loading":  # it would not hear, and `is_back` may be its last engine's
+                # A loading engine would miss the command, and `is_released` may be its predecessor's.
+                if self.status == "loading":
                     time.sleep(0.05)
                     continue
                 self._service.send_command(EngineCommand.ENTER_PAUSED)
@@ -167,6 +180,7 @@ class Deployment:
                     self._service.send_command(EngineCommand.EXIT_PAUSED)
 
     def check_can_wait(self) -> None:
+        """Raise InputError if this thread is in a `paused` block, where waiting would deadlock."""
         if threading.get_ident() in self._paused_threads and self.takes_requests:
             raise InputError(
                 f"{self.name} answers only after this paused() block, so a wait in it would never end.",
@@ -178,7 +192,7 @@ class Deployment:
             if self._service and command is EngineCommand.RESUME:  # it then counts from the block's end
                 self._service.send_command(command)
             raise UnavailableError(
-                f"{self.name} is lent back to the notebook.", "Its paused() block must end first."
+                f"{self.name} is paused for the notebook's own use.", "Its paused() block must end first."
             )
         if command is not EngineCommand.RESTART and not self.has_steps:
             raise InputError(f"{self.name} runs in a server, which cannot be paused.")
@@ -189,6 +203,7 @@ class Deployment:
         self._service.send_command(command)
 
     def start(self, on_progress: Callable[[Progress], None]) -> None:
+        """Start the engine and wait until it is ready. An interrupt stops it again."""
         plan = self.plan
         if plan.remote:
             self.telemetry.log(f"Attaching {plan.remote.model} at {plan.remote.address.url}")
@@ -207,11 +222,12 @@ class Deployment:
         self.telemetry.log("\n  ".join(["Ready", *map(": ".join, engine_facts(info).items()), *info.notes]))
 
     def await_ready(self, on_progress: Callable[[Progress], None]) -> EngineInfo:
+        """Wait while the model loads. If that fails, close the engine and raise its error."""
         self._wait(on_progress)
         status = self.telemetry.engine_status
         if self.takes_requests and status.info:
             return status.info
-        if self._service:  # a keeper need not stay for a model that has failed
+        if self._service:  # a daemon need not stay for a model that has failed
             self._service.close()
             self.telemetry.apply(EngineReport(engine_status=status))
         raise (status.problem or STOPPED).error()

@@ -1,4 +1,4 @@
-"""What each further host of an MLX pipeline runs. It is told what to do on its standard input."""
+"""Every host of an MLX pipeline but the first runs this. It reads rank 0's calls from standard input."""
 
 import os
 import sys
@@ -25,19 +25,23 @@ _HEARTBEAT_S = 10
 
 
 def _listen(lines: SimpleQueue[bytes]) -> None:
-    """On a thread, since a rank that waits inside MLX would never notice that the first is gone."""
+    """Queue the lines of standard input, and exit when it closes.
+
+    This runs on a thread, since a rank that waits inside MLX would never notice that rank 0 is gone.
+    """
     for line in sys.stdin.buffer:
         lines.put(line)
     os._exit(0)
 
 
 def _with_own_files(plan: Plan) -> Plan:
-    source, options, told_at = plan.checkpoint.source, plan.options, 0.0
+    """Return the plan with this host's copy of the checkpoint, which is downloaded if need be."""
+    source, options, reported_at = plan.checkpoint.source, plan.options, 0.0
 
-    def tell(progress: Progress) -> None:
-        nonlocal told_at
-        if time.monotonic() - told_at > _HEARTBEAT_S:
-            told_at = time.monotonic()
+    def report(progress: Progress) -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at > _HEARTBEAT_S:
+            reported_at = time.monotonic()
             print(f"Downloading: {format_bytes(progress.done)}", flush=True)
 
     if (free := psutil.virtual_memory().available) < plan.weights_bytes and not options.force:
@@ -46,7 +50,7 @@ def _with_own_files(plan: Plan) -> Plan:
         )
     if not is_local(source):
         found = Source(source, options.hub, options.revision, with_code=options.trust_remote_code)
-        return replace(plan, checkpoint=in_utf8(found.files().download(tell)))
+        return replace(plan, checkpoint=in_utf8(found.files().download(report)))
     if not all(map(os.path.exists, plan.checkpoint.files)):
         raise LaunchError(f"It does not have {source}.")
     return replace(plan, checkpoint=in_utf8(plan.checkpoint))
@@ -64,5 +68,5 @@ def main() -> None:
         MlxRunner(plan, Telemetry(), group=join(start.ring, start.rank)).follow(iter(lines.get, None))
     except WorkbenchError as error:
         print(error, flush=True)
-        time.sleep(1)  # if the first rank finds the same, its own words are the clearer
+        time.sleep(1)  # if rank 0 meets the same error, its own message is the clearer
         os._exit(1)

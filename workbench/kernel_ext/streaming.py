@@ -1,4 +1,4 @@
-"""An answer, written into the running cell as it arrives."""
+"""Stream a reply into the running cell or the terminal."""
 
 import time
 
@@ -15,7 +15,9 @@ _INTERVAL_S = 0.08
 
 
 def stream_into_cell(tool_loop: ToolLoop, deployment: Deployment) -> Reply:
-    events, view = tool_loop.events, _Cell(tool_loop) if in_notebook() else _Terminal(tool_loop)
+    """Show a reply as it is generated, run its tools on this thread, and return it."""
+    events = tool_loop.events
+    view = _Cell(tool_loop) if in_notebook() else _Terminal(tool_loop)
     try:
         if deployment.state not in ("ready", "unreachable"):
             view.paint("loading the model…")
@@ -45,14 +47,14 @@ def _is_finished(tool_loop: ToolLoop) -> bool:
 
 
 class _Cell:
+    """A _Cell redraws the reply in one notebook output."""
+
     def __init__(self, tool_loop: ToolLoop) -> None:
         self._tool_loop, self._output = tool_loop, LiveOutput()
 
     def paint(self, footer: str, *, is_live: bool = True) -> None:
-        rounds, is_data = (
-            rounds_of(self._tool_loop.events.read(0, 0)),
-            self._tool_loop.prepared.parse is not None,
-        )
+        rounds = rounds_of(self._tool_loop.events.read(0, 0))
+        is_data = self._tool_loop.prepared.parse is not None
         self._output.show(reply_bundle(rounds, footer, is_data=is_data, is_live=is_live))
 
     def close(self) -> None:
@@ -65,6 +67,8 @@ class _Cell:
 
 
 class _Terminal:
+    """A _Terminal prints the reply's new text as it arrives."""
+
     def __init__(self, tool_loop: ToolLoop) -> None:
         self._tool_loop, self._printed = tool_loop, ""
 

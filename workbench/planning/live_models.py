@@ -1,4 +1,4 @@
-"""A Plan for a model object of the notebook. Only its KV cache needs room."""
+"""Plan the launch of a model object of the notebook. Only its KV cache needs room."""
 
 import hashlib
 import sys
@@ -36,6 +36,10 @@ def is_object(source: object) -> bool:
 def normalize_live_model(
     model: Any, tokenizer: Any, options: LaunchOptions
 ) -> tuple[LiveModel, LaunchOptions]:
+    """Check a model object and its tokenizer.
+
+    Return them as a LiveModel, with the options that they imply.
+    """
     live_model = LiveModel(model, getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
     _check_model(live_model)
     _check_tokenizer(live_model)
@@ -54,7 +58,7 @@ def normalize_live_model(
 
 
 class LiveModelPlanner:
-    """As a Survey."""
+    """A LiveModelPlanner has the interface of LaunchPlanner, for a model that is already in memory."""
 
     def __init__(
         self, live_model: LiveModel, options: LaunchOptions, adjust: Callable[[Hardware], Hardware]
@@ -85,7 +89,9 @@ class LiveModelPlanner:
             hardware.detect(TRANSFORMERS, sys.executable, cpu_only=options.device == "cpu")
         )
         checkpoint = Checkpoint(
-            f"object:{options.name}", f"a {type(live_model.model).__name__}", _setting(live_model)
+            f"object:{options.name}",
+            f"a {type(live_model.model).__name__}",
+            _settings_fingerprint(live_model),
         )
         try:
             plan = make_plan(checkpoint, self.metadata, machine, options, TRANSFORMERS, tune=False)
@@ -102,7 +108,7 @@ class LiveModelPlanner:
 
 
 def _check_model(live_model: LiveModel) -> None:
-    for config in (c for layer in live_model.layers for c in getattr(layer, "peft_config", {}).values()):
+    for config in (c for model in live_model.wrappers for c in getattr(model, "peft_config", {}).values()):
         kind = "aLoRA" if getattr(config, "alora_invocation_tokens", None) else config.peft_type.value
         if config.is_prompt_learning or kind in ("aLoRA", "XLORA", "POLY", "ADAPTION_PROMPT"):
             raise InputError(
@@ -120,7 +126,7 @@ def _check_model(live_model: LiveModel) -> None:
     ]:
         raise InputError(
             f"{len(empty)} of this model's tensors are on the meta device, and hold no values: "
-            f"{', '.join(empty[:3])}{', …' * (len(empty) > 3)}",
+            f"{', '.join(empty[:3])}{', …' if len(empty) > 3 else ''}",
             "Load it without offloading, or launch the folder or the Hub id that it came from.",
         )
 
@@ -156,8 +162,11 @@ def _dtype(model: Any) -> str:
     return dtype
 
 
-def _setting(live_model: LiveModel) -> str:
-    """What its answers depend on beside the weights, whose fingerprint the engine keeps."""
+def _settings_fingerprint(live_model: LiveModel) -> str:
+    """Hash the config and the tokenizer.
+
+    Answers also depend on the weights, which the engine fingerprints.
+    """
     tokenizer, model = live_model.tokenizer, live_model.base
     config = {name: value for name, value in model.config.to_dict().items() if name != "use_cache"}
     ends = (tokenizer.eos_token, model.generation_config.eos_token_id)

@@ -1,4 +1,4 @@
-"""The card of %llm plan."""
+"""Render the card of `%llm plan`."""
 
 from dataclasses import dataclass
 from html import escape
@@ -14,7 +14,7 @@ _FOOTNOTE = "At once: from the requests that fit at full context to the most tha
 
 @dataclass(frozen=True)
 class EngineFit:
-    """One engine's plan, or why it has none."""
+    """An EngineFit holds one engine's plan, or the reason why it has none."""
 
     engine: str
     plan: Plan | None = None
@@ -22,6 +22,7 @@ class EngineFit:
     problem: str | None = None
 
     def figures(self) -> dict[str, object]:
+        """Return this engine's row of `LaunchPlan.engines`."""
         plan = self.plan if self.plan and self.plan.devices else None  # another package's engine has no sizes
         return {
             "usable": self.plan is not None,
@@ -40,6 +41,7 @@ class EngineFit:
         }
 
     def cells(self) -> list[str]:
+        """Return this engine's row of the card: a cell for each column, or its name and one sentence."""
         if (plan := self.plan) is None:
             return [self.engine, str(self.problem)]
         download = format_bytes(self.download_bytes) if self.download_bytes else "none"
@@ -60,7 +62,8 @@ def plan_card(name: str, engine: str | None, reason: str, fits: list[EngineFit])
     status, choice = ("fits", f"It runs on {engine}, because {reason}.") if chosen else ("refused", reason)
     status = "forced" if chosen and chosen.is_forced else status
     ordered = sorted(fits, key=lambda fit: (fit.engine != engine, fit.plan is None))
-    rows, notes = [fit.cells() for fit in ordered], list(chosen.notes if chosen else ())
+    rows = [fit.cells() for fit in ordered]
+    notes = list(chosen.notes) if chosen else []
     rows = [[row[0], "The same."] if row[1] == reason else row for row in rows]
     sized = [row for row in rows if len(row) == len(_HEADER)]
     text = [
@@ -79,7 +82,7 @@ def plan_card(name: str, engine: str | None, reason: str, fits: list[EngineFit])
         + cards.notes_html(notes)
         + f'<div class="wb-scroll"><table><thead><tr>{head}</tr></thead><tbody>'
         + "".join(_row(row, is_chosen=row[0] == engine) for row in rows)
-        + f'</tbody></table></div><div class="wb-label">{_FOOTNOTE * bool(sized)}</div></div>'
+        + f'</tbody></table></div><div class="wb-label">{_FOOTNOTE if sized else ""}</div></div>'
     )
     return bundle("\n".join(text), html, "card", "plan")
 
@@ -89,6 +92,7 @@ def _devices(plan: Plan) -> str:
 
 
 def _concurrency(plan: Plan) -> int:
+    """Return how many requests fit at full context."""
     return plan.max_batch if plan.pooling else min(plan.max_batch, plan.kv_tokens // plan.context)
 
 
@@ -96,7 +100,7 @@ def _row(cells: list[str], *, is_chosen: bool) -> str:
     engine, *rest = map(cards.prose, cells)
     opening = f'<td colspan="{len(_HEADER) - 1}" class="wb-why">' if len(rest) == 1 else "<td>"
     body = "".join(f"{opening}{cell}</td>" for cell in rest)
-    return f'<tr class="{"wb-chosen" * is_chosen}"><td>{engine}</td>{body}</tr>'
+    return f'<tr class="{"wb-chosen" if is_chosen else ""}"><td>{engine}</td>{body}</tr>'
 
 
 def _memory_bar(plan: Plan) -> str:
@@ -108,7 +112,7 @@ def _memory_bar(plan: Plan) -> str:
         parts["cache"] = ("KV cache for one context", one_context)
     if (more_tokens := plan.kv_tokens - plan.context) > 0:
         parts["more"] = (f"For {more_tokens:,} more tokens", plan.kv_bytes - one_context)
-    if not plan.gpu_layers:  # or it lies on two devices
+    if not plan.gpu_layers:  # offloaded layers would split it over two devices
         free = sum(device.free_bytes for device in plan.devices)
         parts["free"] = (f"Left on {_devices(plan)}", max(0, free - plan.memory_bytes))
     bar = "".join(

@@ -1,4 +1,4 @@
-"""What the serve card says."""
+"""Write the example code on the endpoint's card."""
 
 import json
 import shlex
@@ -17,7 +17,7 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object], str]] = {
 
 
 def snippets(url: str, model: str, task: str, *, has_key: bool) -> dict[str, str]:
-    """For another program, so the key comes from its environment and never stands in them."""
+    """Return client code for `openai` and for curl. It reads the key from the environment, never inline."""
     route, fields, result = _EXAMPLES[task]
     body = {"model": model, **fields}
     key = f'os.environ["{KEY_VARIABLE}"]' if has_key else '"none"'
@@ -26,16 +26,15 @@ def snippets(url: str, model: str, task: str, *, has_key: bool) -> dict[str, str
     if task == "rerank":  # the client has no method for it
         call = f'post(\n    "/rerank", cast_to=object, body={json.dumps(body)}\n)'
     python = (
-        f"import {'os, ' * has_key}openai\n"
+        f"import {'os, ' if has_key else ''}openai\n"
         f'client = openai.OpenAI(base_url="{url}", api_key={key})\n'
         f"answer = client.{call}\n"
         f"print(answer{result})"
     )
-    curl = [
-        f"curl {shlex.quote(f'{url}/{route}')} -H 'Content-Type: application/json'",
-        *[f'-H "Authorization: Bearer ${KEY_VARIABLE}"'] * has_key,
-        f"-d {shlex.quote(json.dumps(body))}",
-    ]
-    hint = f"# Set {KEY_VARIABLE} to the key.\n" * has_key
+    curl = [f"curl {shlex.quote(f'{url}/{route}')} -H 'Content-Type: application/json'"]
+    if has_key:
+        curl.append(f'-H "Authorization: Bearer ${KEY_VARIABLE}"')
+    curl.append(f"-d {shlex.quote(json.dumps(body))}")
+    hint = f"# Set {KEY_VARIABLE} to the key.\n" if has_key else ""
     here = "# In this notebook, workbench.serve().client() is such a client.\n"
     return {"openai": hint + here + python, "curl": hint + " \\\n  ".join(curl)}

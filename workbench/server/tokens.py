@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, as vLLM has them."""
+"""These routes implement /tokenize and /detokenize, as vLLM has them."""
 
 import asyncio
 from typing import Any
@@ -21,6 +21,8 @@ router = new_router()
 
 
 class TokenizeBody(BaseModel):
+    """This is a request to tokenize either a raw `prompt`, or `messages` after the chat template."""
+
     model: str
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -31,11 +33,14 @@ class TokenizeBody(BaseModel):
 
 
 class DetokenizeBody(BaseModel):
+    """This is a request to turn token ids back into text."""
+
     model: str
     tokens: list[int]
 
 
 async def fetch_echo(http: HttpRequest, model: str, request: Request) -> Echo:
+    """Have the engine tokenize a request's prompt, without generating."""
     [stream] = await tracker_of(http).submit(http, running.find_exactly(model), [only_tokenizing(request)])
     return echo_in(await stream.wait_async())
 
@@ -52,10 +57,8 @@ async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
     else:
         options = {"tools": body.tools, "chat_template_kwargs": body.chat_template_kwargs}
         request = await read_chat(http, body.messages, options)
-    token_ids, info = (
-        (await fetch_echo(http, body.model, request)).token_ids or [],
-        running.find_exactly(body.model).info,
-    )
+    token_ids = (await fetch_echo(http, body.model, request)).token_ids or []
+    info = running.find_exactly(body.model).info
     return json_response(
         {"tokens": token_ids, "count": len(token_ids), "max_model_len": info and info.context}
     )

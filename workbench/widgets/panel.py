@@ -1,4 +1,4 @@
-"""What all panels share: state that reaches the page from a thread, and a static copy for the saved file."""
+"""Panel is the base of all panels. It sends state to the page from a thread, and saves a static copy."""
 
 import threading
 import time
@@ -23,9 +23,9 @@ _IDLE_TICK_S = 0.2
 _STATIC_INTERVAL_S = 3
 _MAX_PAGES = 32
 # A page that loads while a cell is busy cannot ask for the state, so the whole of it is sent unasked:
-# at first until the page has spoken, and later now and then among the changes.
-_GREETING_S = 15
-_GREETING_INTERVAL_S = 0.5
+# at first until a page has sent a command, and later now and then among the changes.
+_STARTUP_S = 15
+_STARTUP_INTERVAL_S = 0.5
 _WHOLE_INTERVAL_S = 3
 
 
@@ -35,15 +35,16 @@ def require_notebook() -> None:
 
 
 class Panel(anywidget.AnyWidget):
-    """The state is a flat dict. Pages get numbered changes to it, and ask for all of it after a gap.
+    """A Panel is a widget that keeps updating while a cell is busy.
 
-    One thread obeys the commands and builds the state, so subclasses need no lock. It starts here, so they
-    call this constructor last.
+    Its state is a flat dict. Pages get numbered changes to it, and ask for all of it after a gap. One thread
+    handles the commands and builds the state, so subclasses need no lock. That thread starts in this
+    constructor, so subclasses call it last.
     """
 
     _static_class = traitlets.Unicode().tag(sync=True)
     _side_channel = traitlets.Unicode().tag(sync=True)  # the comm's id, if the kernel listens there
-    _pace_s = 0.0  # a further wait between updates that no command has asked for
+    _update_interval_s = 0.0  # a further wait between updates that no command has asked for
 
     def __init__(self) -> None:
         require_notebook()
@@ -51,7 +52,7 @@ class Panel(anywidget.AnyWidget):
         self._closed = False
         self._commands: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self._static_class = f"wb-static-{self.model_id}"
-        self._pages: set[str] | None = None  # those with a view; None until one has spoken
+        self._pages: set[str] | None = None  # the pages with a view; None until one has announced itself
         self._handled: dict[str, int] = {}  # the serial number of each page's last command
         self._problem = ""
         self._copies: list[LiveOutput] = []
@@ -74,22 +75,24 @@ class Panel(anywidget.AnyWidget):
         super().close()
 
     @abstractmethod
-    def _build(self) -> PanelState: ...
+    def _build(self) -> PanelState:
+        """Return the current state, as JSON values."""
 
     @abstractmethod
     def _static(self) -> Bundle:
-        """What a saved notebook shows. Any thread may call it."""
+        """Return what a saved notebook shows in place of the panel. Any thread may call this."""
 
-    def _leave(self) -> None:
-        """The panel has closed, or a page has lost its last view of it."""
+    def _on_view_closed(self) -> None:
+        """React when the panel closes, or when a page loses its last view of it."""
 
     def _handle(self, command: dict[str, Any]) -> None:
+        """Carry out a command from a page. A WorkbenchError is shown in the panel."""
         match command:
             case {"do": "watch", "page": page, "watching": watching}:
                 self._pages = (self._pages or set()) - {page} | ({page} if watching else set())
                 self._sent = {}
                 if not watching:
-                    self._leave()
+                    self._on_view_closed()
 
     def _state(self) -> PanelState:
         return self._build() | {"problem": self._problem}
@@ -112,12 +115,12 @@ class Panel(anywidget.AnyWidget):
             # Drawing a long reply must not take a core from the model.
             time.sleep(max(_ACTIVE_TICK_S, 5 * (time.monotonic() - started)))
             is_watched = self._pages is None or self._pages
-            wait_s = self._pace_s if is_moving else _IDLE_TICK_S if is_watched else None
+            wait_s = self._update_interval_s if is_moving else _IDLE_TICK_S if is_watched else None
             with suppress(Empty):
                 self._take(self._commands.get(timeout=0 if self._closed else wait_s))
         if self._stop_listening:
             self._stop_listening()
-        self._leave()
+        self._on_view_closed()
         self._refresh_copies()
 
     def _take(self, command: dict[str, Any]) -> None:
@@ -133,6 +136,7 @@ class Panel(anywidget.AnyWidget):
             self._problem = f"The panel failed ({innermost(error)})."
 
     def _is_new(self, page: str, serial: int) -> bool:
+        """Record a command's serial number, and return whether it is new. Each may arrive on two channels."""
         last = self._handled.pop(page, -1)
         self._handled[page] = max(last, serial)
         if len(self._handled) > _MAX_PAGES:
@@ -140,6 +144,7 @@ class Panel(anywidget.AnyWidget):
         return serial > last
 
     def _tick(self) -> bool:
+        """Handle the queued commands and send what has changed. Return whether anything has."""
         while not self._commands.empty():
             self._take(self._commands.get())
         try:
@@ -152,9 +157,9 @@ class Panel(anywidget.AnyWidget):
         changed = {key: value for key, value in state.items() if self._sent.get(key, ...) != value}
         removed = [key for key in self._sent if key not in state]
         is_moving, now = bool(changed or removed), time.monotonic()
-        is_greeting = self._pages is None and now - self._shown_at < _GREETING_S
-        interval = _GREETING_INTERVAL_S if is_greeting else _WHOLE_INTERVAL_S
-        is_whole = not self._sent or ((is_moving or is_greeting) and now - self._whole_at > interval)
+        is_starting = self._pages is None and now - self._shown_at < _STARTUP_S
+        interval = _STARTUP_INTERVAL_S if is_starting else _WHOLE_INTERVAL_S
+        is_whole = not self._sent or ((is_moving or is_starting) and now - self._whole_at > interval)
         if is_moving or is_whole:
             self._number += 1
             self._whole_at = now if is_whole else self._whole_at

@@ -1,4 +1,7 @@
-"""Prompts as people and clients give them, checked and in one shape."""
+"""Check prompts in the forms that users and clients give, and normalize them.
+
+Throughout, `where` names the value in error messages.
+"""
 
 import json
 import reprlib
@@ -25,7 +28,7 @@ _MEDIA: dict[str, MediaKind] = {
 
 
 def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> list[Message]:
-    """Only from `hosts` is an image fetched."""
+    """Convert a text, or a list of messages and Replies. Media is fetched only from `hosts`."""
     if isinstance(prompt, str | Reply):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple) or not prompt:
@@ -40,8 +43,8 @@ def to_messages(prompt: object, system: object = None, hosts: Hosts = ()) -> lis
 
 
 def with_media(messages: list[Message], images: object, videos: object) -> list[Message]:
-    """They go before the text of the user's last message, as models are trained."""
-    if not (added := (*media.each_of(images, "image"), *media.each_of(videos, "video"))):
+    """Put images and videos before the text of the last user message, as models are trained."""
+    if not (added := (*media.to_media_list(images, "image"), *media.to_media_list(videos, "video"))):
         return messages
     media.check_count(len(added) + sum(len(message.media) for message in messages))
     at = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
@@ -55,6 +58,7 @@ def with_media(messages: list[Message], images: object, videos: object) -> list[
 
 
 def to_prompt(prompt: object) -> str | list[int]:
+    """Check a completion's prompt, which is a text or a list of token ids."""
     if isinstance(prompt, str | Reply):
         return to_text(prompt, "prompt")
     ids = plain(prompt)
@@ -84,7 +88,7 @@ def _message(item: Any, where: str, hosts: Hosts) -> Message:
     if not isinstance(calls, list):
         raise _wrong(f"{where}.tool_calls must be a list.")
     name, call_id = fields.get("name"), fields.get("tool_call_id")
-    content, shown = _content(fields.get("content"), f"{where}.content", hosts)
+    content, media_items = _content(fields.get("content"), f"{where}.content", hosts)
     return Message(
         _ROLES[role],
         content,
@@ -92,26 +96,29 @@ def _message(item: Any, where: str, hosts: Hosts) -> Message:
         tuple(_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
         None if call_id is None else to_text(call_id, f"{where}.tool_call_id"),
         to_text(fields.get("reasoning_content") or fields.get("reasoning") or "", f"{where}.reasoning"),
-        shown,
+        media_items,
     )
 
 
 def _content(content: object, where: str, hosts: Hosts) -> tuple[str, tuple[Media, ...]]:
+    """Return a message's text, with a placeholder for each image or video, and those media."""
     if not isinstance(content, list | tuple):
         return "" if content is None else to_text(content, where), ()
-    pieces, shown, follows_text = [], [], False
+    pieces, media_items, follows_text = [], [], False
     for index, part in enumerate(content):
         if (kind := _kind(part)) in _MEDIA:
-            shown.append(_media(part, kind, f"{where}[{index}]", hosts))
-            pieces.append(shown[-1].mark)
+            media_items.append(_media(part, kind, f"{where}[{index}]", hosts))
+            pieces.append(media_items[-1].mark)
         elif kind == "text":
-            pieces.append("\n" * follows_text + to_text(part.get("text"), where))
+            if follows_text:
+                pieces.append("\n")
+            pieces.append(to_text(part.get("text"), where))
         else:
             raise _wrong(
                 f"{where} has a part of type {kind!r}.", "These are taken: text, image_url, video_url."
             )
         follows_text = kind == "text"
-    return "".join(pieces), tuple(shown)
+    return "".join(pieces), tuple(media_items)
 
 
 def _kind(part: object) -> str:
@@ -119,7 +126,10 @@ def _kind(part: object) -> str:
 
 
 def _media(part: Mapping[str, Any], key: str, where: str, hosts: Hosts) -> Media:
-    """Messages may come from anyone, so no text in them names a file. Objects are the notebook's own."""
+    """Load an image or video part of a message.
+
+    Messages may come from anyone, so no text in them may name a file. Objects can only be the notebook's own.
+    """
     given = part.get(key, part.get("url"))
     given = given.get("url") if isinstance(given, Mapping) else given
     if isinstance(given, str):

@@ -1,4 +1,4 @@
-"""The memory that a running model takes right now."""
+"""Measure the memory that a running model takes right now."""
 
 import shutil
 import subprocess
@@ -12,23 +12,23 @@ _QUERY = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits
 
 
 def footprint(deployment: Deployment) -> tuple[int | None, int | None]:
-    """The bytes of its processes in main memory, and on NVIDIA GPUs. None is what cannot be told."""
+    """Return the bytes that a model's processes take in main memory and on NVIDIA GPUs; None if unknown."""
     plan = deployment.plan
     if deployment.pids:
         with suppress(psutil.Error):
-            family = list(map(psutil.Process, deployment.pids))
-            family += [
-                child for process in family if plan.python for child in process.children(recursive=True)
+            processes = list(map(psutil.Process, deployment.pids))
+            processes += [
+                child for process in processes if plan.python for child in process.children(recursive=True)
             ]
             on_gpus = (
-                _gpu_bytes({member.pid for member in family}) if plan.device.startswith("cuda") else None
+                _gpu_bytes({member.pid for member in processes}) if plan.device.startswith("cuda") else None
             )
-            return sum(member.memory_info().rss for member in family), on_gpus
+            return sum(member.memory_info().rss for member in processes), on_gpus
     return None, None
 
 
 def _gpu_bytes(pids: set[int]) -> int | None:
-    """Within a container, the driver may name processes by other ids."""
+    """Ask nvidia-smi for these processes' memory. In a container it may use other ids, which gives None."""
     if program := shutil.which("nvidia-smi"):
         with suppress(OSError, ValueError, subprocess.SubprocessError):
             rows = subprocess.run(

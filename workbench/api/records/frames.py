@@ -1,4 +1,4 @@
-"""Telemetry as DataFrames, with the same columns and types on every engine."""
+"""Turn telemetry into DataFrames, with the same columns and types on every engine."""
 
 import time
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ _DTYPES: dict[object, str] = {int: "int64", int | None: "Int64", float: "float64
 
 
 def requests_frame(records: list[RequestRecord], traces: dict[str, Trace] | None = None) -> "pd.DataFrame":
+    """Build the frame of `Model.requests`. With `traces`, add the prompt and output columns."""
     import pandas as pd
 
     records, now = sorted(records, key=lambda record: record.submitted), time.time()
@@ -25,7 +26,7 @@ def requests_frame(records: list[RequestRecord], traces: dict[str, Trace] | None
         frame[column] = (frame[end] - frame["submitted"]).dt.total_seconds()
     spent = [record.seconds_by_phase(now) for record in records]
     for phase in ("queued", "encoding", "prefill", "decode", "preempted"):
-        # A server does not tell how the wait for its first token divides.
+        # A server does not report how the wait for its first token splits into phases.
         times = [s.get(phase, None if "sent" in s and phase != "decode" else 0) for s in spent]
         frame[f"{phase}_s"] = pd.Series(times, dtype=float)
     if traces is not None:

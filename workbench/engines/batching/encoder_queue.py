@@ -1,4 +1,7 @@
-"""Images are encoded beside the steps. On a CPU one can take half a minute, and no stream may wait so."""
+"""Images are encoded on a thread of their own, beside the steps.
+
+On a CPU one image can take half a minute, and no running stream may wait that long.
+"""
 
 import time
 import traceback
@@ -18,8 +21,11 @@ _HEARTBEAT_S = 1
 
 
 class EncoderQueue:
-    """The jobs that wait for their features. `post` runs a function on the engine's thread, and so do all
-    of the methods here but `_encode`. `on_done` hears of a job that can go on, or why not."""
+    """The EncoderQueue holds the requests that wait for their image features.
+
+    `post` runs a function on the engine's thread, where every method but `_encode` runs. `on_done` is called
+    with a request whose features are ready, or with the reason why it failed.
+    """
 
     def __init__(
         self,
@@ -32,17 +38,17 @@ class EncoderQueue:
         self._mm_encoder, self._plan, self._telemetry = mm_encoder, plan, telemetry
         self._post, self._on_done = post, on_done
         self._waiting: list[AnyState] = []
-        self._served: set[AnyState] = set()  # they hold features
+        self._with_features: set[AnyState] = set()
         self._current: AnyState | None = None
-        self._is_busy, self._alive_at = False, 0.0
+        self._is_busy, self._heartbeat_at = False, 0.0
         self._thread = ThreadPoolExecutor(1, "workbench-encoder")
 
     def add(self, state: AnyState) -> None:
         self._waiting.append(state)
 
     def remove(self, state: AnyState) -> bool:
-        """Returns whether it was still here."""
-        self._served.discard(state)
+        """Forget a request. Return whether it was still waiting or being encoded."""
+        self._with_features.discard(state)
         if state is self._current:
             self._current = None
         elif state in self._waiting:
@@ -52,21 +58,24 @@ class EncoderQueue:
         return True
 
     def advance(self) -> AnyState | None:
-        """Returns the job that the encoder has now taken, if any. Features take memory, so it works no
-        further ahead than one batch."""
+        """Give the encoder its next request, and return that request, if any.
+
+        Requests whose features are all cached go on at once. Features take memory, so the encoder works at
+        most one batch ahead.
+        """
         taken = None
         for state in sorted(self._waiting, key=lambda state: state.sequence.rank):
             assert state.sequence.mm_inputs
-            rivals = sum(other.sequence.priority >= state.sequence.priority for other in self._served)
+            rivals = sum(other.sequence.priority >= state.sequence.priority for other in self._with_features)
             if rivals > self._plan.max_batch:
                 break
-            if is_known := self._mm_encoder.load_cached(state.sequence.mm_inputs):
+            if is_cached := self._mm_encoder.load_cached(state.sequence.mm_inputs):
                 self._on_done(state, None)
             elif self._is_busy:
                 continue
             self._waiting.remove(state)
-            self._served.add(state)
-            if not is_known:
+            self._with_features.add(state)
+            if not is_cached:
                 self._is_busy, self._current, taken = True, state, state
                 self._thread.submit(self._encode, state, state.sequence.mm_inputs)
         return taken
@@ -79,8 +88,8 @@ class EncoderQueue:
         def on_progress() -> None:
             if self._current is not state:
                 raise UnavailableError("Nobody waits for this image.")
-            if time.monotonic() - self._alive_at > _HEARTBEAT_S:  # the watchdog hears this
-                self._alive_at = time.monotonic()
+            if time.monotonic() - self._heartbeat_at > _HEARTBEAT_S:  # this restarts the hang timer
+                self._heartbeat_at = time.monotonic()
                 self._telemetry.advance(Progress("Encoding an image"))
 
         failure = None

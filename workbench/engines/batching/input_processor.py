@@ -1,4 +1,4 @@
-"""An InputProcessor checks and tokenizes requests, on threads that hold up no running stream."""
+"""An InputProcessor checks and tokenizes requests, on threads that block no running stream."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import count
 from queue import SimpleQueue
 
-from workbench.engines.base import check_able
+from workbench.engines.base import check_task
 from workbench.engines.batching.request_state import AnyState, Submission
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.stream import EventStream
@@ -25,7 +25,9 @@ OnReady = Callable[[AnyState], None]
 
 
 class InputProcessor(ABC):
-    """Each kind of slow request has a preprocessing queue of its own, so that a plain one waits behind none.
+    """An InputProcessor turns submitted requests into request states.
+
+    Each kind of slow request has a preprocessing queue of its own, so that a plain one waits behind none.
 
     A request that passes goes to `on_ready`. A refusal goes straight into the request's stream.
     """
@@ -69,7 +71,7 @@ class InputProcessor(ABC):
         stream = submission.stream
         try:
             if not (stream.ended or stream.cancelled):
-                check_able(submission.request, self._info)
+                check_task(submission.request, self._info)
                 if state := self._process(submission):
                     stream.put(Accepted(state.usage.prompt_tokens))
                     self._on_ready(state)

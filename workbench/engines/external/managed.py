@@ -1,4 +1,4 @@
-"""A server that we start, under a supervisor that ends it with the kernel."""
+"""A managed server is one that we start, under a reaper that ends it with the kernel."""
 
 import os
 import re
@@ -24,10 +24,12 @@ from workbench.types.plan import Address, Plan, RemoteModel
 from workbench.types.records import EngineInfo, Progress
 
 _QUIET = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_COLOR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 class ManagedServer:
+    """A ManagedServer runs a ServerEngine's command, and reads the loading progress from its log."""
+
     def __init__(self, server_engine: ServerEngine, plan: Plan, telemetry: Telemetry) -> None:
         assert plan.python
         self._server_engine, self._plan, self._telemetry = server_engine, plan, telemetry
@@ -66,7 +68,8 @@ class ManagedServer:
                 raise self._explain_end(LaunchError, " while starting")
         plan = self._plan
         name = self._launch.name if plan.adapter else None  # the server lists the base model too
-        is_planned, is_ours = bool(plan.devices), bool(plan.devices or plan.uses_ray_executor)
+        is_planned = bool(plan.devices)
+        is_ours = bool(plan.devices or plan.uses_ray_executor)
         info = EngineInfo(
             engine=plan.engine,
             # A GGUF model's vision encoder is a second file, of which we know nothing.
@@ -98,7 +101,7 @@ class ManagedServer:
         return diagnose(kind, event, list(map(self._clean, self._child.last_lines())), self._plan.engine)
 
     def _clean(self, line: str) -> str:
-        return _COLOUR.sub("", line).replace(self._launch.api_key, "[key]")
+        return _COLOR.sub("", line).replace(self._launch.api_key, "[key]")
 
     def _is_healthy(self) -> bool:
         with suppress(UnavailableError):

@@ -1,4 +1,4 @@
-"""Images and videos as the parts of a server's message."""
+"""Encode images and videos as the content parts of an OpenAI chat message."""
 
 import base64
 from typing import Any
@@ -16,7 +16,7 @@ def part_of(piece: str | Media) -> dict[str, Any]:
 
 
 def _image(item: Media) -> tuple[str, list[bytes]]:
-    mime, file = images.for_others(item.files[0], item.label)
+    mime, file = images.portable_file(item.files[0], item.label)
     return mime, [file]
 
 

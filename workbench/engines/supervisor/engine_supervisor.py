@@ -1,4 +1,4 @@
-"""One model over the lives of its engines. It tells its state through the telemetry."""
+"""Supervise one model across restarts of its engine, and publish its status to the telemetry."""
 
 import threading
 import traceback
@@ -32,6 +32,11 @@ _HAS_A_LOG = ("LaunchError", "EngineError", "NumericsError")
 
 
 class EngineSupervisor:
+    """An EngineSupervisor is the Service that loads, self-tests, watches, restarts and unloads an engine.
+
+    A thread of its own does all of that. Requests wait in a RequestQueue while no engine is ready.
+    """
+
     def __init__(
         self,
         plan: Plan,
@@ -46,7 +51,7 @@ class EngineSupervisor:
         self._info: EngineInfo | None = None
         self._notes: tuple[str, ...] = ()
         self._num_restarts, self._restarted_at = 0, 0.0
-        self._is_closed = self._is_paused = self._in_paused_block = self._is_to_restart = False
+        self._is_closed = self._is_paused = self._in_paused_block = self._should_restart = False
         self._woken = threading.Event()
         self._changing = threading.RLock()  # of the engine and the state, against `close`
         limit = plan.max_batch + plan.max_queue
@@ -68,7 +73,7 @@ class EngineSupervisor:
             if command is EngineCommand.RESTART:
                 self._queue.pause()  # what is sent from now on waits for the next engine
                 self._publish("restarting")
-                self._is_to_restart = True
+                self._should_restart = True
                 self._woken.set()
                 return
             if command in (EngineCommand.ENTER_PAUSED, EngineCommand.EXIT_PAUSED):
@@ -112,6 +117,7 @@ class EngineSupervisor:
         self._telemetry.unfollow(self._on_report)
 
     def _load_or_widen(self) -> None:
+        """Load the engine. After a NumericsError, try the plan's fallback in a wider dtype."""
         while True:
             try:
                 return self._load("loading")
@@ -127,6 +133,7 @@ class EngineSupervisor:
                 self._unload()
 
     def _load(self, state: State, problem: Failure | None = None) -> None:
+        """Start an engine and self-test it, publishing `state` meanwhile. Then open the queue."""
         with self._changing:
             if self._is_closed:
                 raise STOPPED.error()
@@ -155,7 +162,7 @@ class EngineSupervisor:
                 self._plan, info, lambda request: self._collect_events(engine.submit(request))
             ).perform()
         except UnavailableError:
-            # A dying server stops answering seconds before it exits, and only its exit tells why.
+            # A dying server stops answering seconds before it exits, and only its exit shows why.
             deadline = self._clock.now() + (_DYING_S if self._plan.python else 0)
             while not engine.failure and self._clock.now() < deadline:
                 self._clock.wait(threading.Event(), _TICK_S)
@@ -164,7 +171,10 @@ class EngineSupervisor:
             raise
 
     def _changed_files(self) -> str | None:
-        """A name must not come to stand for other weights unasked."""
+        """Return a message if the model's files have changed since its first load.
+
+        A name must not silently come to stand for other weights.
+        """
         if self._info and not self._plan.live_model:
             for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
                 if part.fingerprint and fingerprint(part.files) != part.fingerprint:
@@ -183,6 +193,7 @@ class EngineSupervisor:
         return stream.read(0)
 
     def _watch(self, awaited: Activity | None) -> None:
+        """Tick the watchdog. Raise UnavailableError if the engine hangs or the supervisor is closed."""
         if self._is_closed:
             raise STOPPED.error()
         if self._watchdog and (how := self._watchdog.tick(_TICK_S, awaited)):
@@ -192,7 +203,7 @@ class EngineSupervisor:
             raise UnavailableError(f"The model hung: {how}.", remedy)
 
     def _serve(self) -> None:
-        """Until the engine has been replaced."""
+        """Watch the current engine, and return once it has been replaced."""
         plan, engine = self._plan, self._engine
         idle_s = parse_seconds(plan.options.idle) if plan.options.idle else None
         try:
@@ -201,7 +212,7 @@ class EngineSupervisor:
                     self._watch(self._awaited_activity)
                 if failure := engine.failure:
                     raise failure.error()
-                if self._is_to_restart:
+                if self._should_restart:
                     return self._reload()
         except WorkbenchError as error:
             self._restart(error)
@@ -216,6 +227,7 @@ class EngineSupervisor:
         return "step" if self._queue.has_accepted else "other"
 
     def _reload(self) -> None:
+        """Replace the engine at the user's request."""
         self._telemetry.log("Restarting, as asked")
         self._queue.pause()
         self._queue.fail(_RESTARTED)
@@ -223,6 +235,7 @@ class EngineSupervisor:
         self._load("restarting")
 
     def _restart(self, error: WorkbenchError) -> None:
+        """Replace a failed engine. Raise if it cannot be restarted, or has been restarted too often."""
         self._queue.pause()
         if self._clock.now() - self._restarted_at > HEALTHY_S:
             self._num_restarts = 0
@@ -239,16 +252,16 @@ class EngineSupervisor:
                 raise replace(failure, remedy=remedy).error()
             self._num_restarts += 1
             count = f"{self._num_restarts} of at most {MAX_RESTARTS}"
-            told = replace(
+            restarting_failure = replace(
                 failure, kind="UnavailableError", remedy=f"It is being restarted ({count}). {failure.remedy}"
             )
-            self._publish("restarting", told)
-            self._queue.fail(told)
+            self._publish("restarting", restarting_failure)
+            self._queue.fail(restarting_failure)
             self._unload()
             earlier = (note for note in self._notes if not note.startswith("It was restarted"))
             self._notes = (*earlier, f"It was restarted ({count}). {failure.cause}")
             try:
-                self._load("restarting", told)
+                self._load("restarting", restarting_failure)
                 self._restarted_at = self._clock.now()
                 return
             except WorkbenchError as next_error:
@@ -272,7 +285,7 @@ class EngineSupervisor:
         return None
 
     def _sleep(self, seconds: float | None) -> bool:
-        """Whether it was woken."""
+        """Sleep for at most `seconds`, and return whether it was woken early."""
         if is_woken := self._clock.wait(self._woken, seconds):
             self._woken.clear()
         return is_woken
@@ -287,8 +300,8 @@ class EngineSupervisor:
         with self._changing:
             engine = self._engine if state not in ("failed", "stopped") else None
             pid = engine.pid if engine and not engine.failure else None
-            if state != "ready":  # an order is for one engine
-                self._is_paused = self._in_paused_block = self._is_to_restart = False
+            if state != "ready":  # a command applies to one engine only
+                self._is_paused = self._in_paused_block = self._should_restart = False
             if not self._is_closed:
                 status = EngineStatus(
                     state, pid, self._info, problem, self._is_paused or self._in_paused_block

@@ -29,17 +29,19 @@ When you have a function's result, or need no function, answer the user in plain
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """A ChatPrompt is a tokenized chat, with the state in which its template leaves the reasoning."""
+
     token_ids: list[int]
-    thinking_until: str | None  # the template has opened a thought
+    reasoning_end_tag: str | None  # the template has opened a reasoning block, which this tag closes
     has_thought: bool  # it has closed one, which is how templates turn reasoning off
-    conversation: Conversation  # the spelling that was encoded
+    conversation: Conversation  # the variant that was encoded
     variables: Variables
 
 
 def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *, is_own: bool) -> ChatPrompt:
-    """Encode the first spelling of the request that the template renders without loss.
+    """Encode the first variant of the request that the template renders without loss.
 
-    Unless `form` is the model's own, the template is shown no tools: we could not read its kind of call.
+    Unless `form` is the model's own, the template is given no tools: we could not parse its kind of call.
     """
     messages, variables, objection = request.messages, _variables(request), None
     if tools := request.tools if request.tool_choice != "none" else ():
@@ -49,7 +51,7 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
             messages = _with_instruction(messages, request.callable_tools, form)
     calls = (call.arguments for message in messages for call in message.tool_calls)
     given = "\n".join([*(m.content + m.reasoning for m in messages), *calls, *(t.description for t in tools)])
-    for conversation in _spellings(messages, form, is_own or not tools):
+    for conversation in _variants(messages, form, is_own or not tools):
         try:
             if _survives(messages, rendered := tokenizer.render_chat(conversation, variables), given):
                 ending = rendered[-64:].rstrip()
@@ -69,12 +71,15 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
     )
 
 
-def reply_opening(tokenizer: Tokenizer) -> str:
-    """After "Assistant:" a model writes a space, which is the template's and no part of the reply."""
+def reply_prefix(tokenizer: Tokenizer) -> str:
+    """Return the space that a reply starts with, if it belongs to the template, or else "".
+
+    After "Assistant:" a model writes a space, which is the template's and no part of the reply.
+    """
     turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
     with suppress(Exception):
         if tokenizer.render_chat(turns, {}).startswith(f"{tokenizer.render_chat(turns[:1], {})} Hi"):
-            return "" if tokenizer.adds_leading_space else " "  # that kind of tokenizer sees to it
+            return "" if tokenizer.adds_leading_space else " "  # that kind of tokenizer handles it
     return ""
 
 
@@ -112,7 +117,8 @@ def _with_instruction(messages: list[Message], tools: tuple[Tool, ...], form: To
     return [Message("system", instruction), *messages]
 
 
-def _spellings(messages: list[Message], form: ToolFormat, is_own: bool) -> Iterator[Conversation]:
+def _variants(messages: list[Message], form: ToolFormat, is_own: bool) -> Iterator[Conversation]:
+    """Yield variants of the conversation for the template to try, the most faithful first."""
     arrangements = [messages]
     if any(message.role == "system" for message in messages):
         arrangements += [_one_system_message(messages), _no_system_message(messages)]
@@ -126,7 +132,10 @@ def _spellings(messages: list[Message], form: ToolFormat, is_own: bool) -> Itera
 
 
 def _survives(messages: list[Message], rendered: str, given: str) -> bool:
-    """`given` is all the text that the template was given."""
+    """Return whether the rendered prompt kept the system messages, tool results and tool calls.
+
+    `given` is all the text that the template was given.
+    """
     for message in messages:
         # Templates act on switches such as /no_think and remove them, so single words may be missing.
         words = [word for word in message.content.split() if word.isalnum() and word.isascii()]
@@ -137,7 +146,7 @@ def _survives(messages: list[Message], rendered: str, given: str) -> bool:
 
 
 def _call_survives(call: ToolCall, rendered: str, given: str) -> bool:
-    """Neither dropped, nor printed as a Python dict, nor quoted a second time."""
+    """Return whether a call was neither dropped, nor printed as a Python dict, nor quoted a second time."""
     arguments = _arguments(call)
     if not (arguments and isinstance(arguments, dict)):
         return call.name in rendered
@@ -175,11 +184,12 @@ def _no_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _one_by_one(messages: list[Message]) -> list[Message]:
-    """For templates that take one call in a turn: each is followed by its result."""
+    """Give each call its own turn, followed by its result, for templates that take one call per turn."""
     rest, spread = list(messages), []
     while rest:
         message = rest.pop(0)
-        spread += [] if message.tool_calls else [message]
+        if not message.tool_calls:
+            spread.append(message)
         for index, call in enumerate(message.tool_calls):
             spread.append(
                 Message("assistant", "", tool_calls=(call,))
@@ -193,7 +203,7 @@ def _one_by_one(messages: list[Message]) -> list[Message]:
 
 
 def _as_text(messages: list[Message], form: ToolFormat) -> list[Message]:
-    """For templates that know no calls: as the model wrote them, and with the results as the user's turn."""
+    """Rewrite tool calls as the model's own text and results as user turns, for templates without tools."""
     written = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
@@ -215,7 +225,7 @@ def _arguments(call: ToolCall) -> object:
 
 
 def _as_dict(message: Message, way: CallForm, form: ToolFormat) -> dict[str, Any]:
-    def spelt(call_id: str) -> str:
+    def template_id(call_id: str) -> str:
         is_refused = form.vllm == "mistral" and len(call_id) != 9
         return hashlib.sha256(call_id.encode()).hexdigest()[:9] if is_refused else call_id
 
@@ -223,13 +233,13 @@ def _as_dict(message: Message, way: CallForm, form: ToolFormat) -> dict[str, Any
     if message.name is not None:
         fields["name"] = message.name
     if message.tool_call_id is not None:
-        fields["tool_call_id"] = spelt(message.tool_call_id)
+        fields["tool_call_id"] = template_id(message.tool_call_id)
     if message.reasoning and not (form.has_channels and message.content):  # that template refuses both
         fields["thinking" if form.has_channels else "reasoning_content"] = message.reasoning
     if message.tool_calls:
         fields["tool_calls"] = [
             {
-                "id": spelt(call.id),
+                "id": template_id(call.id),
                 "type": "function",
                 "function": {
                     "name": call.name,

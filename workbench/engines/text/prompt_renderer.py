@@ -1,4 +1,4 @@
-"""One model's way of talking: from a request to its prompt, its reply's parser and its grammar."""
+"""Turn a request into one model's prompt, with the parser and the grammar for its reply."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ _ANALYSIS = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
 
 @dataclass(frozen=True)
 class RenderedPrompt:
+    """A RenderedPrompt holds a prompt's tokens, and what is needed to constrain and parse its reply."""
+
     token_ids: list[int]
     end_ids: frozenset[int]
     parser: ReplyParser | None = None
@@ -27,16 +29,16 @@ class RenderedPrompt:
 
 
 class PromptRenderer:
+    """A PromptRenderer renders requests with one model's tokenizer, chat template and tool format."""
+
     def __init__(
-        self, tokenizer: Tokenizer, tool_format: ToolFormatName | None, reply_opening: str = ""
+        self, tokenizer: Tokenizer, tool_format: ToolFormatName | None, reply_prefix: str = ""
     ) -> None:
-        """A model of no known format is taught the commonest."""
-        self.tokenizer, self._form, self._is_own = (
-            tokenizer,
-            FORMATS[tool_format or "hermes"],
-            bool(tool_format),
-        )
-        self._opens_with_space = tokenizer.adds_leading_space or reply_opening == " "
+        """Create a renderer. A model of no known tool format is prompted to use the commonest, Hermes."""
+        self.tokenizer = tokenizer
+        self._form = FORMATS[tool_format or "hermes"]
+        self._is_own = bool(tool_format)
+        self._opens_with_space = tokenizer.adds_leading_space or reply_prefix == " "
         self._tags = next((tags for tags in THINK_TAGS if tags[1] in tokenizer.template), None)
         self._compiler = GrammarCompiler(tokenizer, ReplyParser(self._form, [Tool("", "", "")]).keeps)
 
@@ -62,17 +64,15 @@ class PromptRenderer:
         return RenderedPrompt(token_ids, tokenizer.end_ids, grammar=text)
 
     def _chat(self, request: ChatRequest) -> RenderedPrompt:
-        prompt, constraint = (
-            encode_chat(self.tokenizer, request, self._form, is_own=self._is_own),
-            request.constraint,
-        )
+        prompt = encode_chat(self.tokenizer, request, self._form, is_own=self._is_own)
+        constraint = request.constraint
         is_parallel = request.parallel_tool_calls and request.tool_name is None
         may_think = not prompt.has_thought and (self._tags is not None or constraint is None)
         parser = ReplyParser(
             self._form,
             request.callable_tools,
             may_think=may_think,
-            thinking_until=prompt.thinking_until,
+            reasoning_end_tag=prompt.reasoning_end_tag,
             max_calls=None if is_parallel else 1,
         )
         is_literal = constraint is not None and (
@@ -85,8 +85,9 @@ class PromptRenderer:
     def _grammar(
         self, request: ChatRequest, prompt: ChatPrompt, *, is_parallel: bool, drops_space: bool
     ) -> str | None:
-        grammar, tools, lead = Grammar(self._form), request.callable_tools, '" "?' if drops_space else '""'
-        tags = None if prompt.has_thought or prompt.thinking_until else self._tags
+        grammar, tools = Grammar(self._form), request.callable_tools
+        lead = '" "?' if drops_space else '""'
+        tags = None if prompt.has_thought or prompt.reasoning_end_tag else self._tags
         if request.tool_choice == "required":
             body = grammar.calls(tools, is_parallel=is_parallel)
         elif request.constraint and tools:
@@ -94,11 +95,12 @@ class PromptRenderer:
         elif request.constraint:
             body = grammar.answer(request.constraint)
         elif any(tool.strict for tool in tools):
-            lead, body = '""', grammar.text_or_calls(tools, tags and tags[0], is_parallel=is_parallel)
+            lead = '""'
+            body = grammar.text_or_calls(tools, tags and tags[0], is_parallel=is_parallel)
         else:
             return None
-        if prompt.thinking_until:
-            lead = grammar.thought("", prompt.thinking_until)
+        if prompt.reasoning_end_tag:
+            lead = grammar.thought("", prompt.reasoning_end_tag)
         elif self._form.has_channels:
             lead = f"({grammar.thought(*_ANALYSIS)})?"
         elif tags:

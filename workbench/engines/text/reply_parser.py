@@ -13,15 +13,18 @@ from workbench.types.requests import Tool, ToolCall
 
 @dataclass
 class Parts:
+    """Parts holds the reasoning, text and tool calls that a piece of a reply contains."""
+
     reasoning: str = ""
     text: str = ""
     calls: list[ToolCall] = field(default_factory=list)
 
 
 class ReplyParser:
-    """Each state is a method that consumes what it can, and says whether another state has taken over.
+    """A ReplyParser is a streaming state machine over a reply's text.
 
-    `thinking_until` closes a thought that the prompt has opened.
+    Each state is a method that consumes what it can, and returns whether another state has taken over.
+    `reasoning_end_tag` is the tag that closes reasoning that the prompt has opened.
     """
 
     def __init__(
@@ -30,7 +33,7 @@ class ReplyParser:
         tools: Iterable[Tool] = (),
         *,
         may_think: bool = True,
-        thinking_until: str | None = None,
+        reasoning_end_tag: str | None = None,
         max_calls: int | None = None,
     ) -> None:
         self.num_calls = 0
@@ -38,10 +41,10 @@ class ReplyParser:
         self._tags = dict(THINK_TAGS if may_think else ())
         self._buffer, self._out = "", Parts()
         self._is_final = self._is_cut = False
-        self._closer, self._opener, self._searched = thinking_until or "", "", 0
+        self._closer, self._opener, self._searched = reasoning_end_tag or "", "", 0
         self._gap = ""  # white space that counts only if more text follows
-        self._drops_space = bool(thinking_until)
-        self._state: Callable[[], bool] = self._thought if thinking_until else self._start
+        self._drops_space = bool(reasoning_end_tag)
+        self._state: Callable[[], bool] = self._thought if reasoning_end_tag else self._start
 
     @property
     def has_all_calls(self) -> bool:
@@ -52,7 +55,10 @@ class ReplyParser:
         return self._state == self._thought
 
     def keeps(self, control_token: str) -> bool:
-        """Whether the format gives it a meaning. Other control tokens are no part of a reply."""
+        """Return whether the format gives a control token a meaning.
+
+        Other ones are dropped from the reply.
+        """
         form = self._form
         known = [self._closer, *self._tags, *self._tags.values()]
         if self._tools or form.has_channels:
@@ -60,6 +66,7 @@ class ReplyParser:
         return any(control_token in marker for marker in known)
 
     def push(self, text: str) -> Parts:
+        """Add text, and return the parts that are now certain."""
         self._buffer += text
         while not self.has_all_calls and self._state():
             pass
@@ -67,7 +74,10 @@ class ReplyParser:
         return out
 
     def finish(self, text: str = "", *, is_cut: bool = False) -> Parts:
-        """`is_cut` says that the model had not finished."""
+        """Add the last text, and return all that was held back.
+
+        `is_cut` means that the reply was truncated.
+        """
         self._is_final, self._is_cut = True, is_cut
         return self.push(text)
 
@@ -82,7 +92,7 @@ class ReplyParser:
         return text, marker
 
     def _trimmed(self, text: str) -> str:
-        """White space around a thought or a call belongs to the format."""
+        """Strip the white space around reasoning or a call, which belongs to the format."""
         text = (self._gap + text).lstrip() if self._drops_space else self._gap + text
         self._drops_space &= not text
         body = text.rstrip()
@@ -94,7 +104,7 @@ class ReplyParser:
         return True
 
     def _start(self) -> bool:
-        """Only at the start does a tag open a thought: later it is something that the model talks about."""
+        """Look for a tag that opens reasoning. It counts only at the start: later the model is quoting it."""
         start = self._buffer.lstrip()
         for tag, closer in self._tags.items():
             if start.startswith(tag):
@@ -119,7 +129,8 @@ class ReplyParser:
 
     def _content(self) -> bool:
         form = self._form
-        markers = (*form.opens, *form.wrappers, *form.closes * bool(self.num_calls)) if self._tools else ()
+        closes = form.closes if self.num_calls else ()
+        markers = (*form.opens, *form.wrappers, *closes) if self._tools else ()
         text, marker = self._until(("<|end|>",) if form.has_channels else markers)
         self._out.text += self._trimmed(text)
         if not marker:
@@ -146,15 +157,20 @@ class ReplyParser:
         return self._end_call(first.start(), first[0])  # so it was no value, but a broken call
 
     def _read(self, body: str, *, is_closed: bool) -> list[ToolCall]:
-        """JSON shows by itself whether it is whole. A name or a row of pairs does not."""
+        """Parse a call's body, unless it may be truncated.
+
+        JSON shows by itself whether it is whole. A name or a row of pairs does not.
+        """
         may_lack_more = self._is_cut and not is_closed and (self._form.pair or "{" not in body)
         return [] if may_lack_more else read_calls(self._form, body, self._tools)
 
     def _end_call(self, end: int, marker: str) -> bool:
-        body, closer = self._buffer[:end], marker if marker in self._form.closes else ""
+        body = self._buffer[:end]
+        closer = marker if marker in self._form.closes else ""
         self._buffer, self._searched = self._buffer[end + len(closer) :], 0
         if not body.strip() and marker in self._form.opens:  # a doubled tag
-            self._opener, self._buffer = self._opener + body + marker, self._buffer.removeprefix(marker)
+            self._opener += body + marker
+            self._buffer = self._buffer.removeprefix(marker)
             return True
         self._state = self._content
         if calls := self._read(body, is_closed=bool(marker)):
@@ -177,7 +193,7 @@ class ReplyParser:
         self.num_calls += len(calls)
 
     def _header(self) -> bool:
-        """Of a gpt-oss message: its channel, and perhaps a tool as its recipient."""
+        """Parse the header of a gpt-oss message: its channel, and perhaps a tool as its recipient."""
         header, marker, rest = self._buffer.partition("<|message|>")
         if not marker:
             if self._is_final and "<|" not in header:  # it ignored the format
@@ -186,10 +202,12 @@ class ReplyParser:
         self._buffer, self._opener, self._closer = rest, header, "<|end|>"
         if "to=" in header:
             return self._switch(self._addressed)
-        self._state, self._gap = self._thought if "analysis" in header else self._content, ""
+        self._state = self._thought if "analysis" in header else self._content
+        self._gap = ""
         return True
 
     def _addressed(self) -> bool:
+        """Parse the body of a gpt-oss message that is addressed to a tool."""
         body, marker, rest = self._buffer.partition("<|end|>")
         if not (marker or self._is_final):
             return False

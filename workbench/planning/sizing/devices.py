@@ -1,4 +1,4 @@
-"""Which devices a model goes on, and what each engine cannot do there."""
+"""Choose a model's devices, and refuse what the engine cannot do on them."""
 
 from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import InputError, LaunchError
@@ -7,7 +7,7 @@ from workbench.types.plan import Device, Hardware, ModelMetadata
 
 
 def choose_devices(hardware: Hardware, options: LaunchOptions, spec: EngineSpec) -> tuple[Device, ...]:
-    """The freest first."""
+    """Return the devices that the model will run on, the one with the most free memory first."""
     asked, count = options.device, options.num_parts
     gpus = [gpu for gpu in hardware.accelerators if gpu.id != "mps" or spec.runs_on_mps]
     if asked == "cpu" or (asked is None and (not gpus or options.gpu_layers == 0)):
@@ -47,7 +47,7 @@ def _check_listed(count: int, options: LaunchOptions, spec: EngineSpec) -> None:
 
 
 def check_divisible(metadata: ModelMetadata, tensor_parallel: int, pipeline_parallel: int) -> None:
-    """Each card needs whole attention heads, and each stage a layer."""
+    """Raise InputError unless each GPU gets whole attention heads, and each pipeline stage a layer."""
 
     def fits(count: int) -> bool:
         kv_heads = metadata.num_kv_heads or count
@@ -55,12 +55,11 @@ def check_divisible(metadata: ModelMetadata, tensor_parallel: int, pipeline_para
 
     if not fits(tensor_parallel):
         possible = [str(count) for count in range(2, 17) if fits(count)]
-        kv_heads = f" and {metadata.num_kv_heads} KV heads" * bool(metadata.num_kv_heads)
+        kv_heads = f" and {metadata.num_kv_heads} KV heads" if metadata.num_kv_heads else ""
+        other_way = f", or use --tensor-parallel {' or '.join(possible)}" if possible else ""
         raise InputError(
             f"Its {metadata.num_heads} attention heads{kv_heads} cannot be divided among {tensor_parallel}.",
-            "Divide its layers with --pipeline-parallel"
-            + f", or use --tensor-parallel {' or '.join(possible)}" * bool(possible)
-            + ".",
+            f"Divide its layers with --pipeline-parallel{other_way}.",
         )
     if pipeline_parallel > metadata.num_layers:
         raise InputError(
@@ -77,7 +76,10 @@ def split_layers(
     options: LaunchOptions,
     notes: list[str],
 ) -> tuple[int | None, int]:
-    """How many layers llama.cpp puts on the GPU, and the memory that the whole model then has."""
+    """Return how many layers llama.cpp puts on the GPU, and the memory that the whole model then has.
+
+    None stands for all layers.
+    """
     if device.id == "cpu":
         if options.gpu_layers:
             raise LaunchError(

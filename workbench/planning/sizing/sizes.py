@@ -1,4 +1,4 @@
-"""Choose device, dtype and sizes. A pure function of the facts, the hardware and the options."""
+"""Choose device, dtype and sizes, as a pure function of the metadata, the hardware and the options."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ _POOLED_REQUESTS = 256
 
 @dataclass(frozen=True)
 class _Room:
-    """For weights and cache."""
+    """This is the memory that is available for the weights and the KV cache."""
 
     free: int
     cap: int | None
@@ -53,13 +53,16 @@ def make_plan(
     *,
     tune: bool = True,
 ) -> Plan:
+    """Plan one engine. Raise TooLargeError if the model does not fit, unless `options.force` is set."""
     notes: list[str] = []
     devices = choose_devices(hardware, options, spec)
     device, gpu_layers = devices[0], None
     quantization = options.quantize or metadata.quantization
     can_pack = tune and hardware.packs_weights and not (quantization or metadata.pooling)
     can_pack &= spec.packs_weights and device.id == "cpu" and options.dtype in (None, "float32")
-    runtime_bytes = memory.runtime_bytes(spec, device) + can_pack * memory.slack_bytes(metadata, options)
+    runtime_bytes = memory.runtime_bytes(spec, device)
+    if can_pack:
+        runtime_bytes += memory.slack_bytes(metadata, options)
     free = len(devices) * max(0, devices[-1].free_bytes - runtime_bytes)
     if "gpu_layers" in spec.options:
         gpu_layers, free = split_layers(metadata, hardware, device, free, options, notes)
@@ -112,6 +115,7 @@ def make_plan(
 def _without_cache(
     plan: Plan, metadata: ModelMetadata, room: _Room, loading_bytes: int
 ) -> tuple[Plan, TooLargeError | None]:
+    """Size a pooling model's batches. Also return an error if its weights do not fit."""
     assert metadata.pooling
     shortage = TooLargeError(f"{_weights_need(plan, loading_bytes)}, and {room.describe(plan.devices)}.")
     sized = replace(
@@ -132,6 +136,7 @@ def _weights_need(plan: Plan, loading_bytes: int) -> str:
 def _with_cache(
     plan: Plan, spec: EngineSpec, metadata: ModelMetadata, room: _Room, loading_bytes: int
 ) -> tuple[Plan, TooLargeError | None]:
+    """Size the KV cache, the context and the batches. Also return an error if they do not fit."""
     options, devices, device = plan.options, plan.devices, plan.devices[0]
     context, weights_bytes, notes = plan.context, plan.weights_bytes, list(plan.notes)
     token_bytes = metadata.kv_values_per_token * memory.width(plan.dtype)
@@ -144,9 +149,9 @@ def _with_cache(
     shortage = None
     if loading_bytes > room.budget or affordable < least:
         weights = _weights_need(plan, loading_bytes)
-        cache = f" and the smallest cache {format_bytes(least * token_bytes)}" * (
-            loading_bytes <= room.budget
-        )
+        cache = ""
+        if loading_bytes <= room.budget:
+            cache = f" and the smallest cache {format_bytes(least * token_bytes)}"
         shortage = TooLargeError(f"{weights}{cache}, and {room.describe(devices)}.")
         kv_tokens = _whole_blocks(options.kv_tokens or options.context or min(context, _FORCED_KV_TOKENS))
     else:

@@ -1,4 +1,4 @@
-"""One model on several of this machine's GPUs, or on several Macs."""
+"""Spread one model on several of this machine's GPUs, or on several Macs."""
 
 import ipaddress
 import socket
@@ -16,19 +16,21 @@ from workbench.types.plan import Hardware, ModelMetadata, Plan
 def over_gpus(
     plan: Callable[[LaunchOptions], Plan], machine: Hardware, options: LaunchOptions, spec: EngineSpec
 ) -> Plan:
-    """transformers takes as many more cards as it needs. They take turns, so more would be no faster."""
+    """Plan the model, and if it is too large, spread its layers over as few GPUs as it needs.
+
+    This applies to engines that split by layer, as transformers does. The GPUs take turns, so more would be
+    no faster.
+    """
     try:
         return plan(options)
     except TooLargeError:
+        if spec.multi_gpu != "layers" or options.device not in (None, "cuda"):
+            raise
         cards = sorted(
             (gpu for gpu in machine.accelerators if gpu.id.startswith("cuda")),
             key=lambda gpu: -gpu.free_bytes,
         )
-        for count in (
-            range(2, len(cards) + 1)
-            if spec.multi_gpu == "layers" and options.device in (None, "cuda")
-            else ()
-        ):
+        for count in range(2, len(cards) + 1):
             with suppress(TooLargeError):
                 spread = plan(replace(options, device=",".join(gpu.id for gpu in cards[:count])))
                 note = f"No one card has room for it, so its layers are spread over {count}."
@@ -37,7 +39,10 @@ def over_gpus(
 
 
 def share_of_this_host(metadata: ModelMetadata, hosts: str) -> ModelMetadata:
-    """The first of a pipeline has the most layers. Every one has the embedding and the output layer."""
+    """Return the metadata of the part of the model that this host, the first of a pipeline, holds.
+
+    The first host has the most layers. Every host has the embedding and the output layer.
+    """
     addresses = hosts.split(",")
     try:
         if len([ipaddress.IPv4Address(address) for address in addresses]) < 2:
@@ -55,10 +60,8 @@ def share_of_this_host(metadata: ModelMetadata, hosts: str) -> ModelMetadata:
         raise InputError(
             f"The model has {metadata.num_layers} layers, too few for {len(addresses)} hosts.", "Use fewer."
         )
-    share, ends = (
-        -(-metadata.num_layers // len(addresses)) / metadata.num_layers,
-        metadata.embedding_parameters + metadata.head_parameters,
-    )
+    share = -(-metadata.num_layers // len(addresses)) / metadata.num_layers
+    ends = metadata.embedding_parameters + metadata.head_parameters
     num_parameters = ends + int(share * (metadata.num_parameters - ends))
     return replace(
         metadata,

@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages."""
+"""These routes implement Anthropic's /v1/messages."""
 
 import asyncio
 import json
@@ -47,7 +47,7 @@ async def create(body: MessagesBody, http: HttpRequest) -> Response:
     }
     blocks = ContentBlocks(stream)
     if body.stream:
-        return event_response(event(told, is_named=True) async for told in _events(start, blocks))
+        return event_response(event(payload, is_named=True) async for payload in _events(start, blocks))
     await blocks.complete()
     assert blocks.finished
     whole = {"content": list(map(_content, blocks.all)), "usage": _usage(blocks.finished.usage)}
@@ -102,7 +102,7 @@ def _ending(finished: Finished) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here, cached tokens are no part of the input tokens."""
+    """Convert token counts. In this protocol, cached tokens are not part of the input tokens."""
     return {
         "input_tokens": (usage.prompt_tokens or 0) - (usage.cached_tokens or 0),
         "cache_read_input_tokens": usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/responses."""
+"""These routes implement OpenAI's /v1/responses."""
 
 import asyncio
 import time
@@ -25,7 +25,9 @@ _GONE = f"Only the last {MAX_RESPONSES} are kept, and only while the endpoint ru
 
 @router.post("/v1/responses")
 async def create(body: ResponsesBody, http: Request) -> Response:
-    deployment, store, history = running.find_exactly(body.model), http.app.state.responses, list[Json]()
+    deployment = running.find_exactly(body.model)
+    store = http.app.state.responses
+    history: list[Json] = []
     if body.previous_response_id:
         if (previous := store.get(body.previous_response_id)) is None:
             raise InputError(
@@ -64,6 +66,8 @@ def _stored(http: Request, response_id: str) -> Stored:
 
 
 class _Reply:
+    """A _Reply builds one response, whole or as events, and stores it when it is finished."""
+
     def __init__(
         self,
         body: ResponsesBody,
@@ -97,7 +101,8 @@ class _Reply:
     def finish(self) -> Json:
         finished = self.blocks.finished
         assert finished
-        output, is_cut = [_item(block, "completed") for block in self.blocks.all], finished.reason == "length"
+        output = [_item(block, "completed") for block in self.blocks.all]
+        is_cut = finished.reason == "length"
         response = self._start | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -119,8 +124,8 @@ class _Reply:
         yield "in_progress", {"response": self._start}
         try:
             async for change in self.blocks.changes():
-                for told in _tell(*change):
-                    yield told
+                for payload in _block_events(*change):
+                    yield payload
             response = self.finish()
         except WorkbenchError as error:
             problem = {"code": "server_error", "message": describe(error)[1]["error"]["message"]}
@@ -149,7 +154,8 @@ def _part(block: ContentBlock) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def _tell(change: Change, block: ContentBlock, piece: str) -> Iterator[tuple[str, Json]]:
+def _block_events(change: Change, block: ContentBlock, piece: str) -> Iterator[tuple[str, Json]]:
+    """Yield the protocol's events for one change of a content block."""
     where: Json = {"item_id": _item_id(block), "output_index": block.index} | (
         {} if block.call else {"content_index": 0}
     )

@@ -1,4 +1,4 @@
-"""The timeline: a lane for each request."""
+"""Compute the dashboard's timeline, which has a lane for each request."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from workbench.types.records import RUNNING, RequestRecord, Trace
 
 MAX_RUNNING = 64
 MAX_WAITING = MAX_FINISHED = 24
-NUM_COLOURS = 6
+NUM_COLORS = 6
 _WINDOW_S = 60
 _MAX_SPANS = 24
 _TAIL_CHARS = 120
 
 
 def timeline(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, Any]:
-    """Its end stays at the last request's, so an idle panel is silent."""
+    """Return the lanes and their window. It ends with the last request, so an idle panel sends no updates."""
     requests = [record for record in snapshot.requests if record.origin != "trial" or not record.finished]
     end = max((record.finished or snapshot.time for record in requests), default=0)
     running = [record for record in requests if record.phase in RUNNING]
@@ -32,6 +32,7 @@ def timeline(snapshot: Snapshot, selected: RequestRecord | None) -> dict[str, An
 
 
 def outcome(record: RequestRecord) -> str:
+    """Return a short label for a request's finish reason, or its phase while it is open."""
     reason = record.finish_reason or ""
     return {"stop": "done", "length": "limit", "tool_calls": "calls"}.get(reason, reason) or record.phase
 
@@ -40,7 +41,7 @@ def _lane(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
     trace = snapshot.traces.get(record.request_id)
     return {
         "number": record.number,
-        "colour": record.number % NUM_COLOURS,
+        "color": record.number % NUM_COLORS,
         "origin": record.origin,
         "phase": outcome(record),
         "prompt": record.prompt_tokens,
@@ -52,11 +53,13 @@ def _lane(record: RequestRecord, snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _tail(record: RequestRecord, trace: Trace, snapshot: Snapshot) -> str:
+    """Return the text beside a lane: the end of the output, an error, or a pooling request's progress."""
     if trace.num_texts and not trace.error:
         if trace.num_texts == 1:
             return trace.prompt[0][:_TAIL_CHARS].decode(errors="ignore")
-        is_partial = trace.num_pooled < trace.num_texts
-        return f"{trace.num_pooled:,} of " * is_partial + f"{trace.num_texts:,} texts"
+        if trace.num_pooled < trace.num_texts:
+            return f"{trace.num_pooled:,} of {trace.num_texts:,} texts"
+        return f"{trace.num_texts:,} texts"
     if snapshot.is_past and not record.finished:
         count = record.completion_tokens or 0
         return b"".join(trace.output[max(0, count - _TAIL_CHARS) : count]).decode(errors="ignore")

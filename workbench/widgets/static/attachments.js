@@ -1,3 +1,5 @@
+// Show the chat's images and videos, and upload new ones.
+
 import { button, h, onChange, percent, setText } from "./dom.js";
 
 /** @typedef {{ id: string, name: string, kind: string, thumbnail: string | null }} Attachment */
@@ -5,7 +7,7 @@ import { button, h, onChange, percent, setText } from "./dom.js";
 const PIECE_BYTES = 1_500_000; // a Jupyter server drops the connection at a message of 10 MiB
 
 /**
- * A row of thumbnails. With `remove`, each has a button for that.
+ * Build a row of thumbnails. With `remove`, each has a button that removes it.
  * @param {((id: string) => void) | null} remove
  */
 export function stripView(remove) {
@@ -38,11 +40,11 @@ function inBase64(piece) {
 }
 
 /**
- * What goes with the next message: picked, pasted or dropped.
+ * Build the attachments of the next message, which are picked, or pasted or dropped into `zone`.
  * @param {import("./link.js").Link} link
  * @param {HTMLElement} zone
  */
-export function trayView(link, zone) {
+export function pendingAttachmentsView(link, zone) {
   const strip = stripView((id) => link.send({ do: "detach", attachment: id }));
   const progress = h("div", { class: "wb-label", "aria-live": "polite", hidden: "" });
   const problems = h("div", { class: "wb-error", role: "alert" });
@@ -51,7 +53,11 @@ export function trayView(link, zone) {
   pick.title = "An image or a video. Pasting and dropping work too.";
   let arrived = Promise.resolve();
 
-  /** @param {File} file @returns {Promise<string>} why it was refused, if it was */
+  /**
+   * Upload a file in pieces.
+   * @param {File} file
+   * @returns {Promise<string>} why it was refused, if it was
+   */
   async function upload(file) {
     const about = { do: "attach", upload: Math.random().toString(36), name: file.name, size: file.size };
     for (let offset = 0; offset < file.size || !offset; offset += PIECE_BYTES) {
@@ -101,14 +107,14 @@ export function trayView(link, zone) {
   /** @param {import("./link.js").State} state */
   function draw(state) {
     strip.draw(state.tray);
-    pick.hidden = !state.sees;
+    pick.hidden = !state.takesMedia;
   }
-  /** Resolves once all is in, to whether any of the files on their way was refused. */
-  async function settle() {
+  /** Wait for the uploads in progress, and return whether any of them was refused. */
+  async function waitForUploads() {
     const wasUploading = !progress.hidden;
     await arrived;
     if (!wasUploading) setText(problems, "");
     return Boolean(problems.textContent);
   }
-  return { elements: [strip.element, progress, problems], tools: [picker, pick], draw, settle };
+  return { elements: [strip.element, progress, problems], tools: [picker, pick], draw, waitForUploads };
 }

@@ -1,8 +1,10 @@
+// Draw the dashboard's timeline, with a lane for each request.
+
 import { count, duration, h, heading, setText, swatch } from "./dom.js";
 
 /**
  * @typedef {{
- *   number: number, colour: number, origin: string, phase: string, prompt: number | null,
+ *   number: number, color: number, origin: string, phase: string, prompt: number | null,
  *   output: number | null, starts: [string, number][], finished: number | null, text: string,
  * }} Lane
  */
@@ -24,7 +26,7 @@ function laneView(id) {
    * @param {boolean} generates
    */
   function draw(lane, [start, end], generates) {
-    element.className = `wb-lane ${lane.finished ? "wb-over" : `wb-colour-${lane.colour}`}`;
+    element.className = `wb-lane ${lane.finished ? "wb-over" : `wb-color-${lane.color}`}`;
     setText(number, `#${lane.number}`);
     setText(origin, lane.origin);
     setText(phase, lane.phase);
@@ -61,7 +63,10 @@ export function lanesView(link) {
   /** @type {Map<string, ReturnType<typeof laneView>>} */
   const views = new Map();
 
-  /** Keys may come faster than Python's answers. @type {string | null} */
+  /**
+   * This selection is not yet confirmed: key presses may come faster than Python's updates.
+   * @type {string | null}
+   */
   let wanted = null;
   /** @param {string | null} id */
   async function select(id) {
@@ -104,12 +109,12 @@ export function lanesView(link) {
       view.element.setAttribute("aria-selected", String(id === selected));
     }
     list.setAttribute("aria-activedescendant", selected ? `${prefix}-${selected}` : "");
-    // It follows the open requests, unless the reader is at it.
+    // It follows the open requests, unless the user is pointing at it or has focused it.
     if (!selected && !list.matches(":hover, :focus-visible")) {
       const first = /** @type {HTMLElement | null} */ (list.querySelector(".wb-lane:not(.wb-over)"));
       list.scrollTop = first ? first.offsetTop - 2 * first.offsetHeight : list.scrollHeight;
     }
-    const occurs = [true, state.sees, true, state.generates, state.generates];
+    const occurs = [true, state.takesMedia, true, state.generates, state.generates];
     for (const [index, entry] of ours.entries()) entry.hidden = !(state.hasSteps && occurs[index]);
     for (const entry of servers) entry.hidden = state.hasSteps;
     setText(span, state.lanes.length ? `over ${duration(state.window[1] - state.window[0])}` : "");

@@ -1,3 +1,5 @@
+// Keep a page in sync with its Python panel. This is the page's half of panel.py.
+
 import { sendOnControlChannel } from "./control_channel.js";
 
 /**
@@ -11,9 +13,9 @@ import { sendOnControlChannel } from "./control_channel.js";
  * }} WidgetModel
  */
 
-const PATIENCE_MS = 700;
+const SLOW_COMMAND_MS = 700;
 
-/** One page's copy of a panel's state. All views of the panel share it. */
+/** A Link holds one page's copy of a panel's state, and sends its commands. All views share it. */
 export class Link {
   /** @type {State | null} */
   state = null;
@@ -34,20 +36,23 @@ export class Link {
     model.on("msg:custom", (update) => this.#receive(update));
   }
 
-  /** Without the side channel, a kernel takes no commands while a cell runs, though it still sends updates. */
+  /**
+   * Return a notice if a command is overdue, or else "". Without the side channel, a kernel takes no
+   * commands while a cell runs, though it still sends updates.
+   */
   get waiting() {
-    if (![...this.#pending.values()].some(({ since }) => Date.now() - since >= PATIENCE_MS)) return "";
+    if (![...this.#pending.values()].some(({ since }) => Date.now() - since >= SLOW_COMMAND_MS)) return "";
     return this.#hasControlChannel ? "Working…" : "Waiting for the running cell…";
   }
 
   /**
-   * Calls `draw` whenever there is something new. Returns the function that ends that.
+   * Call `draw` after every update. Return a function that unsubscribes.
    * @param {() => void} draw
    */
   watch(draw) {
     const leave = () => {
       try {
-        this.tell({ do: "watch", watching: false });
+        this.post({ do: "watch", watching: false });
       } catch {
         // The kernel has gone first.
       }
@@ -64,30 +69,30 @@ export class Link {
   }
 
   /**
-   * Resolves once Python has handled the command.
+   * Send a command. The promise resolves once Python has handled it.
    * @param {object} command
    * @returns {Promise<void>}
    */
   send(command) {
-    const serial = this.tell(command);
-    setTimeout(() => this.#pending.has(serial) && this.#draw(), PATIENCE_MS + 20);
+    const serial = this.post(command);
+    setTimeout(() => this.#pending.has(serial) && this.#draw(), SLOW_COMMAND_MS + 20);
     return new Promise((resolve) => this.#pending.set(serial, { since: Date.now(), resolve }));
   }
 
   /**
-   * For a command that nobody waits on.
+   * Send a command without waiting for it, and return its serial number.
    * @param {object} command
    */
-  tell(command) {
+  post(command) {
     const message = { ...command, page: this.#page, serial: this.#numSent++ };
     this.#model.send(message);
     this.#hasControlChannel = sendOnControlChannel(this.#model, message);
     return message.serial;
   }
 
-  /** Python answers with the whole state. */
+  /** Report whether this page has a view. Python responds with the whole state. */
   #announce() {
-    this.tell({ do: "watch", watching: this.#views.size > 0 });
+    this.post({ do: "watch", watching: this.#views.size > 0 });
   }
 
   /** @param {Update} update */

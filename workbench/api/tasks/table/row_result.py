@@ -1,14 +1,16 @@
-"""What came of one row."""
+"""RowResult is the outcome of one row."""
 
 from typing import Any, NamedTuple
 
 
 class RowResult(NamedTuple):
+    """A RowResult holds one row's reply, or the error that it has instead."""
+
     text: str | None = None
     finish_reason: str | None = "error"
     probabilities: list[float] | None = None  # in the order of the choices
     error: str | None = None
-    value: Any = None  # what a schema makes of the text
+    value: Any = None  # the text, parsed if there is a schema
 
 
 NOT_RUN = RowResult(finish_reason=None, error="Not run.")

@@ -28,18 +28,19 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         *,
         is_recorded: bool,
     ) -> None:
-        trace = Trace(prompt=_spellings(sequence, tokenizer) if is_recorded else [])
+        trace = Trace(prompt=_prompt_bytes(sequence, tokenizer) if is_recorded else [])
         super().__init__(submission, sequence, trace)
         request = submission.request
         self._is_recorded, self._generates = is_recorded, request.generate
         self._tokenizer, self._parser, self._matcher = tokenizer, rendered.parser, matcher
         self._end_ids = rendered.end_ids
         self._decoder = ReplyDecoder([], drop_leading_space=rendered.drops_space)
-        self._stops = ReplyDecoder(sequence.sampling.stop_strings)  # not within a thought or a call
+        self._stops = ReplyDecoder(sequence.sampling.stop_strings)  # not within reasoning or a call
         self._num_reasoning_tokens, self._has_called = 0, False
         self._echo: Echo | None = None
         if request.echo:
-            token_ids, is_scored = list(sequence.token_ids), sequence.sampling.num_alternatives is not None
+            token_ids = list(sequence.token_ids)
+            is_scored = sequence.sampling.num_alternatives is not None
             unscored = [
                 self._token(Sampled(token_id)) for token_id in token_ids[: sequence.score_from] if is_scored
             ]
@@ -73,7 +74,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
             if reason := self._take_token(sampled, sequence.num_output_tokens + len(token_ids)):
                 return token_ids, reason
             if sequence.draft and token_ids != sequence.draft[: len(token_ids)]:
-                break  # the later rows followed a wrong guess
+                break  # the later rows followed a rejected draft token
         return token_ids, None
 
     def end(self, ending: FinishReason | Failure) -> None:
@@ -91,6 +92,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         return Finished(reason, self.usage, self._stops.stopped_by)
 
     def _take_token(self, sampled: Sampled, count: int) -> FinishReason | None:
+        """Add the reply's `count`th token. Return the finish reason if it ends the reply."""
         token, parser, sampling = self._token(sampled), self._parser, self.sequence.sampling
         is_end = token.is_end
         is_text = not token.is_control or (not is_end and parser is not None and parser.keeps(token.text))
@@ -111,6 +113,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         return "length" if count == sampling.max_tokens else None
 
     def _until_stop(self, parts: Parts, *, is_last: bool = False) -> Parts:
+        """Cut the parts at a stop string, and hold back text that may yet become one."""
         text = self._stops.push(parts.text.encode())
         text += self._stops.flush() if is_last or parts.calls else ""
         calls = [] if self._stops.stopped_by else parts.calls
@@ -133,21 +136,20 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
             trace.calls += event.calls
 
     def _token(self, sampled: Sampled) -> Token:
-        token_id, alternatives = (
-            sampled.token_id,
-            tuple(self._token(Sampled(*other)) for other in sampled.alternatives),
-        )
-        is_end, utf8 = token_id in self._end_ids, self._tokenizer.token_bytes(token_id)
+        token_id = sampled.token_id
+        alternatives = tuple(self._token(Sampled(*other)) for other in sampled.alternatives)
+        is_end = token_id in self._end_ids
+        utf8 = self._tokenizer.token_bytes(token_id)
         is_control = is_end or token_id in self._tokenizer.control_ids
         return Token(token_id, utf8, sampled.logprob, alternatives, is_control, is_end)
 
 
-def _spellings(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
-    """An image's many tokens are all alike, and so it is spelt once, by its content."""
-    spellings = list(map(tokenizer.token_bytes, sequence.token_ids))
-    for placeholder in sequence.mm_inputs.placeholders if sequence.mm_inputs else ():
+def _prompt_bytes(sequence: Sequence, tokenizer: Tokenizer) -> list[bytes]:
+    """Return each prompt token's bytes. An image's tokens are all alike, so its tag stands once for them."""
+    pieces = list(map(tokenizer.token_bytes, sequence.token_ids))
+    if not sequence.mm_inputs:
+        return pieces
+    for placeholder in sequence.mm_inputs.placeholders:
         for position in placeholder.positions:
-            spellings[position] = (
-                placeholder.media.tag.encode() if position == placeholder.positions[0] else b""
-            )
-    return spellings
+            pieces[position] = placeholder.media.tag.encode() if position == placeholder.positions[0] else b""
+    return pieces

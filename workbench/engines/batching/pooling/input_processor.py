@@ -11,11 +11,11 @@ from workbench.types.plan import Plan
 from workbench.types.records import Progress, Trace
 from workbench.types.requests import PoolRequest
 
-_SLICE = 512  # texts between two looks for a cancellation
+_SLICE = 512  # texts between two checks for cancellation
 
 
 class PoolingInputProcessor(InputProcessor):
-    """It adds the model's prompt to each text, and checks that each fits the context."""
+    """A PoolingInputProcessor adds the model's prompt to each text, and checks that each fits the context."""
 
     def __init__(self, runner: PoolingRunner, plan: Plan, telemetry: Telemetry, on_ready: OnReady) -> None:
         assert plan.pooling
@@ -31,7 +31,7 @@ class PoolingInputProcessor(InputProcessor):
         for start in range(0, len(request.texts), _SLICE):
             if stream.cancelled or stream.ended:
                 return None
-            if start:  # the watchdog hears this
+            if start:  # this restarts the hang timer
                 self._telemetry.advance(Progress("Tokenizing", start, len(request.texts)))
             some = request.texts[start : start + _SLICE]
             texts += self._runner.tokenize(some, request.query, prompt, truncate=request.truncate)
@@ -48,7 +48,8 @@ class PoolingInputProcessor(InputProcessor):
         return self._pooling.default_prompt if name is None else prompts[name]
 
     def _check_lengths(self, request: PoolRequest, lengths: list[int]) -> None:
-        limit, what = self._plan.context, "Text" if request.query is None else "With the query, document"
+        limit = self._plan.context
+        what = "Text" if request.query is None else "With the query, document"
         if 0 in lengths:
             raise InputError(f"{what} {lengths.index(0)} is empty, and gives this model no token to read.")
         if long := [index for index, length in enumerate(lengths) if length > limit]:

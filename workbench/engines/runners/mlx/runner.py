@@ -1,4 +1,4 @@
-"""The MLX runner."""
+"""The MLX runner serves a model of mlx-lm under our scheduler."""
 
 import gc
 from collections.abc import Iterable
@@ -37,10 +37,12 @@ _GROUP_SIZES = (64, 32)
 
 
 class MlxRunner(Runner):
+    """This Runner computes logits with mlx-lm, in one slot per sequence, and samples with NumPy."""
+
     def __init__(
         self, plan: Plan, telemetry: Telemetry, *, group: Any = None, followers: Followers | None = None
     ) -> None:
-        """In a pipeline every rank has the `group`, and rank 0 its `followers`."""
+        """Load the model. In a pipeline every rank has the `group`, and rank 0 also has its `followers`."""
         telemetry.log(f"mlx {version('mlx')}, mlx-lm {version('mlx-lm')}")
         self._device = mx.cpu if plan.device == "cpu" else mx.gpu
         with mx.stream(self._device):
@@ -63,14 +65,13 @@ class MlxRunner(Runner):
         )
         slots = self._forward.slots(plan.max_batch)
         self.cache: KVCache = SlotCache(plan.kv_tokens // BLOCK_TOKENS, BLOCK_TOKENS, slots)
+        notes += slot_notes(slots)
+        if group:
+            notes.append(f"Its layers are on {plan.options.hosts}. The sizes are this host's.")
         self.info = describe(
             plan,
             self.tokenizer,
-            [
-                *notes,
-                *slot_notes(slots),
-                *[f"Its layers are on {plan.options.hosts}. The sizes are this host's."] * bool(group),
-            ],
+            notes,
             defaults=defaults,
             weights_bytes=sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values()),
             kv_bytes=plan.kv_bytes,
@@ -82,6 +83,7 @@ class MlxRunner(Runner):
             return sample_outcomes(map(np.asarray, self._forward(chunks)), chunks)
 
     def follow(self, calls: Iterable[bytes]) -> None:
+        """Repeat rank 0's calls, as another rank of a pipeline."""
         with mx.stream(self._device):
             for call in calls:
                 follow_calls(self._forward, call)
@@ -104,9 +106,9 @@ def load(plan: Plan, telemetry: Telemetry) -> MlxRunner:
 def _load_model(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict[str, Any]]:
     try:
         folder = Path(plan.checkpoint.path)
-        respelt = _with_older_spellings(load_config(folder))
+        compatible = _with_legacy_keys(load_config(folder))
         model, config = load_model(
-            folder, lazy=True, model_config=respelt, trust_remote_code=plan.options.trust_remote_code
+            folder, lazy=True, model_config=compatible, trust_remote_code=plan.options.trust_remote_code
         )
     except (ValueError, TypeError, LookupError, FileNotFoundError) as error:
         remedy = "Try --engine transformers, or upgrade: %llm install mlx --upgrade"
@@ -136,12 +138,16 @@ def _load_model(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict
 
 
 def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:
-    """Some of mlx-lm's models leave their sliding window out, and are right only within its width."""
+    """Limit the plan's context to the sliding window, if mlx-lm ignores the window.
+
+    Some of mlx-lm's models leave their sliding window out, and are right only within its width.
+    """
     config = whole | (whole.get("text_config") or {})
-    window, kinds = config.get("sliding_window"), config.get("layer_types") or ["sliding_attention"]
+    window = config.get("sliding_window")
+    kinds = config.get("layer_types") or ["sliding_attention"]
     is_used = config.get("use_sliding_window") is not False and "sliding_attention" in kinds
-    is_honoured = any(isinstance(layer, RotatingKVCache) for layer in make_prompt_cache(model))
-    if not (window and is_used) or is_honoured or plan.context <= window:
+    is_honored = any(isinstance(layer, RotatingKVCache) for layer in make_prompt_cache(model))
+    if not (window and is_used) or is_honored or plan.context <= window:
         return plan
     problem = f"mlx-lm leaves out this model's sliding window of {window:,} tokens"
     if plan.options.context:
@@ -150,8 +156,11 @@ def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:
     return replace(plan, context=window, notes=(*plan.notes, note))
 
 
-def _with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
-    """Many of mlx-lm's models pass over the keys that transformers 5 saves, and take wrong defaults."""
+def _with_legacy_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Add the older names of some config keys.
+
+    Many of mlx-lm's models ignore the keys that transformers 5 saves, and take wrong defaults.
+    """
     rope = config.get("rope_parameters") or {}
     main = rope.get("full_attention", rope)
     older = {
@@ -161,9 +170,7 @@ def _with_older_spellings(config: dict[str, Any]) -> dict[str, Any]:
         "rope_local_base_freq": rope.get("sliding_attention", {}).get("rope_theta"),
         "sliding_window_pattern": config.get("_sliding_window_pattern"),
     }
-    nested = (
-        {"text_config": _with_older_spellings(config["text_config"])} if config.get("text_config") else {}
-    )
+    nested = {"text_config": _with_legacy_keys(config["text_config"])} if config.get("text_config") else {}
     return config | nested | {key: value for key, value in older.items() if value and not config.get(key)}
 
 
@@ -186,6 +193,7 @@ def _quantize(model: Any, bits: int) -> None:
 
 
 def _can_batch(model: Any, token_ids: list[int], dtype: str, notes: list[str]) -> bool:
+    """Return whether batched passes pass the parity check. If not, add the reason to `notes`."""
     expected = np.asarray(model(mx.array([token_ids]))[0].astype(mx.float32))
     if not parity.is_finite(expected):
         raise not_finite()

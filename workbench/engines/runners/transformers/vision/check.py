@@ -15,7 +15,11 @@ from workbench.engines.runners.numpy_sampler import Row
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.forward import Forward
 from workbench.engines.runners.transformers.loading.reference import as_array
-from workbench.engines.runners.transformers.vision.encoder import Bidirectional, TransformersEncoder, alone
+from workbench.engines.runners.transformers.vision.encoder import (
+    Bidirectional,
+    TransformersEncoder,
+    conversation_of,
+)
 from workbench.engines.runners.transformers.vision.features import Features, TensorInputs
 from workbench.types.media import Media
 from workbench.types.plan import BLOCK_TOKENS
@@ -24,13 +28,13 @@ _NUM_ROWS = 2  # at the image's start, where attention in both directions shows 
 
 
 class VisionCheck:
-    """Made before the model is tuned."""
+    """A VisionCheck is the parity check for images. Create it before the model is tuned."""
 
     def __init__(self, model: Any, mm_encoder: TransformersEncoder, precision: str) -> None:
         self._mm_encoder, self._precision = mm_encoder, precision
         noise = np.random.default_rng(0).integers(0, 256, (4, 6, 3), dtype=np.uint8)
         file = images.encode(Image.fromarray(noise).resize((168, 112)))
-        self._image = item = Media.of("image", "image/png", (file,), "the trial's image")
+        self._image = item = Media.of("image", "image/png", (file,), "the test image")
         mm_inputs = self._read()
         mm_encoder.encode(mm_inputs, lambda: None)
         [placeholder], length = mm_inputs.placeholders, len(mm_inputs.token_ids)
@@ -38,7 +42,7 @@ class VisionCheck:
         self._first = range(placeholder.positions[0], placeholder.positions[0] + _NUM_ROWS)
         self._last = range(length - _NUM_ROWS, length)
         self._logits = as_array(
-            _whole(
+            _reference_logits(
                 model,
                 mm_encoder.on_device(mm_encoder.inputs_of(item, tiles=False)),
                 mm_inputs.features[placeholder.key],
@@ -48,7 +52,10 @@ class VisionCheck:
             raise not_finite()
 
     def compare(self, forward: Forward, *, is_paged: bool) -> None:
-        """Find how the image's tokens attend to each other. Raises if no way gives the logits."""
+        """Find how an image's tokens attend to each other, and set that on the encoder.
+
+        Raise ValueError if no way gives the library's logits.
+        """
         results = {}
         for self._mm_encoder.bidirectional in get_args(Bidirectional)[: None if is_paged else 1]:
             results[self._mm_encoder.bidirectional] = logits = self._run(forward)
@@ -60,11 +67,11 @@ class VisionCheck:
         parity.compare(results[self._mm_encoder.bidirectional], self._logits, self._precision)
 
     def _read(self) -> TensorInputs:
-        return self._mm_encoder.read_as(alone(self._image), {}, [self._image], tiles=False)
+        return self._mm_encoder.read_as(conversation_of(self._image), {}, [self._image], tiles=False)
 
     def _run(self, forward: Forward) -> Row:
         self._mm_encoder.load_cached(mm_inputs := self._read())
-        sequence = Sequence(id="trial", number=0, token_ids=mm_inputs.token_ids, mm_inputs=mm_inputs)
+        sequence = Sequence(id="check", number=0, token_ids=mm_inputs.token_ids, mm_inputs=mm_inputs)
         border = max(
             self._first.stop,
             mm_inputs.bidirectional_spans[0].stop
@@ -76,8 +83,11 @@ class VisionCheck:
         return as_array(torch.cat([forward([first]), forward([second])]))
 
 
-def _whole(model: Any, inputs: dict[str, Any], features: Features) -> torch.Tensor:
-    """The encoder is the library's own in both paths, and on a CPU it is slow: it does not run again."""
+def _reference_logits(model: Any, inputs: dict[str, Any], features: Features) -> torch.Tensor:
+    """Return the library's logits for the whole prompt, given the image's features.
+
+    The encoder is the library's own in both paths, and slow on a CPU, so it does not run again.
+    """
     others = {
         name: value for name, value in inputs.items() if not name.startswith(("pixel_", "image_patches"))
     }
