@@ -140,7 +140,7 @@ def test_each_kind_of_model_names_its_own_method(embedder, reranker, launch, tin
         with pytest.raises(InputError, match=message):
             call()
     launch(EMBEDDER, name="later")
-    assert running.find(None, "chat").name == running.find(None, "write").name == writer.name
+    assert running.find(None, "chat").name == running.find(None, "generate").name == writer.name
 
 
 def test_the_plan_has_no_cache_and_only_one_engine():
