@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.support")
 
 import workbench  # noqa: E402
 from tests.support import ROOT, scripted_engine, servers  # noqa: E402
+from tests.support.kernel import Kernel  # noqa: E402
 from workbench.server.http import keys  # noqa: E402
 from workbench.widgets import panel  # noqa: E402
 
@@ -134,6 +135,22 @@ def launch():
     for model in workbench.models():
         if model not in before:
             model.stop()
+
+
+@pytest.fixture
+def launch_server(launch, plugins):
+    """This is `launch` for an engine that is a server, which takes neither `in_kernel` nor a device."""
+    return lambda source, engine, **options: launch(
+        source, engine=engine, in_kernel=None, device=None, **options
+    )
+
+
+@pytest.fixture(scope="module")
+def bare_kernel():
+    """The tests of one file share this kernel, which has the extension loaded and no model."""
+    with Kernel() as kernel:
+        kernel.ok("%load_ext workbench\nimport os, sys, workbench")
+        yield kernel
 
 
 @pytest.fixture

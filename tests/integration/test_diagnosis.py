@@ -4,31 +4,20 @@ import re
 import sys
 from types import SimpleNamespace
 
-import pytest
-
 import workbench
 from tests.support import scripted_engine
-from tests.support.kernel import Kernel
 from workbench.engines import registry
 from workbench.planning.machine import versions
 
 
-@pytest.fixture(scope="module")
-def kernel():
-    kernel = Kernel()
-    kernel.ok("%load_ext workbench\nimport os, sys, workbench")
-    yield kernel
-    kernel.close()
-
-
-def test_a_failure_is_three_lines_with_the_log_folded_below(kernel, folder):
+def test_a_failure_is_three_lines_with_the_log_folded_below(bare_kernel, folder):
     scripted_engine.save(folder, load_error="<b>nonsense</b>")
-    result = kernel.run(f"%llm launch '{folder}' --engine scripted")
+    result = bare_kernel.run(f"%llm launch '{folder}' --engine scripted")
     assert [line.split()[0] for line in result.error_lines] == ["Workbench:", "Remedy:", "Error:"]
     folded = result.outputs[-1]["text/html"]
     assert ("<details class" in folded, "Traceback" in folded, "<b>nonsense" in folded) == (True, True, False)
-    assert kernel.value("workbench.get().status, workbench.get().pid") == ("failed", None)
-    assert kernel.ok("1").text == "1"
+    assert bare_kernel.value("workbench.get().status, workbench.get().pid") == ("failed", None)
+    assert bare_kernel.ok("1").text == "1"
 
 
 def test_the_doctor_names_conflicts_and_stale_imports_and_no_secret(monkeypatch):

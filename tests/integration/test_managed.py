@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import workbench
-from tests.support import ROOT, eventually, is_gone, servers
+from tests.support import ROOT, eventually, is_gone, process_tree, servers
 from workbench.engines import registry
 from workbench.render.progress import ProgressBar
 
@@ -35,26 +35,15 @@ time.sleep(300)
 """
 
 
-@pytest.fixture
-def start(launch, plugins):
-    return lambda source, engine, **options: launch(
-        source, engine=engine, in_kernel=None, device=None, **options
-    )
-
-
-def tree(pid):
-    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-
-
-def test_a_broken_entry_point_is_named_and_harms_no_other(start, scripted_folder):
+def test_a_broken_entry_point_is_named_and_harms_no_other(launch_server, scripted_folder):
     assert {"broken", "script", "vllm"} <= set(registry.names())
     with pytest.raises(workbench.WorkbenchError, match=r"broken cannot be loaded .*Gone"):
-        start(scripted_folder, "broken")
+        launch_server(scripted_folder, "broken")
 
 
-def test_stop_ends_every_descendant(start, scripted_folder):
-    model = start(scripted_folder, "script", engine_arg=STUBBORN)
-    pids = tree(model.pid)
+def test_stop_ends_every_descendant(launch_server, scripted_folder):
+    model = launch_server(scripted_folder, "script", engine_arg=STUBBORN)
+    pids = process_tree(model.pid)
     assert len(pids) == 3
     model.stop()
     assert all(map(is_gone, pids))
@@ -69,45 +58,45 @@ def test_every_descendant_ends_with_a_killed_kernel(scripted_folder, tmp_path):
     paths = {"PYTHONPATH": f"{servers.write_package(tmp_path)}:{ROOT}", "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", code, scripted_folder, STUBBORN]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | paths) as kernel:
-        pids = tree(int(kernel.stdout.readline()))
+        pids = process_tree(int(kernel.stdout.readline()))
         assert list(tmp_path.glob("workbench-*"))
         kernel.kill()
     assert eventually(lambda: all(map(is_gone, pids)), seconds=5)
     assert not list(tmp_path.glob("workbench-*"))
 
 
-def test_an_interrupt_while_it_starts_ends_it(start, scripted_folder, monkeypatch):
+def test_an_interrupt_while_it_starts_ends_it(launch_server, scripted_folder, monkeypatch):
     pids = []
 
     def interrupt(_, progress):
         pid = progress.stage == "Starting script" and workbench.get().pid  # told a moment after the stage
-        if pid and len(found := tree(pid)) > 1:
+        if pid and len(found := process_tree(pid)) > 1:
             pids.extend(found)
             raise KeyboardInterrupt
 
     monkeypatch.setattr(ProgressBar, "show", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        start(scripted_folder, "script", engine_arg="import time; time.sleep(300)")
+        launch_server(scripted_folder, "script", engine_arg="import time; time.sleep(300)")
     assert all(map(is_gone, pids))
 
 
-def test_a_failed_start_shows_the_first_error_of_its_log(start, scripted_folder):
+def test_a_failed_start_shows_the_first_error_of_its_log(launch_server, scripted_folder):
     code = "print('(Worker) ERROR Value' + 'Error: No room for the cache.'); raise RuntimeError('See above')"
     with pytest.raises(
         workbench.WorkbenchError, match=r"status 1 while starting \(ValueError: No room for the cache\)"
     ):
-        start(scripted_folder, "script", engine_arg=code)
+        launch_server(scripted_folder, "script", engine_arg=code)
     assert "See above" in workbench.get().logs()
 
 
-def test_a_server_that_dies_of_the_self_test_is_quoted(start, scripted_folder):
+def test_a_server_that_dies_of_the_self_test_is_quoted(launch_server, scripted_folder):
     with pytest.raises(workbench.WorkbenchError, match=r"status 1 \(KeyError: the scheduler lost it\)"):
-        start(scripted_folder, "script", engine_arg=DYING)
+        launch_server(scripted_folder, "script", engine_arg=DYING)
 
 
-def test_a_server_that_dies_later_is_started_again(start, scripted_folder):
-    model = start(scripted_folder, "script", engine_arg=STUBBORN)
-    pids = tree(model.pid)
+def test_a_server_that_dies_later_is_started_again(launch_server, scripted_folder):
+    model = launch_server(scripted_folder, "script", engine_arg=STUBBORN)
+    pids = process_tree(model.pid)
     [server] = [pid for pid in pids[1:] if psutil.Process(pid).name() != "sleep"]
     os.kill(server, signal.SIGKILL)
     assert eventually(lambda: model.pid not in (None, pids[0]) and all(map(is_gone, pids)))
@@ -116,8 +105,8 @@ def test_a_server_that_dies_later_is_started_again(start, scripted_folder):
 
 
 @pytest.mark.parametrize("argument", ["--host 0.0.0.0", "--hos=::", "--api_key=x", "--uds"])
-def test_an_engine_argument_cannot_open_the_server_up(argument, start, launch, scripted_folder):
+def test_an_engine_argument_cannot_open_the_server_up(argument, launch_server, launch, scripted_folder):
     running = launch(scripted_folder)
     with pytest.raises(workbench.WorkbenchError, match="cannot be passed on"):
-        start(scripted_folder, "script", engine_arg=argument)
+        launch_server(scripted_folder, "script", engine_arg=argument)
     assert running.status == "ready"

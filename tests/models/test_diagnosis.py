@@ -2,10 +2,7 @@
 
 import re
 
-import pytest
-
 from tests.support import SMOL, checkpoints
-from tests.support.kernel import Kernel
 
 CHAINED = """
 try:
@@ -15,36 +12,34 @@ except ImportError as error:
 """
 
 
-@pytest.fixture(scope="module")
-def kernel():
-    kernel = Kernel()
-    kernel.ok("%load_ext workbench\nimport os, sys, workbench")
-    yield kernel
-    kernel.close()
-
-
-def test_a_chained_import_error_shows_its_innermost_cause(kernel, tiny_folder, tmp_path):
+def test_a_chained_import_error_shows_its_innermost_cause(bare_kernel, tiny_folder, tmp_path):
     (tmp_path / "torch.py").write_text(CHAINED)
-    kernel.ok(f"path = os.environ['PYTHONPATH']\n%env PYTHONPATH={tmp_path}")
-    result, report = kernel.run(f"%llm launch {tiny_folder} --device cpu"), kernel.ok("%llm doctor").stdout
-    kernel.ok("os.environ['PYTHONPATH'] = path")
+    bare_kernel.ok(f"path = os.environ['PYTHONPATH']\n%env PYTHONPATH={tmp_path}")
+    result, report = (
+        bare_kernel.run(f"%llm launch {tiny_folder} --device cpu"),
+        bare_kernel.ok("%llm doctor").stdout,
+    )
+    bare_kernel.ok("os.environ['PYTHONPATH'] = path")
     assert result.error_lines[-1].endswith("No module named 'a_native_library_that_is_gone'")
     assert re.search("transformers .*: It cannot be imported.*a_native_library_that_is_gone", report)
-    assert kernel.value("__import__('psutil').Process().children()") == []
+    assert bare_kernel.value("__import__('psutil').Process().children()") == []
 
 
-def test_a_package_that_changed_on_disk_needs_a_restart_only_in_the_kernel(kernel, tiny_folder):
-    kernel.ok("import tokenizers\nreal, tokenizers.__version__ = tokenizers.__version__, '0.1.0'")
-    error = kernel.run(f"%llm launch {tiny_folder} --in-kernel").error
-    assert f"tokenizers 0.1.0 is imported, and {kernel.value('real')} is on disk. Restart the kernel" in error
-    assert ": ready" in kernel.ok(f"%llm launch {tiny_folder}\n%llm stop --all").text
+def test_a_package_that_changed_on_disk_needs_a_restart_only_in_the_kernel(bare_kernel, tiny_folder):
+    bare_kernel.ok("import tokenizers\nreal, tokenizers.__version__ = tokenizers.__version__, '0.1.0'")
+    error = bare_kernel.run(f"%llm launch {tiny_folder} --in-kernel").error
+    assert (
+        f"tokenizers 0.1.0 is imported, and {bare_kernel.value('real')} is on disk. Restart the kernel"
+        in error
+    )
+    assert ": ready" in bare_kernel.ok(f"%llm launch {tiny_folder}\n%llm stop --all").text
 
 
-def test_plan_and_cache_in_a_cell_import_no_torch(kernel, tiny_folder):
+def test_plan_and_cache_in_a_cell_import_no_torch(bare_kernel, tiny_folder):
     checkpoints.fetch(SMOL)
-    result = kernel.ok(f"%llm plan {tiny_folder} --device cpu --into plan\n%llm cache")
+    result = bare_kernel.ok(f"%llm plan {tiny_folder} --device cpu --into plan\n%llm cache")
     assert [result.text.count(text) for text in ("It runs on transformers", "SmolLM2-135M-Instruct ")] == [
         1,
         1,
     ]
-    assert kernel.value("plan.engine, 'torch' in sys.modules") == ("transformers", False)
+    assert bare_kernel.value("plan.engine, 'torch' in sys.modules") == ("transformers", False)

@@ -4,20 +4,9 @@ import psutil
 import pytest
 
 import workbench
-from tests.support import SMOL, VLLM_PYTHON, is_gone, servers, tiny
+from tests.support import SMOL, VLLM_PYTHON, is_gone, process_tree, servers, tiny
 from tests.support.samples import Part
 from workbench.render.progress import ProgressBar
-
-
-@pytest.fixture
-def start(launch, plugins):
-    return lambda source, engine, **options: launch(
-        source, engine=engine, in_kernel=None, device=None, **options
-    )
-
-
-def tree(pid):
-    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
 
 
 def listening(pids):
@@ -32,21 +21,21 @@ def stages(monkeypatch):
     return seen
 
 
-def test_another_packages_engine_runs_in_private(start, smol_gguf, stages):
+def test_another_packages_engine_runs_in_private(launch_server, smol_gguf, stages):
     servers.need("llama-server")
-    model = start(smol_gguf, "llama-server", max_batch=1, engine_arg=["--ctx-size 256"])
+    model = launch_server(smol_gguf, "llama-server", max_batch=1, engine_arg=["--ctx-size 256"])
     assert model.ask("What is the capital of Peru?", max_tokens=12, temperature=0).text.endswith("Lima.")
     assert (model._deployment.info.context, "Reading the file" in stages) == (256, True)
-    assert listening(tree(model.pid)) == {"127.0.0.1"}
+    assert listening(process_tree(model.pid)) == {"127.0.0.1"}
     with pytest.raises(workbench.WorkbenchError, match="--dtype does not apply to llama-server"):
-        start(smol_gguf, "llama-server", dtype="float16")
+        launch_server(smol_gguf, "llama-server", dtype="float16")
 
 
 if VLLM_PYTHON:
 
-    def test_real_vllm_takes_shapes_tools_and_scoring(start, smol):
+    def test_real_vllm_takes_shapes_tools_and_scoring(launch_server, smol):
         options = {"python": VLLM_PYTHON, "engine_arg": "--enforce-eager", "tool_format": "hermes"}
-        model = start(SMOL, "vllm", name="served", **options)
+        model = launch_server(SMOL, "vllm", name="served", **options)
         assert isinstance(model.ask("A part?", schema=Part, max_tokens=80).parsed, Part)
         assert model.ask("Hi", choices=["a", "b"]).text + model.ask("Hi", regex="[c]d").text in ("acd", "bcd")
         tools = [{"name": "pick", "parameters": Part.model_json_schema() | {"additionalProperties": False}}]
@@ -56,18 +45,18 @@ if VLLM_PYTHON:
             theirs, ours = (m.score(" Paris, I think", prompt).logprob[0] for m in (model, smol))
             assert theirs == pytest.approx(ours, abs=0.01)
 
-    def test_real_vllm_on_two_ranks_gives_our_tokens(start, launch, tmp_path):
+    def test_real_vllm_on_two_ranks_gives_our_tokens(launch_server, launch, tmp_path):
         sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
         folder = tiny.save("llama", tmp_path, sizes=sizes)
         options = {"python": VLLM_PYTHON, "engine_arg": "--enforce-eager", "kv_tokens": 2048}
-        split = start(folder, "vllm", name="split", tensor_parallel=2, **options)
+        split = launch_server(folder, "vllm", name="split", tensor_parallel=2, **options)
         theirs, ours = (m.ask("Count.", max_tokens=20, temperature=0) for m in (split, launch(folder)))
         assert theirs.token_ids == ours.token_ids
-        assert listening(tree(split.pid)) <= {"127.0.0.1"}
+        assert listening(process_tree(split.pid)) <= {"127.0.0.1"}
 
-    def test_real_vllm_starts_in_private_and_goes_whole(start, stages):
-        model = start(SMOL, "vllm", name="served", python=VLLM_PYTHON, engine_arg="--enforce-eager")
-        pids = tree(model.pid)
+    def test_real_vllm_starts_in_private_and_goes_whole(launch_server, stages):
+        model = launch_server(SMOL, "vllm", name="served", python=VLLM_PYTHON, engine_arg="--enforce-eager")
+        pids = process_tree(model.pid)
         assert "Lima" in model.ask("What is the capital of Peru?", max_tokens=12).text
         assert {"Loading weights", "Starting the server"} <= set(stages)
         assert listening(pids) <= {"127.0.0.1"}
@@ -75,6 +64,6 @@ if VLLM_PYTHON:
         assert len(pids) > 2
         assert all(map(is_gone, pids))
 
-    def test_real_vllm_names_a_flag_that_it_lacks(start, tiny_folder):
+    def test_real_vllm_names_a_flag_that_it_lacks(launch_server, tiny_folder):
         with pytest.raises(workbench.WorkbenchError, match="unrecognized arguments: --no-such-flag"):
-            start(tiny_folder, "vllm", python=VLLM_PYTHON, engine_arg="--no-such-flag")
+            launch_server(tiny_folder, "vllm", python=VLLM_PYTHON, engine_arg="--no-such-flag")

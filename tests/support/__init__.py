@@ -30,6 +30,11 @@ def eventually(condition, seconds=20):
     return result
 
 
+def process_tree(pid):
+    """Return the ids of a process and of all its descendants."""
+    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
