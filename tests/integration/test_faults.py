@@ -87,7 +87,7 @@ def test_a_restart_never_loads_other_weights(start, folder):
     (folder / "model.safetensors").touch()
     os.kill(model.pid, signal.SIGKILL)
     eventually(lambda: model.status == "failed")
-    assert re.search("was killed.* have changed or gone", model._deployment.problem)
+    assert re.search("was killed.* have changed since", model._deployment.problem)
 
 
 def test_a_suspended_worker_fails_its_waiters_within_seconds(start):
@@ -170,7 +170,7 @@ def test_a_reload_that_fails_is_tried_again_by_the_next_request(launch, folder):
     (folder / "eval_results.json").write_text('{"loss": 1}')  # no part of the model
     eventually(lambda: model.pid is None)
     moved = folder.rename(folder.with_name("moved"))
-    with pytest.raises(workbench.WorkbenchError, match="have changed or gone"):
+    with pytest.raises(workbench.WorkbenchError, match="have changed since"):
         model.ask("Hi")
     moved.rename(folder)
     assert model.ask("Hi", max_tokens=2).token_ids

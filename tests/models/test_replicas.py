@@ -89,7 +89,7 @@ def test_actors_end_with_a_killed_kernel_that_never_imported_ray(cluster, script
 def test_a_hubs_model_on_ray_does_not_depend_on_the_kernels_copy(cluster, launch):
     model = launch(EMBEDDER, in_kernel=None, ray=cluster.address)
     before = model.embed("a")
-    assert not model._deployment.plan.checkpoint.fingerprint
+    assert model._deployment.plan.checkpoint.commit
     model._deployment.send_command(EngineCommand.RESTART)
     assert abs(model.embed("a") - before).max() < 1e-6
     assert launch(EMBEDDER, in_kernel=None, ray=cluster.address) is model

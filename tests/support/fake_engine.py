@@ -19,7 +19,7 @@ DEATH = Failure.of(UnavailableError("The model's process was killed."))
 def fake_plan(options=None, **fields):
     """Return a plan with room for four open requests."""
     sizes = {"max_batch": 2, "max_queue": 2, "max_step_tokens": 256}
-    checkpoint, options = Checkpoint("m", "m", ""), LaunchOptions(**options or {})
+    checkpoint, options = Checkpoint("m", "m"), LaunchOptions(**options or {})
     return Plan(**{"checkpoint": checkpoint, "engine": "transformers", "options": options} | sizes | fields)
 
 

@@ -40,7 +40,7 @@ def on_three_gpus(engine, folder, **options):
     """Return a server's flags and environment on a machine with three GPUs."""
     gpus = tuple(Device(f"cuda:{n}", free * GB, True, 80 * GB) for n, free in enumerate((10, 60, 70)))
     machine, asked = Hardware(Device("cpu", 64 * GB), 8, gpus), LaunchOptions(**options)
-    checkpoint = Checkpoint("m", str(folder), "")
+    checkpoint = Checkpoint("m", str(folder))
     return command_of(make_plan(checkpoint, THREE_B, machine, asked, registry.find(engine)))
 
 

@@ -20,7 +20,7 @@ def test_remedies_name_dtype_kernel_version_and_all_reduce():
     messages = []
     for count in (1, 2):
         plan = sizes.make_plan(
-            Checkpoint("m", "m", ""), metadata, machine, LaunchOptions(tensor_parallel=count), VLLM
+            Checkpoint("m", "m"), metadata, machine, LaunchOptions(tensor_parallel=count), VLLM
         )
         messages.append(
             with_remedies(Failure("NumericsError", "NaN."), replace(plan, version="0.32.0"), log).message

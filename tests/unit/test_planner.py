@@ -21,7 +21,7 @@ T4, H100, M3 = Device("cuda:0", 15 * GB), Device("cuda:1", 80 * GB, True), Devic
 
 def plan(*accelerators, ram=64 * GB, **options):
     machine = Hardware(Device("cpu", ram), 8, accelerators)
-    return make_plan(Checkpoint("m", "m", ""), THREE_B, machine, LaunchOptions(**options), TRANSFORMERS)
+    return make_plan(Checkpoint("m", "m"), THREE_B, machine, LaunchOptions(**options), TRANSFORMERS)
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,7 @@ def test_a_generous_cap_still_leaves_the_gpu_room_to_work():
 def test_kv_heads_are_counted_once_for_each_gpu_that_holds_them():
     machine = Hardware(Device("cpu", GB), 8, tuple(Device(f"cuda:{n}", 80 * GB) for n in range(4)))
     options, metadata = LaunchOptions(tensor_parallel=4, kv_tokens=1600), replace(THREE_B, num_kv_heads=2)
-    assert (
-        make_plan(Checkpoint("m", "m", ""), metadata, machine, options, VLLM).kv_bytes == 2 * 1600 * 100_000
-    )
+    assert make_plan(Checkpoint("m", "m"), metadata, machine, options, VLLM).kv_bytes == 2 * 1600 * 100_000
 
 
 def test_a_memory_cap_covers_weights_and_cache():
@@ -138,9 +136,7 @@ SEVEN_B_GGUF = ModelMetadata(
 )
 def test_llama_cpp_puts_the_layers_that_fit_on_the_gpu(accelerators, options, expected):
     machine = Hardware(Device("cpu", 64 * GB), 8, accelerators)
-    chosen = make_plan(
-        Checkpoint("m", "m", "", True), SEVEN_B_GGUF, machine, LaunchOptions(**options), LLAMA_CPP
-    )
+    chosen = make_plan(Checkpoint("m", "m", True), SEVEN_B_GGUF, machine, LaunchOptions(**options), LLAMA_CPP)
     assert (chosen.device, chosen.gpu_layers) == expected
     assert (chosen.weights_bytes, 4096 <= chosen.context <= 16_384) == (4 * GB, True)
     assert any("rest on the CPU" in note for note in chosen.notes) == bool(chosen.gpu_layers)
@@ -179,7 +175,7 @@ def test_quantizing_on_a_mac_names_the_engine_that_can():
 
 def with_remedies(*accelerators, engine="transformers", metadata=THREE_B, ram=64 * GB, sizes=None, **options):
     machine = Hardware(Device("cpu", ram), 8, accelerators)
-    checkpoint = Checkpoint("m", "m", "", is_gguf=metadata is SEVEN_B_GGUF)
+    checkpoint = Checkpoint("m", "m", is_gguf=metadata is SEVEN_B_GGUF)
     return with_alternatives(
         lambda metadata, options: make_plan(checkpoint, metadata, machine, options, registry.find(engine)),
         metadata,

@@ -77,9 +77,7 @@ def test_vllm_is_told_of_stages_cards_and_the_cluster(tmp_path):
     flags, environment = on_three_gpus("vllm", tmp_path, device="cuda:0,cuda:2")
     assert (flags["--tensor-parallel-size"], environment["CUDA_VISIBLE_DEVICES"]) == ("2", "2,0")
     options = LaunchOptions(tensor_parallel=4, pipeline_parallel=2, ray="10.0.0.1:6379")
-    flags, environment = command_of(
-        replicas.on_ray(Checkpoint("m", str(tmp_path), ""), TWENTY_B, options, VLLM)
-    )
+    flags, environment = command_of(replicas.on_ray(Checkpoint("m", str(tmp_path)), TWENTY_B, options, VLLM))
     expected = {
         "--tensor-parallel-size": "4",
         "--pipeline-parallel-size": "2",

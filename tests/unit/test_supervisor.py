@@ -4,11 +4,12 @@ import pytest
 
 from tests.support.fake_clock import FakeClock
 from tests.support.fake_engine import DEATH, INFO, FakeFactory, ask, ending_of, fake_plan
+from workbench.engines.identity import stamps_of
 from workbench.engines.supervisor import watchdog
 from workbench.engines.supervisor.engine_supervisor import HEALTHY_S, MAX_RESTARTS, EngineSupervisor
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, LaunchError, NumericsError, UnavailableError
-from workbench.types.plan import Checkpoint, fingerprint
+from workbench.types.plan import Checkpoint
 from workbench.types.records import EngineReport, Progress, StepRecord
 from workbench.types.requests import EngineCommand
 
@@ -167,10 +168,12 @@ def test_an_engine_in_the_kernel_is_not_restarted(supervise):
 
 def test_a_restart_refuses_files_that_have_changed(supervise, tmp_path):
     (file := tmp_path / "model.safetensors").write_text("old")
-    rig = supervise(checkpoint=Checkpoint("m", "m", fingerprint([str(file)]), files=(str(file),)))
+    rig = supervise(
+        checkpoint=Checkpoint("m", "m", folder=str(tmp_path), stamps=stamps_of({file.name: file}))
+    )
     file.write_text("newer")
     rig.kill()
-    assert ("have changed or gone" in rig.status.problem.message, len(rig.engines)) == (True, 1)
+    assert ("have changed since" in rig.status.problem.message, len(rig.engines)) == (True, 1)
 
 
 def test_a_restart_that_was_asked_for_is_not_counted(supervise):

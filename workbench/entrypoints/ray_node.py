@@ -52,11 +52,22 @@ def _start(asked: Plan, telemetry: Telemetry) -> Engine:
             )
     device = asked.options.device or (None if os.environ.get("CUDA_VISIBLE_DEVICES") else "cpu")
     options = replace(
-        asked.options, engine=asked.engine, device=device, replicas=None, ray=None, max_batch=asked.max_batch
+        asked.options,
+        engine=asked.engine,
+        device=device,
+        replicas=None,
+        ray=None,
+        max_batch=asked.max_batch,
+        revision=asked.checkpoint.commit or asked.options.revision,  # the branch may have moved since
     )
     try:
         with translate_os_errors():
             planner = LaunchPlanner(asked.checkpoint.source, options, _share)
+            if source := planner.other_source(asked):
+                raise LaunchError(
+                    f"{source} holds another model than the one that was launched.",
+                    "Give every node the same files, and launch it again.",
+                )
             plan = planner.download(planner.choose()[0], telemetry.advance)
     except WorkbenchError as error:
         raise replace(Failure.of(error), cause=f"On the Ray node {node}: {error.cause}").error() from None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from workbench.engines import environments, registry
+from workbench.engines import environments, identity, registry
 from workbench.engines.external.arguments import engine_arguments, has_flag
 from workbench.engines.specs.built_in import LLAMA_CPP
 from workbench.engines.specs.spec import EngineSpec
@@ -86,15 +86,20 @@ class LaunchPlanner:
 
     def is_current(self, plan: Plan) -> bool:
         """Return whether a running model's files and engine version are the ones that are there now."""
+        if plan.options.ray and not plan.uses_ray_executor:
+            return self.other_source(plan) is None
         parts = zip((plan.checkpoint, plan.adapter), self._checkpoints(self._options.engine), strict=True)
-        is_same = all(
-            old.fingerprint == new.fingerprint if old.fingerprint else old.path == new.path
-            for old, new in parts
-            if old and new
-        )
+        is_same = all(identity.is_same(old, new) for old, new in parts if old and new)
         if plan.options.ray:
             return is_same
         return is_same and plan.version == self._installed(registry.find(plan.engine))[1]
+
+    def other_source(self, plan: Plan) -> str | None:
+        """Return the source, if any, that holds another model here than where a plan for Ray was made."""
+        parts = zip((plan.checkpoint, plan.adapter), self._all_files(plan.engine), strict=False)
+        return next(
+            (old.source for old, now in parts if old and old.stamps != now.portable_checkpoint.stamps), None
+        )
 
     def download_bytes(self, engine: str) -> int:
         return sum(files.download_bytes for files in self._all_files(engine))
@@ -121,9 +126,8 @@ class LaunchPlanner:
         metadata = self._metadata(files.is_gguf)
         check_engine(spec, options, metadata, is_gguf=files.is_gguf)
         if options.ray:
-            checkpoint, adapter = (part and replicas.on_a_node(part) for part in self._checkpoints(engine))
-            assert checkpoint
-            plan = replicas.on_ray(checkpoint, metadata, options, spec)
+            adapter = self._adapter.portable_checkpoint if self._adapter else None
+            plan = replicas.on_ray(files.portable_checkpoint, metadata, options, spec)
             own_python = self._python(spec) if plan.uses_ray_executor else None
             return _apply_to_all(plan, lambda p: replace(p, adapter=adapter, python=own_python))
         python = self._python(spec)

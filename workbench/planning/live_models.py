@@ -91,7 +91,7 @@ class LiveModelPlanner:
         checkpoint = Checkpoint(
             f"object:{options.name}",
             f"a {type(live_model.model).__name__}",
-            _settings_fingerprint(live_model),
+            stamps={"settings": _settings_fingerprint(live_model)},
         )
         try:
             plan = make_plan(checkpoint, self.metadata, machine, options, TRANSFORMERS, tune=False)

@@ -1,8 +1,5 @@
 """These records describe a launch: the machine, the checkpoint, and the planner's decisions."""
 
-import hashlib
-import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -14,8 +11,6 @@ from workbench.types.options import DType, LaunchOptions
 BLOCK_TOKENS = 16
 MAX_QUEUE = 1024
 LEAN_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-# A trainer's results often lie beside these.
-_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules|tekken")
 
 
 class Device(Struct, frozen=True):
@@ -41,35 +36,15 @@ class Checkpoint(Struct, frozen=True):
 
     source: str  # a Hub id or an absolute path, perhaps with a quantization after a colon
     path: str  # a folder, or the first shard of a GGUF file
-    fingerprint: str  # changes when one of its files does; empty until they are downloaded
     is_gguf: bool = False
     files: tuple[str, ...] = ()
+    folder: str = ""  # to which the names of the stamps are relative
+    stamps: dict[str, str] = {}  # of each file, by engines/identity.py; empty until they are downloaded
+    commit: str | None = None  # on the Hugging Face Hub
 
     @property
     def has_tokenizer(self) -> bool:
         return any(Path(file).name in ("tokenizer.json", "tokenizer.model") for file in self.files)
-
-
-def is_part_of_a_model(file: Path) -> bool:
-    """Return whether a file affects the model, unlike a trainer's logs and results."""
-    return file.suffix not in (".json", ".txt") or bool(_PART_OF_A_MODEL.search(file.name))
-
-
-def fingerprint(files: Sequence[str], copies: Iterable[Path] | None = None) -> str:
-    """Hash the files' names, locations, sizes and modification times. Return "" if one is missing.
-
-    `copies` are where the same files lie, if not yet under their own names.
-    """
-    stamps = []
-    for file, copy in zip(map(Path, files), copies or map(Path, files), strict=True):
-        if is_part_of_a_model(file):
-            try:
-                stamps.append(
-                    (file.name, str(copy.resolve()), (stat := copy.stat()).st_size, stat.st_mtime_ns)
-                )
-            except FileNotFoundError:
-                return ""
-    return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 class Pooling(Struct, frozen=True, kw_only=True):

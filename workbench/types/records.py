@@ -14,6 +14,14 @@ Phase = Literal["queued", "encoding", "prefill", "decode", "preempted", "sent", 
 RUNNING: tuple[Phase, ...] = ("encoding", "prefill", "decode")
 BlockState = Literal["free", "idle", "owned", "shared"]
 State = Literal["loading", "ready", "idle", "waking", "restarting", "unreachable", "failed", "stopped"]
+# A runner may depart from its library's defaults in these ways, to answer as a model was trained.
+Adjustment = Literal[
+    "start_token",  # a chat gets one that its template does not write
+    "end_of_turn",  # the template's ends a chat's reply, though the config does not list it
+    "untied_adapter",  # a LoRA changes only one of two tied matrices
+    "adapter_settings",  # the adapter's folder has settings of its own, which apply
+    "generation_config",  # it has settings that Sampling has no field for
+]
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -41,6 +49,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     tokens_per_s: float | None = None  # for one request, in the self-test
     reply_prefix: str = ""  # a space, if the model writes one that its template would add again
+    adjustments: frozenset[Adjustment] = frozenset()
     node: str | None = None  # of a Ray cluster
     dimensions: int | None = None  # of an embedding
     max_frames: int | None = None  # of a video

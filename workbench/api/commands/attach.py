@@ -55,7 +55,7 @@ def attach(
     remote = discover(address, options.model)
     name = options.name or default_name(remote.model)
     plan = Plan(
-        checkpoint=Checkpoint(remote.model, address.url, ""),
+        checkpoint=Checkpoint(remote.model, address.url),
         engine="",
         remote=remote,
         options=LaunchOptions(name=name, force=options.force, record=options.record),

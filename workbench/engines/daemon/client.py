@@ -151,7 +151,7 @@ class DaemonClient(EngineClient):
                 self._channel.send(messages.Hold(os.getpid()))
             return
         options = LaunchOptions(name=greeting.name, keep=True)  # enough to list it and to stop it
-        self.plan = Plan(checkpoint=Checkpoint(greeting.source, "", ""), engine="", options=options)
+        self.plan = Plan(checkpoint=Checkpoint(greeting.source, ""), engine="", options=options)
         self._end("failed", _OTHER_VERSION)
         self._is_known.set()
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from workbench.engines.base import STOPPED, Engine
 from workbench.engines.diagnosis import diagnose
+from workbench.engines.identity import changed_file
 from workbench.engines.stream import EventStream
 from workbench.engines.supervisor.clock import Clock
 from workbench.engines.supervisor.numerics import with_remedies
@@ -17,7 +18,7 @@ from workbench.engines.supervisor.watchdog import Activity, Watchdog
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, LaunchError, NumericsError, UnavailableError, WorkbenchError
 from workbench.types.events import Event
-from workbench.types.plan import Plan, fingerprint
+from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo, EngineReport, EngineStatus, Progress, State
 from workbench.types.requests import AnyRequest, EngineCommand
 from workbench.types.units import format_seconds, parse_seconds
@@ -148,6 +149,8 @@ class EngineSupervisor:
         while not self._clock.wait(has_loaded, _TICK_S):
             self._watch("load" if self._queue.is_awaited else None)
         info = engine.loaded.result()
+        if changed := self._changed_files():  # it may have read some of each
+            raise LaunchError(changed, "Launch it again.")
         if self._plan.replicas:
             self._watchdog = None  # from here on, each has its own
         self._telemetry.advance(Progress("Self-test"))
@@ -171,14 +174,16 @@ class EngineSupervisor:
             raise
 
     def _changed_files(self) -> str | None:
-        """Return a message if the model's files have changed since its first load.
+        """Return a message if the model's files are not those that were planned.
 
-        A name must not silently come to stand for other weights.
+        A name must not silently come to stand for other weights. A Ray node checks its own copy.
         """
-        if self._info and not self._plan.live_model:
-            for part in filter(None, (self._plan.checkpoint, self._plan.adapter)):
-                if part.fingerprint and fingerprint(part.files) != part.fingerprint:
-                    return f"The files of {part.source} have changed or gone."
+        plan = self._plan
+        if plan.live_model or (plan.options.ray and not plan.uses_ray_executor):
+            return None
+        for part in filter(None, (plan.checkpoint, plan.adapter)):
+            if file := changed_file(part):
+                return f"The files of {part.source} have changed since its launch, among them {file.name}."
         return None
 
     def _collect_events(self, stream: EventStream) -> list[Event]:

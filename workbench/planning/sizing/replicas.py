@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from workbench.engines.specs.spec import EngineSpec
 from workbench.planning.sizing.devices import check_divisible, choose_devices
 from workbench.planning.sizing.spreading import over_gpus
-from workbench.planning.sources.source import is_local
 from workbench.types.checking import as_flag
 from workbench.types.errors import InputError, LaunchError, TooLargeError
 from workbench.types.options import LaunchOptions
@@ -50,14 +49,6 @@ def divide(
         notes=(*plans[0].notes, *notes),
         replicas=tuple(plans),
     )
-
-
-def on_a_node(part: Checkpoint) -> Checkpoint:
-    """Drop the fingerprint of a hub's checkpoint, for use on a Ray node.
-
-    This machine's copy of those files, which may come and go, says nothing about a node's.
-    """
-    return part if is_local(part.source) else replace(part, fingerprint="")
 
 
 def on_ray(checkpoint: Checkpoint, metadata: ModelMetadata, options: LaunchOptions, spec: EngineSpec) -> Plan:

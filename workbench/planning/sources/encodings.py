@@ -15,7 +15,8 @@ from tempfile import TemporaryDirectory
 import platformdirs
 from msgspec.structs import replace
 
-from workbench.types.plan import Checkpoint, is_part_of_a_model
+from workbench.engines.identity import is_part_of_a_model
+from workbench.types.plan import Checkpoint
 
 _TEXT = (".json", ".txt", ".jinja")
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -30,7 +31,9 @@ def in_utf8(checkpoint: Checkpoint) -> Checkpoint:
     """Return the checkpoint, with its path pointing to such a folder if any file has a byte-order mark."""
     if not (marked := files_with_a_bom(checkpoint)):
         return checkpoint
-    key = hashlib.sha256(os.fsencode(checkpoint.path + checkpoint.fingerprint)).hexdigest()[:24]
+    key = hashlib.sha256(os.fsencode(checkpoint.path + repr(sorted(checkpoint.stamps.items())))).hexdigest()[
+        :24
+    ]
     view = platformdirs.user_cache_path("jupyter-llm-workbench") / "utf-8" / key
     view.mkdir(parents=True, exist_ok=True)
     # Entry by entry: a cleaner may have removed some, and another launch may be reading the rest.

@@ -9,10 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from msgspec.structs import replace
+
+from workbench.engines import identity
 from workbench.planning.sources import gguf_names
 from workbench.planning.sources.repository import Repository
 from workbench.types.errors import LaunchError
-from workbench.types.plan import Checkpoint, fingerprint
+from workbench.types.plan import Checkpoint
 from workbench.types.records import Progress
 from workbench.types.units import format_bytes
 
@@ -78,8 +81,28 @@ class Files:
     def checkpoint(self) -> Checkpoint:
         folder = self.repository.folder
         paths = tuple(str(folder / name) for name in self.names)
-        stamp = "" if self._missing else fingerprint(paths, self._found.values())
-        return Checkpoint(self.source, paths[0] if self.is_gguf else str(folder), stamp, self.is_gguf, paths)
+        return Checkpoint(
+            self.source,
+            paths[0] if self.is_gguf else str(folder),
+            self.is_gguf,
+            paths,
+            str(folder),
+            {} if self._missing else identity.stamps_of(self._found),
+            self.repository.commit,
+        )
+
+    @property
+    def portable_checkpoint(self) -> Checkpoint:
+        """Return the checkpoint with stamps that any machine gives the same model, downloaded or not."""
+        checkpoint, repository = self.checkpoint, self.repository
+        names = [name for name in self.names if identity.is_part_of_a_model(Path(name))]
+        if repository.commit:
+            stamps = dict.fromkeys(names, f"commit:{repository.commit}")
+        elif all(name in repository.hashes for name in names):
+            stamps = {name: identity.stamp_of_hash(repository.hashes[name]) for name in names}
+        else:
+            stamps = identity.content_stamps(checkpoint)
+        return replace(checkpoint, stamps=stamps)
 
     def size(self, name: str) -> int:
         return self.repository.sizes[name]

@@ -74,6 +74,7 @@ class _Snapshot(Repository):
         super().__init__(repo_id, folder, {file.path: file.size for file in files})
         self.hub, self._revision = hub, revision
         self._files = {file.path: file for file in files}
+        self.hashes = {file.path: file.sha256 for file in files if file.sha256}
 
     def find(self, name: str) -> Path | None:
         """Return the cached file, unless it is older than the hub's or cut short.

@@ -1,6 +1,7 @@
 """Planning reads local folders and hubs through these classes."""
 
 import errno
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,13 @@ class Repository:
 
     def __init__(self, place: str, folder: Path, sizes: dict[str, int], note: str | None = None) -> None:
         self.place, self.folder, self.sizes, self.note = place, folder, sizes, note
+        self.hashes: dict[str, str] = {}  # the SHA-256 of each file, if a hub lists that and has no commits
+
+    @property
+    def commit(self) -> str | None:
+        """Return the commit of a snapshot in the Hugging Face cache."""
+        is_snapshot = self.folder.parent.name == "snapshots" and not Path(self.place).is_absolute()
+        return self.folder.name if is_snapshot and re.fullmatch("[0-9a-f]{40}", self.folder.name) else None
 
     def find(self, name: str) -> Path | None:
         """Return the path of a local copy of the file, if there is one."""

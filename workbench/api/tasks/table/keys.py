@@ -7,6 +7,7 @@ import hashlib
 import json
 
 from workbench.api.deployment import Deployment
+from workbench.engines.identity import identity
 from workbench.types.checking import changed
 from workbench.types.requests import Request
 
@@ -27,7 +28,7 @@ def model_key(deployment: Deployment) -> str:
     assert info
     if remote := plan.remote:
         return digest(remote.address.url, remote.model, remote.dialect)
-    files = [part.fingerprint or part.path for part in (plan.checkpoint, plan.adapter) if part]
+    files = [identity(part) for part in (plan.checkpoint, plan.adapter) if part]
     media_options = {name: value for name, value in changed(plan.options).items() if name in _MEDIA_OPTIONS}
     parts = (files, plan.engine, info.dtype, info.quantization, plan.options.engine_arg)
     return digest(*parts, media_options) if media_options else digest(*parts)
