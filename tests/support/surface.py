@@ -64,7 +64,7 @@ def surface():
     for name, command in COMMANDS.items():
         spellings = (spelling for flag in command.flags for spelling in flag.spellings)
         lines += [command.usage(name), *(f"%llm {name} {spelling}" for spelling in spellings)]
-    paths = make_app(None, (), (), RequestTracker())._app.openapi()["paths"]
+    paths = make_app("127.0.0.1", None, (), (), RequestTracker())._app.openapi()["paths"]
     return sorted([*lines, *(f"{verb.upper()} {path}" for path, verbs in paths.items() for verb in verbs)])
 
 

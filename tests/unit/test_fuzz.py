@@ -49,7 +49,7 @@ def test_any_magic_line_is_read_or_refused(line):
 
 @given(scraps)
 def test_an_escaped_prompt_comes_back_as_it_was(text):
-    assert variables.fill(variables.escape(text), {"x": 1}, lambda _: None) == text
+    assert variables.Variables({"x": 1}, lambda _: None).fill(variables.escape(text)) == text
 
 
 def test_the_control_panels_form_reads_json_as_the_magic_does():

@@ -32,6 +32,7 @@ class Deployment:
         self.plan = plan
         self.source = plan.source
         self.created = time.time()
+        self.notes: list[str] = []  # for its card, before the engine's own
         self.telemetry = daemon.telemetry if daemon else Telemetry()
         self.daemon = daemon
         self._service: Service | None = daemon

@@ -1,7 +1,7 @@
 """Model is the user's handle to a launched or attached model."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from workbench.api.tasks.table.job import MapJob
+    from workbench.api.tasks.table.prompts import LookUp
 
 Prompt = str | Reply | Sequence[Any]
 Table: TypeAlias = "pd.DataFrame | pd.Series[Any] | Sequence[Any]"
@@ -190,8 +191,8 @@ class Model:
         Args:
             texts: A text, or a list or a Series of them.
             prompt: What comes before each text. A text is continued with no chat template; after a list of
-                messages, each text is scored as the reply. With nothing before it, a text's first token
-                cannot be scored.
+                messages, each text is scored as the answer, with thinking off. With nothing before it, a
+                text's first token cannot be scored.
 
         Returns:
             A DataFrame with a row for each text, on a Series' own index. Its columns are `text`, `logprob`
@@ -275,7 +276,8 @@ class Model:
         Args:
             data: A DataFrame, a Series or a list.
             template: The prompt, with `{column}` for a row's cell, or `{item}` for an element of a Series or
-                a list. Put what all rows share first, so that it is computed once.
+                a list. Put what all rows share first, so that it is computed once. A cell that holds a list
+                of messages, and is the whole template, is sent as that conversation.
             system: The system prompt, which is the same for every row.
             images: The name of a column of images or their paths, or a list of names. A column of PIL images
                 that the template uses needs no naming.
@@ -287,7 +289,8 @@ class Model:
             concurrency: The most requests open at once, up to 512. By default, enough to fill the batch.
             **options: The `schema`, `choices`, `regex`, `reasoning_effort`, `chat_template_kwargs` and
                 sampling options of `ask`, except `logprobs`. By default `max_tokens` is 512, and
-                `temperature` is 0 unless `top_k`, `top_p` or `min_p` is given.
+                `temperature` is 0 unless `top_k`, `top_p` or `min_p` is given. A `seed` gives each row a
+                seed of its own.
 
         Returns:
             A DataFrame on the data's index. It has `answer`, or a column for each of the schema's fields;
@@ -392,7 +395,7 @@ class Model:
         data: object,
         template: object,
         options: Mapping[str, object],
-        look_up: Callable[[str], str | None] = lambda _: None,
+        look_up: "LookUp | None" = None,
     ) -> "MapJob":
         """Start a job. `look_up` supplies the text of template names that are not columns."""
         from workbench.api.tasks.table.job import MapJob
@@ -417,4 +420,4 @@ def model_card(deployment: Deployment) -> Bundle:
     if info.tokens_per_s:
         facts["Speed"] = f"{info.tokens_per_s:.0f} tokens/s for one request"
     facts["Runs"] = deployment.place
-    return cards.card(deployment.name, state, facts, [*problems, *info.notes])
+    return cards.card(deployment.name, state, facts, [*problems, *deployment.notes, *info.notes])

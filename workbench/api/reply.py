@@ -62,6 +62,7 @@ class Reply:
         self.token_ids = ids if len(ids) == finished.usage.completion_tokens else None
         self.finish_reason = finished.reason
         self.usage = finished.usage
+        self._note = ""  # a magic's, on the variables in its prompt
 
     @cached_property
     def parsed(self) -> Any:
@@ -158,5 +159,6 @@ def summary(reply: Reply, *, with_speed: bool = True) -> str:
         "" if prompt is None or cached is None else f"{cached:,} of {prompt:,} prompt tokens cached",
         {"length": "cut off at the token limit", "cancelled": "stopped"}.get(reply.finish_reason, ""),
         ("stopped at max_rounds" if is_loop else "the calls were not run") if reply.tool_calls else "",
+        reply._note,
     ]
     return " · ".join(filter(None, parts))

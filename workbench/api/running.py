@@ -5,13 +5,16 @@ import os
 import threading
 from collections.abc import Mapping
 from typing import Literal
+from urllib.parse import urlsplit
 
 from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines.daemon.client import DaemonClient
 from workbench.types.errors import UnknownModelError, suggest
+from workbench.types.hosts import is_loopback
 
 _models: dict[str, Model] = {}  # in order of launch
+_launch_order: dict[str, None] = {}  # the name of each launch, even a failed one; the latest is last
 _finding = threading.Lock()
 _OWNER_PID = os.getpid()
 
@@ -41,8 +44,8 @@ def get(name: str | Model | None = None) -> Model:
     """Look up a running model.
 
     Args:
-        name: The model's name or source, or a unique prefix of its name, in any letter case. By default, the
-            latest model. A `Model` is returned as it is.
+        name: The model's name or source, or a unique prefix of its name, in any letter case. The name of a
+            model that has stopped is no prefix. By default, the latest model. A `Model` is returned as it is.
 
     Returns:
         The model.
@@ -83,6 +86,8 @@ def find_model(name: str | Model | None, purpose: Purpose = "any") -> Model:
         fitness = {model: _fitness(model._deployment, purpose) for model in candidates}
         candidates = [model for model in candidates if fitness[model] == max(fitness.values())]
     model = _select(name, candidates)
+    if name is None and purpose != "any":
+        _check_is_meant(model._deployment)
     if daemon := model._deployment.daemon:
         daemon.hold()
     return model
@@ -101,10 +106,17 @@ def named(name: str) -> Model | None:
     return next((model for model in models() if model.name == name), None)
 
 
+def note_launch(name: str) -> None:
+    """Record that the user wants this model next, whether or not it comes to run."""
+    _launch_order.pop(name, None)
+    _launch_order[name] = None
+
+
 def register(model: Model) -> None:
     """Make a model the latest, and claim it for this kernel if it is kept."""
     _models.pop(model.name, None)
     _models[model.name] = model
+    note_launch(model.name)
     if daemon := model._deployment.daemon:
         daemon.hold()
 
@@ -129,15 +141,36 @@ def _fitness(deployment: Deployment, purpose: Purpose) -> list[bool]:
 
     An attached server is only assumed to take images, so a model that is known to take them ranks higher.
     """
+    if purpose == "any":
+        return [deployment.takes_requests]
     is_known = deployment.takes_media and not deployment.plan.remote
-    needs = [
-        deployment.takes_requests,
-        deployment.generates,
-        deployment.can_chat,
-        deployment.takes_media,
-        is_known,
-    ]
-    return needs[: {"any": 1, "generate": 2, "chat": 3, "media": 5}[purpose]]
+    needs = [deployment.generates, deployment.can_chat, deployment.takes_media, is_known]
+    if deployment.info is None:  # it is loading or has failed, and must not be passed over for that
+        needs = [
+            deployment.plan.pooling is None,
+            True,
+            deployment.plan.has_vision,
+            deployment.plan.has_vision,
+        ]
+    return needs[: {"generate": 1, "chat": 2, "media": 4}[purpose]]
+
+
+def _check_is_meant(deployment: Deployment) -> None:
+    """Refuse a model that runs elsewhere if another was launched after it: nobody sent the text there."""
+    remote, names = deployment.plan.remote, list(_launch_order)
+    if not (remote or deployment.plan.options.ray) or deployment.name not in names:
+        return
+    is_here = remote is not None and is_loopback(urlsplit(remote.address.url).hostname or "")
+    for later in reversed(names[names.index(deployment.name) + 1 :]):
+        other = _models.get(later)
+        if not (is_here and other and not other._deployment.generates):  # an embedder cannot have been meant
+            state = other.status if other else "failed"
+            why = {"ready": "cannot take this request", "failed": "has failed"}.get(state, f"is {state}")
+            raise UnknownModelError(
+                f"The latest model, {later}, {why}, and {deployment.name} runs {deployment.place}.",
+                f"To send it there, name it: --model {deployment.name}",
+                option="model",
+            )
 
 
 def _alive() -> list[Model]:
@@ -156,11 +189,12 @@ def _select(name: str | None, candidates: list[Model]) -> Model:
     if name is None and candidates:
         return candidates[-1]
     folded = str(name).casefold()
-    matches = (
-        [model for model in candidates if name == model.name]
-        or [m for m in candidates if folded in (m.name.casefold(), m._deployment.source.casefold())]
-        or [model for model in candidates if model.name.casefold().startswith(folded)]
-    )
+    matches = [model for model in candidates if name == model.name] or [
+        m for m in candidates if folded in (m.name.casefold(), m._deployment.source.casefold())
+    ]
+    if not matches and any(folded == former.casefold() for former in (*_models, *list(_launch_order)[-1:])):
+        raise UnknownModelError(f"{name} is not running.", "Launch it again to use it.", option="model")
+    matches = matches or [model for model in candidates if model.name.casefold().startswith(folded)]
     if len(matches) > 1:
         names = " or ".join(model.name for model in matches)
         raise UnknownModelError(f"{name!r} could be {names}.", "Give more of the name.", option="model")

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.kernel_ext.flags import Flag, read_value
 from workbench.kernel_ext.output import warn
-from workbench.kernel_ext.variables import NAME, fill
+from workbench.kernel_ext.variables import NAME, Variables
 from workbench.types.errors import InputError, suggest
 
 _PLURALS = {"image": "images", "video": "videos"}
@@ -53,7 +53,7 @@ def _media(flag: Flag, words: list[str], variables: Mapping[str, object]) -> lis
     found: list[object] = []
     for word in words:
         if not (_BRACED.fullmatch(word) or (word.isidentifier() and word in variables)):
-            found.append(fill(word, variables, warn))
+            found.append(Variables(variables, warn).fill(word))
             continue
         from workbench.api.inputs.media import several
 
@@ -67,7 +67,7 @@ def _setting(name: str, word: str, flag: Flag, variables: Mapping[str, object]) 
     if name == "schema" or _BRACED.fullmatch(word):
         return _objects(replace(flag, kind="variable"), word, variables)
     if name in ("system", "stop", *_PLURALS.values()):
-        return fill(word, variables, warn)
+        return Variables(variables, warn, in_prompts=name == "system").fill(word)
     return word if name == "regex" else read_value(word)
 
 

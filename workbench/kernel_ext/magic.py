@@ -5,14 +5,13 @@ import os
 import re
 from collections import ChainMap
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
-from workbench.kernel_ext import variables
 from workbench.kernel_ext.commands import COMMANDS, Command, find_command
 from workbench.kernel_ext.flags import Words, in_flag_terms, parse
 from workbench.kernel_ext.look_ups import look_up
-from workbench.kernel_ext.output import Interrupted, ResultDisplay, warn
+from workbench.kernel_ext.output import Interrupted, ResultDisplay, note_filled, warn
+from workbench.kernel_ext.variables import Variables
 from workbench.render.page import in_notebook
 from workbench.types.errors import InputError
 
@@ -58,17 +57,15 @@ class LlmMagic:
         own = {key: value for key, value in self._shell.user_ns.items() if not self._is_ipythons(key, value)}
         scope = own if local_ns is self._shell.user_ns else ChainMap(local_ns, own)
 
-        def fill(text: str) -> str:
-            return variables.fill(text, scope, warn)
-
+        variables = Variables(scope, warn, in_prompts=True)
         is_prompt_line = command.argument == "prompt" and cell is None
-        arguments, options = parse(words, command.flags, fill, ends_in_text=is_prompt_line)
+        arguments, options = parse(
+            words, command.flags, Variables(scope, warn).fill, ends_in_text=is_prompt_line
+        )
         options = look_up(command.flags, options, scope)
-        if "system" in options:  # a column's name is left for `map` to refuse
-            columns = set(map(str, getattr(options.get("over"), "columns", ())))
-            options["system"] = variables.fill(
-                options["system"], {k: scope[k] for k in scope.keys() - columns}, warn
-            )
+        if "system" in options:
+            _refuse_columns(options["system"], options.get("over"))
+            options["system"] = variables.fill(options["system"])
         if "api_key_from" in options:
             if "api_key" in options:
                 raise InputError("--api-key-from sets the key a second time.", "Keep one of the two.")
@@ -82,9 +79,13 @@ class LlmMagic:
                 )
             arguments = [cell.removesuffix("\n")]
         if "over" in options:  # the table's columns come first
-            options["look_up"] = partial(variables.text_of, scope)
+            options["look_up"] = variables
         elif command.argument == "prompt":
-            arguments = list(map(fill, arguments))
+            arguments = list(map(variables.fill, arguments))
+        if name == "ask":  # it shows them with its result
+            options["filled"] = variables.filled
+        else:
+            note_filled(variables.filled)
         return name, _name_argument(name, command, arguments, options) | options
 
     def _is_ipythons(self, name: str, value: object) -> bool:
@@ -110,6 +111,14 @@ def _name_argument(
             f"Use it as: {command.usage(name)}, with quotes around a value that has spaces.",
         )
     return {str(command.argument): arguments[0]} if arguments else {}
+
+
+def _refuse_columns(system: str, table: object) -> None:
+    """Refuse a column in the system prompt, before a variable of that name can take its place."""
+    if table is not None:
+        from workbench.api.tasks.table.prompts import refuse_columns_in
+
+        refuse_columns_in(system, table)
 
 
 def _find_key(variable: str, scope: Mapping[str, object]) -> object:

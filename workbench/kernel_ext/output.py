@@ -1,11 +1,13 @@
 """Show a magic's results, warnings and interruptions."""
 
 import sys
+from collections.abc import Collection
+from html import escape
 from typing import Any, TypeVar
 
 from IPython.display import display
 
-from workbench.render.page import Bundle, printable
+from workbench.render.page import Bundle, bundle, printable
 
 Value = TypeVar("Value")
 
@@ -31,6 +33,16 @@ def show_bundle(content: Bundle) -> None:
 def show(value: Value) -> Value:
     display(value)
     return value
+
+
+def filled_note(names: Collection[str]) -> str:
+    return f"filled in: {', '.join(names)}" if names else ""
+
+
+def note_filled(names: Collection[str]) -> None:
+    """Say which of the notebook's variables have gone into a prompt."""
+    if note := filled_note(names):
+        show_bundle(bundle(printable(note), f'<div class="wb-label">{escape(note)}</div>', "prose"))
 
 
 def warn(message: str) -> None:

@@ -3,7 +3,7 @@
 import time
 
 from workbench.api.deployment import Deployment
-from workbench.api.reply import Reply
+from workbench.api.reply import Reply, summary
 from workbench.api.tasks.tool_loop import ToolLoop
 from workbench.kernel_ext.output import Interrupted
 from workbench.render.live import LiveOutput
@@ -14,10 +14,10 @@ from workbench.types.events import Finished, rounds_of
 _INTERVAL_S = 0.08
 
 
-def stream_into_cell(tool_loop: ToolLoop, deployment: Deployment) -> Reply:
-    """Show a reply as it is generated, run its tools on this thread, and return it."""
+def stream_into_cell(tool_loop: ToolLoop, deployment: Deployment, note: str) -> Reply:
+    """Show a reply as it is generated, run its tools on this thread, and return it. `note` goes below it."""
     events = tool_loop.events
-    view = _Cell(tool_loop) if in_notebook() else _Terminal(tool_loop)
+    view = _Cell(tool_loop, note) if in_notebook() else _Terminal(tool_loop, note)
     try:
         if deployment.state not in ("ready", "unreachable"):
             view.paint("loading the model…")
@@ -30,7 +30,8 @@ def stream_into_cell(tool_loop: ToolLoop, deployment: Deployment) -> Reply:
                 tool_loop.advance()
             else:  # a long reply takes a while to render, which must not take a core from the model
                 time.sleep(max(_INTERVAL_S, 5 * (time.perf_counter() - started)))
-        return stream.reply
+        (reply := stream.reply)._note = note
+        return reply
     except KeyboardInterrupt:
         events.cancel()
         events.wait()
@@ -49,19 +50,19 @@ def _is_finished(tool_loop: ToolLoop) -> bool:
 class _Cell:
     """A _Cell redraws the reply in one notebook output."""
 
-    def __init__(self, tool_loop: ToolLoop) -> None:
-        self._tool_loop, self._output = tool_loop, LiveOutput()
+    def __init__(self, tool_loop: ToolLoop, note: str) -> None:
+        self._tool_loop, self._note, self._output = tool_loop, note, LiveOutput()
 
     def paint(self, footer: str, *, is_live: bool = True) -> None:
         rounds = rounds_of(self._tool_loop.events.read(0, 0))
         is_data = self._tool_loop.prepared.parse is not None
+        footer = " · ".join(filter(None, (footer, self._note)))
         self._output.show(reply_bundle(rounds, footer, is_data=is_data, is_live=is_live))
 
     def close(self) -> None:
         if _is_finished(self._tool_loop):
-            self._output.show(
-                Reply(self._tool_loop.events.read(0), self._tool_loop.prepared.parse)._repr_mimebundle_()
-            )
+            reply = Reply(self._tool_loop.events.read(0), self._tool_loop.prepared.parse)
+            self.paint(summary(reply), is_live=False)
         elif self._output.is_shown:
             self.paint("incomplete", is_live=False)
 
@@ -69,8 +70,8 @@ class _Cell:
 class _Terminal:
     """A _Terminal prints the reply's new text as it arrives."""
 
-    def __init__(self, tool_loop: ToolLoop) -> None:
-        self._tool_loop, self._printed = tool_loop, ""
+    def __init__(self, tool_loop: ToolLoop, note: str) -> None:
+        self._tool_loop, self._note, self._printed = tool_loop, note, ""
 
     def paint(self, _footer: str) -> None:
         text = reply_text(rounds_of(self._tool_loop.events.read(0, 0)))
@@ -79,4 +80,4 @@ class _Terminal:
 
     def close(self) -> None:
         self.paint("")
-        print()
+        print(printable(f"\n({self._note})") if self._note else "")

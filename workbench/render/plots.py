@@ -13,6 +13,10 @@ PHASE_COLORS = {
     "decode": BLUE,
     "preempted": "#cc79a7",
 }
+PAGE_START = (
+    '<!doctype html><html lang="en"><meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width"><title>'
+)
 _INK, _GRID = "#858585", "rgba(128, 128, 128, 0.25)"
 
 
@@ -46,8 +50,5 @@ def page(title: str, head_html: str, figures: list[Any]) -> str:
         f"--jp-ui-font-color2: {_INK} }} body {{ max-width: 960px; margin: 24px auto; padding: 0 12px }} "
         "body .wb div.wb-card { max-width: none; margin-bottom: 16px }"
     )
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>{escape(title)}</title><style>{style}</style><body>{head_html}{''.join(parts)}</body></html>"
-    )
+    body = head_html + "".join(parts)
+    return f"{PAGE_START}{escape(title)}</title><style>{style}</style><body>{body}</body></html>"

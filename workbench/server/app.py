@@ -8,13 +8,18 @@ from workbench.server import metrics, status, tokens
 from workbench.server.anthropic import messages
 from workbench.server.http.auth import MAX_BODY_BYTES, AuthMiddleware
 from workbench.server.http.errors import install_handlers
+from workbench.server.http.hosts import TrustedHosts
 from workbench.server.http.tracker import RequestTracker
 from workbench.server.openai import completions, pooling, responses
 from workbench.server.openai.response_store import ResponseStore
 
 
 def make_app(
-    api_key: str | None, origins: tuple[str, ...], media_hosts: tuple[str, ...], tracker: RequestTracker
+    host: str,
+    api_key: str | None,
+    origins: tuple[str, ...],
+    media_hosts: tuple[str, ...],
+    tracker: RequestTracker,
 ) -> ASGIApp:
     app = FastAPI(
         title="Workbench",
@@ -28,6 +33,6 @@ def make_app(
     install_handlers(app)
     for module in (completions, responses, messages, pooling, tokens, metrics, status):
         app.include_router(module.router)
-    guarded = AuthMiddleware(app, api_key, tracker)
+    guarded = AuthMiddleware(app, api_key, TrustedHosts(host, origins), tracker)
     # Outside the key check, since a browser's preflight carries no key.
     return CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"]) if origins else guarded

@@ -21,6 +21,7 @@ from workbench.server.http.keys import resolve_key
 from workbench.server.http.tracker import RequestTracker
 from workbench.types.checking import check_options, one_or_several
 from workbench.types.errors import InputError, WorkbenchError
+from workbench.types.hosts import connectable
 from workbench.types.options import ServeOptions
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Endpoint:
         media_hosts: tuple[str, ...],
     ) -> None:
         address, self._port = connection.getsockname()[:2]
-        address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        address = connectable(address)
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{self._port}/v1"
         self.api_key = api_key
         self._host, self._key_place, self._origins = host, key_place, origins
@@ -61,7 +62,7 @@ class Endpoint:
         self._panel: ServePanel | None = None
         self._log: deque[str] = deque(maxlen=_MAX_LOG_LINES)
         config = uvicorn.Config(
-            make_app(api_key, origins, media_hosts, self._tracker),
+            make_app(host, api_key, origins, media_hosts, self._tracker),
             log_config=None,
             lifespan="off",
             ws="none",

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from workbench.api import running
 from workbench.api.inputs.requests import prepare_completion
-from workbench.api.tasks.scoring import echo_in, only_tokenizing
+from workbench.api.tasks.answer_start import echo_in, only_tokenizing
 from workbench.server.http.routing import json_response, new_router, read_chat
 from workbench.server.http.tracker import tracker_of
 from workbench.types.errors import InputError

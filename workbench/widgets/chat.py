@@ -66,12 +66,14 @@ class ChatPanel(ModelPanel):
         """Write the conversation and its settings as JSON, for `workbench.chat(load=path)`.
 
         Args:
-            path: Where to write it. An existing file is replaced only if it is empty or a saved conversation.
+            path: Where to write it. An existing file is replaced only if it holds an earlier state of this
+                conversation: one that the panel has loaded or saved, or that it continues.
 
         Raises:
             WorkbenchError: The file cannot be written, or holds something else.
         """
-        self._conversation().save(path)
+        (current := self._conversation()).save(path, self._earlier_states)
+        self._earlier_states.append(current.messages)
 
     def close(self) -> None:
         """Cancel any running reply, and remove the live panel. Its static copy stays."""
@@ -90,6 +92,7 @@ class ChatPanel(ModelPanel):
         self._system = str(system) if is_plain else ""
         self._exchanges = exchanges_of(loaded.messages[is_plain:])
         self._options |= loaded.settings
+        self._earlier_states = [loaded.messages]
 
     def _transcript(
         self, exchanges: list[Exchange], *, with_empty_replies: bool = True
@@ -119,7 +122,7 @@ class ChatPanel(ModelPanel):
                 self._load(conversation.parse(text, name))
             case {"do": "clear"}:
                 self._stop()
-                self._exchanges = []
+                self._exchanges, self._earlier_states = [], []
             case {"do": "set", "name": "system", "value": str(text)}:
                 self._system = text
             case {"do": "set", "name": name, "value": value}:

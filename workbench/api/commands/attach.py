@@ -2,15 +2,17 @@
 
 from urllib.parse import urlsplit
 
-from workbench.api import running
+from workbench.api import naming, running
 from workbench.api.commands.launch import deploy, starting
+from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines.external.discovery import discover
 from workbench.planning.sources.source import default_name
 from workbench.types.checking import check_key, check_options
-from workbench.types.errors import InputError
+from workbench.types.errors import InputError, WorkbenchError
+from workbench.types.hosts import connectable
 from workbench.types.options import AttachOptions, LaunchOptions
-from workbench.types.plan import Address, Checkpoint, Plan
+from workbench.types.plan import Address, Checkpoint, Plan, RemoteModel
 
 
 def attach(
@@ -32,7 +34,8 @@ def attach(
         url: The server's address, such as "http://127.0.0.1:8000/v1". Without a path, "/v1" is assumed. It
             may hold no password and no query.
         model: The server's name for the model. It is needed if the server has several.
-        name: What to call the model here. By default, the last part of the server's name for it.
+        name: What to call the model here. By default, the last part of the server's name for it, with
+            the host after it if a model of another server has that name.
         api_key: The server's key, if it needs one.
         force: Attach even if the model repeats one token in the self-test.
         record: Hold recent prompts and replies in memory, for the dashboard.
@@ -52,8 +55,12 @@ def attach(
         AttachOptions, {"model": model, "name": name, "force": force, "record": record} | unknown
     )
     address = Address(_base_url(url), None if api_key is None else check_key(api_key, "The key"))
-    remote = discover(address, options.model)
-    name = options.name or default_name(remote.model)
+    try:
+        remote = discover(address, options.model)
+    except WorkbenchError:
+        running.note_launch(options.name or address.url)
+        raise
+    name = options.name or _own_name(remote)
     plan = Plan(
         checkpoint=Checkpoint(remote.model, address.url),
         engine="",
@@ -73,6 +80,15 @@ def attach(
         return deploy(name, plan, bar)
 
 
+def _own_name(remote: RemoteModel) -> str:
+    def is_same(other: Deployment) -> bool:
+        theirs = other.plan.remote  # a launched model may be the very one behind the URL
+        return not theirs or (theirs.address.url, theirs.model) == (remote.address.url, remote.model)
+
+    usual = default_name(remote.model)
+    return naming.choose_name(usual, [f"{usual}@{urlsplit(remote.address.url).netloc}"], is_same)
+
+
 def _base_url(url: object) -> str:
     """Check and normalize a server's URL. No error message quotes it, since it may hold a key."""
     text = str(url).strip()
@@ -89,4 +105,7 @@ def _base_url(url: object) -> str:
             "Give the key with --api-key-from NAME, the name of a variable that holds it.",
         )
     path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/models")
-    return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
+    netloc, host = parts.netloc, str(parts.hostname)
+    if (own := connectable(host)) != host:
+        netloc = (f"[{own}]" if ":" in own else own) + (f":{parts.port}" if parts.port else "")
+    return f"{parts.scheme}://{netloc}{path or '/v1'}"

@@ -170,16 +170,9 @@ def _variations(vary: object, options: Mapping[str, object]) -> list[dict[str, A
 
 def _deployments(models: object, purpose: running.Purpose, *, is_varied: bool) -> list[Deployment]:
     if models is None:
-        latest = running.find(None, purpose)
-        return (
-            [latest]
-            if is_varied
-            else [
-                d
-                for d in running.deployments()
-                if d.takes_requests and (d.takes_media if purpose == "media" else d.can_chat)
-            ]
-        )
+        ready = [deployment for deployment in running.deployments() if deployment.takes_requests]
+        able = [d for d in ready if (d.takes_media if purpose == "media" else d.can_chat)]
+        return able if able and not is_varied else [running.find(None, purpose)]
     given = [models] if isinstance(models, str | Model) else plain(models)
     if not isinstance(given, list) or not all(isinstance(item, str | Model) and item for item in given):
         raise InputError("models must be a list of models, or of their names.", option="models")

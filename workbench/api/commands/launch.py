@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
-from workbench.api import running
+from workbench.api import naming, running
 from workbench.api.deployment import Deployment
 from workbench.api.inputs.arguments import LaunchArguments
 from workbench.api.inputs.files import translate_os_errors
@@ -19,6 +19,7 @@ from workbench.engines.daemon import sockets
 from workbench.planning.launch_planner import LaunchPlanner, check_early
 from workbench.planning.live_models import LiveModelPlanner, is_object, normalize_live_model
 from workbench.planning.normalization import normalize_launch
+from workbench.planning.sources.source import default_name
 from workbench.render.failure import fold_logs_below_errors
 from workbench.render.progress import ProgressBar, ProgressDisplay
 from workbench.types.checking import check_options
@@ -35,14 +36,16 @@ def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArgumen
     """Plan, download and load a model, and return it once it has passed a self-test.
 
     A running model of the same name is reused if its options and files are unchanged, and is replaced
-    otherwise. `workbench.plan` takes the same arguments, and shows what this would do. All options are
-    keywords, and None leaves the choice to the plan.
+    otherwise. A model of another source is replaced only if you give its `name`. `workbench.plan` takes the
+    same arguments, and shows what this would do. All options are keywords, and None leaves the choice to the
+    plan.
 
     Args:
         source: A Hub id or URL, a folder written by `save_pretrained`, or a GGUF file. It may also be a
             transformers or PEFT model object, whose weights are then shared and not copied.
         tokenizer: The tokenizer of a model object. Other sources bring their own.
-        name: What commands and HTTP clients call the model. By default, the source's last part.
+        name: What commands and HTTP clients call the model. By default, the source's last part, with its
+            folder or its owner before it if another running model has that name.
         engine: "auto" (the default), "transformers", "llama.cpp", "mlx", "vllm", "sglang", or an engine that
             a package adds.
         in_kernel: Run the engine on a thread of this process. By default it gets a process of its own.
@@ -112,7 +115,12 @@ def launch_with_progress(
     The display may raise KeyboardInterrupt to abandon the launch.
     """
     with translate_os_errors():
-        request = LaunchRequest(source, options)
+        try:
+            request = LaunchRequest(source, options)
+        except InputError:
+            running.note_launch(source if isinstance(source, str) else type(source).__name__)
+            raise
+        running.note_launch(request.name)
         check_early(request.source, request.options)
         with starting(request.name, make_display) as bar, ExitStack() as claims:
             bar.show(Progress("Planning"))
@@ -151,7 +159,18 @@ class LaunchRequest:
                 raise InputError(
                     "A tokenizer goes only with a model object.", "Leave it out: files have their own."
                 )
+            if given.get("name") is None:
+                self.options = replace(self.options, name=self._own_name())
         self.name = str(self.options.name)
+
+    def _own_name(self) -> str:
+        def is_same(other: Deployment) -> bool:
+            plan = other.plan
+            sources = (plan.checkpoint.source, plan.options.adapter, plan.options.hub)
+            return not plan.remote and sources == (self.source, self.options.adapter, self.options.hub)
+
+        parts = [(source, default_name(source)) for source in (self.source, self.options.adapter) if source]
+        return naming.choose_name(str(self.options.name), naming.with_folders(parts), is_same)
 
     @cached_property
     def planner(self) -> LaunchPlanner | LiveModelPlanner:
@@ -217,12 +236,28 @@ def starting(
 
 def deploy(name: str, plan: Plan, bar: ProgressDisplay) -> Model:
     """Start a planned model under `name`, in place of any that has the name, and wait until it is ready."""
-    running.release_name(name)  # only now: a launch that cannot be planned leaves the old model running
     deployment = Deployment(name, plan)
+    if (old := running.named(name)) and (what := _other_model(old._deployment.plan, plan)):
+        deployment.notes.append(f"It replaces {what}, which had this name.")
+    running.release_name(name)  # only now: a launch that cannot be planned leaves the old model running
     model = Model(deployment)
     running.register(model)
     deployment.start(bar.show)
     return model
+
+
+def _other_model(old: Plan, new: Plan) -> str | None:
+    """Describe the model of the plan `old`, unless that is the model of `new`."""
+
+    def describe(plan: Plan) -> str:
+        if plan.remote:
+            return f"{plan.remote.model} at {plan.remote.address.url}"
+        revision = f" at {plan.options.revision}" if plan.options.revision else ""
+        return plan.checkpoint.path if plan.live_model else plan.source + revision
+
+    if old.live_model and new.live_model:
+        return None if old.live_model.model is new.live_model.model else "another object"
+    return None if describe(old) == describe(new) else describe(old)
 
 
 def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:

@@ -1,6 +1,8 @@
 """Read and write conversation files: the body of an OpenAI request, plus a format and a version."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,14 +34,23 @@ class SavedConversation:
         head = {"format": FORMAT, "version": VERSION, "model": self.model, **self.settings}
         return json.dumps(head | {"messages": self.messages}, ensure_ascii=False, indent=2) + "\n"
 
-    def save(self, path: object) -> None:
-        """Write the file. Overwrite only an empty file, or a conversation of this format version."""
+    def save(self, path: object, known: Sequence[list[dict[str, Any]]] = ()) -> None:
+        """Write the file, unless that would lose what it holds.
+
+        A conversation is replaced if this one continues it, or has grown from it: then it is among `known`.
+        """
         with users_file(path) as file:
-            if file.exists() and file.stat().st_size and not _is_ours(file.read_bytes()):
-                raise InputError(
-                    f"{file} is no conversation that this version has saved, so it is left as it is.",
-                    "Choose another name.",
-                )
+            if file.exists() and file.stat().st_size:
+                if (stored := _stored_messages(file.read_bytes())) is None:
+                    raise InputError(
+                        f"{file} is no conversation that this version has saved, so it is left as it is.",
+                        "Choose another name.",
+                    )
+                if stored != self.messages[: len(stored)] and stored not in known:
+                    raise InputError(
+                        f"{file} holds another conversation, so it is left as it is.",
+                        "Choose another name, delete that file, or go on with it by load=.",
+                    )
             write_whole(file, self.to_json())
 
 
@@ -86,9 +97,10 @@ def _as_text(value: object) -> str:
     return str(value)
 
 
-def _is_ours(content: bytes) -> bool:
-    try:
+def _stored_messages(content: bytes) -> list[Any] | None:
+    """Return the messages of a file that this version could have saved, or None for any other file."""
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
         body = json.loads(content)
-        return (body["format"], body["version"]) == (FORMAT, VERSION)
-    except (ValueError, RecursionError, LookupError, TypeError):
-        return False
+        if (body["format"], body["version"]) == (FORMAT, VERSION):
+            return list(body["messages"])
+    return None

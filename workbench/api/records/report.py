@@ -10,6 +10,9 @@ from workbench.api.inputs.files import users_file, write_whole
 from workbench.api.records.snapshots import totals
 from workbench.render import cards, plots, report
 from workbench.render.page import Bundle, in_notebook
+from workbench.types.errors import InputError
+
+_TITLE = "Report on "
 
 
 class Report:
@@ -25,7 +28,7 @@ class Report:
     def __init__(self, deployment: Deployment) -> None:
         records, info = deployment.telemetry.snapshot(), deployment.info
         requests = [record for record in records.requests if record.origin != "trial"]
-        self._title = f"Report on {deployment.name}"
+        self._title = _TITLE + deployment.name
         self._facts = (cards.engine_facts(info) if info else {}) | totals(requests)
         self.figures: dict[str, Any] = report.figures(requests, records, info, time.time())
 
@@ -33,15 +36,17 @@ class Report:
         """Write the report as one HTML file that needs no network.
 
         Args:
-            path: Where to write it. An existing file is replaced.
+            path: Where to write it. An existing file is replaced only if it is empty or an earlier report.
 
         Returns:
             The file's path.
 
         Raises:
-            WorkbenchError: The file cannot be written.
+            WorkbenchError: The file cannot be written, or holds something else.
         """
         with users_file(path) as file:
+            if file.exists() and file.stat().st_size and not _is_report(file):
+                raise InputError(f"{file} is no report, so it is left as it is.", "Choose another name.")
             write_whole(file, plots.page(self._title, self._card()["text/html"], list(self.figures.values())))
             return file
 
@@ -60,3 +65,9 @@ class Report:
         if in_notebook():  # elsewhere, plotly opens a browser
             for figure in self.figures.values():
                 display(figure)
+
+
+def _is_report(file: Path) -> bool:
+    start = f"{plots.PAGE_START}{_TITLE}".encode()
+    with file.open("rb") as opened:
+        return opened.read(len(start)) == start

@@ -32,6 +32,8 @@ class Dialect:
     spelling: Literal["vllm", "sglang", "llamacpp"] | None = None  # of what OpenAI's protocol lacks
     text_field: str = "prompt"  # in /tokenize and /detokenize
     info_route: Literal["version", "props"] | None = None  # where it reports its version
+    reads_messages_whole: bool = False  # whatever the template, and with control tokens as text
+    cuts_prompts: bool = False  # on OpenAI's routes, so Ollama's own are needed
     needs_strict_calls: bool = False  # or it enforces only the name of a required call
     embeds_with_rerankers: bool = False  # so an answer from /embeddings does not show the model's task
     plain_all_reduce_flag: str | None = None  # turns off its own all-reduce kernel, a known source of NaN
@@ -108,9 +110,13 @@ DIALECTS = {
         options=_ALL,
         abilities=_COMMON | {"regex", "scoring", "suffix", "truncate", "dimensions", "prompt_name"},
         spelling="vllm",
+        reads_messages_whole=True,
     ),
     "library": Dialect(
-        title="Ollama", options={name: name for name in _PORTABLE}, abilities=frozenset({"schema", "suffix"})
+        title="Ollama",
+        options={name: name for name in _PORTABLE},
+        abilities=frozenset({"schema", "suffix", "truncate", "dimensions"}),
+        cuts_prompts=True,
     ),
     "other": Dialect(title="an OpenAI-compatible server", options=_OPENAI),
 }

@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 
 from workbench.engines.external.dialects import DIALECTS
-from workbench.engines.external.wire import error_of
+from workbench.engines.external.wire import error_of, without_key
 from workbench.types.errors import InputError, LaunchError, UnavailableError, innermost, suggest
 from workbench.types.hosts import is_loopback
 from workbench.types.plan import Address, RemoteModel
@@ -110,7 +110,7 @@ def discover(address: Address, model: str | None, *, first: bool = False) -> Rem
 def _list_models(address: Address) -> dict[str, dict[str, Any]]:
     response = get(address, "models")
     if response.is_error and response.status_code != 404:
-        raise error_of(response.status_code, response.text)
+        raise without_key(error_of(response.status_code, response.text), address.api_key).error()
     try:
         cards = {str(card["id"]): card for card in response.json()["data"] or []}
     except (ValueError, KeyError, TypeError):

@@ -12,6 +12,9 @@ import httpx
 from msgspec.structs import replace
 
 from workbench.engines.base import NO_TEMPLATE, STOPPED, check_task
+from workbench.engines.external import ollama
+from workbench.engines.external.chat_adapter import ChatAdapter
+from workbench.engines.external.control_tokens import read_control_tokens
 from workbench.engines.external.dialects import DIALECTS, Dialect
 from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.metrics import read_gauges
@@ -146,6 +149,8 @@ class ExternalEngine:
     async def _serve(self, remote: RemoteModel, info: EngineInfo) -> None:
         self._loop, self._remote = asyncio.get_running_loop(), remote
         self._http = Clients(remote.address, max(_MAX_CONNECTIONS, self._plan.max_batch), self._note_contact)
+        control_tokens = None if self._plan.remote else read_control_tokens(self._plan.tokenizer_folder)
+        self._chat_adapter = ChatAdapter(self._http, remote, control_tokens)
         async with self._http.streams, self._http.short:
             background = asyncio.create_task(self._probe_and_poll(info))
             try:
@@ -169,7 +174,7 @@ class ExternalEngine:
             if (stream := self._streams.get(request_id)) and stream.cancelled:
                 relay.end("cancelled")
 
-        self._tasks[request_id] = asyncio.create_task(relay.run(self._http, self._remote))
+        self._tasks[request_id] = asyncio.create_task(relay.run(self._http, self._remote, self._chat_adapter))
         self._tasks[request_id].add_done_callback(forget)
 
     def _cancel(self, request_id: str) -> None:
@@ -181,6 +186,10 @@ class ExternalEngine:
         remote = self._remote
         capabilities, dimensions = await self._probe_capabilities()
         dialect = DIALECTS[remote.dialect]
+        if dialect.cuts_prompts:  # only now: the probe has made it load the model
+            remote = self._remote = replace(
+                remote, context=await ollama.read_context(self._http.short, remote)
+            )
         self.loaded.set_result(
             replace(
                 info,

@@ -10,9 +10,10 @@ import httpx
 from msgspec.structs import replace
 
 from workbench.engines.external.abilities import require
-from workbench.engines.external.dialects import DIALECTS
+from workbench.engines.external.dialects import DIALECTS, Dialect
+from workbench.engines.external.discovery import beside
 from workbench.engines.external.wire import error_of
-from workbench.types.errors import EngineError, NumericsError, WorkbenchError
+from workbench.types.errors import ContextLengthError, EngineError, NumericsError, WorkbenchError
 from workbench.types.events import Pooled
 from workbench.types.plan import RemoteModel
 from workbench.types.requests import PoolRequest
@@ -30,23 +31,27 @@ async def pool(
     }
     for name in options:
         require(name, dialect)
-    if options.pop("truncate", False):
+    if dialect.cuts_prompts:
+        options["truncate"] = request.truncate
+    elif options.pop("truncate", False):
         options["truncate_prompt_tokens"] = -1
     for start in range(0, len(request.texts), _TEXTS_PER_CALL):
         texts = request.texts[start : start + _TEXTS_PER_CALL]
-        body: dict[str, Any] = {"input": texts, "encoding_format": "float"}
+        body: dict[str, Any]
         if request.query is not None:
-            body = {"query": request.query, "documents": texts, "top_n": len(texts)}
-        route = "embeddings" if request.query is None else "rerank"
+            route, body = "rerank", {"query": request.query, "documents": texts, "top_n": len(texts)}
+        elif dialect.cuts_prompts:
+            route, body = beside(remote.address, "api/embed"), {"input": texts}
+        else:
+            route, body = "embeddings", {"input": texts, "encoding_format": "float"}
         response = await http.post(route, json={"model": remote.model, **body, **options})
         if not response.is_success:
-            raise error_of(response.status_code, response.text)
+            error = error_of(response.status_code, response.text)
+            if isinstance(error, ContextLengthError) and "truncate" in dialect.abilities:
+                raise ContextLengthError(error.cause, "Split the text, or pass truncate=True.")
+            raise error
         answer = response.json()
-        rows = (
-            {item["index"]: item["embedding"] for item in answer["data"]}
-            if request.query is None
-            else {item["index"]: [item["relevance_score"]] for item in answer["results"]}
-        )
+        rows = _rows_in(answer, request, dialect)
         if sorted(rows) != list(range(len(texts))):
             raise EngineError(
                 f"The server answered {len(rows)} of {len(texts)} texts.", "Its log may say why."
@@ -56,7 +61,18 @@ async def pool(
             raise NumericsError("The model's output is NaN or infinite.")
         usage = answer.get("usage") or {}
         pooled = Pooled([start + index for index in rows], array("f", values).tobytes())
-        yield pooled, usage.get("prompt_tokens") or usage.get("total_tokens")
+        yield (
+            pooled,
+            usage.get("prompt_tokens") or usage.get("total_tokens") or answer.get("prompt_eval_count"),
+        )
+
+
+def _rows_in(answer: Any, request: PoolRequest, dialect: Dialect) -> dict[int, list[float]]:
+    if request.query is not None:
+        return {item["index"]: [item["relevance_score"]] for item in answer["results"]}
+    if dialect.cuts_prompts:
+        return dict(enumerate(answer["embeddings"]))
+    return {item["index"]: item["embedding"] for item in answer["data"]}
 
 
 async def find_task(

@@ -4,17 +4,19 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from math import inf
 
 import httpx
 
 from workbench.engines.base import too_long
+from workbench.engines.external import ollama
+from workbench.engines.external.chat_adapter import ChatAdapter
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.echo import fetch_echo
 from workbench.engines.external.pooling import pool
-from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body
+from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body, without_key
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry.history import pool_trace
 from workbench.engines.telemetry.store import Telemetry
@@ -24,6 +26,8 @@ from workbench.types.events import Accepted, Delta, Echo, Failed, Finished, Fini
 from workbench.types.plan import RemoteModel
 from workbench.types.records import EngineReport, Phase, RequestRecord, Trace
 from workbench.types.requests import AnyRequest, PoolRequest, Request
+
+Chunks = Callable[[AsyncIterator[bytes]], AsyncIterator[Json | None]]
 
 _FILE = re.compile(r"(?<=;base64,)[A-Za-z0-9+/=,]{64,}")
 
@@ -48,19 +52,20 @@ class Relay:
         self._submitted = request.submitted or time.time()
         self._first_token: float | None = None
 
-    async def run(self, http: Clients, remote: RemoteModel) -> None:
+    async def run(self, http: Clients, remote: RemoteModel, chat_adapter: ChatAdapter) -> None:
         try:
             request = self._request
-            if request.task == "generate":
-                self.end(await self._generate(http, remote, request))
-            else:
-                self.end(await self._pool(http, remote, request))
+            if request.task != "generate":
+                return self.end(await self._pool(http, remote, request))
+            request = await chat_adapter.adapt(request) if request.is_chat else request
+            return self.end(await self._generate(http, remote, request))
         except WorkbenchError as error:
-            self.end(Failure.of(error))
+            problem = error
         except httpx.HTTPError as error:
-            self.end(Failure.of(unreachable(remote.address, error)))
+            problem = unreachable(remote.address, error)
         except Exception as error:  # it is a third party's program, and may send anything
-            self.end(Failure.of(EngineError(f"The server's reply cannot be read ({innermost(error)}).")))
+            problem = EngineError(f"The server's reply cannot be read ({innermost(error)}).")
+        return self.end(without_key(problem, remote.address.api_key))
 
     def end(self, ending: FinishReason | Failure) -> None:
         if self._stream.ended:
@@ -102,6 +107,8 @@ class Relay:
             self._reader.usage = Usage(len(self._echo.token_ids or self._echo.tokens), 0)
             self._accept()
             return "length"
+        if dialect.cuts_prompts:
+            return await self._ask_ollama(http.streams, remote, body)
         if not dialect.needs_max_tokens:
             return await self._ask(http.streams, body)
         # Such a server refuses a limit beyond the context, where ours stop at the context's end.
@@ -117,18 +124,35 @@ class Relay:
             body["max_tokens"] = min(filter(None, (limit, room)), default=None)
         return await self._ask(http.streams, body)
 
+    async def _ask_ollama(self, http: httpx.AsyncClient, remote: RemoteModel, body: Json) -> FinishReason:
+        try:
+            if "prompt" in body:
+                url = beside(remote.address, "api/generate")
+                return await self._read(http, url, ollama.completion_body(body), ollama.chunks)
+            if remote.context:  # beyond it, Ollama would go on without the start of the prompt
+                body["max_tokens"] = min(
+                    body.get("max_tokens", inf), await ollama.room_after(http, remote, body)
+                )
+            return await self._ask(http, body)
+        except ContextLengthError as error:
+            remedy = "Shorten the prompt, or start Ollama with a larger OLLAMA_CONTEXT_LENGTH."
+            raise ContextLengthError(error.cause, remedy) from None
+
     async def _ask(self, http: httpx.AsyncClient, body: Json) -> FinishReason:
-        async with http.stream(
-            "POST", "completions" if "prompt" in body else "chat/completions", json=body
-        ) as response:
+        return await self._read(
+            http, "completions" if "prompt" in body else "chat/completions", body, _chunks
+        )
+
+    async def _read(self, http: httpx.AsyncClient, url: str, body: Json, chunks: Chunks) -> FinishReason:
+        async with http.stream("POST", url, json=body) as response:
             if not response.is_success:
                 raise error_of(response.status_code, (await response.aread()).decode(errors="replace"))
             self._accept()
-            async for data in _events(response):
-                if data == b"[DONE]":
+            async for chunk in chunks(_lines(response)):
+                if chunk is None:
                     self._reader.finish_reason = self._reader.finish_reason or "stop"
                     break
-                self._take(*self._reader.read(json.loads(data)))
+                self._take(*self._reader.read(chunk))
         if self._reader.finish_reason is None:
             raise EngineError("The server's stream ended in mid-reply.", "Its log may say why.")
         self._take(self._reader.finish(), [])
@@ -186,17 +210,31 @@ async def _count_room(http: httpx.AsyncClient, remote: RemoteModel, prompt: str 
     return remote.context - num_tokens
 
 
-async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
-    """Yield the data of each server-sent event.
-
-    Lines are split as bytes: text would also be split at U+2028 and U+0085, which JSON may hold as they are.
-    """
+async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+    """Yield a response's lines. As text, it would also be split at U+2028 and U+0085, which JSON may hold."""
     rest = b""
     async for received in response.aiter_bytes():
         *lines, rest = (rest + received).split(b"\n")
         for line in lines:
-            field, _, value = line.partition(b":")
-            if field == b"data" and value.strip():
-                yield value.strip()
-            elif field == b"error":  # older llama-server
-                yield b'{"error":' + value + b"}"
+            yield line.strip()
+    yield rest.strip()
+
+
+async def _chunks(lines: AsyncIterator[bytes]) -> AsyncIterator[Json | None]:
+    """Yield the data of each server-sent event, and None for the one that ends the stream."""
+    event = b""
+    async for line in lines:
+        field, _, value = (part.strip() for part in line.partition(b":"))
+        if field == b"event" or not line:
+            event = value
+        elif field == b"error" or (field == b"data" and event == b"error"):  # the first is older llama-server
+            raise error_of(_status_in(value), value.decode(errors="replace"))
+        elif field == b"data" and value:
+            yield None if value == b"[DONE]" else json.loads(value)
+        elif line.startswith(b"{"):  # a gateway's error, outside any event
+            yield json.loads(line)
+
+
+def _status_in(problem: bytes) -> int:
+    found = re.search(rb'"code": *([45]\d\d)\b', problem)
+    return int(found[1]) if found else 500

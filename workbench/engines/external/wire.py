@@ -4,7 +4,10 @@ import json
 import math
 import re
 from typing import Any
+from urllib.parse import quote
 from uuid import uuid4
+
+from msgspec.structs import replace
 
 from workbench.engines.external.abilities import constraint_fields, prompt_fields
 from workbench.engines.external.dialects import Dialect
@@ -12,7 +15,7 @@ from workbench.engines.text.reply_parser import Parts, ReplyParser
 from workbench.engines.text.tool_formats import FORMATS
 from workbench.types import errors
 from workbench.types.checking import changed
-from workbench.types.errors import InputError, WorkbenchError
+from workbench.types.errors import Failure, InputError, WorkbenchError
 from workbench.types.events import FinishReason, Token, Usage
 from workbench.types.requests import AnyRequest, Request, ToolCall, new_call_id
 
@@ -22,6 +25,12 @@ _TOO_LONG = re.compile(
     r"|input .*too large|does not fit the model"
 )
 _REFUSED = re.compile("input is not supported|input .*too large")  # llama-server gives these a 500
+_ENDED = {
+    *("stop", "eos", "eos_token", "end_turn", "stop_sequence", "stop_token", "word", "complete"),
+    *("tool_calls", "tool_call", "tool_use", "function_call"),
+}
+_CUT = {"length", "limit", "max_tokens", "max_length", "model_length", "model_context_window_exceeded"}
+_SHORTEST_SECRET = 8
 _NOT_FINITE = "The model's log-probabilities are NaN or infinite."
 
 
@@ -68,22 +77,22 @@ class ChunkReader:
 
     def read(self, chunk: Json) -> tuple[Parts, list[Token]]:
         """Return a chunk's text and reasoning, and its tokens as far as the server reports them."""
-        if problem := chunk.get("error"):
+        choice = (chunk.get("choices") or [{}])[0]
+        if problem := chunk.get("error") or choice.get("error") or (chunk if _is_error(chunk) else None):
             code = problem.get("code") if isinstance(problem, dict) else None
-            raise error_of(code if isinstance(code, int) else 500, json.dumps(chunk))
+            raise error_of(code if isinstance(code, int) else 500, json.dumps({"error": problem}))
         if usage := chunk.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", self.usage.cached_tokens)
             self.usage = Usage(usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
         if (cached := (chunk.get("timings") or {}).get("cache_n")) is not None:  # llama-server
             self.usage = Usage(self.usage.prompt_tokens, self.usage.completion_tokens, cached)
-        choice = (chunk.get("choices") or [{}])[0]
         self.finish_reason = _finish_reason(choice.get("finish_reason")) or self.finish_reason
         if (stop := choice.get("stop_reason") or choice.get("matched_stop")) in self._stop_strings:
             self.stop_string = stop
         delta = choice.get("delta") or {}
         for fragment in delta.get("tool_calls") or ():
             self._add_fragment(fragment)
-        text = delta.get("content") or choice.get("text") or ""
+        text = delta.get("content") or delta.get("refusal") or choice.get("text") or ""
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
         tokens = self._tokens(choice, reasoning + text)
         if reasoning or self._is_after_reasoning:
@@ -154,11 +163,43 @@ def from_columns(logprobs: Json) -> list[Json]:
     ]
 
 
+def _is_error(chunk: Json) -> bool:
+    """Return whether a chunk is itself an error, and not a piece of the reply."""
+    if "error" in (chunk.get("object"), chunk.get("type"), chunk.get("status")):
+        return True
+    return not chunk.keys() & {"choices", "usage"} and bool(chunk.keys() & {"message", "detail", "code"})
+
+
 def _finish_reason(reason: object) -> FinishReason | None:
-    name = reason.get("type") if isinstance(reason, dict) else reason
-    if name in ("abort", "error", "content_filter"):
-        raise errors.EngineError(f"The server broke the reply off ({name}).", "Its log may say why.")
-    return None if not name else "length" if name in ("length", "limit", "max_tokens") else "stop"
+    """Translate a finish reason. An unknown one is an error, since the reply may be incomplete."""
+    if not (name := reason.get("type") if isinstance(reason, dict) else reason):
+        return None
+    if (word := str(name).lower()) in _ENDED or word in _CUT:
+        return "stop" if word in _ENDED else "length"
+    words = reason.get("message") if isinstance(reason, dict) else None
+    raise errors.EngineError(
+        f"The server broke the reply off ({_excerpt(f'{name}: {words}' if words else str(name))}).",
+        "Its log may say why.",
+    )
+
+
+def _excerpt(message: str) -> str:
+    """Shorten a server's message between two words, so that no piece of a key escapes `without_key`."""
+    return message if len(message) <= 400 else re.sub(r"[^\s\"']*$", "", message[:400]) + "…"
+
+
+def without_key(error: WorkbenchError, key: str | None) -> Failure:
+    """Return an error as a Failure, without the API key that the server may have quoted."""
+    failure = Failure.of(error)
+    if not key:
+        return failure
+    spellings = {key, quote(key, safe=""), json.dumps(key)[1:-1], repr(key)[1:-1]}
+    pattern = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    if len(key) < _SHORTEST_SECRET:  # such a word also stands within others
+        pattern = rf"(?<!\w)(?:{pattern})(?!\w)"
+    return replace(
+        failure, **{name: re.sub(pattern, "[key]", getattr(failure, name)) for name in ("cause", "detail")}
+    )
 
 
 def error_of(status: int, body: str) -> WorkbenchError:
@@ -170,9 +211,8 @@ def error_of(status: int, body: str) -> WorkbenchError:
     except (ValueError, AttributeError):
         pass  # a proxy's page, perhaps
     message = " ".join(body.split()).rstrip(".")
-    excerpt = message[:400] + "…" if len(message) > 400 else message
-    cause = f"The server answered {status}: {excerpt}."
-    if status in (401, 403):  # its message may quote the key
+    cause = f"The server answered {status}: {_excerpt(message)}."
+    if status in (401, 403):
         return errors.UnavailableError(
             f"The server wants a key, or another one (HTTP {status}).",
             "Attach it with --api-key-from NAME, the name of a variable that holds the key.",

@@ -3,8 +3,8 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import cast
 
+import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from workbench.types.errors import InputError, WorkbenchError, innermost
@@ -12,6 +12,8 @@ from workbench.types.media import MAX_ASPECT, MAX_PIXELS
 
 # Some of Pillow's other readers start programs, or are little tried against hostile files.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_GDAL_NO_DATA = 42113  # a TIFF tag
+_LARGEST_VALUE = 1e30  # the extremes of a float stand for no data
 _MAX_SENT_BYTES = 8_000_000
 _MIME_TYPES = {"MPO": "image/jpeg"}  # a phone's JPEG, with a preview or a depth map behind it
 
@@ -76,12 +78,10 @@ def _is_plain(image: Image.Image) -> bool:
 def to_rgb(image: Image.Image, label: str) -> Image.Image:
     """Return the image as RGB, upright, and on white where it is transparent."""
     with decoding(label):
+        given_format, no_data = image.format, getattr(image, "tag_v2", {}).get(_GDAL_NO_DATA)
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith(("I", "F")):  # `convert` would clip all but the darkest to white
-            values = image.convert("F")
-            top = 65535 if ";16" in image.mode else cast(float, values.getextrema()[1])
-            white = next((white for white in (1, 255) if top <= white), 65535)
-            image = values.point(lambda value: value * (255 / white) + 0.5).convert("L")
+            image = _to_8_bits(image, given_format, no_data)
         elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
             with suppress(ImageCms.PyCMSError):  # a viewer would do without a damaged profile too
                 screen = ImageCms.createProfile("sRGB")
@@ -93,6 +93,24 @@ def to_rgb(image: Image.Image, label: str) -> Image.Image:
         image = image.convert("RGB")
     image.info.clear()  # or a profile of the old colors would be saved with it
     return image
+
+
+def _to_8_bits(image: Image.Image, given_format: str | None, no_data: str | None) -> Image.Image:
+    """Scale a gray image of 16 or 32 bits. Pixels without a value become black.
+
+    Values that fill a usual range keep their brightness. Any others are measurements, and are stretched from
+    the lowest to the highest, as a scientific viewer does.
+    """
+    values = np.asarray(image, np.float64)
+    has_value = (np.abs(values) < _LARGEST_VALUE) & (values != float(no_data or "nan"))
+    low, high = (values[has_value].min(), values[has_value].max()) if has_value.any() else (0, 0)
+    whites = (65535,) if ";16" in image.mode else (1, 255, 65535)
+    white = next((white for white in whites if -white / 10 <= low and high <= 1.1 * white), None)
+    is_photo = ";16" in image.mode and given_format != "TIFF"
+    if white and (is_photo or low == high or high > white / 8):
+        low, high = 0, white
+    scaled = np.where(has_value, values - low, 0) * (255 / ((high - low) or 1))
+    return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
 
 
 def encode(image: Image.Image, kind: str = "PNG") -> bytes:

@@ -1,10 +1,14 @@
-"""Sample evenly spaced frames from a video."""
+"""Sample frames from a video, evenly spaced in time and turned as a player shows them."""
 
 import io
-from collections.abc import Iterator
+import struct
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from statistics import median_low
 from typing import Any, NamedTuple
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from workbench.engines.media import images
 from workbench.types.errors import InputError
@@ -28,7 +32,7 @@ class Clip(NamedTuple):
     """A Clip holds the frames that were sampled from a video."""
 
     frames: list[Image.Image]
-    indexes: list[int]  # among all of the video's
+    indexes: list[int]  # among all of the video's, if those were evenly spaced
     num_frames: int
     fps: float
 
@@ -37,6 +41,15 @@ def evenly(num_frames: int, most: int) -> list[int]:
     """Return at most `most` evenly spaced frame indexes, including the first and the last."""
     count = min(num_frames, most)
     return [round(step * (num_frames - 1) / max(1, count - 1)) for step in range(count)]
+
+
+def _shown_at(times: Sequence[float], indexes: list[int]) -> list[int]:
+    """Return the frames that a player shows at the times that `indexes` would have at a constant rate."""
+    if not (span := times[-1] - times[0]):
+        return indexes
+    interval = span / (len(times) - 1)
+    slack = min(interval, median_low(b - a for a, b in pairwise(times) if b > a)) / 2  # times are rounded
+    return [bisect_right(times, times[0] + index * interval + slack) - 1 for index in indexes]
 
 
 def mime_of(file: bytes, label: str) -> str:
@@ -71,14 +84,17 @@ def sample(video: Media, most: int) -> Clip:
 def sample_animation(animation: Image.Image, label: str, most: int) -> Clip:
     num_frames = getattr(animation, "n_frames", 1)
     _check_length(num_frames, label, _MAX_ANIMATION_PIXELS // (animation.width * animation.height))
-    frames, milliseconds, indexes = [], 0.0, evenly(num_frames, most)
-    for index in indexes:
+    milliseconds = []
+    for index in range(num_frames):
+        animation.seek(index)
+        animation.load()  # only then does WebP know the frame's duration
+        milliseconds.append(animation.info.get("duration") or 0)
+    frames, indexes = [], evenly(num_frames, most)
+    for index in _shown_at([0, *accumulate(milliseconds[:-1])], indexes):
         animation.seek(index)
         frames.append(_frame(animation, label))
-        milliseconds += animation.info.get("duration") or 0
-    return Clip(
-        frames, indexes, num_frames, 1000 * len(frames) / milliseconds if milliseconds else ASSUMED_FPS
-    )
+    seconds = sum(milliseconds) / 1000
+    return Clip(frames, indexes, num_frames, num_frames / seconds if seconds else ASSUMED_FPS)
 
 
 def _frame(image: Image.Image, label: str) -> Image.Image:
@@ -119,7 +135,8 @@ def _sample_container(file: bytes, label: str, most: int) -> Clip:
         stream.codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # a header may lie
         times, keys = _read_times(container, stream, label)
         indexes = evenly(len(times), most)
-        frames = list(_frames_at(container, stream, [times[at] for at in indexes], keys, label))
+        wanted = [times[at] for at in _shown_at(times, indexes)]
+        frames = list(_frames_at(container, stream, wanted, keys, label))
         seconds = float((times[-1] - times[0]) * (stream.time_base or 0))
     return Clip(frames, indexes, len(times), (len(times) - 1) / seconds if seconds else ASSUMED_FPS)
 
@@ -161,9 +178,26 @@ def _frames_at(
         if frame is None or frame.best_effort_timestamp < start:
             container.seek(start if start > times[0] else 0, stream=stream)
             frames = container.decode(stream)
-        for frame in frames:
-            if frame.best_effort_timestamp >= time:
-                break
+        if frame is None or frame.best_effort_timestamp < time:  # a frame may be shown for long
+            for frame in frames:
+                if frame.best_effort_timestamp >= time:
+                    break
         if frame is None:
             raise ValueError("no frame can be decoded")
-        yield _frame(frame.to_image().rotate(frame.rotation, expand=True), label)
+        yield _frame(_as_shown(frame, float(stream.sample_aspect_ratio or 1), label), label)
+
+
+def _as_shown(frame: Any, pixel_aspect: float, label: str) -> Image.Image:
+    """Return a frame with square pixels, and turned or mirrored by its display matrix."""
+    image: Image.Image = frame.to_image()
+    if pixel_aspect != 1:
+        size = (round(image.width * pixel_aspect), image.height)
+        images.check_size(size, f"A frame of {label}", MAX_FRAME_PIXELS)
+        image = image.resize(size)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return image
+    x_from_x, y_from_x, _, x_from_y, y_from_y, *_ = struct.unpack("9i", bytes(matrix))
+    if abs(y_from_x) > abs(x_from_x):
+        image, x_from_x, y_from_y = image.transpose(Image.Transpose.TRANSPOSE), x_from_y, y_from_x
+    image = ImageOps.mirror(image) if x_from_x < 0 else image
+    return ImageOps.flip(image) if y_from_y < 0 else image

@@ -5,18 +5,21 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, product
+from functools import partial
+from itertools import product
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from workbench.engines.text import arrangements
 from workbench.engines.text.calls import write_calls
+from workbench.engines.text.survival import RenderedText, check_characters, dropped_role, parsed_arguments
 from workbench.engines.text.tokenizer import Conversation, Tokenizer, Variables
 from workbench.engines.text.tool_formats import THINK_TAGS, ToolFormat
 from workbench.types.errors import InputError, innermost
 from workbench.types.requests import ChatRequest, Message, Tool, ToolCall
 
-CallForm = Literal["object", "string", "one by one", "content"]
+CallForm = Literal["object", "string", "one by one", "text apart", "content"]
 
 _INSTRUCTION = """You can call these functions:
 <tools>{tools}</tools>
@@ -51,9 +54,15 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
             messages = _with_instruction(messages, request.callable_tools, form)
     calls = (call.arguments for message in messages for call in message.tool_calls)
     given = "\n".join([*(m.content + m.reasoning for m in messages), *calls, *(t.description for t in tools)])
+    check_characters(tokenizer, given, "messages")
+    render = partial(tokenizer.render_chat, variables=variables)
     for conversation in _variants(messages, form, is_own or not tools):
         try:
-            if _survives(messages, rendered := tokenizer.render_chat(conversation, variables), given):
+            rendered = render(conversation)
+            loss = _loss(messages, RenderedText(rendered, tokenizer.template), form, given)
+            if role := dropped_role(conversation, render):
+                loss = f"it drops a message of the role {role}"
+            if not loss:
                 ending = rendered[-64:].rstrip()
                 return ChatPrompt(
                     tokenizer.encode_chat(conversation, variables),
@@ -62,10 +71,11 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
                     conversation,
                     variables,
                 )
+            objection = objection or loss
         except Exception as error:  # a template is a program, and can raise anything
             objection = objection or innermost(error)
     raise InputError(
-        f"The model's chat template rejects these messages ({objection or 'it drops some of them'}).",
+        f"The model's chat template rejects these messages ({objection}).",
         "Check their roles and their order.",
         option="messages",
     )
@@ -119,109 +129,31 @@ def _with_instruction(messages: list[Message], tools: tuple[Tool, ...], form: To
 
 def _variants(messages: list[Message], form: ToolFormat, is_own: bool) -> Iterator[Conversation]:
     """Yield variants of the conversation for the template to try, the most faithful first."""
-    arrangements = [messages]
+    by_system = [messages]
     if any(message.role == "system" for message in messages):
-        arrangements += [_one_system_message(messages), _no_system_message(messages)]
+        by_system += [arrangements.one_system_message(messages), arrangements.no_system_message(messages)]
     ways: list[CallForm] = ["object"]
     if any(message.tool_calls or message.role == "tool" for message in messages):
-        ways = ["object", "string", "one by one", "content"] if is_own else ["content"]
-    for way, arranged in product(ways, arrangements):
-        if way in ("one by one", "content"):
-            arranged = _as_text(arranged, form) if way == "content" else _one_by_one(arranged)
+        ways = ["object", "string", "one by one", "text apart", "content"] if is_own else ["content"]
+    for way, arranged in product(ways, by_system):
+        if way == "content":
+            arranged = arrangements.calls_as_text(arranged, form)
+        if way == "text apart":
+            arranged = arrangements.text_before_calls(arranged)
+        if way in ("one by one", "text apart"):
+            arranged = arrangements.one_call_a_turn(arranged)
         yield [_as_dict(message, way, form) for message in arranged]
 
 
-def _survives(messages: list[Message], rendered: str, given: str) -> bool:
-    """Return whether the rendered prompt kept the system messages, tool results and tool calls.
-
-    `given` is all the text that the template was given.
-    """
-    for message in messages:
-        # Templates act on switches such as /no_think and remove them, so single words may be missing.
-        words = [word for word in message.content.split() if word.isalnum() and word.isascii()]
-        is_lost = message.role in ("system", "tool") and not _in_order(words, rendered)
-        if is_lost or not all(_call_survives(call, rendered, given) for call in message.tool_calls):
-            return False
-    return True
-
-
-def _call_survives(call: ToolCall, rendered: str, given: str) -> bool:
-    """Return whether a call was neither dropped, nor printed as a Python dict, nor quoted a second time."""
-    arguments = _arguments(call)
-    if not (arguments and isinstance(arguments, dict)):
-        return call.name in rendered
-    words = [
-        value
-        for value in arguments.values()
-        if isinstance(value, str) and value.isalnum() and value.isascii()
-    ]
-    garbled = {str(arguments), json.dumps(call.arguments, ensure_ascii=False)} - {call.arguments}
-    return all(text in rendered for text in (call.name, *words)) and all(
-        rendered.count(text) <= given.count(text)
-        for text in garbled  # an error message may quote them so
-    )
-
-
-def _in_order(words: list[str], text: str) -> bool:
-    position = 0
-    for word in words:
-        if (position := text.find(word, position)) < 0:
-            return False
-        position += len(word)
-    return True
-
-
-def _one_system_message(messages: list[Message]) -> list[Message]:
-    instructions = "\n\n".join(message.content for message in messages if message.role == "system")
-    return [Message("system", instructions), *(message for message in messages if message.role != "system")]
-
-
-def _no_system_message(messages: list[Message]) -> list[Message]:
-    system, *rest = _one_system_message(messages)
-    if rest and rest[0].role == "user":
-        return [replace(rest[0], content=f"{system.content}\n\n{rest[0].content}"), *rest[1:]]
-    return [Message("user", system.content), *rest]
-
-
-def _one_by_one(messages: list[Message]) -> list[Message]:
-    """Give each call its own turn, followed by its result, for templates that take one call per turn."""
-    rest, spread = list(messages), []
-    while rest:
-        message = rest.pop(0)
-        if not message.tool_calls:
-            spread.append(message)
-        for index, call in enumerate(message.tool_calls):
-            spread.append(
-                Message("assistant", "", tool_calls=(call,))
-                if index
-                else replace(message, tool_calls=(call,))
-            )
-            if result := next((other for other in rest if other.tool_call_id == call.id), None):
-                rest.remove(result)
-                spread.append(result)
-    return spread
-
-
-def _as_text(messages: list[Message], form: ToolFormat) -> list[Message]:
-    """Rewrite tool calls as the model's own text and results as user turns, for templates without tools."""
-    written = []
-    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in group)
-            written.append(Message("user", "\n".join(results)))
-            continue
-        for message in group:
-            calls = write_calls(form, message.tool_calls) if message.tool_calls else ""
-            written.append(
-                replace(message, content="\n".join(filter(None, (message.content, calls))), tool_calls=())
-            )
-    return written
-
-
-def _arguments(call: ToolCall) -> object:
-    with suppress(ValueError, RecursionError):
-        return json.loads(call.arguments)
-    return call.arguments
+def _loss(messages: list[Message], rendered: RenderedText, form: ToolFormat, given: str) -> str | None:
+    """Say what the rendered prompt lacks of the messages, if anything."""
+    for index, message in enumerate(messages):
+        is_reasoning = form.has_channels and message.tool_calls  # such text goes into the analysis channel
+        if not (is_reasoning or rendered.holds_text_of(message)):
+            return f"it drops text of message {index}, of the role {message.role}"
+        if not all(rendered.holds_call(call, given) for call in message.tool_calls):
+            return f"it drops or garbles a tool call of message {index}"
+    return None
 
 
 def _as_dict(message: Message, way: CallForm, form: ToolFormat) -> dict[str, Any]:
@@ -243,7 +175,7 @@ def _as_dict(message: Message, way: CallForm, form: ToolFormat) -> dict[str, Any
                 "type": "function",
                 "function": {
                     "name": call.name,
-                    "arguments": call.arguments if way == "string" else _arguments(call),
+                    "arguments": call.arguments if way == "string" else parsed_arguments(call),
                 },
             }
             for call in message.tool_calls

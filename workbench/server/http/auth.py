@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from workbench.server.http.errors import refusal
+from workbench.server.http.hosts import TrustedHosts
 from workbench.server.http.tracker import RequestTracker
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -15,19 +16,22 @@ STALL_S = 60  # a client that reads nothing for this long is dropped, and its re
 
 
 class AuthMiddleware:
-    """AuthMiddleware checks the key, the body's size and the number of open requests.
+    """AuthMiddleware checks the key or else the host, the body's size and the number of open requests.
 
-    It also tracks each request, and drops a client that stops reading. /health bypasses it.
+    It also tracks each request, and drops a client that stops reading. /health needs no key.
     """
 
-    def __init__(self, app: ASGIApp, key: str | None, tracker: RequestTracker) -> None:
-        self._app, self._key, self._tracker = app, key, tracker
+    def __init__(self, app: ASGIApp, key: str | None, hosts: TrustedHosts, tracker: RequestTracker) -> None:
+        self._app, self._key, self._hosts, self._tracker = app, key, hosts, tracker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, headers, path, tracker = self._app, Headers(scope=scope), scope["path"], self._tracker
-        if path == "/health":
+        if self._key is None and not self._hosts.admits(headers):
+            message = "Without a key, only requests to this machine's own name are answered. Turn the key on."
+            app = refusal(path, 403, message, code="invalid_host")
+        elif path == "/health":
             return await app(scope, receive, send)
-        if not self._has_key(headers):
+        elif not self._has_key(headers):
             message = "The API key is missing or wrong. Send it as: Authorization: Bearer KEY"
             app = refusal(path, 401, message, code="invalid_api_key")
         elif int(headers.get("content-length", 0)) > MAX_BODY_BYTES:

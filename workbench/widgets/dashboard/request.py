@@ -6,7 +6,7 @@ from bisect import bisect_right
 from typing import Any
 
 from workbench.api.records.snapshots import Snapshot
-from workbench.api.tasks.scoring import common_length
+from workbench.api.tasks.answer_start import common_length
 from workbench.types.records import RequestRecord, Trace
 from workbench.widgets.dashboard.lanes import NUM_COLORS, outcome
 

@@ -1,26 +1,31 @@
 """Store finished rows in an SQLite file. docs/tables.md describes the format."""
 
 import json
+import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from workbench.api.inputs.files import users_file
 from workbench.api.tasks.table.row_result import RowResult
 from workbench.types.errors import InputError, innermost
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = b"WBmp"
-_CREATE = f"""
-BEGIN IMMEDIATE;
-PRAGMA application_id = {int.from_bytes(_APPLICATION_ID)};
-PRAGMA user_version = {FORMAT_VERSION};
-CREATE TABLE IF NOT EXISTS answers (
-    key TEXT PRIMARY KEY, text TEXT NOT NULL, finish_reason TEXT NOT NULL, probabilities TEXT
-);
-COMMIT;
-"""
+# Each step leads to the next version. The rows of version 1 stay, and are those without `num_tokens`.
+_MIGRATIONS = (
+    (
+        f"PRAGMA application_id = {int.from_bytes(_APPLICATION_ID)}",
+        "CREATE TABLE answers (key TEXT PRIMARY KEY, text TEXT NOT NULL, finish_reason TEXT NOT NULL, "
+        "probabilities TEXT)",
+    ),
+    (
+        "ALTER TABLE answers ADD COLUMN num_tokens INTEGER",
+        "CREATE TABLE probes (server TEXT NOT NULL, version TEXT PRIMARY KEY, replies TEXT NOT NULL)",
+    ),
+)
 
 
 class TableCheckpoint:
@@ -33,34 +38,60 @@ class TableCheckpoint:
             # As an absolute path, no name means a database in memory.
             self._db = sqlite3.connect(path.absolute(), timeout=30, check_same_thread=False)
             try:
-                if not self._db.execute("PRAGMA user_version").fetchone()[0]:
-                    self._db.executescript(_CREATE)
-                self.get("")
+                self.is_writable = os.access(path, os.W_OK) and os.access(path.absolute().parent, os.W_OK)
+                if self.is_writable and self._version < FORMAT_VERSION:
+                    self._migrate()
+                first = self._db.execute("SELECT * FROM answers ORDER BY rowid LIMIT 1").fetchone()
+                self.has_rows_of_version_1 = first is not None and first[4:] in ((), (None,))
             except BaseException:
                 self.close()
                 raise
 
     def get(self, key: str) -> RowResult | None:
         with self._explaining():
-            query = "SELECT text, finish_reason, probabilities FROM answers WHERE key = ?"
-            row = self._db.execute(query, (key,)).fetchone()
-            return RowResult(row[0], row[1], row[2] and json.loads(row[2])) if row else None
+            if (row := self._db.execute("SELECT * FROM answers WHERE key = ?", (key,)).fetchone()) is None:
+                return None
+            num_tokens = row[4] if len(row) > 4 else None  # a read-only file is not migrated
+            return RowResult(row[1], row[2], row[3] and json.loads(row[3]), num_tokens or 0)
 
     def put(self, results: Mapping[str, RowResult]) -> None:
         rows = [
-            (
-                key,
-                result.text,
-                result.finish_reason,
-                result.probabilities and json.dumps(result.probabilities),
-            )
-            for key, result in results.items()
+            (key, r.text, r.finish_reason, r.probabilities and json.dumps(r.probabilities), r.num_tokens)
+            for key, r in results.items()
         ]
         with self._explaining(), self._db:
-            self._db.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)", rows)
+            self._db.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?, ?)", rows)
+
+    def remove(self, keys: Iterable[str]) -> None:
+        with self._explaining(), self._db:
+            self._db.executemany("DELETE FROM answers WHERE key = ?", [(key,) for key in keys])
+
+    def probes(self, server: str) -> dict[str, Any]:
+        """Return what each known version of an attached server replied to the probe, the oldest first."""
+        with self._explaining():
+            query = "SELECT version, replies FROM probes WHERE server = ? ORDER BY rowid"
+            rows = self._db.execute(query, (server,)) if self._version > 1 else ()
+            return {version: json.loads(replies) for version, replies in rows}
+
+    def put_probe(self, server: str, version: str, replies: object) -> None:
+        with self._explaining(), self._db:
+            row = (server, version, json.dumps(replies))
+            self._db.execute("INSERT OR IGNORE INTO probes VALUES (?, ?, ?)", row)
 
     def close(self) -> None:
         self._db.close()
+
+    @property
+    def _version(self) -> int:
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
+
+    def _migrate(self) -> None:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")  # another job may be about to do the same
+            for step in _MIGRATIONS[self._version :]:
+                for statement in step:
+                    self._db.execute(statement)
+            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
 from workbench.api.deployment import Deployment
-from workbench.api.tasks.table.keys import weights_of
 from workbench.api.tasks.table.row_result import RowResult
 from workbench.api.tasks.table.task import RowRequests
 from workbench.engines.stream import EventStream
@@ -35,7 +34,7 @@ class _OpenRow:
 
     row: int
     row_requests: RowRequests
-    weights: str
+    version: str  # of the weights, when it was submitted
     is_alone: bool
     streams: list[EventStream] = field(default_factory=list)
 
@@ -48,9 +47,14 @@ class RowDispatcher:
     """
 
     def __init__(
-        self, deployment: Deployment, start: Callable[[int], RowRequests], rows: Iterable[int], width: int
+        self,
+        deployment: Deployment,
+        start: Callable[[int], RowRequests],
+        rows: Iterable[int],
+        width: int,
+        version: Callable[[], str],
     ) -> None:
-        self._deployment, self._start, self._width = deployment, start, width
+        self._deployment, self._start, self._width, self._version = deployment, start, width, version
         self._waiting, self._suspects = deque(rows), deque[int]()
         self._open: set[_OpenRow] = set()
         self._ended: SimpleQueue[_OpenRow] = SimpleQueue()
@@ -58,7 +62,7 @@ class RowDispatcher:
         self._first_errors: Counter[str] | None = Counter()
         self.retry_note = ""
         self.results: list[tuple[int, RowResult, str | None]] = []
-        """The caller takes these: row, result, and the weights' fingerprint, or None if that changed."""
+        """The caller takes these: row, result, and the version of the weights, or None if that changed."""
 
     @property
     def has_work(self) -> bool:
@@ -90,7 +94,7 @@ class RowDispatcher:
             ):
                 return
             row = queue.popleft()
-            self._open.add(opened := _OpenRow(row, self._start(row), weights_of(self._deployment), is_alone))
+            self._open.add(opened := _OpenRow(row, self._start(row), self._version(), is_alone))
             try:
                 self._submit(opened, None)
             except InputError as error:  # its file has gone
@@ -156,5 +160,6 @@ class RowDispatcher:
 
     def _finish(self, opened: _OpenRow, result: RowResult) -> None:
         self._open.remove(opened)
-        has_same_weights = opened.weights == weights_of(self._deployment)
-        self.results.append((opened.row, result, opened.weights if has_same_weights else None))
+        self.results.append(
+            (opened.row, result, opened.version if opened.version == self._version() else None)
+        )

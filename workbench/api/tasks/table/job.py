@@ -3,28 +3,35 @@
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Literal
 
 import pandas as pd
 
 from workbench.api.deployment import Deployment
 from workbench.api.tasks.table import keys
-from workbench.api.tasks.table.checkpoint import TableCheckpoint
 from workbench.api.tasks.table.columns import Columns
 from workbench.api.tasks.table.dispatcher import RowDispatcher
 from workbench.api.tasks.table.prompts import LookUp, Prompts
 from workbench.api.tasks.table.row_result import NOT_RUN, RowResult
+from workbench.api.tasks.table.store import CarriedOver, RowStore
 from workbench.api.tasks.table.task import RowRequests, Task
 from workbench.render.job import JobProgress, JobView, ShownRow, job_bundle, summary
 from workbench.render.page import Bundle, in_notebook
 from workbench.types.errors import Failure, InputError, WorkbenchError, innermost
 
+Computed = list[tuple[str, RowResult, str | None]]  # a key, its result, and the version of the weights
+
 _INTERVAL_S = 0.25
 _NUM_LATEST = 5
 _UNKNOWN_BATCH = 16
-_ATTACHED_NOTE = "An attached server does not tell when its weights change. Use a new checkpoint if they do."
-_MIXED_WEIGHTS_NOTE = "The weights changed while it ran, so its rows come from several versions of them."
+_MAX_PASSES = 3  # over rows whose weights have changed since
+_OTHER_WEIGHTS = "The weights have changed since this row was computed. Run it again once they are at rest."
+
+
+class _CancelledError(Exception):
+    """The job was cancelled while it checked its stored rows."""
 
 
 class MapJob:
@@ -45,31 +52,26 @@ class MapJob:
         options: Mapping[str, object],
         *,
         earlier: "MapJob | None",
-        look_up: LookUp = lambda _: None,
+        look_up: LookUp | None = None,
     ) -> None:
         deployment.check_takes_requests()
         self._deployment, self._prompts = deployment, Prompts(data, template, options, look_up)
         if self._prompts.has_media:
             deployment.check_takes_media()
-        self._prompts.refuse_columns_in(options.get("system"))
         self._task = task = Task(deployment, options)
-        scores, file = task.options.probabilities, task.options.checkpoint
-        self._columns = Columns(task.request.constraint, with_probabilities=scores)
-        self._key = keys.digest(
-            keys.model_key(deployment), keys.options_key(task.request, with_probabilities=scores)
-        )
+        self._columns = Columns(task.request.constraint, with_probabilities=task.options.probabilities)
         self._results = [NOT_RUN] * len(self._prompts)
+        self._rows: dict[str, list[int]] = {}  # by key; they get one answer
+        self._versions: dict[str, str | None] = {}  # of the weights that gave each key its result
+        self._latest_version = ""
         self._latest: deque[int] = deque(maxlen=_NUM_LATEST)
         self._counts = Counter[str]()
-        self._notes = [_ATTACHED_NOTE] if file and deployment.plan.remote else []
-        # The results of unfinished jobs, by key. Each job hands them to the next.
-        self._carried_over: dict[str, RowResult] = earlier._carried_over if earlier else {}
-        self._own_keys: list[str] = []
         self._failure: Failure | None = None
         self._started, self._ended_at = time.monotonic(), 0.0
         self._is_cancelled, self._ended = False, threading.Event()
-        self._weights = self._retry_note = ""
-        self._checkpoint = TableCheckpoint(file) if file else None
+        self._doing = ""
+        self._carried_over: CarriedOver = earlier._carried_over if earlier else CarriedOver()
+        self._store = RowStore(deployment, task, self._carried_over)
         threading.Thread(target=self._run, name="workbench-map", daemon=True).start()
 
     @property
@@ -92,7 +94,11 @@ class MapJob:
     @property
     def frame(self) -> pd.DataFrame:
         """Return the result so far, in the form of `Model.map`. Unreached rows have the error "Not run."."""
-        return self._columns.frame(list(self._results), self._prompts.index)
+        results = list(self._results)
+        for key in self._outdated():
+            for row in self._rows[key]:
+                results[row] = results[row]._replace(error=results[row].error or _OTHER_WEIGHTS)
+        return self._columns.frame(results, self._prompts.index)
 
     def wait(self, timeout: float | None = None) -> pd.DataFrame:
         """Wait until the job ends. An interrupt or a timeout leaves it running.
@@ -157,13 +163,8 @@ class MapJob:
 
     def _run(self) -> None:
         try:
-            # Within a paused() block, the weights are about to change.
-            while self._deployment.in_paused_block and not self._is_cancelled:
-                time.sleep(_INTERVAL_S)
-            if live_model := self._deployment.live_model:
-                live_model.refresh_fingerprint()
-            self._weights = keys.weights_of(self._deployment)
-            self._compute(self._reuse_results())
+            with suppress(_CancelledError):
+                self._compute_all()
         except Exception as error:
             known = (
                 error
@@ -172,107 +173,144 @@ class MapJob:
             )
             self._failure = Failure.of(known)
         finally:
-            if self._checkpoint:
-                self._checkpoint.close()
-            if self.num_done == self.num_rows and not self._failure:
-                for key in self._own_keys:
-                    self._carried_over.pop(key, None)
-            self._own_keys = []
+            self._store.close(
+                is_finished=self.num_done == self.num_rows and not (self._failure or self._outdated())
+            )
             self._ended_at = time.monotonic()
             self._ended.set()
 
-    def _reuse_results(self) -> dict[int, tuple[str, list[int]]]:
-        """Finish the rows that need no request: those with a stored result or an invalid prompt.
+    def _compute_all(self) -> None:
+        """Give every row a result. If the weights change meanwhile, compute the earlier rows again."""
+        self._group_rows()
+        for number in range(_MAX_PASSES + 1):
+            while (
+                self._deployment.in_paused_block and not self._is_cancelled
+            ):  # the weights are about to change
+                time.sleep(_INTERVAL_S)
+            if self._is_cancelled:
+                return
+            self._doing = "Looking for stored rows…" if self._task.options.checkpoint else ""
+            self._latest_version = self._store.check_version()
+            wanted = self._outdated() if number else list(self._rows)
+            if not wanted or number == _MAX_PASSES:
+                return
+            for key in wanted if number else ():
+                self._unset_result(key)
+            self._dispatch(self._reuse(wanted), self._keep)
+            if self._deployment.in_paused_block and not self._outdated():
+                return
 
-        Return each remaining prompt's digest and rows, keyed by its first row.
-        """
-        rows_by_prompt: dict[str, list[int]] = {}
-        repeats = Counter[str]()
+    def _group_rows(self) -> None:
+        """Give each row a key, or the error of an invalid prompt."""
+        repeats, old = Counter[str](), self._store.version_1
         for row in range(self.num_rows):
             if self._is_cancelled:  # reading many images takes a while
                 break
             try:
-                prompt = keys.digest(self._prompts.prompt(row).content)
+                key = keys.prompt_key(messages := self._prompts.messages(row))
             except InputError as error:
                 self._set_result([row], RowResult(error=str(error)))
                 continue
-            if self._task.is_random:  # each repeat is a sample of its own
-                repeats[prompt] += 1
-                prompt += f"#{repeats[prompt]}"
-            rows_by_prompt.setdefault(prompt, []).append(row)
-        missing, unstored = {}, dict[str, RowResult]()
-        for prompt, rows in rows_by_prompt.items():
-            key = keys.digest(self._key, self._weights, prompt)
-            stored = self._checkpoint.get(key) if self._checkpoint else None
-            self._own_keys.append(key)
-            result = stored or self._carried_over.get(key)
-            # Only a new sample can pass where this one has failed.
-            if result and not (self._task.is_random and self._task.is_invalid(result)):
-                if not stored:
-                    unstored[key] = result
-                self._counts["reused"] += len(rows)
-                self._set_result(rows, result)
+            repeat = None
+            if self._task.is_sampled:  # each repeat is a draw of its own
+                repeat = repeats[key] = repeats[key] + 1
+                key += f"#{repeat}"
+            if old and key not in self._rows:
+                old.add(key, messages, repeat)
+            self._rows.setdefault(key, []).append(row)
+
+    def _reuse(self, wanted: list[str]) -> list[str]:
+        """Finish the rows that have a stored result, and return the keys of the others."""
+        found = self._store.find(wanted, self._ask_again)
+        self._latest_version, missing = self._store.version, []
+        for key in wanted:
+            if (result := found.get(key)) and not self._task.is_worth_another_draw(result):
+                self._counts["reused"] += len(self._rows[key])
+                self._versions[key] = self._latest_version
+                self._set_result(self._rows[key], result)
             else:
-                missing[rows[0]] = (prompt, rows)
-        if self._checkpoint:
-            self._checkpoint.put(unstored)
+                missing.append(key)
         return missing
 
-    def _compute(self, missing: dict[int, tuple[str, list[int]]]) -> None:
-        task = self._task
-        width = max(
-            1, (task.options.concurrency or _default_concurrency(self._deployment)) // task.num_requests
-        )
+    def _ask_again(self, wanted: list[str]) -> dict[str, RowResult]:
+        computed: Computed = []
+        self._dispatch(wanted, computed.extend, "trial")
+        if self._is_cancelled:  # too few answers show nothing about the stored ones
+            raise _CancelledError
+        if all(result.error for _, result, _ in computed):
+            raise WorkbenchError(
+                f"The stored rows cannot be checked against the server. {computed[0][1].error}"
+            )
+        return {key: result for key, result, _ in computed if not result.error}
 
-        def row_requests(row: int) -> RowRequests:
-            prompt = self._prompts.prompt(row)
-            if prompt.media and not missing[row][0].startswith(keys.digest(prompt.content)):
+    def _dispatch(
+        self, wanted: list[str], on_results: Callable[[Computed], None], origin: str = "map"
+    ) -> None:
+        task, store = self._task, self._store
+        concurrency = task.options.concurrency or _default_concurrency(self._deployment)
+
+        def row_requests(at: int) -> RowRequests:
+            messages = self._prompts.messages(self._rows[wanted[at]][0])
+            if any(m.media for m in messages) and not wanted[at].startswith(keys.prompt_key(messages)):
                 raise InputError("Its image changed while the job ran.", "Run it again.")
-            return (yield from task.requests_for(prompt))
+            return (yield from task.requests_for(messages, wanted[at], origin))
 
-        dispatcher = RowDispatcher(self._deployment, row_requests, missing, width)
+        width = max(1, concurrency // task.num_requests)
+        dispatcher = RowDispatcher(
+            self._deployment, row_requests, range(len(wanted)), width, lambda: store.version
+        )
         try:
             while dispatcher.has_work and not self._is_cancelled:
                 try:
                     dispatcher.advance()
                 finally:
-                    self._collect(dispatcher, missing)
+                    results, dispatcher.results, self._doing = dispatcher.results, [], dispatcher.retry_note
+                    on_results([(wanted[at], result, version) for at, result, version in results])
         finally:
             dispatcher.close()
 
-    def _collect(self, dispatcher: RowDispatcher, missing: dict[int, tuple[str, list[int]]]) -> None:
-        """Take the dispatcher's results. A row counts as done only once the checkpoint has it."""
-        results, dispatcher.results, self._retry_note = dispatcher.results, [], dispatcher.retry_note
-        lasting = {
-            keys.digest(self._key, weights, missing[row][0]): result
-            for row, result, weights in results
-            if weights is not None and not result.error
-        }
-        self._carried_over.update(lasting)
+    def _keep(self, computed: Computed) -> None:
+        """Take new results. A row counts as done only once the checkpoint has it."""
         try:
-            if self._checkpoint and lasting:
-                self._checkpoint.put(lasting)
+            for version in {version for *_, version in computed if version is not None}:
+                self._store.put({k: r for k, r, own in computed if own == version and not r.error}, version)
         finally:
-            for row, result, weights in results:
-                self._counts["computed"] += len(missing[row][1])
-                self._set_result(missing[row][1], result)
-                if weights != self._weights and _MIXED_WEIGHTS_NOTE not in self._notes:
-                    self._notes.append(_MIXED_WEIGHTS_NOTE)
+            for key, result, own in computed:
+                self._counts["computed"] += len(self._rows[key])
+                self._versions[key] = own
+                self._latest_version = self._latest_version if own is None else own
+                self._set_result(self._rows[key], result)
+
+    def _outdated(self) -> list[str]:
+        """Return the keys whose result is not from the latest weights that the job has seen."""
+        return [key for key, version in self._versions.copy().items() if version != self._latest_version]
 
     def _set_result(self, rows: list[int], result: RowResult) -> None:
         result = self._task.validate(result)
         for row in rows:
             self._results[row] = result
         self._latest.append(rows[0])
+        self._count(result, len(rows))
+
+    def _unset_result(self, key: str) -> None:
+        rows = self._rows[key]
+        self._count(self._results[rows[0]], -len(rows))
+        del self._versions[key]
+        for row in rows:
+            self._results[row] = NOT_RUN
+
+    def _count(self, result: RowResult, num_rows: int) -> None:
         if result.error:
-            self._counts["cut" if result.finish_reason == "length" else "failed"] += len(rows)
-        self._counts["done"] += len(rows)
+            self._counts["cut" if result.finish_reason == "length" else "failed"] += num_rows
+        self._counts["done"] += num_rows
 
     def _progress(self) -> JobProgress:
         latest = [(row, self._results[row]) for row in self._latest.copy()]
         status, counts = self.status, self._counts
         problem = self._failure.message if self._failure else ""
-        waiting = self._deployment.pause_note.capitalize() or self._retry_note if status == "running" else ""
+        waiting = self._deployment.pause_note.capitalize() or self._doing if status == "running" else ""
+        num_outdated = 0 if status == "running" else sum(len(self._rows[key]) for key in self._outdated())
+        outdated = f"{num_outdated:,} rows are from other weights, and have an error." if num_outdated else ""
         return JobProgress(
             title=self._deployment.name,
             status=status,
@@ -287,10 +325,7 @@ class MapJob:
                 )
                 for row, result in latest
             ],
-            notes=[
-                *self._notes,
-                *filter(None, [waiting, problem]),
-            ],
+            notes=list(filter(None, [self._store.note, outdated, waiting, problem])),
             **{name: counts[name] for name in ("done", "computed", "reused", "failed", "cut")},
         )
 

@@ -1,45 +1,86 @@
 """These keys cover everything that a row's result depends on.
 
-Stored checkpoints rely on them, so they must never change.
+Stored checkpoints rely on them, so they must never change. A field counts unless it is exempted here by name,
+and one that has its default is left out, so that a new field changes no key.
 """
 
 import hashlib
 import json
+from functools import cache
+from typing import Any
+
+import msgspec
 
 from workbench.api.deployment import Deployment
 from workbench.engines.identity import identity
-from workbench.types.checking import changed
-from workbench.types.requests import Request
+from workbench.types.options import LaunchOptions, Sampling
+from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request
 
-_MEDIA_OPTIONS = ("processor_kwargs", "max_frames")
+_OF_ANY_REQUEST = {"id", "origin", "priority", "submitted", "reuse_prefix"}  # they only schedule it
+EXEMPT: dict[type, set[str]] = {
+    ChatRequest: _OF_ANY_REQUEST,
+    CompletionRequest: _OF_ANY_REQUEST,
+    Sampling: {"max_tokens"},  # the store compares it with the length of each answer
+    Message: {"media"},  # the content has each one's hash
+    LaunchOptions: {
+        *("revision", "hub", "adapter"),  # the files are known by their content
+        *("engine", "dtype", "quantize"),  # the engine reports what it really runs
+        *("name", "force", "keep", "idle", "record", "in_kernel", "python"),
+        *(
+            "device",
+            "gpu_layers",
+            "tensor_parallel",
+            "pipeline_parallel",
+            "hosts",
+            "replicas",
+            "ray",
+            "threads",
+        ),
+        *("memory", "kv_tokens", "max_batch", "max_step_tokens", "prefix_cache", "speculate"),
+        "context",  # a row that it cuts is not stored
+    },
+}
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def weights_of(deployment: Deployment) -> str:
-    """Return a model object's fingerprint, or "" for other models, whose weights never change."""
-    return deployment.live_model.fingerprint if deployment.live_model else ""
-
-
 def model_key(deployment: Deployment) -> str:
+    """Digest what a model is and how it runs. This may read all of a local model's files."""
     plan, info = deployment.plan, deployment.info
     assert info
     if remote := plan.remote:
         return digest(remote.address.url, remote.model, remote.dialect)
-    files = [identity(part) for part in (plan.checkpoint, plan.adapter) if part]
-    media_options = {name: value for name, value in changed(plan.options).items() if name in _MEDIA_OPTIONS}
-    parts = (files, plan.engine, info.dtype, info.quantization, plan.options.engine_arg)
-    return digest(*parts, media_options) if media_options else digest(*parts)
+    files = [] if plan.live_model else [identity(part) for part in (plan.checkpoint, plan.adapter) if part]
+    return digest(files, plan.engine, info.dtype, info.quantization, _keyed(plan.options))
 
 
 def options_key(request: Request, *, with_probabilities: bool) -> str:
     """Digest a job's options. `request` has an empty prompt, and the model's defaults filled in."""
-    options = changed(request.sampling)
-    if request.constraint:
-        options[request.constraint.kind] = request.constraint.values
-    if request.is_chat:
-        options["messages"] = [message.content for message in request.messages]
-        options["template"] = [json.loads(request.chat_template_kwargs), request.reasoning_effort]
-    return digest(options, with_probabilities)
+    fields = _keyed(request)
+    if request.is_chat:  # the order of the variables has no effect
+        fields["chat_template_kwargs"] = json.loads(request.chat_template_kwargs)
+    return digest(fields, with_probabilities)
+
+
+def prompt_key(messages: list[Message]) -> str:
+    return digest(_keyed(messages))
+
+
+@cache
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, object]:
+    return {field.name: field.default for field in msgspec.structs.fields(kind)}
+
+
+def _keyed(value: Any) -> Any:
+    """Return a record as JSON, without its exempt fields and those that have their default."""
+    if isinstance(value, msgspec.Struct):
+        exempt = EXEMPT.get(type(value), ())
+        fields = {
+            name: _keyed(item)
+            for name, default in _defaults(type(value)).items()
+            if name not in exempt and (item := getattr(value, name)) != default
+        }
+        return {name: item for name, item in fields.items() if item != {}}
+    return list(map(_keyed, value)) if isinstance(value, list | tuple) else value

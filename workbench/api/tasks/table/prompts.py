@@ -3,66 +3,61 @@
 import os
 import re
 import reprlib
-import unicodedata
-from collections.abc import Callable, Mapping
-from difflib import get_close_matches
-from typing import Any, get_args
+from collections.abc import Mapping
+from typing import Any, Protocol, get_args
 
 import numpy as np
 import pandas as pd
 
-from workbench.api.inputs import media
+from workbench.api.inputs import media, values
+from workbench.api.inputs.code import Code
 from workbench.api.inputs.fetching import is_url
-from workbench.api.inputs.prompts import to_text
+from workbench.api.inputs.prompts import to_messages, to_text
+from workbench.api.tasks.table.headers import Headers
 from workbench.types.errors import InputError, suggest
 from workbench.types.media import Media, MediaKind
 from workbench.types.requests import Message
 
-LookUp = Callable[[str], str | None]  # for names that are no column
-
-_BRACES = re.compile(r"\{\{([^{}\n]+)\}\}|\{([^{}\n]+)\}")
-_NAME = re.compile(r"""(?=.*[^\W\d])[^"\\:,;=|^<>]+""")  # with a letter, and no sign of JSON or code
+_BRACES = re.compile(r"\{\{([^{}\n]+)\}\}|\{([^{}]+)\}")
+_NAME = re.compile(r"""(?=.*[^\W\d])[^"\\:,;=|^<>\n]+""")  # with a letter, and no sign of JSON or code
+_SUBSCRIPT = re.compile(r"[^\W\d][\w.]*\[.+\]")
 _FORMAT = re.compile(r"""[:!][^\s"'].*""")
 
 
-class Prompts:
-    """Prompts builds each row's prompt from a template and a table.
+class LookUp(Protocol):
+    """A LookUp supplies the notebook's variables, for the names that are no column."""
 
-    The cells are copied, so the table may change while a job runs. They are inserted as they are: braces in a
-    cell are not expanded.
+    def has(self, inner: str) -> bool: ...
+
+    def text_of(self, inner: str, after: str = "") -> str | None: ...
+
+
+class Prompts:
+    """Prompts builds each row's messages from a template and a table.
+
+    The cells are copied, so the table may change while a job runs. Braces in a cell are not expanded.
     """
 
     def __init__(
-        self, data: object, template: object, options: Mapping[str, object], look_up: LookUp = lambda _: None
+        self, data: object, template: object, options: Mapping[str, object], look_up: LookUp | None = None
     ) -> None:
-        self.index, self._columns = _table(data)
-        self._look_up = look_up
-        self._texts = [""]  # around the columns in `_names`
-        self._names: list[str] = []
-        text, at = to_text(template, "template"), 0
-        for match in _BRACES.finditer(text):
-            self._texts[-1] += text[at : match.start()]
-            at = match.end()
-            if match[2] and (name := _composed(match[2])) in self._columns:
-                self._names.append(name)
-                self._texts.append("")
-            else:
-                self._texts[-1] += self._text_for(match)
-        self._texts[-1] += text[at:]
-        self._kinds = self._media_columns(options)
+        self.index, headers = _table(data)
+        self._texts, self._names = _split(to_text(template, "template"), headers, look_up)
+        refuse_columns_in(options.get("system"), data)
+        self._kinds = _media_columns(options, headers)
         unplaced = [name for name in self._kinds if name not in self._names]  # they go before the text
         self._names, self._texts = unplaced + self._names, [""] * len(unplaced) + self._texts
         if not self._names:
             raise InputError(
                 "The template names no column, so every row would get the same prompt.",
-                suggest("", map("{{{}}}".format, list(self._columns)[:20])),
+                suggest("", map("{{{}}}".format, headers.names[:20])),
                 option="template",
             )
-        self._cells = {name: self._copy(name) for name in self._names}
+        self._is_one_cell = len(self._names) == 1 and not "".join(self._texts).strip()
+        self._cells = {name: values.cells_of(headers.column(name)) for name in self._names}
         for name, cells in self._cells.items():
             if _holds_images(cells):
                 self._kinds.setdefault(name, "image")
-        self._columns = {name: [] for name in self._columns}
 
     def __len__(self) -> int:
         return len(self.index)
@@ -71,11 +66,13 @@ class Prompts:
     def has_media(self) -> bool:
         return bool(self._kinds)
 
-    def prompt(self, row: int) -> Message:
-        """Build a row's message, or raise an InputError that says why it has none.
+    def messages(self, row: int) -> list[Message]:
+        """Build a row's messages, or raise an InputError that says why it has none.
 
         Its files are read on each call, so that no job holds them all in memory.
         """
+        if self._is_one_cell and (conversation := _conversation(self._names[0], self._cells, row)):
+            return conversation
         media_items = {
             name: _cell_media(name, self._cells[name][row], kind) for name, kind in self._kinds.items()
         }
@@ -87,100 +84,130 @@ class Prompts:
             for name in self._names
         )
         text = self._texts[0] + "".join(map(str.__add__, cells, self._texts[1:]))
-        return Message("user", text, media=tuple(item for items in media_items.values() for item in items))
+        return [Message("user", text, media=tuple(item for items in media_items.values() for item in items))]
 
     def excerpt(self, row: int) -> str:
-        return " · ".join(
-            f"[{self._kinds[name]} of row {self.index[row]}]"
-            if name in self._kinds and not isinstance(cells[row], str | os.PathLike)
-            else str(cells[row])[:200]
-            for name, cells in self._cells.items()
-        )
+        def shown(name: str, cell: object) -> str:
+            if name in self._kinds and not isinstance(cell, str | os.PathLike):
+                return f"[{self._kinds[name]} of row {self.index[row]}]"
+            try:
+                return _cell_text(name, cell)[:200]
+            except InputError:
+                return str(cell)[:200]
 
-    def refuse_columns_in(self, system: object) -> None:
-        """Raise InputError if the system prompt names a column, since that would not be filled in."""
-        for match in _BRACES.finditer(system if isinstance(system, str) else ""):
-            if match[2] and _composed(match[2]) in self._columns:
-                raise InputError(
-                    f"system is the same for every row, so {match[0]} would not be filled in.",
-                    "Move it to the template.",
-                    option="system",
-                )
-
-    def _media_columns(self, options: Mapping[str, object]) -> dict[str, MediaKind]:
-        kinds: dict[str, MediaKind] = {}
-        for kind in get_args(MediaKind):
-            given = options.get(option := f"{kind}s")
-            if given is None:
-                continue
-            names = given if isinstance(given, list | tuple) else [given]
-            for name in names:
-                if not isinstance(name, str) or _composed(name) not in self._columns:
-                    raise InputError(
-                        f"For a table, {option} names columns, and {reprlib.repr(name)} is none.",
-                        suggest(str(name)[:100], list(self._columns)[:50]),
-                        option=option,
-                    )
-                kinds[_composed(name)] = kind
-        return kinds
-
-    def _text_for(self, match: re.Match[str]) -> str:
-        """Return the text for braces that hold no column, or raise if they look like a mistyped one."""
-        inner = _composed(match[1] or match[2])
-        nearest = get_close_matches(_FORMAT.sub("", inner).strip(), self._columns, n=1, cutoff=0.85)
-        if not (nearest or _NAME.fullmatch(inner)):  # JSON, a formula, a set
-            return match[0]
-        if match[1]:
-            return match[0][1:-1]
-        if (found := self._look_up(match[2])) is not None:
-            return found
-        known = f"Did you mean {nearest[0]}?" if nearest else suggest(inner, list(self._columns)[:50])
-        raise InputError(
-            f"The template names {match[0]}, which is no column.",
-            f"{known} For the text itself, write {{{match[0]}}}.",
-            option="template",
-        )
-
-    def _copy(self, name: str) -> list[object]:
-        first, *others = self._columns[name]
-        if others:
-            raise InputError(f"{len(others) + 1} columns are called {name}.", "Rename or drop the others.")
-        return list(first.array)  # tolist() would spell a float32's 0.1 with seventeen digits
+        return " · ".join(shown(name, cells[row]) for name, cells in self._cells.items())
 
 
-def _table(data: object) -> tuple["pd.Index[Any]", dict[str, list["pd.Series[Any]"]]]:
-    """Return the data's index, and its columns by name. A name may stand for several columns."""
+def _table(data: object) -> tuple["pd.Index[Any]", Headers]:
     if isinstance(data, list | tuple | range | pd.Index) or (isinstance(data, np.ndarray) and data.ndim == 1):
         data = pd.Series(np.fromiter(data, dtype=object, count=len(data)), dtype=object)
     if isinstance(data, pd.Series):
-        names = ["item", *([] if data.name is None else [_composed(str(data.name))])]
-        return data.index, {name: [data] for name in names}
+        names = {"item": None} | ({} if data.name is None else {data.name: None})
+        return data.index, Headers([(name, data) for name in names])
     if not isinstance(data, pd.DataFrame):
         how = "Convert it with .to_pandas()." if hasattr(data, "to_pandas") else ""
         raise InputError(
             f"The data must be a DataFrame, a Series or a list, not {reprlib.repr(data)}.", how, option="data"
         )
-    columns: dict[str, list[pd.Series[Any]]] = {}
-    for name, column in data.items():
-        columns.setdefault(_composed(str(name)), []).append(column)
-    return data.index, columns
+    return data.index, Headers(list(data.items()))
 
 
-def _composed(name: str) -> str:
-    """Normalize a name to NFC: an accent can be stored apart from its letter, and looks the same."""
-    return unicodedata.normalize("NFC", name)
+def _split(template: str, headers: Headers, look_up: LookUp | None) -> tuple[list[str], list[str]]:
+    """Return a template's columns, and the texts around them with their variables filled in."""
+    texts, names, code, at = [""], [], Code(template), 0
+    for match in _BRACES.finditer(template):
+        texts[-1] += template[at : match.start()]
+        at, typed = match.end(), match[2]
+        is_code = code.owns(match) and not headers.is_exact(match[1] or typed)
+        if is_code and not (typed and typed == typed.strip() and headers.find(typed)):
+            texts[-1] += match[0]
+        elif typed and (name := headers.find(typed)):
+            if look_up and look_up.has(typed) and not headers.is_exact(typed):
+                raise InputError(
+                    f"{match[0]} could be the column {name!r} or the notebook's variable.",
+                    "Type the column's name exactly, or rename one of the two.",
+                    option="template",
+                )
+            names.append(name)
+            texts.append("")
+        else:
+            texts[-1] += _text_for(match, headers, look_up)
+    texts[-1] += template[at:]
+    return texts, names
 
 
-def _is_missing(value: Any) -> bool:
-    return pd.api.types.is_scalar(value) and bool(pd.isna(value))
+def _text_for(match: re.Match[str], headers: Headers, look_up: LookUp | None) -> str:
+    """Return the text for braces that hold no column, or raise if they look like a mistyped one."""
+    inner = match[1] or match[2]
+    if match[1] and inner != inner.strip() and headers.find(inner):  # as Jinja writes a variable
+        raise InputError(
+            f"{match[0]} would not be filled in.", f"Write {{{inner.strip()}}}.", option="template"
+        )
+    if match[2] and look_up and look_up.has(inner):
+        found = look_up.text_of(inner, match.string[match.start() - 1 : match.start()])
+        return match[0] if found is None else found
+    bare = _FORMAT.sub("", inner).strip()
+    if not (headers.nearest(bare) or _NAME.fullmatch(inner) or _SUBSCRIPT.fullmatch(inner)):
+        return match[0]  # JSON, a formula, a set
+    if match[1]:
+        return match[0][1:-1]
+    raise InputError(
+        f"The template names {match[0]}, which is no column.",
+        f"{headers.remedy_for(bare)} For the text itself, write {{{match[0]}}}.",
+        option="template",
+    )
+
+
+def refuse_columns_in(system: object, data: object) -> None:
+    """Raise InputError if the system prompt names a column, since that would not be filled in."""
+    matches = list(_BRACES.finditer(system if isinstance(system, str) else ""))
+    headers = _table(data)[1] if matches else Headers([])
+    for match in matches:
+        if match[2] and headers.find(match[2]):
+            raise InputError(
+                f"system is the same for every row, so {match[0]} would not be filled in.",
+                "Move it to the template.",
+                option="system",
+            )
+
+
+def _media_columns(options: Mapping[str, object], headers: Headers) -> dict[str, MediaKind]:
+    kinds: dict[str, MediaKind] = {}
+    for kind in get_args(MediaKind):
+        given = options.get(option := f"{kind}s")
+        if given is None:
+            continue
+        for typed in given if isinstance(given, list | tuple) else [given]:
+            if not isinstance(typed, str) or (name := headers.find(typed)) is None:
+                raise InputError(
+                    f"For a table, {option} names columns, and {reprlib.repr(typed)} is none.",
+                    headers.remedy_for(str(typed)[:100]),
+                    option=option,
+                )
+            kinds[name] = kind
+    return kinds
 
 
 def _holds_images(cells: list[object]) -> bool:
-    return media.is_image(next((cell for cell in cells if not _is_missing(cell)), None))
+    return media.is_image(next((cell for cell in cells if not values.is_missing(cell)), None))
+
+
+def _conversation(name: str, cells: dict[str, list[object]], row: int) -> list[Message] | None:
+    """Return the conversation in a cell that is the whole prompt, or None if it holds something else."""
+    cell = cells[name][row]
+    if messages := values.conversation_in(cell):
+        return to_messages(messages)
+    first = cell[0] if isinstance(cell, list | np.ndarray) and np.ndim(cell[:1]) and len(cell) else None
+    if isinstance(first, Mapping) and first.keys() & {"role", "from"}:
+        raise InputError(
+            f"{name} looks like a conversation, but not all its messages have a role and a content.",
+            'One looks like {"role": "user", "content": "Hi"}.',
+        )
+    return None
 
 
 def _cell_media(name: str, value: Any, kind: MediaKind) -> list[Media]:
-    if _is_missing(value):
+    if values.is_missing(value):
         raise InputError(f"{name} has no value.")
     if any(
         isinstance(item, str) and is_url(item) for item in (value if isinstance(value, list) else [value])
@@ -190,10 +217,10 @@ def _cell_media(name: str, value: Any, kind: MediaKind) -> list[Media]:
 
 
 def _cell_text(name: str, value: Any) -> str:
-    if _is_missing(value):
+    if values.is_missing(value):
         raise InputError(f"{name} has no value.")
     if media.is_image(value):
         raise InputError(
             f"{name} is an image, in a column of texts.", "If it holds images, name it in images=."
         )
-    return to_text(str(value.tolist() if isinstance(value, np.ndarray) else value), name)
+    return to_text(values.cell_text(value, name), name)

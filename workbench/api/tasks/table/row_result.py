@@ -9,6 +9,7 @@ class RowResult(NamedTuple):
     text: str | None = None
     finish_reason: str | None = "error"
     probabilities: list[float] | None = None  # in the order of the choices
+    num_tokens: int = 0  # the lowest token limit that is known to give this result
     error: str | None = None
     value: Any = None  # the text, parsed if there is a schema
 

@@ -16,7 +16,9 @@ from pydantic_core import to_jsonable_python
 from workbench.api.deployment import Deployment
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
 from workbench.api.reply import Reply
-from workbench.api.tasks.scoring import as_reply, echo_in, only_tokenizing
+from workbench.api.tasks.answer_start import AnswerStarts, echo_in, without_thinking
+from workbench.api.tasks.scoring import as_reply
+from workbench.api.tasks.table.keys import digest
 from workbench.api.tasks.table.row_result import RowResult
 from workbench.types.checking import changed, check_options, describe, refuse_unknown
 from workbench.types.errors import InputError
@@ -27,6 +29,7 @@ from workbench.types.requests import CompletionRequest, Message, Request, new_re
 RowRequests = Generator[list[Request], list[list[Event]], RowResult]
 
 MAX_SCORED_CHOICES = 256
+_MAX_SEED = 2**31  # llama-server and Ollama keep only 32 bits
 _DEFAULTS = {"temperature": 0, "max_tokens": 512}
 _OF_A_REQUEST = (
     *(name for name in describe(Sampling) if name != "logprobs"),
@@ -66,6 +69,7 @@ class Task:
             self._check_scoring(asked)
         self._choice_texts = [as_reply(deployment, self.request, choice) for choice in self.choices]
         self._choice_ids: list[list[int]] = []
+        self._answer_starts = AnswerStarts(deployment)
 
     @property
     def num_requests(self) -> int:
@@ -73,12 +77,25 @@ class Task:
         return len(self.choices) if self.options.probabilities else 1
 
     @property
-    def is_random(self) -> bool:
-        """Return whether replies are sampled without a seed, so that equal prompts may get different ones."""
-        return bool(self.request.sampling.temperature) and self.request.sampling.seed is None
+    def max_tokens(self) -> int:
+        return self.request.sampling.max_tokens or 0
 
-    def requests_for(self, prompt: Message) -> RowRequests:
-        request = replace(self.request.with_prompt(prompt), id=new_request_id(), sampling=self._asked)
+    @property
+    def is_sampled(self) -> bool:
+        """Return whether each row is a draw of its own, also where two have the same prompt."""
+        return bool(self.request.sampling.temperature)
+
+    def requests_for(self, messages: list[Message], row_key: str, origin: str) -> RowRequests:
+        sampling = self._asked
+        if self.is_sampled and sampling.seed is not None:  # one seed would give all rows the same noise
+            sampling = replace(sampling, seed=int(digest(sampling.seed, row_key), 16) % _MAX_SEED)
+        request = replace(self.request, id=new_request_id(), sampling=sampling, origin=origin)
+        if request.is_chat:
+            request = replace(request, messages=[*request.messages[:-1], *messages])
+        elif [message.role for message in messages] == ["user"]:
+            request = request.with_prompt(messages[0])
+        else:
+            raise InputError("This model has no chat template, so it cannot read a conversation.")
         return self._score_choices(request) if self.options.probabilities else self._ask(request)
 
     def validate(self, result: RowResult) -> RowResult:
@@ -95,8 +112,10 @@ class Task:
             problem = " ".join(str(error).split())[:300]
             return result._replace(error=f"{reprlib.repr(text)} does not pass ({problem}).")
 
-    def is_invalid(self, result: RowResult) -> bool:
-        return result.finish_reason != "length" and self.validate(result).error is not None
+    def is_worth_another_draw(self, result: RowResult) -> bool:
+        """Return whether a stored answer fails its validation, and a new one might pass."""
+        is_random = self.is_sampled and self.request.sampling.seed is None
+        return is_random and result.finish_reason != "length" and self.validate(result).error is not None
 
     def _value(self, text: str) -> Any:
         if self.choices and text not in self.choices:  # a stop text may have cut it
@@ -109,9 +128,9 @@ class Task:
     def _ask(self, request: Request) -> RowRequests:
         [events] = yield [request]
         reply = Reply(events)
-        result = RowResult(reply.text, reply.finish_reason)
-        count, limit = reply.usage.completion_tokens, request.sampling.max_tokens
-        if reply.finish_reason == "length" and count and limit and count < limit:
+        count, limit = reply.usage.completion_tokens, self.max_tokens
+        result = RowResult(reply.text, reply.finish_reason, num_tokens=min(count or limit, limit))
+        if reply.finish_reason == "length" and count and count < limit:
             return result._replace(error="Cut off at the end of the context. Launch with a larger one.")
         return result
 
@@ -120,14 +139,19 @@ class Task:
 
         def raw(prompt: str | list[int], **fields: Any) -> Request:
             return CompletionRequest(
-                prompt=prompt, origin="map", priority=request.priority, echo=True, generate=False, **fields
+                prompt=prompt,
+                origin=request.origin,
+                priority=request.priority,
+                echo=True,
+                generate=False,
+                **fields,
             )
 
-        unknown = (
-            [] if self._choice_ids else [raw(text, add_special_tokens=False) for text in self._choice_texts]
-        )
-        head, *tails = [echo_in(e).token_ids or [] for e in (yield [only_tokenizing(request), *unknown])]
-        tails = self._choice_ids = tails or self._choice_ids
+        if not self._choice_ids:
+            events = yield [raw(text, add_special_tokens=False) for text in self._choice_texts]
+            self._choice_ids = [echo_in(each).token_ids or [] for each in events]
+        request = without_thinking(request) if request.is_chat else request
+        head, tails = (yield from self._answer_starts.tokens_for(request)), self._choice_ids
         if not head:
             raise InputError("The prompt is empty.")
         scored = yield [
@@ -150,6 +174,8 @@ class Task:
             raise InputError(
                 f"probabilities needs choices, at most {MAX_SCORED_CHOICES}.", option="probabilities"
             )
+        if self.request.is_chat:
+            without_thinking(self.request)
         if unused := [n for n in changed(self._asked) if n in asked and asked[n] != 0]:
             raise InputError(
                 f"With probabilities the likeliest choice wins, and {unused[0]} would have no effect.",

@@ -1,0 +1,74 @@
+"""Use Ollama's own routes where its OpenAI ones change a prompt.
+
+Those cut whatever exceeds the context without a word, and put the chat template around a raw prompt.
+"""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from workbench.engines.external.discovery import beside
+from workbench.engines.external.wire import Json, error_of
+from workbench.types.plan import RemoteModel
+
+_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop")
+_WHOLE = {"truncate": False, "shift": False}
+
+
+async def read_context(http: httpx.AsyncClient, remote: RemoteModel) -> int | None:
+    """Return the context with which the model is loaded, which is mostly far below the model's own."""
+    with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+        running = (await http.get(beside(remote.address, "api/ps"))).json()["models"]
+        return next((int(card["context_length"]) for card in running if card["name"] == remote.model), None)
+    return None
+
+
+async def room_after(http: httpx.AsyncClient, remote: RemoteModel, body: Json) -> int:
+    """Return how many tokens the context leaves after a chat. Raise ContextLengthError if it does not fit.
+
+    A chat that may be long is first read whole. The request that follows finds it in Ollama's cache.
+    """
+    assert remote.context
+    chat = {"messages": list(map(_message, body["messages"])), "tools": body.get("tools")}
+    # No token is shorter than a byte, and the punctuation of the JSON stands in for the template's tokens.
+    num_tokens = len(json.dumps(chat, ensure_ascii=False).encode())
+    if num_tokens > remote.context // 4:
+        asked = {"model": remote.model, "stream": False, "options": {"num_predict": 1}, **chat, **_WHOLE}
+        response = await http.post(beside(remote.address, "api/chat"), json=asked)
+        if not response.is_success:
+            raise error_of(response.status_code, response.text)
+        num_tokens = int(response.json()["prompt_eval_count"])
+    return max(1, remote.context - num_tokens)
+
+
+def completion_body(body: Json) -> Json:
+    """Translate the body of a completion for /api/generate. A suffix needs the template, and has no `raw`."""
+    options = {name: body[name] for name in _SAMPLING if name in body}
+    if "max_tokens" in body:
+        options["num_predict"] = body["max_tokens"]
+    prompt = {name: body[name] for name in ("model", "prompt", "suffix") if name in body}
+    return prompt | {"raw": "suffix" not in body, "options": options} | _WHOLE
+
+
+async def chunks(lines: AsyncIterator[bytes]) -> AsyncIterator[Json]:
+    """Translate the lines of /api/generate into OpenAI's chunks."""
+    async for line in lines:
+        part = json.loads(line or b"{}")
+        choice = {"text": part.get("response"), "finish_reason": part.get("done_reason")}
+        counts = {"prompt_tokens": part.get("prompt_eval_count"), "completion_tokens": part.get("eval_count")}
+        yield {"choices": [choice], "usage": counts if part.get("done") else None, "error": part.get("error")}
+
+
+def _message(message: Json) -> Json:
+    parts: Any = message["content"]
+    parts = [{"text": parts}] if isinstance(parts, str) else parts
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    return {
+        "role": message["role"],
+        "content": "".join(part.get("text", "") for part in parts),
+        "images": [part["image_url"]["url"].partition(",")[2] for part in parts if "image_url" in part],
+        "tool_calls": [{"function": f | {"arguments": json.loads(f["arguments"])}} for f in functions],
+    }

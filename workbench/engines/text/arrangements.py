@@ -1,0 +1,79 @@
+"""Rearrange a conversation for a chat template that rejects or drops some of its messages."""
+
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from workbench.engines.text.calls import write_calls
+from workbench.engines.text.tool_formats import ToolFormat
+from workbench.types.requests import Message
+
+
+def one_system_message(messages: list[Message]) -> list[Message]:
+    """Join all system messages into one, at the start."""
+    instructions = [message for message in messages if message.role == "system"]
+    joined = _joined("system", [message.content for message in instructions], "\n\n", instructions)
+    return [joined, *(message for message in messages if message.role != "system")]
+
+
+def no_system_message(messages: list[Message]) -> list[Message]:
+    """Put the system messages in front of the first user message."""
+    system, *rest = one_system_message(messages)
+    if rest and rest[0].role == "user":
+        content, media = f"{system.content}\n\n{rest[0].content}", (*system.media, *rest[0].media)
+        return [replace(rest[0], content=content, media=media), *rest[1:]]
+    return [replace(system, role="user"), *rest]
+
+
+def text_before_calls(messages: list[Message]) -> list[Message]:
+    """Give the text beside tool calls a turn of its own, for templates that print only one of the two."""
+    spread: list[Message] = []
+    for message in messages:
+        if message.tool_calls and message.content.strip():
+            spread += (
+                replace(message, tool_calls=()),
+                Message("assistant", "", tool_calls=message.tool_calls),
+            )
+        else:
+            spread.append(message)
+    return spread
+
+
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Give each call its own turn, followed by its result, for templates that take one call per turn."""
+    rest, spread = list(messages), []
+    while rest:
+        message = rest.pop(0)
+        if not message.tool_calls:
+            spread.append(message)
+        for index, call in enumerate(message.tool_calls):
+            spread.append(
+                Message("assistant", "", tool_calls=(call,))
+                if index
+                else replace(message, tool_calls=(call,))
+            )
+            if result := next((other for other in rest if other.tool_call_id == call.id), None):
+                rest.remove(result)
+                spread.append(result)
+    return spread
+
+
+def calls_as_text(messages: list[Message], form: ToolFormat) -> list[Message]:
+    """Rewrite tool calls as the model's own text and results as user turns, for templates without tools."""
+    written = []
+    for is_result, grouped in groupby(messages, lambda message: message.role == "tool"):
+        group = list(grouped)
+        if is_result:
+            results = [f"<tool_response>\n{message.content}\n</tool_response>" for message in group]
+            written.append(_joined("user", results, "\n", group))
+            continue
+        for message in group:
+            calls = write_calls(form, message.tool_calls) if message.tool_calls else ""
+            written.append(
+                replace(message, content="\n".join(filter(None, (message.content, calls))), tool_calls=())
+            )
+    return written
+
+
+def _joined(role: str, texts: list[str], between: str, sources: list[Message]) -> Message:
+    return Message(role, between.join(texts), media=tuple(item for one in sources for item in one.media))

@@ -1,0 +1,135 @@
+"""Check that a prompt holds every message whole, after the chat template and the tokenizer."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from workbench.engines.text.tokenizer import Conversation, Tokenizer
+from workbench.types.errors import InputError
+from workbench.types.requests import Message, ToolCall
+
+_SWITCH = re.compile(r"""["'](/[a-z_]+|<\|[a-z_]*think[a-z_]*\|>)["']""")  # such as /no_think
+_END_OF_THOUGHT = re.compile(
+    r"""["'](?:\\n)?([<\[][^\s"']*(?:think|thought|reason|channel)[^\s"']*[>\]])""", re.IGNORECASE
+)
+_MARKER = re.compile(r"Wb\d+Kept")
+_SENTENCEPIECE_SPACE = "\u2581"
+_known_characters: WeakKeyDictionary[Tokenizer, set[str]] = WeakKeyDictionary()
+
+
+def dropped_role(conversation: Conversation, render: Callable[[Conversation], str]) -> str | None:
+    """Return the role of a message whose text or tool call the template leaves out, if there is one.
+
+    Each is replaced by a marker, since a short text or a tool's name may be in the prompt for another reason.
+    """
+    roles: dict[str, str] = {}
+
+    def mark(message: dict[str, Any]) -> dict[str, Any]:
+        def marker() -> str:
+            roles[new := f"Wb{len(roles)}Kept"] = message["role"]
+            return new
+
+        if calls := message.get("tool_calls"):
+            return message | {
+                "tool_calls": [c | {"function": c["function"] | {"name": marker()}} for c in calls]
+            }
+        return message | {"content": marker()} if message["content"].strip() else message
+
+    found = set(_MARKER.findall(render(list(map(mark, conversation)))))
+    return next((role for marker, role in roles.items() if marker not in found), None)
+
+
+class RenderedText:
+    """A RenderedText is a template's output, in which the texts of the messages are looked for.
+
+    A template may do what its model was trained with: change white space, quote a text as JSON, remove its
+    own switches, and leave out the reasoning of earlier replies.
+    """
+
+    def __init__(self, text: str, template: str) -> None:
+        self._text, self._template, self._position = text, template, 0
+
+    def holds_text_of(self, message: Message) -> bool:
+        if self._holds(message.content):
+            return True
+        switches, ends_of_thought = _own_words(self._template)
+        answer = (
+            ends_of_thought.split(message.content)[-1] if message.role == "assistant" else message.content
+        )
+        return all(map(self._holds, switches.split(answer)))
+
+    def holds_call(self, call: ToolCall, given: str) -> bool:
+        """Return whether a call was neither dropped, nor printed as a Python dict, nor quoted a second time.
+
+        `given` is all the text that the template was given.
+        """
+        arguments = parsed_arguments(call)
+        if not (arguments and isinstance(arguments, dict)):
+            return call.name in self._text
+        texts = [value for value in arguments.values() if isinstance(value, str)]
+        garbled = {str(arguments), json.dumps(call.arguments, ensure_ascii=False)} - {call.arguments}
+        return (
+            call.name in self._text
+            and (call.arguments in self._text or all(map(self._holds, texts)))
+            # An error message may quote them so.
+            and all(self._text.count(text) <= given.count(text) for text in garbled)
+        )
+
+    @cached_property
+    def _without_spaces(self) -> str:
+        return "".join(self._text.split())
+
+    def _holds(self, text: str) -> bool:
+        # Most texts come in order, and a long chat would take quadratic time if each search began anew.
+        if (found := self._text.find(text := text.strip(), self._position)) >= 0:
+            self._position = found
+            return True
+        quoted = (json.dumps(text, ensure_ascii=is_ascii)[1:-1] for is_ascii in (False, True))
+        return any("".join(spelling.split()) in self._without_spaces for spelling in (text, *quoted))
+
+
+def parsed_arguments(call: ToolCall) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(call.arguments)
+    return call.arguments
+
+
+@lru_cache(16)
+def _own_words(template: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Return patterns for the switches and for the reasoning tags that a template's source names."""
+
+    def any_of(words: Iterable[str]) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
+
+    return any_of(_SWITCH.findall(template)), any_of(_END_OF_THOUGHT.findall(template))
+
+
+def check_characters(tokenizer: Tokenizer, text: str, option: str) -> None:
+    """Raise InputError for a character that the tokenizer would drop, or turn into its unknown token."""
+    known = _known_characters.setdefault(tokenizer, {_SENTENCEPIECE_SPACE})
+    if not (new := sorted(set(text) - known)):
+        return
+    token_ids = tokenizer.encode(" ".join(new), add_special_tokens=False)
+    pieces = (tokenizer.token_bytes(i) for i in token_ids if i not in tokenizer.control_ids)
+    read = _normalized(b"".join(pieces).decode(errors="ignore"))
+    for character in new:
+        if not _normalized(character) <= read:
+            name = unicodedata.name(character, "a control character").lower()
+            raise InputError(
+                f"This model's tokenizer has no token for {character!r} (U+{ord(character):04X}, {name}), "
+                "so the model would not read it.",
+                "Remove it from the text, or use another model.",
+                option=option,
+            )
+    known.update(new)
+
+
+def _normalized(text: str) -> set[str]:
+    """Return the characters of a text that no tokenizer's normalization removes or changes."""
+    folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+    return {c for c in set(folded) if not c.isspace() and unicodedata.category(c) != "Cf"}
