@@ -91,13 +91,19 @@ def _keys(model):
         lambda model: _keys(model).weight.data.neg_(),
         lambda model: _keys(model).weight.data[3, 5].add_(3),
         lambda model: setattr(_keys(model), "weight", torch.nn.Parameter(_keys(model).weight.flip(0))),
-        lambda model: _keys(model).register_forward_hook(lambda _module, _args, output: output * 2),
         lambda model: peft.get_peft_model(
             model, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
         ),
-        lambda model: setattr(_keys(model), "forward", lambda rows: -rows @ _keys(model).weight.T),
+        lambda model: setattr(model.model.norm, "variance_epsilon", 0.5),
+        lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+        lambda model: model.model.rotary_emb.inv_freq.mul_(2),
+        lambda model: setattr(model.config, "num_hidden_layers", 1),
+        lambda model: model.resize_token_embeddings(300, mean_resizing=False),
     ],
-    ids=["optimizer", "data", "one value", "new parameter", "hook", "adapter", "patch"],
+    ids=[
+        *("optimizer", "data", "one value", "new parameter", "adapter", "attribute", "module", "buffer"),
+        *("config", "vocabulary"),
+    ],
 )
 def test_a_change_outside_a_pause_is_not_served_from_the_cache(serve, yardstick, change):
     served = serve(yardstick.model)

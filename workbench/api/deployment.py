@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal
 
+from msgspec.structs import replace
+
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
 from workbench.engines import factory
 from workbench.engines.base import STOPPED, Service, media_refusal
@@ -64,7 +66,10 @@ class Deployment:
 
     @property
     def info(self) -> EngineInfo | None:
-        return self.telemetry.engine_status.info
+        info = self.telemetry.engine_status.info
+        if info and self.live_model and self.live_model.info:  # which follows the object
+            return replace(self.live_model.info, tokens_per_s=info.tokens_per_s)
+        return info
 
     @property
     def problem(self) -> str | None:

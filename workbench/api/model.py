@@ -409,6 +409,8 @@ class Model:
 
 
 def model_card(deployment: Deployment) -> Bundle:
+    if deployment.live_model:
+        deployment.live_model.refresh_info()
     info, state = deployment.info, deployment.shown_state
     problems = list(filter(None, [deployment.problem]))
     if deployment.status != "ready" or info is None:

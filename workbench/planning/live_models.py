@@ -1,6 +1,5 @@
 """Plan the launch of a model object of the notebook. Only its KV cache needs room."""
 
-import hashlib
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -70,7 +69,7 @@ class LiveModelPlanner:
         pass
 
     def is_current(self, plan: Plan) -> bool:
-        return False  # a new launch costs little, and takes the tokenizer and the settings as they are now
+        return False  # a new launch costs little, and takes the device and the dtype as they are now
 
     def download_bytes(self, engine: str) -> int:
         return 0
@@ -88,11 +87,7 @@ class LiveModelPlanner:
         machine = self._adjust(
             hardware.detect(TRANSFORMERS, sys.executable, cpu_only=options.device == "cpu")
         )
-        checkpoint = Checkpoint(
-            f"object:{options.name}",
-            f"a {type(live_model.model).__name__}",
-            stamps={"settings": _settings_fingerprint(live_model)},
-        )
+        checkpoint = Checkpoint(f"object:{options.name}", f"a {type(live_model.model).__name__}")
         try:
             plan = make_plan(checkpoint, self.metadata, machine, options, TRANSFORMERS, tune=False)
         except TooLargeError as error:
@@ -160,15 +155,3 @@ def _dtype(model: Any) -> str:
     if (dtype := str(model.dtype).removeprefix("torch.")) not in get_args(DType):
         raise InputError(f"A model in {dtype} cannot be served.", "Convert it, as by model.float().")
     return dtype
-
-
-def _settings_fingerprint(live_model: LiveModel) -> str:
-    """Hash the config and the tokenizer.
-
-    Answers also depend on the weights, which the engine fingerprints.
-    """
-    tokenizer, model = live_model.tokenizer, live_model.base
-    config = {name: value for name, value in model.config.to_dict().items() if name != "use_cache"}
-    ends = (tokenizer.eos_token, model.generation_config.eos_token_id)
-    parts = (sorted(config.items()), ends, tokenizer.chat_template, sorted(tokenizer.get_vocab().items()))
-    return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -65,6 +65,8 @@ class EngineCore:
         output = self._scheduler.schedule()
         self._reporter.on_scheduled(output, self._states)
         results = self._run(output.chunks)
+        if self._runner.have_weights_changed_within_step():
+            results = []
         self._postprocess(output.chunks, results)
         self._reporter.on_stepped()
 
@@ -93,16 +95,19 @@ class EngineCore:
             self._end(state, encoder_failure)
             return
         self._reporter.on_change(state, "queued")
+        self._has_new_request |= not (state.is_background and self.has_work)
         self._scheduler.add(state.sequence)
-        self._has_new_request |= not state.is_background
 
     def _check_weights(self) -> None:
         """Reset the cache if shared weights have changed.
 
-        A new request must see the notebook's latest weights, so it gets the thorough check.
+        A new request must see the notebook's latest weights, so it gets the thorough check. Background work
+        gets it only when it finds the engine idle.
         """
         if self._runner.have_weights_changed(thoroughly=self._has_new_request):
             self.reset_cache()
+            self._runner.adapt()
+            self._scheduler.adapt_to(self._runner)
         self._has_new_request = False
 
     def _run(self, chunks: list[Any]) -> list[Any]:

@@ -151,6 +151,7 @@ class BatchingEngine:
             max_step_tokens=plan.max_step_tokens,
             recompute_beyond=runner.recompute_beyond,
             speculate=plan.options.speculate,
+            is_serial=runner.is_serial,
         )
 
     def _make_input_processor(self, runner: Runner | PoolingRunner) -> InputProcessor:

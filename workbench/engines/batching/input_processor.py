@@ -58,6 +58,10 @@ class InputProcessor(ABC):
     def _queue_for(self, request: AnyRequest) -> str:
         return "large" if request.num_chars > LARGE_CHARS else "plain"
 
+    def _follow_model(self) -> None:
+        """Take up any change to the settings of a model that the notebook shares."""
+        return
+
     @abstractmethod
     def _process(self, submission: Submission) -> AnyState | None:
         """Return the request's state, or None if it needs no step. The request suits the model's task."""
@@ -71,6 +75,7 @@ class InputProcessor(ABC):
         stream = submission.stream
         try:
             if not (stream.ended or stream.cancelled):
+                self._follow_model()
                 check_task(submission.request, self._info)
                 if state := self._process(submission):
                     stream.put(Accepted(state.usage.prompt_tokens))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from workbench.engines.batching.multimodal import MultiModalEncoder
 from workbench.types.errors import Failure
@@ -38,6 +38,18 @@ class ModelRunner(ABC, Generic[ChunkT, ResultT]):
         A thorough check reads every weight, and takes about as long as a step.
         """
         return False
+
+    def adapt(self) -> None:
+        """Prepare to run shared weights that have changed. No sequence holds any KV."""
+        return
+
+    def have_weights_changed_within_step(self) -> bool:
+        """Return whether the step that has just run may have read some old weights and some new ones."""
+        return False
+
+    def refresh_info(self) -> None:
+        """Bring `info` and the tokenizer up to date with a shared model. Any thread may call it."""
+        return
 
     def free_kv_cache(self) -> None:
         """Give the KV memory back, if the runner shares the notebook's weights. No sequence holds any."""
@@ -93,6 +105,10 @@ class SchedulerInterface(ABC, Generic[SequenceT, ChunkT]):
     def reset_cache(self) -> list[SequenceT]:
         """Drop all KV. Return the running sequences, which keep their tokens and are computed again."""
         return []
+
+    def adapt_to(self, runner: Any) -> None:
+        """Take the runner's cache and limits anew, once the cache has been reset."""
+        return
 
     @property
     def num_used_blocks(self) -> int:

@@ -88,5 +88,8 @@ class Runner(ModelRunner[Chunk, list[Sampled]]):
     tokenizer: Tokenizer
     cache: KVCache
 
+    is_serial: bool = False
+    """The model must see a request as `generate` shows it: a whole prompt, and then one token at a time."""
+
     recompute_beyond: int | None = None
     """Past this length the model encodes every position differently, so that earlier KV is invalid."""

@@ -9,7 +9,7 @@ from workbench.engines.batching.background_budget import BackgroundBudget
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.interface import SchedulerInterface, SchedulerOutput
 from workbench.engines.batching.ngram_proposer import NgramProposer
-from workbench.engines.batching.runner import Chunk
+from workbench.engines.batching.runner import Chunk, Runner
 from workbench.engines.batching.sequence import Sequence
 from workbench.types.errors import LaunchError
 from workbench.types.records import Block
@@ -40,8 +40,9 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         max_step_tokens: int,
         recompute_beyond: int | None = None,
         speculate: bool = False,
+        is_serial: bool = False,
     ) -> None:
-        if speculate and not cache.can_reject_draft:
+        if speculate and not (cache.can_reject_draft or is_serial):
             raise LaunchError(
                 "This model's cache cannot drop a rejected draft token.", "Leave out --speculate."
             )
@@ -52,7 +53,7 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         self._last_step = (0, 0.0)  # its tokens, and when it was scheduled
         self._max_batch = max_batch
         self._max_step_tokens = max_step_tokens
-        self._recompute_beyond = recompute_beyond
+        self._recompute_beyond, self._is_serial = recompute_beyond, is_serial
         self._proposers: defaultdict[str, NgramProposer] | None = (
             defaultdict(NgramProposer) if speculate else None
         )
@@ -134,6 +135,10 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         self._cache.clear()
         return preempted
 
+    def adapt_to(self, runner: Runner) -> None:
+        self._cache, self._is_serial = runner.cache, runner.is_serial
+        self._recompute_beyond = runner.recompute_beyond
+
     def reused_blocks(self, chunk: Chunk) -> list[int]:
         return self._cache.blocks_of(chunk.sequence)[: self._cache.pool.blocks_for(chunk.start)]
 
@@ -157,7 +162,9 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
     def _propose_draft(self, sequence: Sequence, output: _Output) -> None:
         """Add draft tokens, using only what is spare: rows of a small batch, and memory that is free."""
         is_decoding = sequence.num_output_tokens and sequence.num_computed_tokens == sequence.num_tokens - 1
-        if self._proposers is None or not is_decoding or sequence.allowed_tokens or self.waiting:
+        if self._proposers is None or not self._cache.can_reject_draft:
+            return
+        if not is_decoding or sequence.allowed_tokens or self.waiting:
             return
         limits = [
             min(_DRAFT_ROWS, self._max_step_tokens) // len(self.running) - 1,
@@ -205,7 +212,9 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         if sequence.score_from is not None:
             output.budget = min(output.budget, _MAX_SCORED_TOKENS)
         end = min(sequence.num_reserved_tokens, start + output.budget)
-        if sequence.mm_inputs:
+        if self._is_serial:  # even beyond the budget
+            end = start + 1 if start else self._first_pass_length(sequence)
+        elif sequence.mm_inputs:
             for span in sequence.mm_inputs.bidirectional_spans:
                 if span.start < end < span.stop:
                     end = span.stop  # even beyond the budget
@@ -216,6 +225,12 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
             Chunk(sequence, start, end, block_table, logit_positions, sequence.allowed_tokens)
         )
         output.budget = max(0, output.budget - (end - start))
+
+    def _first_pass_length(self, sequence: Sequence) -> int:
+        """Return how many tokens `generate` read at once, when it last began this sequence's cache."""
+        if self._recompute_beyond is not None and _LONG in sequence.cache_keys:
+            return max(sequence.num_context_tokens, self._recompute_beyond + 1)
+        return sequence.num_context_tokens
 
     def _preempt_last(self, output: _Output) -> None:
         output.preempted.append(self.running[-1])

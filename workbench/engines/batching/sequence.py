@@ -27,12 +27,15 @@ class Sequence:
     draft: list[int] = field(default_factory=list)  # draft tokens of the current step
 
     num_prompt_tokens: int = field(init=False)
+    num_context_tokens: int = field(init=False)  # the prompt's, without a continuation that is scored
     num_computed_tokens: int = 0
     num_cached_tokens: int = 0  # of the prompt, at its first admission
     num_preemptions: int = 0
 
     def __post_init__(self) -> None:
-        self.num_prompt_tokens = len(self.token_ids)
+        self.num_prompt_tokens = self.num_context_tokens = len(self.token_ids)
+        if self.score_from is not None and self.score_from > 1:
+            self.num_context_tokens = self.score_from
 
     @property
     def num_tokens(self) -> int:

@@ -19,6 +19,7 @@ class Slots:
     copy: Callable[[int, int, int], None] | None = None  # from, to an empty slot, tokens
     copies_share_memory: bool = False
     has_prefix: Callable[[int, int], bool] = lambda _slot, _tokens: True  # a window may have moved past it
+    reuses: bool = True  # a slot's tokens may be kept for a later sequence
 
 
 @dataclass(eq=False)
@@ -102,7 +103,8 @@ class SlotCache:
     def release(self, sequence: Sequence, *, reusable: bool = True) -> None:
         slot = self._held.pop(sequence.id)
         self._set_holder(slot, None)
-        self._cut(slot, len(slot.token_ids) if reusable and sequence.reuse_prefix else 0)
+        is_kept = reusable and sequence.reuse_prefix and self._slots.reuses
+        self._cut(slot, len(slot.token_ids) if is_kept else 0)
         (self._idle if slot.token_ids else self._empty).append(slot)
 
     def clear(self) -> None:

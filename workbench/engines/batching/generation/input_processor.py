@@ -31,11 +31,17 @@ class GenerationInputProcessor(InputProcessor):
         info = runner.info
         assert info.context
         self._context, self._mm_encoder = info.context, runner.mm_encoder
-        self._renderer = PromptRenderer(runner.tokenizer, info.tool_format, info.reply_prefix)
+        self._runner, self._renderer = runner, _renderer_for(runner)
         queue_names = ["plain", "large", "grammar", "background"]
         if self._mm_encoder:
             queue_names.append("media")
         super().__init__(queue_names, info, plan, telemetry, on_ready)
+
+    def _follow_model(self) -> None:
+        self._runner.refresh_info()
+        self._info = self._runner.info
+        if self._runner.tokenizer is not self._renderer.tokenizer:
+            self._renderer = _renderer_for(self._runner)
 
     def _queue_for(self, request: AnyRequest) -> str:
         if request.priority < 0:
@@ -115,6 +121,11 @@ class GenerationInputProcessor(InputProcessor):
                         f"{limit - 1}.",
                         option=option,
                     )
+
+
+def _renderer_for(runner: Runner) -> PromptRenderer:
+    tokenizer, info = runner.tokenizer, runner.info
+    return PromptRenderer(tokenizer, info.tool_format, info.reply_prefix)
 
 
 def _with_defaults(asked: Sampling, defaults: Sampling, room: int) -> Sampling:

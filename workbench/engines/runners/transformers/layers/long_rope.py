@@ -8,6 +8,14 @@ from torch import Tensor
 from workbench.engines.batching.runner import Chunk
 
 
+def long_rope_threshold(model: Any) -> int | None:
+    """Return the length beyond which a model takes its long frequencies, if it has any."""
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "longrope":
+            return int(module.config.rope_parameters["original_max_position_embeddings"])
+    return None
+
+
 class LongRope:
     """LongRope picks short or long frequencies for each token, by the length of its own sequence.
 
@@ -15,11 +23,10 @@ class LongRope:
     """
 
     def __init__(self, model: Any) -> None:
-        self.threshold: int | None = None
+        self.threshold = long_rope_threshold(model)
         self._is_long: list[bool] = []
         for module in model.modules():
             if getattr(module, "rope_type", None) == "longrope":
-                self.threshold = module.config.rope_parameters["original_max_position_embeddings"]
                 module.register_forward_hook(self._choose, with_kwargs=True)
 
     def prepare(self, row: list[Chunk]) -> None:

@@ -1,145 +1,229 @@
 """Run a live model with the transformers runner. Its weights are neither copied nor tuned."""
 
-import time
-from copy import deepcopy
-from typing import Any
+import threading
+import traceback
+from contextlib import suppress
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.batching.slot_cache import SlotCache, Slots
+from workbench.engines.diagnosis import diagnose
 from workbench.engines.runners import parity
 from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.info import describe
-from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
-from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.forward import Forward, NativeForward
-from workbench.engines.runners.transformers.layers.long_rope import LongRope
-from workbench.engines.runners.transformers.live import changes
+from workbench.engines.runners.transformers.layers.long_rope import LongRope, long_rope_threshold
 from workbench.engines.runners.transformers.live.module_view import module_view_of
+from workbench.engines.runners.transformers.live.monitor import Monitor, patiently
+from workbench.engines.runners.transformers.live.serial_forward import SerialForward
 from workbench.engines.runners.transformers.loading.caches import choose_cache, paged_forward
 from workbench.engines.runners.transformers.loading.reference import Reference
 from workbench.engines.runners.transformers.runner import TransformersRunner
 from workbench.engines.telemetry.store import Telemetry
-from workbench.types.errors import EngineError
+from workbench.types.errors import EngineError, Failure, WorkbenchError
 from workbench.types.live_model import LiveModel
 from workbench.types.plan import BLOCK_TOKENS, Plan
 from workbench.types.records import Progress
 
-_CHECKING_SHARE = 0.05  # of the time, for thorough checks that no new request has asked for
+_ONE_AT_A_TIME = "It runs one request at a time, as generate() does, and reuses no prefix"
 
-
-class SharedWeightsForward:
-    """This Forward runs a module view of the live model, and builds a new view when the model has changed."""
-
-    def __init__(self, live_model: LiveModel, plan: Plan, first: Forward) -> None:
-        self._live_model, self._plan = live_model, plan
-        self._takes_chunks = first.takes_chunks if isinstance(first, NativeForward) else None
-        self._forward: Forward | None = None
-        self._shape = _shape(live_model.base)
-        self._stamp: list[object] = []
-        self._fingerprint, self._next_check = "", 0.0
-
-    def __call__(self, chunks: list[Chunk]) -> Tensor:
-        self._forward = self._forward or self._build()
-        try:
-            return self._forward(chunks)
-        except ValueError as error:  # as after a layer was wrapped in a function
-            raise EngineError(
-                "The model no longer runs as it did.", "Launch it again.", detail=str(error)
-            ) from None
-
-    def drop(self, slot: int) -> None:
-        if isinstance(self._forward, NativeForward):
-            self._forward.drop(slot)
-
-    def free_kv_cache(self) -> bool:
-        """Drop the module view and its KV cache. Return whether there was anything to free."""
-        had_forward, self._forward, self._next_check = self._forward is not None, None, 0
-        return had_forward
-
-    def refresh_fingerprint(self) -> None:
-        """Update the live model's fingerprint, from any thread.
-
-        The next step then does its own full check.
-        """
-        self._live_model.fingerprint, self._next_check = changes.fingerprint(self._live_model.base), 0
-
-    def has_changed(self, *, thoroughly: bool) -> bool:
-        before, started = (self._stamp, self._fingerprint), time.monotonic()
-        try:
-            self._stamp = changes.stamp(self._live_model.base)
-            if thoroughly or self._stamp != before[0] or started >= self._next_check:
-                self._live_model.fingerprint = self._fingerprint = changes.fingerprint(self._live_model.base)
-                self._next_check = started + (time.monotonic() - started) / _CHECKING_SHARE
-        except (RuntimeError, KeyError):  # the notebook is rebuilding it at this moment
-            self._stamp, self._live_model.fingerprint = [], ""
-            return True
-        return (self._stamp, self._fingerprint) != before
-
-    def _build(self) -> Forward:
-        for what, now in _shape(self._live_model.base).items():
-            if now != (then := self._shape[what]):
-                raise EngineError(
-                    f"The model's {what} was {then} at launch, and is {now}.", "Launch it again."
-                )
-        view = module_view_of(self._live_model.base)
-        if self._takes_chunks is None:
-            return paged_forward(view, self._plan, LongRope(view))[0]
-        return NativeForward(view, LongRope(view), takes_chunks=self._takes_chunks)
+_Mode = Literal["paged", "native", "native by token", "serial"]
 
 
 class SharedWeightsRunner(TransformersRunner):
-    """This Runner shares the notebook's weights, and detects when they change."""
+    """This Runner shares the notebook's weights, and follows every change to the object.
 
-    forward: SharedWeightsForward
+    It batches on a module view. Under user code, or if no view passes the parity check, it runs the object
+    itself, one request at a time.
+    """
+
+    def __init__(self, live_model: LiveModel, plan: Plan, telemetry: Telemetry) -> None:
+        self.forward, self.threads = self._compute, Threads(1, torch.set_num_threads)
+        self._live_model, self._plan, self._telemetry = live_model, plan, telemetry
+        self._placement = _placement(live_model.base)
+        self._forward: Forward | None = None
+        self._mode: _Mode = "serial"
+        self._mode_notes: list[str] = []
+        self._kv_bytes = plan.kv_bytes
+        self._chosen_for: str | None = None  # the modules' fingerprint when the mode was chosen
+        self._failure: Failure | None = None  # why the object cannot run as it is
+        self._info_lock = threading.Lock()
+        self._described: object = None
+        self._monitor = Monitor(live_model)
+        try:
+            self._reading, _ = self._monitor.check(thoroughly=True)
+            self._user_code = self._reading.user_code
+            self._choose_mode()
+            self.refresh_info()
+        except BaseException:
+            self._monitor.close()
+            raise
+        self._monitor.end_step()
+        live_model.refresh_fingerprint, live_model.refresh_info = (
+            self._refresh_fingerprint,
+            self._refresh_card,
+        )
 
     def have_weights_changed(self, *, thoroughly: bool) -> bool:
-        return self.forward.has_changed(thoroughly=thoroughly)
+        before, had_failed, self._failure = self._reading, self._failure is not None, None
+        try:
+            self._reading, has_new_stamp = self._monitor.check(thoroughly=thoroughly)
+            self._check_placement()
+        except Exception as error:
+            self._failure = self._explain(error)
+            return False
+        now = self._reading
+        self._user_code = now.user_code
+        if had_failed or bool(now.user_code) != bool(before.user_code):
+            return True
+        if self.is_serial:  # a request goes on through a change, as it would in generate()
+            return thoroughly and now.modules != self._chosen_for
+        return has_new_stamp or now != before or self._chosen_for is None
+
+    def adapt(self) -> None:
+        try:
+            if self._reading.modules != self._chosen_for:
+                self._choose_mode()
+            self._refresh_card(look_for_code=False)
+        except Exception as error:
+            self._failure = self._explain(error)
+
+    def have_weights_changed_within_step(self) -> bool:
+        has_changed = not (self.is_serial or self._failure) and self._monitor.has_changed_since_check
+        self._monitor.end_step()
+        return has_changed
 
     def free_kv_cache(self) -> None:
-        if self.forward.free_kv_cache() and self.info.device != "cpu":
+        forward, self._forward = self._forward, None
+        if isinstance(forward, SerialForward):
+            forward.close()
+        had_forward = forward is not None
+        del forward
+        if had_forward and self._plan.device != "cpu":
             torch.accelerator.empty_cache()
+
+    def refresh_info(self) -> None:
+        with self._info_lock:
+            text = patiently(self._monitor.text.current)
+            notes, is_paged = self._mode_notes, self._mode == "paged"
+            if self._user_code:
+                notes, is_paged = (
+                    [f"{_ONE_AT_A_TIME}, because of code of yours: {self._user_code.what}."],
+                    False,
+                )
+            if (text, notes, is_paged) == self._described:
+                return
+            defaults, default_notes = text.defaults
+            info = describe(
+                self._plan,
+                text.tokenizer,
+                [*default_notes, *notes],
+                defaults=defaults,
+                weights_bytes=patiently(lambda: sum(p.nbytes for p in self._live_model.base.parameters())),
+                kv_bytes=self._kv_bytes,
+                cache="paged" if is_paged else "native",
+            )
+            self.info = self._live_model.info = info
+            self.tokenizer = text.tokenizer  # last, since a new one tells other threads to read the rest
+            self._described = (text, notes, is_paged)
+
+    def close(self) -> None:
+        self._monitor.close()
+        self.free_kv_cache()
+        super().close()
+
+    def _refresh_fingerprint(self) -> None:
+        self._monitor.refresh()
+        self._refresh_card()
+
+    def _refresh_card(self, *, look_for_code: bool = True) -> None:
+        if look_for_code:
+            self._user_code = self._monitor.find_user_code()
+        with suppress(WorkbenchError):  # the next request reports a setting that cannot be followed
+            self.refresh_info()
+
+    def _choose_mode(self) -> None:
+        """Choose the fastest way of running the object that gives its own logits."""
+        notes: list[str] = []
+        self._chosen_for = None
+        self.recompute_beyond = long_rope_threshold(self._live_model.base)
+        forward, cache = (None, None) if self._reading.user_code else self._try_batching(notes)
+        num_blocks = self._plan.kv_tokens // BLOCK_TOKENS
+        if cache is None:
+            self._mode, cache = (
+                "serial",
+                SlotCache(num_blocks, BLOCK_TOKENS, Slots(1, self._drop, reuses=False)),
+            )
+        elif isinstance(forward, NativeForward):
+            self._mode = "native" if forward.takes_chunks else "native by token"
+            cache = SlotCache(num_blocks, BLOCK_TOKENS, Slots(self._plan.max_batch, self._drop))
+        else:
+            self._mode = "paged"
+        self.cache, self.is_serial, self._mode_notes = cache, self._mode == "serial", notes
+        # A check that an optimizer's step ran into has shown nothing.
+        if self._reading.user_code or self._mode == "paged" or not self._monitor.has_changed_since_check:
+            self._chosen_for = self._reading.modules
+
+    def _try_batching(self, notes: list[str]) -> tuple[Forward | None, KVCache | None]:
+        plan, view = self._plan, patiently(lambda: module_view_of(self._live_model.base))
+        token_ids = parity.token_ids(patiently(self._monitor.text.current).tokenizer)
+        with torch.inference_mode():
+            reference = Reference(view, token_ids, plan.quantization or plan.dtype)
+            if not reference.is_finite:
+                raise not_finite()
+            try:
+                forward, cache, self._kv_bytes = choose_cache(view, plan, reference, LongRope(view), notes)
+            except ValueError as error:
+                notes[:] = [f"{_ONE_AT_A_TIME}, because in a batch {error}."]
+                return None, None
+        return forward, cache
+
+    def _compute(self, chunks: list[Chunk]) -> Tensor:
+        if self._failure:
+            raise self._failure.error()
+        self._forward = self._forward or self._build()
+        if isinstance(self._forward, SerialForward):
+            user_code = self._reading.user_code
+            self._forward.depth = user_code.depth if user_code else -1
+        return self._forward(chunks)
+
+    def _build(self) -> Forward:
+        if self._mode == "serial":
+            return SerialForward(self._live_model)
+        view = patiently(lambda: module_view_of(self._live_model.base))
+        if self._mode == "paged":
+            return paged_forward(view, self._plan, LongRope(view))[0]
+        return NativeForward(view, LongRope(view), takes_chunks=self._mode == "native")
+
+    def _drop(self, slot: int) -> None:
+        if isinstance(self._forward, NativeForward | SerialForward):
+            self._forward.drop(slot)
+
+    def _check_placement(self) -> None:
+        for what, now in _placement(self._live_model.base).items():
+            if now != (then := self._placement[what]):
+                raise EngineError(
+                    f"The model's {what} was {then} at launch, and is {now}.", "Launch it again."
+                )
+
+    def _explain(self, error: Exception) -> Failure:
+        if not isinstance(error, WorkbenchError):
+            self._telemetry.log(traceback.format_exc())
+            error = diagnose(EngineError, "The model fails as it is now", error, self._plan.engine)
+        return Failure.of(error)
 
 
 def load_shared_weights_runner(plan: Plan, telemetry: Telemetry) -> SharedWeightsRunner:
-    live_model = plan.live_model
-    assert live_model
+    assert plan.live_model
     telemetry.advance(Progress("Checking the model"))
-    view = module_view_of(live_model.base)
-    tokenizer = LibraryTokenizer(
-        deepcopy(live_model.tokenizer),  # encoding changes its padding and truncation, and threads then clash
-        vocab_size=view.config.get_text_config().vocab_size,
-        end_ids=read_end_ids(view.generation_config),
-    )
-    defaults, notes = read_defaults(view.generation_config)
-    with torch.inference_mode():
-        reference = Reference(view, parity.token_ids(tokenizer), plan.quantization or plan.dtype)
-        if not reference.is_finite:
-            raise not_finite()
-        long_rope = LongRope(view)
-        first, cache, kv_bytes = choose_cache(view, plan, reference, long_rope, notes)
-    forward = SharedWeightsForward(live_model, plan, first)
-    if is_native := isinstance(first, NativeForward):
-        cache = SlotCache(cache.pool.num_blocks, BLOCK_TOKENS, Slots(plan.max_batch, forward.drop))
-    live_model.refresh_fingerprint = forward.refresh_fingerprint
-    info = describe(
-        plan,
-        tokenizer,
-        notes,
-        defaults=defaults,
-        weights_bytes=sum(parameter.nbytes for parameter in view.parameters()),
-        kv_bytes=kv_bytes,
-        cache="native" if is_native else "paged",
-    )
-    return SharedWeightsRunner(
-        info, tokenizer, cache, forward, Threads(1, torch.set_num_threads), long_rope.threshold
-    )
+    return SharedWeightsRunner(plan.live_model, plan, telemetry)
 
 
-def _shape(model: Any) -> dict[str, object]:
-    """Return the properties that the plan and the tokenizer depend on, which must not change."""
-    vocabulary = model.config.get_text_config().vocab_size
-    return {"device": model.device, "dtype": model.dtype, "vocabulary": vocabulary}
+def _placement(model: Any) -> dict[str, object]:
+    """Return the properties that the plan's sizes depend on, which must not change."""
+    return {"device": model.device, "dtype": model.dtype}

@@ -1,0 +1,113 @@
+"""A served object under the trainers of transformers and TRL."""
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+import trl
+
+from tests.support import library, tiny
+
+PROMPTS = [library.prompt_of(40, 0), library.prompt_of(9, 1)]
+TEXTS = ["One two", "Three four", "Five six", "Seven eight"]
+SETTINGS = {
+    "use_cpu": True,
+    "max_steps": 2,
+    "learning_rate": 0.01,
+    "per_device_train_batch_size": 2,
+    "gradient_checkpointing": True,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": [],
+    "disable_tqdm": True,
+}
+
+
+def plain(model, tokenizer, lora, folder):
+    rows = [dict.fromkeys(("input_ids", "labels"), library.prompt_of(8, seed)) for seed in range(4)]
+    arguments = transformers.TrainingArguments(folder, bf16=True, neftune_noise_alpha=5, **SETTINGS)
+    model = peft.get_peft_model(model, lora) if lora else model
+    tokenizer.pad_token = tokenizer.eos_token
+    return transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+
+
+def sft(model, tokenizer, lora, folder):
+    rows = datasets.Dataset.from_dict({"text": TEXTS})
+    arguments = trl.SFTConfig(folder, **SETTINGS)
+    return trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer, peft_config=lora)
+
+
+def dpo(model, tokenizer, lora, folder):
+    rows = datasets.Dataset.from_dict({"prompt": TEXTS, "chosen": TEXTS[::-1], "rejected": TEXTS})
+    arguments = trl.DPOConfig(folder, disable_dropout=False, **SETTINGS)
+    return trl.DPOTrainer(
+        model, args=arguments, train_dataset=rows, processing_class=tokenizer, peft_config=lora
+    )
+
+
+def grpo(model, tokenizer, lora, folder):
+    def reward(completion_ids, **_):
+        return [float(sum(ids)) for ids in completion_ids]
+
+    rows = datasets.Dataset.from_dict({"prompt": TEXTS})
+    arguments = trl.GRPOConfig(folder, num_generations=2, max_completion_length=4, beta=0.1, **SETTINGS)
+    return trl.GRPOTrainer(
+        model, reward, args=arguments, train_dataset=rows, processing_class=tokenizer, peft_config=lora
+    )
+
+
+def make_lora():
+    return peft.LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.3, task_type="CAUSAL_LM")
+
+
+def load(folder):
+    transformers.set_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attention_dropout=0.2
+    )
+    return model, tiny.byte_tokenizer()
+
+
+def history(trainer):
+    return [(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.parametrize("build", [plain, sft, dpo, grpo])
+def test_a_trainer_and_the_engine_do_not_disturb_each_other(launch, tiny_folder, tmp_path, build, has_lora):
+    alone = build(*load(tiny_folder), make_lora() if has_lora else None, tmp_path)
+    alone.train()
+
+    model, tokenizer = load(tiny_folder)
+    served = [launch(model, tokenizer=tokenizer, name="before")]
+    trainer = build(model, tokenizer, make_lora() if has_lora else None, tmp_path)
+    served.append(launch(trainer.model, tokenizer=tokenizer, name="after"))
+    answers = []
+
+    def check():
+        """The yardstick is a model that no trainer has touched, with the same weights."""
+        with torch.random.fork_rng():
+            yardstick = library.Library(tiny_folder)
+            if has_lora:
+                peft.get_peft_model(yardstick.model, make_lora()).eval()
+        assert not yardstick.model.load_state_dict(model.state_dict(), strict=False).missing_keys
+        modes = [module.training for module in model.modules()]
+        for handle in served:
+            replies = library.run(handle, yardstick, PROMPTS, 3)
+            assert handle.steps().num_requests.iloc[-1] == 2
+            assert not handle._deployment.live_model.has_user_code
+        assert modes == [module.training for module in model.modules()]
+        answers.append(replies[0].tokens.logprob.tolist())
+
+    class Ask(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                check()
+
+    check()
+    trainer.add_callback(Ask())
+    trainer.train()
+    check()
+    assert answers[0] != answers[1] != answers[2]
+    assert history(trainer) == history(alone)
