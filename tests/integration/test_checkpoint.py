@@ -1,20 +1,27 @@
 """A table job's file."""
 
+import hashlib
+import os
 import shutil
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pandas as pd
 import pytest
 
 import workbench
-from tests.support import ROOT, scripted_engine
+from tests.support import ROOT, scripted_engine, servers
+from tests.support.byte_tokenizer import TEMPLATE
 from tests.support.echo import answering
 from workbench import WorkbenchError
-from workbench.api.tasks.table import keys
+from workbench.api.tasks.table import checkpoint_1, keys, server_check
 from workbench.api.tasks.table.checkpoint import TableCheckpoint
+from workbench.engines import identity
+from workbench.types.options import LaunchOptions, Sampling
+from workbench.types.requests import ChatRequest, CompletionRequest, Message
 
 LABEL = """
 import sys, workbench
@@ -37,6 +44,13 @@ def model(scripted_folder):
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "étiquettes ?#.db"
+
+
+@pytest.fixture
+def large_files(monkeypatch, tmp_path):
+    """Every file is stamped as weights are, and hashed only when that is needed."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(identity, "SMALL_FILE_BYTES", 0)
 
 
 def asked_by(model, data, file, template="<{item}>", answer=str.upper, **options):
@@ -67,7 +81,8 @@ def test_only_what_is_missing_or_changed_is_computed(model, file):
     assert asked_by(model, ["a"], file, "Now <{item}>") == ["a"]
     for option in (
         {"system": "S"},
-        {"max_tokens": 9},
+        {"stop": "x"},
+        {"chat_template_kwargs": {"a": 1}},
         {"choices": ["A"]},
         {"choices": ["A", "B"]},
         {"seed": 1},
@@ -116,8 +131,8 @@ def _database(path, *statements):
             "is no checkpoint",
         ),
         (
-            lambda path: (TableCheckpoint(str(path)).close(), _database(path, "PRAGMA user_version=2")),
-            "version 2",
+            lambda path: (TableCheckpoint(str(path)).close(), _database(path, "PRAGMA user_version=3")),
+            "version 3",
         ),
         (
             lambda path: (TableCheckpoint(str(path)).close(), path.write_bytes(path.read_bytes()[:200])),
@@ -153,9 +168,155 @@ def test_a_full_disk_ends_the_job_and_the_next_run_stores_its_rows(model, file, 
     assert asked_by(model, ["a"], file) + asked_by(model, ["a"], file) == []
 
 
-def test_format_1_opens_with_its_keys(model, file, monkeypatch):
-    """The model's part of a key names files of one machine, and is pinned below."""
-    shutil.copy(ROOT / "tests/formats/checkpoint-1.db", file)
-    monkeypatch.setattr(keys, "model_key", lambda _: "any")
-    assert asked_by(model, ["a", "é"], file, system="Shout.") == []
+def test_a_higher_limit_computes_only_the_rows_that_were_cut(model, file):
+    rows = ["a", "long one"]
+    assert asked_by(model, rows, file, max_tokens=4) == rows
+    assert asked_by(model, rows, file, max_tokens=4) == []
+    assert asked_by(model, rows, file, max_tokens=20) == ["long one"]
+    assert asked_by(model, rows, file, max_tokens=6) == ["long one"]
+    assert model.last_map.frame.answer.tolist() == ["A", "LONG O"]
+    assert asked_by(model, rows, file, max_tokens=9) == []
+
+
+def test_a_model_is_known_by_its_content(launch, folder, file, tmp_path, large_files):
+    assert asked_by(launch(folder), ["a"], file) == ["a"]
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    (copy / "trainer_state.json").write_text("{}")
+    assert asked_by(launch(copy), ["a"], file) == []
+
+    times = (weights := folder / "model.safetensors").stat()
+    scripted_engine.save(folder, seed=1)
+    os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert asked_by(launch(folder), ["a"], file) == ["a"]
+
+
+def test_a_running_models_rows_are_not_stored_for_the_files_that_replaced_it(
+    launch, folder, file, large_files
+):
+    first = launch(folder, name="first")
+    scripted_engine.save(folder, seed=1)
+    assert asked_by(first, ["a"], file) + asked_by(first, ["a"], file) == ["a"]
+    assert asked_by(launch(folder, name="second"), ["a"], file) == ["a"]
+
+
+def test_two_jobs_may_create_one_file_at_once(model, file):
+    with ThreadPoolExecutor(4) as pool:
+        jobs = list(
+            pool.map(lambda row: model.start_map([row], "{item}", max_tokens=1, checkpoint=file), "abcd")
+        )
+    assert all(job.wait().answer.notna().all() for job in jobs)
+
+
+KEYED = {
+    ChatRequest: "sampling constraint echo generate messages tools tool_choice tool_name parallel_tool_calls "
+    "chat_template_kwargs reasoning_effort",
+    CompletionRequest: "sampling constraint echo generate prompt suffix add_special_tokens score_from "
+    "media_chat",
+    Sampling: "temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty "
+    "logit_bias seed stop logprobs ignore_eos",
+    Message: "role content name tool_calls tool_call_id reasoning",
+    LaunchOptions: "engine_arg trust_remote_code tool_format processor_kwargs max_frames",
+}
+
+
+@pytest.mark.parametrize("kind", KEYED)
+def test_every_field_is_in_a_rows_key_or_is_exempt_by_name(kind):
+    """For a new field, decide: add it above if it can change an answer, and else to `keys.EXEMPT`."""
+    assert sorted([*KEYED[kind].split(), *keys.EXEMPT[kind]]) == sorted(kind.__struct_fields__)
+    record = kind(**dict.fromkeys(kind.__struct_fields__, "set"))
+    assert sorted(keys._keyed(record)) == sorted(KEYED[kind].split())
+
+
+def test_format_2_opens_with_its_keys(launch, folder, file):
+    shutil.copy(ROOT / "tests/formats/checkpoint-2.db", file)
+    assert asked_by(model := launch(folder), ["a", "é", "cut off"], file, system="Shout.", max_tokens=4) == []
+    assert model.last_map.frame.answer.tolist() == ["A", "É", "CUT "]
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_format_1_opens_with_its_keys(model, file, monkeypatch, is_writable):
+    """The model's part of such a key names files of one machine, and is pinned below."""
+    before = shutil.copy(ROOT / "tests/formats/checkpoint-1.db", file).read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint_1, "model_key", lambda _: "any")
+        patch.setattr(os, "access", lambda *_: is_writable)
+        assert asked_by(model, ["a", "é"], file, system="Shout.", max_tokens=600) == []
     assert model.last_map.frame.answer.tolist() == ["A", "É"]
+    assert (file.read_bytes() != before) == is_writable
+    if is_writable:  # they are now known by the model's content too
+        assert asked_by(model, ["a", "é"], file, system="Shout.") == []
+
+
+def write_format_1(file, folder, prompt, system=None, probabilities=None, repeat="", **options):
+    """Store the answer "old" as the release of format 1 did."""
+    stamps = [
+        (f.name, str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(folder.iterdir())
+    ]
+    model = keys.digest(
+        [hashlib.sha256(repr(stamps).encode()).hexdigest()], "scripted", "float32", None, None
+    )
+    chat = {"messages": [*filter(None, [system]), ""], "template": [{}, None]}
+    options = {"max_tokens": 512, "temperature": 0.0, **options, **chat}
+    key = keys.digest(
+        keys.digest(model, keys.digest(options, bool(probabilities))), "", keys.digest(prompt) + repeat
+    )
+    shutil.copy(ROOT / "tests/formats/checkpoint-1.db", file)
+    with closing(sqlite3.connect(file)) as db, db:
+        db.execute("INSERT INTO answers VALUES (?, 'old', 'stop', ?)", (key, probabilities and "[1, 0]"))
+
+
+NO_SYSTEM = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+THINKING = TEMPLATE.replace("assistant\n", "assistant\n<think>\n")
+SCORED = {"choices": ["old", "new"], "probabilities": True}
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "is_reused"),
+    [
+        (TEMPLATE, {"system": "只用中文回答。"}, True),
+        (NO_SYSTEM, {"system": "Answer in French."}, True),
+        (NO_SYSTEM, {"system": "只用中文回答。"}, False),
+        (TEMPLATE, {"temperature": 1.0, "repeat": "#1"}, True),
+        (TEMPLATE, {"temperature": 1.0, "seed": 1}, False),
+        (TEMPLATE, {"stop": "</answer>"}, True),
+        (TEMPLATE, {"stop": "<|im_start|>"}, False),
+        (TEMPLATE, SCORED, True),
+        (THINKING, SCORED, False),
+    ],
+)
+def test_a_row_of_format_1_is_reused_unless_it_was_wrong(
+    launch, tmp_path, file, template, options, is_reused
+):
+    folder = scripted_engine.save(tmp_path / "m", template=template, step_s=0)
+    write_format_1(file, folder, "a", **options)
+    options = {name: value for name, value in options.items() if name != "repeat"}
+    (model := launch(folder)).map(["a"], "{item}", checkpoint=file, **options)
+    assert model.last_map._counts["reused"] == is_reused
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1}, SCORED])
+def test_rows_are_checked_against_an_attached_server(launch, tmp_path, endpoint, file, options):
+    def num_reused(seed):
+        served = launch(scripted_engine.save(tmp_path / str(seed), seed=seed, step_s=0), name="m")
+        box = workbench.attach(endpoint.url, model="m", name="box", api_key=endpoint.api_key)
+        asked = {"regex": "[a-z]{4}"} | options if options != SCORED else options
+        result = box.map(range(12), "{item}", checkpoint=file, **asked)
+        if "temperature" not in options:
+            assert result.answer.tolist() == served.map(range(12), "{item}", **asked).answer.tolist()
+        box.stop()
+        return box.last_map._counts["reused"]
+
+    assert [num_reused(seed) for seed in (0, 0, 1, 1, 0)] == [0, 12, 0, 12, 12]
+
+
+def test_a_server_that_differs_only_on_the_rows_or_changes_in_mid_job_is_noticed(launch, file, monkeypatch):
+    with servers.scripted() as server:
+        model = workbench.attach(server.url)
+        probes = iter([[("a", 0.0)]] * 4 + [[("a", 0.0)], *[[("b", 0.0)]] * 4])
+        monkeypatch.setattr(server_check, "probe", lambda _: [next(probes)])
+        assert model.map(["x"], "{item}", checkpoint=file).answer[0] == "Hi"
+        server.events = [servers.chunk("Bye", "stop")]
+        assert model.map(["x"], "{item}", checkpoint=file).answer[0] == "Bye"
+        assert "answers differently" in model.last_map._repr_mimebundle_()["text/plain"]
+        model.map(["y"], "{item}", checkpoint=file)
+    assert [body["messages"][0]["content"] for body in server.bodies].count("y") == 2

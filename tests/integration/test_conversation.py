@@ -82,3 +82,17 @@ def test_another_file_is_refused_and_never_overwritten(chat, tmp_path, text, mes
     with pytest.raises(workbench.WorkbenchError, match="left as it is"):
         chat(load=ODD).save(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == [text or " "]
+
+
+def test_a_save_replaces_only_an_earlier_state_of_the_same_conversation(chat, tmp_path):
+    work = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "An hour's work"}]
+    chat(load=work).save(path := tmp_path / "chat.json")
+    (cleared := chat(load=path))._handle({"do": "clear"})
+    for other in (chat(), chat(load=work[:1]), cleared):
+        with pytest.raises(workbench.WorkbenchError, match="holds another conversation"):
+            other.save(path)
+    assert chat(load=path).messages == work
+
+    chat(load=[*work, *work]).save(path)
+    chat(load=path, system="Be brief.").save(path)
+    assert len(chat(load=path).messages) == 5

@@ -203,3 +203,13 @@ def test_the_wait_for_a_model_to_wake_is_in_the_record_and_an_idle_cache_is_empt
     requests = model.requests()
     assert requests.submitted.max() == requests.query("origin == 'trial'").submitted.max()
     assert model.report().figures["cache"].data[0].y[-1] == 0
+
+
+def test_a_report_replaces_only_a_report(model, tmp_path):
+    (data := tmp_path / "data.csv").write_text("id,label\n")
+    with pytest.raises(workbench.WorkbenchError, match="is no report"):
+        model.report().save(data)
+    first = model.report().save(tmp_path / "report.html").read_text()
+    model.ask("Hi", max_tokens=1)
+    assert model.report().save(tmp_path / "report.html").read_text() != first
+    assert data.read_text() == "id,label\n"

@@ -84,7 +84,7 @@ def test_rare_faults_do_not_add_up(start, monkeypatch):
 
 def test_a_restart_never_loads_other_weights(start, folder):
     model = start(folder)
-    (folder / "model.safetensors").touch()
+    scripted_engine.save(folder, seed=1)
     os.kill(model.pid, signal.SIGKILL)
     eventually(lambda: model.status == "failed")
     assert re.search("was killed.* have changed since", model._deployment.problem)

@@ -6,6 +6,7 @@ import socket
 import threading
 from urllib.parse import urlparse
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -16,6 +17,31 @@ from workbench.server.http import auth
 
 HI = [{"role": "user", "content": "Hi"}]
 AS_JSON = {"Content-Type": "application/json"}
+
+
+def status_for(endpoint, host, path="/v1/models", **headers):
+    url = endpoint.url.removesuffix("/v1") + path
+    return httpx.get(url, headers={"Host": host, **headers}, trust_env=False).status_code
+
+
+def test_without_a_key_a_foreign_host_is_refused(endpoint, monkeypatch):
+    assert status_for(endpoint, "hub.example", Authorization=f"Bearer {endpoint.api_key}") == 200
+    proxied = {"X-Forwarded-Context": "/user/ada/proxy/8000"}
+    keyless = workbench.serve(api_key=False, host="127.0.0.2", cors="http://app.test:3000")
+    try:
+        for host in ("127.0.0.2:80", "LocalHost", "[::1]:8000", "app.test", "host.docker.internal:8000"):
+            assert status_for(keyless, host) == 200, host
+        for host in ("evil.example", "localhost.evil.example", "127.0.0.1.evil.example", "10.0.0.1", "[", ""):
+            assert status_for(keyless, host, **proxied) == status_for(keyless, host, "/health") == 403, host
+
+        monkeypatch.setenv("JUPYTERHUB_SERVICE_PREFIX", "/user/ada/")
+        keyless = workbench.serve(host="127.0.0.1")
+        assert (status_for(keyless, "hub.example", **proxied), status_for(keyless, "hub.example")) == (
+            200,
+            403,
+        )
+    finally:
+        keyless.stop()
 
 
 def test_the_key_covers_every_route_but_health(endpoint, http):

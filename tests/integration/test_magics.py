@@ -100,11 +100,17 @@ def test_python_around_the_magic_is_left_alone(kernel):
 
 
 def test_variables_are_filled_once(kernel):
-    result = kernel.ok(
-        "%llm ask --max-tokens 1 {notes}, {model.name}, {{notes}}, {nope}, {model.nope}, {exit}"
-    )
-    assert last_prompt(kernel) == "a {notes} $b, tiny, {notes}, {nope}, {model.nope}, {exit}"
-    assert "left as typed: {nope}, {model.nope}, {exit}" in result.stderr
+    result = kernel.ok("%llm ask --max-tokens 1 {notes}, {model.name}, {{notes}}, {nope}, {exit}")
+    assert last_prompt(kernel) == "a {notes} $b, tiny, {notes}, {nope}, {exit}"
+    assert "left as typed: {nope}, {exit}" in result.stderr
+    assert "filled in: notes, model.name" in result.outputs[0]["text/html"]
+
+
+def test_pasted_code_keeps_its_braces(kernel):
+    code = 'Why?\n```python\nget(headers={"Authorization": f"Bearer {notes}"})\n```'
+    result = kernel.ok(f"%%llm --max-tokens 1\n{code}")
+    assert last_prompt(kernel) == code
+    assert "Code, so left as typed: {notes}" in result.stderr
 
 
 def test_a_table_is_filled_in_whole(kernel):

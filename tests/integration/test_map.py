@@ -13,6 +13,7 @@ import pytest
 
 import workbench
 from tests.support import HOSTILE, eventually, faults, held_blocks, scripted_engine
+from tests.support.byte_tokenizer import TEMPLATE
 from tests.support.echo import answering
 from workbench import WorkbenchError
 from workbench.api.tasks.table import dispatcher
@@ -98,6 +99,58 @@ def test_a_list_is_items_and_a_repeat_is_computed_once(model, kind):
 
 def test_repeats_are_separate_samples(model):
     assert model.map(["a"] * 6, "{item}", temperature=1, max_tokens=8).answer.nunique() > 1
+
+
+def test_with_a_seed_each_row_is_a_draw_of_its_own_wherever_it_stands(model):
+    def draw(rows, seed):
+        return model.map(rows, "{item}", temperature=100, regex="[a-z]{4}", seed=seed).answer.tolist()
+
+    rows = ["a"] * 8 + WORDS[:8]
+    first = draw(rows, 1)
+    assert len(set(first)) == len(rows)
+    assert draw(rows[8:] + rows[:8], 1) == first[8:] + first[:8]
+    assert not set(draw(rows, 2)) & set(first)
+
+
+def test_a_cell_of_messages_is_that_conversation(model):
+    chat = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Yes?"},
+        {"role": "user", "content": "Go"},
+    ]
+    model.map([chat], "{item}", system="Be brief.", max_tokens=1)
+    model.ask(chat, system="Be brief.", max_tokens=1)
+    from_table, asked = model.requests(texts=True).prompt.iloc[-2:]
+    assert from_table == asked
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("<think>\n", "<think>\n\n</think>\n\n"),
+        ("<think>", "<think></think>"),
+        ("[THINK]", "[THINK][/THINK]"),
+        ("{{ 'Off:' if enable_thinking is false }}", "Off:"),
+        ("<|start|>assistant", "<|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_choices_are_scored_after_the_thought(launch, tmp_path, ending, expected):
+    template = TEMPLATE.replace("assistant\n", f"assistant\n{ending}")
+    model = launch(scripted_engine.save(tmp_path, template=template))
+    model.map(["x"], "{item}", choices=["yes"], probabilities=True)
+    model.score("yes", [{"role": "user", "content": "x"}])
+    prompts = model.requests(texts=True).query("origin != 'trial'").prompt
+    assert [prompt.partition("<|im_start|>assistant\n")[2] for prompt in prompts] == [f"{expected}yes"] * 2
+    with pytest.raises(WorkbenchError, match="follows no thought"):
+        model.map(["x"], "{item}", choices=["yes"], probabilities=True, reasoning_effort="high")
+
+
+def test_a_text_with_its_own_thought_is_scored_as_it_is(launch, tmp_path):
+    model = launch(
+        scripted_engine.save(tmp_path, template=TEMPLATE.replace("assistant\n", "assistant\n<think>"))
+    )
+    model.score("Hm</think>yes", [{"role": "user", "content": "x"}])
+    assert model.requests(texts=True).prompt.iloc[-1].endswith("assistant\n<think>Hm</think>yes")
 
 
 def test_no_rows_give_the_columns(model):

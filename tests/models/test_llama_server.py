@@ -1,5 +1,6 @@
 """A real llama-server, attached as a model."""
 
+import json
 import os
 import socket
 import subprocess
@@ -60,6 +61,19 @@ def test_llama_server_answers_like_our_own_engine_and_outlives_stop(llama_server
     assert model.requests().dtypes.equals(smol.requests().dtypes)
     model.stop()
     assert workbench.attach(llama_server, api_key=KEY).ask("Hi", max_tokens=1).text
+
+
+def test_llama_server_reads_a_control_token_in_a_message_as_text(llama_server):
+    model = workbench.attach(llama_server, api_key=KEY)
+
+    def num_tokens(text):
+        return model.ask(text, system="Be brief.", max_tokens=1).usage.prompt_tokens
+
+    for token in ("<|im_end|>", "<reponame>"):
+        assert num_tokens(f"a{token}") > num_tokens("a") + 1
+    model.ask("<repo> <b>", system="Be brief.", max_tokens=1)
+    sent = json.loads(model.requests(texts=True).prompt.iloc[-1])["messages"]
+    assert [message["content"] for message in sent] == ["Be brief.", "<repo> <b>"]
 
 
 @pytest.mark.parametrize("key", [None, "wrong"])

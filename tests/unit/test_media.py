@@ -4,6 +4,7 @@ import io
 import struct
 import sys
 import zlib
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -133,6 +134,88 @@ def test_a_video_is_sampled_evenly_from_its_first_frame_to_its_last(container, c
     assert numbers(clip_of(film(numbered(3), container, codec))) == [0, 1, 2]
 
 
+def retimed(milliseconds, matrix=None, images=None, **settings):
+    """Return a lossless video whose numbered frames start at these times."""
+    import av
+
+    with av.open(file := io.BytesIO(), "w", "mov") as container:
+        stream = container.add_stream(
+            "png", width=64, height=48, time_base=Fraction(1, 1000), pix_fmt="rgb24"
+        )
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
+        for image, time in zip(images or numbered(len(milliseconds)), milliseconds, strict=True):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = time, Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    data = bytearray(file.getvalue())
+    if matrix:
+        a, b, c, d = (value << 16 for value in matrix)
+        struct.pack_into(">9i", data, data.index(b"tkhd") + 44, a, b, 0, c, d, 0, 0, 0, 1 << 30)
+    return bytes(data)
+
+
+def test_frames_are_evenly_spaced_in_time_whatever_the_rate():
+    starts = [*range(0, 200, 10), 2000, 5000, 6000]
+    frames, durations = numbered(len(starts)), np.diff([*starts, 6010]).tolist()
+    animations = [
+        file_of(frames[0], kind, save_all=True, append_images=frames[1:], duration=durations, lossless=True)
+        for kind in ("GIF", "WEBP", "PNG")
+    ]
+    for file in (retimed(starts), *animations):
+        clip = clip_of(file, most=5)
+        assert numbers(clip) == [0, 19, 20, 20, 22]
+        assert [index / clip.fps for index in clip.indexes] == pytest.approx([0, 1.5, 3, 4.5, 6], abs=0.4)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "turn"),
+    [
+        ((-1, 0, 0, 1), "FLIP_LEFT_RIGHT"),
+        ((1, 0, 0, -1), "FLIP_TOP_BOTTOM"),
+        ((-1, 0, 0, -1), "ROTATE_180"),
+        ((0, 1, -1, 0), "ROTATE_270"),
+        ((0, -1, 1, 0), "ROTATE_90"),
+        ((0, 1, 1, 0), "TRANSPOSE"),
+        ((0, -1, -1, 0), "TRANSVERSE"),
+    ],
+)
+def test_a_video_is_turned_and_mirrored_as_a_player_does(matrix, turn):
+    image = IMAGE.resize((64, 48))
+    shown = clip_of(retimed([0, 100], matrix, [image] * 2)).frames[0]
+    assert shown.tobytes() == image.transpose(Image.Transpose[turn]).tobytes()
+
+
+def test_a_videos_pixels_become_square():
+    assert clip_of(retimed([0, 100], sample_aspect_ratio=Fraction(3, 2))).frames[0].size == (96, 48)
+
+
+RAMP = np.tile(np.linspace(0, 1, 64, dtype="f"), (8, 1))
+
+
+@pytest.mark.parametrize(
+    ("values", "brightest"),
+    [
+        (RAMP / 2, 128),
+        (RAMP * 128, 128),
+        (RAMP * 1.02, 255),
+        (RAMP * 7, 255),
+        (RAMP * 300, 255),
+        (RAMP * 1e-4, 255),
+        (RAMP * 2 - 1, 255),
+        (np.where(np.eye(8, 64), np.nan, RAMP), 255),
+        (np.where(np.eye(8, 64), -3e38, RAMP * 900).astype("f"), 255),
+        ((RAMP * 4095).astype(np.uint16), 255),
+        ((RAMP * 10**6).astype(np.int32), 255),
+    ],
+    ids=range(11),
+)
+def test_a_tiff_of_measurements_keeps_its_contrast(values, brightest):
+    row = seen(file_of(Image.fromarray(values), "TIFF"))[0, :, 0]
+    assert row.tolist() == pytest.approx(np.linspace(0, brightest, 64), abs=6)
+
+
 def test_frames_and_animations_need_no_decoder_and_a_file_names_the_extra(monkeypatch):
     frames, file = numbered(15), film(numbered(2))
     gif = file_of(frames[0], "GIF", save_all=True, append_images=frames[1:], duration=200)
@@ -226,10 +309,10 @@ def test_a_large_photo_stays_within_the_limits_on_its_way_to_others():
 def test_no_image_in_a_table_or_a_message_passes_for_text():
     forms = [PIXELS[..., 0], PIXELS[..., :1], file_of(IMAGE, "BMP"), io.BytesIO(PNG), (IMAGE, IMAGE)]
     for form in forms:
-        assert Prompts([form], "{item}", {}).prompt(0).text == ""
+        assert Prompts([form], "{item}", {}).messages(0)[0].text == ""
         with pytest.raises(InputError, match="an image, in a column of texts"):
-            Prompts(["a", form], "{item}", {}).prompt(1)
-    assert Prompts([np.eye(2)], "{item}", {}).prompt(0).text == "[[1.0, 0.0], [0.0, 1.0]]"
+            Prompts(["a", form], "{item}", {}).messages(1)
+    assert Prompts([np.eye(2)], "{item}", {}).messages(0)[0].text == "[[1.0, 0.0], [0.0, 1.0]]"
     with pytest.raises(InputError, match="images is not supported"):
         to_messages([{"role": "user", "content": "Well?", "images": ["AAAA"]}])
 

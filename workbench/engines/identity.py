@@ -8,7 +8,6 @@ is hashed only when its content must be known, and the hash is remembered under 
 import hashlib
 import json
 import re
-import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,7 +20,6 @@ from workbench.types.plan import Checkpoint
 SMALL_FILE_BYTES = 4_000_000
 _BY_CONTENT, _BY_STAT = "sha256:", "stat:"
 _SHA256 = re.compile("[0-9a-f]{64}")
-_CLOCK_TICK_S = 2  # the coarsest of any file system's times
 # A trainer's results often lie beside these.
 _PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules|tekken")
 
@@ -121,11 +119,9 @@ def _by_content(path: Path, stamp: str) -> str:
         return known
     with suppress(OSError):
         if _stat_stamp(path) == stamp:
-            is_settled = time.time() - path.stat().st_ctime > _CLOCK_TICK_S  # or a write could go unseen
             found = _hash(path)
             if _stat_stamp(path) == stamp:
-                if is_settled:
-                    _remember(stamp, found)
+                _remember(stamp, found)
                 return found
     return stamp
 

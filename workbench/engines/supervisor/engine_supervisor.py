@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from workbench.engines.base import STOPPED, Engine
 from workbench.engines.diagnosis import diagnose
-from workbench.engines.identity import changed_file
+from workbench.engines.identity import changed_file, content_stamps
 from workbench.engines.stream import EventStream
 from workbench.engines.supervisor.clock import Clock
 from workbench.engines.supervisor.numerics import with_remedies
@@ -18,7 +18,7 @@ from workbench.engines.supervisor.watchdog import Activity, Watchdog
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, LaunchError, NumericsError, UnavailableError, WorkbenchError
 from workbench.types.events import Event
-from workbench.types.plan import Plan
+from workbench.types.plan import Checkpoint, Plan
 from workbench.types.records import EngineInfo, EngineReport, EngineStatus, Progress, State
 from workbench.types.requests import AnyRequest, EngineCommand
 from workbench.types.units import format_seconds, parse_seconds
@@ -101,6 +101,11 @@ class EngineSupervisor:
     def _run(self) -> None:
         try:
             self._load_or_widen()
+            if (
+                self._plan.options.idle
+            ):  # it will be loaded again, from files that may have been touched since
+                for part in self._own_files:
+                    threading.Thread(target=content_stamps, args=(part,), daemon=True).start()
             while not self._is_closed:
                 self._serve()
         except Exception as error:
@@ -173,15 +178,17 @@ class EngineSupervisor:
                 raise engine.failure.error() from None
             raise
 
-    def _changed_files(self) -> str | None:
-        """Return a message if the model's files are not those that were planned.
-
-        A name must not silently come to stand for other weights. A Ray node checks its own copy.
-        """
+    @property
+    def _own_files(self) -> list[Checkpoint]:
+        """Return the checkpoints that this machine loads. A Ray node checks its own copy."""
         plan = self._plan
         if plan.live_model or (plan.options.ray and not plan.uses_ray_executor):
-            return None
-        for part in filter(None, (plan.checkpoint, plan.adapter)):
+            return []
+        return [part for part in (plan.checkpoint, plan.adapter) if part]
+
+    def _changed_files(self) -> str | None:
+        """Return a message if the files have changed. A name must not come to stand for other weights."""
+        for part in self._own_files:
             if file := changed_file(part):
                 return f"The files of {part.source} have changed since its launch, among them {file.name}."
         return None

@@ -65,14 +65,13 @@ class Headers:
         """Say what to do about a name that is no column. Often the file was read in the wrong way."""
         folded = _folded(typed)
         for name, (column, *_) in self._exact.items():
-            above = [name, *(cell for cell in column.iloc[:_TITLE_ROWS] if isinstance(cell, str))]
             for separator in _SEPARATORS:
                 if separator in name and folded in (
                     _folded(part.strip('"')) for part in name.split(separator)
                 ):
                     return f"It is part of the header {name!r}: read the file with sep={separator!r}."
-            for number, text in enumerate(above):
-                if number and _folded(text) == folded:
+            for number, text in enumerate(column.iloc[:_TITLE_ROWS], 1):
+                if isinstance(text, str) and _folded(text) == folded:
                     return f"It stands in a row below the header: read the file with header={number}."
             if not name.isascii() and folded == _folded(
                 name.encode("latin-1", "ignore").decode(errors="ignore")
