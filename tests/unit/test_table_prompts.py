@@ -125,6 +125,7 @@ def test_a_header_matches_as_people_type_it(header, typed):
         ("Review,REVIEW\na,b", "utf-8", "{review}", "could be the column 'Review' or 'REVIEW'"),
         ("id;review\n1;a", "utf-8", "{review}", "sep=';'"),
         ("id\treview\n1\ta", "utf-8", "{review}", r"sep='\\t'"),
+        ("sep=,\nid,review\n1,a", "utf-8", "{review}", "skiprows=1"),
         ("Survey,\nMarch,\nid,review\n1,a", "utf-8", "{review}", "header=2"),
         ("id,qualité\n1,a", "latin-1", "{qualité}", "encoding='utf-8'"),
         ('id,"Q1: How was it, in all?"\n1,a', "utf-8", "{id} {Q1: How was it}", "Did you mean Q1: How"),

@@ -65,6 +65,10 @@ class Headers:
         """Say what to do about a name that is no column. Often the file was read in the wrong way."""
         folded = _folded(typed)
         for name, (column, *_) in self._exact.items():
+            if name.startswith("sep="):
+                return (
+                    "The file's first line only names its separator: read it with skiprows=1, and that sep."
+                )
             for separator in _SEPARATORS:
                 if separator in name and folded in (
                     _folded(part.strip('"')) for part in name.split(separator)
