@@ -162,7 +162,7 @@ def test_files_that_we_cannot_follow_are_refused_and_a_bom_is_not(launch, copy, 
     for content, message in [
         (
             json.dumps([*modules, {"type": "x.LSTM", "path": "3_LSTM"}]),
-            "modules are Transformer, Pooling, Normalize, LSTM",
+            "modules are Transformer, Pooling, Normalize, x.LSTM",
         ),
         (json.dumps([modules[0], modules[1] | {"path": "../elsewhere"}]), "config.json is missing"),
         ("{", "modules.json cannot be read"),

@@ -69,7 +69,7 @@ class LiveModelPlanner:
         pass
 
     def is_current(self, plan: Plan) -> bool:
-        return False  # a new launch costs little, and takes the device and the dtype as they are now
+        return False  # a new launch costs little, and sizes the KV cache for the object as it is now
 
     def download_bytes(self, engine: str) -> int:
         return 0

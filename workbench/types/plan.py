@@ -1,7 +1,7 @@
 """These records describe a launch: the machine, the checkpoint, and the planner's decisions."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -47,21 +47,53 @@ class Checkpoint(Struct, frozen=True):
         return any(Path(file).name in ("tokenizer.json", "tokenizer.model") for file in self.files)
 
 
+class PoolingLayer(Struct, frozen=True, kw_only=True):
+    """A PoolingLayer is a module of sentence-transformers that follows the pooling."""
+
+    kind: str  # Dense, LayerNorm or Normalize
+    folder: str
+    in_features: int
+    out_features: int
+    has_bias: bool
+    activation: str  # a class of torch.nn
+    has_residual: bool
+
+
 class Pooling(Struct, frozen=True, kw_only=True):
-    """Pooling says how an embedding or reranking model turns hidden states into a vector or a score."""
+    """Pooling says how an embedding or reranking model turns a text into a vector or a score."""
 
     task: Literal["embed", "rerank"]
-    max_tokens: int | None = None
-    is_lower_case: bool = False
+    note: str | None = None
+
+    # From a text to its tokens
     prompts: dict[str, str] = {}  # by name; one goes before each text, or before the query
     default_prompt: str = ""
+    uses_template: bool | None = None  # None: if the tokenizer has one
+    message_format: str = "auto"  # or flat, or structured
+    template_kwargs: dict[str, Any] = {}
+    tokenizer_kwargs: dict[str, Any] = {}  # for loading it
+    is_lower_case: bool = False
+    adds_special_tokens: bool = True
+    max_tokens: int | None = None
+    truncation: str = "longest_first"
+    restores_suffix: bool = True  # of the template, after a cut
+
+    # The model
+    transformer_task: str = "feature-extraction"  # or sequence-classification, or text-generation
+    config_kwargs: dict[str, Any] = {}
+    float32_modules: tuple[str, ...] = ()
+
+    # From its output to the result
     modes: tuple[str, ...] = ()  # their results are concatenated
     pools_prompt: bool = True
-    dense_folders: tuple[str, ...] = ()
-    is_normalized: bool = False
-    dimensions: int | None = None  # to which it is cut
-    has_sigmoid: bool = False
-    note: str | None = None
+    layers: tuple[PoolingLayer, ...] = ()
+    dimensions: int | None = None  # to which a vector is cut
+    score_ids: tuple[int, ...] = ()  # a language model's score is the first's logit, less the second's
+    activation: str = "Identity"  # a class of torch.nn
+
+    @property
+    def is_normalized(self) -> bool:
+        return bool(self.layers) and self.layers[-1].kind == "Normalize"
 
 
 class ModelMetadata(Struct, frozen=True, kw_only=True):

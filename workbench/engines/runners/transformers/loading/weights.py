@@ -28,7 +28,8 @@ def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -
 
     With `read_as`, the large matrices stay in that narrower dtype, and the arithmetic is float32.
     """
-    config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code)
+    overrides = plan.pooling.config_kwargs if plan.pooling else {}
+    config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code, **overrides)
     auto = _auto_class(plan, config)
     if auto is transformers.AutoModelForImageTextToText and type(config) in _CAUSAL:
         whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
@@ -65,7 +66,7 @@ def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: 
             f"{name} has the shape {tuple(stored)}, and the config makes it {tuple(expected)}.",
             "Check that config and weights belong to the same model.",
         )
-    is_embedder = plan.pooling and plan.pooling.task == "embed"  # it has no use for BERT's own pooler
+    is_embedder = plan.pooling and plan.pooling.modes  # it has no use for BERT's own pooler
     if missing := sorted(k for k in report["missing_keys"] if not (is_embedder and k.startswith("pooler."))):
         raise LaunchError(
             f"The checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}, so it "
@@ -110,9 +111,9 @@ def _quantization(plan: Plan) -> dict[str, Any]:
 
 
 def _auto_class(plan: Plan, config: Any) -> Any:
-    if plan.pooling and plan.pooling.task == "rerank":
+    if plan.pooling and plan.pooling.transformer_task == "sequence-classification":
         return transformers.AutoModelForSequenceClassification
-    if plan.pooling:
+    if plan.pooling and plan.pooling.transformer_task == "feature-extraction":
         has_decoder = config.is_encoder_decoder or "EncoderModel" in str(config.architectures)
         return transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
     own = getattr(config, "auto_map", {}) if plan.options.trust_remote_code else {}
@@ -127,8 +128,8 @@ def _auto_class(plan: Plan, config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _load_config(folder: str, with_code: bool) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=with_code)
+def _load_config(folder: str, with_code: bool, **overrides: Any) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=with_code, **overrides)
     has_own_code = with_code and any(name.startswith("AutoModel") for name in getattr(config, "auto_map", {}))
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     if not has_own_code and rope.get("rope_type", "default") not in (

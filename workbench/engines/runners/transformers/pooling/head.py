@@ -1,37 +1,75 @@
-"""Pool a text's hidden states into its embedding, as sentence-transformers defines it."""
+"""Turn a model's output into a vector or a score, as sentence-transformers defines it."""
 
-import json
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from workbench.types.errors import LaunchError
-from workbench.types.plan import Pooling
-
-_ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.GELU, nn.ReLU, nn.Sigmoid, nn.SiLU)}
+from workbench.types.plan import Pooling, PoolingLayer
 
 
 class Head:
-    """A Head applies a model's pooling modes, dense layers, normalization and truncation."""
+    """A Head applies the modules that follow the model, and then a score's activation or a vector's cut."""
 
     def __init__(self, pooling: Pooling, folder: str, device: str) -> None:
         self._pooling = pooling
-        self._dense = [_load_dense(Path(folder, name), device) for name in pooling.dense_folders]
+        self._layers = [
+            _load(layer, Path(folder, layer.folder)).to(device).eval() for layer in pooling.layers
+        ]
+        self._activation = _activation("activation_fn", pooling.activation).to(device)
 
-    def __call__(self, states: Tensor, counted: Tensor) -> Tensor:
-        """Return the embeddings.
+    def __call__(self, output: Any, counted: Tensor) -> Tensor:
+        """Return a row for each text. `counted` masks out the padding, and a prompt that is not pooled."""
+        pooling = self._pooling
+        if pooling.modes:
+            rows = self._embed(output.last_hidden_state, counted)
+        elif pooling.score_ids:
+            logits = output.logits[:, -1, list(pooling.score_ids)].float()
+            rows = logits[:, :1] - logits[:, 1:].sum(1, keepdim=True)
+        else:
+            rows = output.logits.float()
+        result: Tensor = self._activation(rows)
+        return result[:, : pooling.dimensions]
 
-        `counted` masks out the trailing padding, and a prompt that is not pooled.
-        """
+    def _embed(self, states: Tensor, counted: Tensor) -> Tensor:
         states = states.float().masked_fill(~counted[..., None], 0)
         vectors = torch.cat([_pool(mode, states, counted) for mode in self._pooling.modes], dim=1)
-        for layer in self._dense:
+        for settings, layer in zip(self._pooling.layers, self._layers, strict=True):
+            if settings.in_features not in (0, vectors.shape[1]):
+                raise LaunchError(
+                    f"The in_features of {settings.folder} are {settings.in_features}, and the module before "
+                    f"it gives {vectors.shape[1]}.",
+                    "Check that all its files belong to the same model.",
+                )
             vectors = layer(vectors)
-        vectors = nn.functional.normalize(vectors) if self._pooling.is_normalized else vectors
-        return vectors[:, : self._pooling.dimensions]
+        return vectors
+
+
+class _Layer(nn.Module):
+    """This is a Dense, LayerNorm or Normalize module, with the library's names for its weights."""
+
+    def __init__(self, settings: PoolingLayer) -> None:
+        super().__init__()
+        self._settings, sizes = settings, (settings.in_features, settings.out_features)
+        if settings.kind == "LayerNorm":
+            self.norm = nn.LayerNorm(settings.in_features)
+        elif settings.kind == "Dense":  # on no device: random weights would draw from the notebook's seed
+            self.linear = nn.Linear(*sizes, bias=settings.has_bias, device="meta")
+            self.activation_function = _activation("activation_function", settings.activation)
+            is_projected = settings.has_residual and sizes[0] != sizes[1]
+            self.residual = nn.Linear(*sizes, bias=False, device="meta") if is_projected else nn.Identity()
+
+    def forward(self, rows: Tensor) -> Any:
+        if self._settings.kind == "Normalize":
+            return nn.functional.normalize(rows)
+        if self._settings.kind == "LayerNorm":
+            return self.norm(rows)
+        result = self.activation_function(self.linear(rows))
+        return result + self.residual(rows) if self._settings.has_residual else result
 
 
 def _pool(mode: str, states: Tensor, counted: Tensor) -> Tensor:
@@ -46,23 +84,32 @@ def _pool(mode: str, states: Tensor, counted: Tensor) -> Tensor:
     return (weights[:, None] @ states)[:, 0] / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
-def _load_dense(folder: Path, device: str) -> Callable[[Tensor], Tensor]:
-    config = json.loads((folder / "config.json").read_bytes())
-    name = config.get("activation_function", "Tanh").rpartition(".")[2]
-    if name not in _ACTIVATIONS or config.get("use_residual"):
-        what = "a residual" if name in _ACTIVATIONS else f"the activation {name}"
+def _activation(setting: str, name: str) -> nn.Module:
+    if name != "Identity" and name not in nn.modules.activation.__all__:
         raise LaunchError(
-            f"Its layer {folder.name} has {what}, which Workbench does not run.",
+            f"Its {setting} is {name}, which is not one of torch's activations.",
             "Use sentence-transformers for it.",
         )
+    activation: nn.Module = getattr(nn, name)()
+    return activation.eval()
+
+
+def _load(settings: PoolingLayer, folder: Path) -> nn.Module:
+    layer = _Layer(settings)
+    if settings.kind == "Normalize":
+        return layer
     file = folder / "model.safetensors"
-    stored = (
-        load_file(file)
-        if file.exists()
-        else torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
-    )
-    weights = {key: tensor.to(device, torch.float32) for key, tensor in stored.items()}
-    activation = _ACTIVATIONS[name]()
-    return lambda rows: activation(
-        nn.functional.linear(rows, weights["linear.weight"], weights.get("linear.bias"))
-    )
+    try:
+        stored = (
+            load_file(file)
+            if file.exists()
+            else torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+        )
+        layer.load_state_dict(stored, assign=True)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise LaunchError(
+            f"The weights in {folder} are missing, or disagree with its config.json.",
+            "Download the whole model again.",
+            detail=str(error),
+        ) from None
+    return layer.float()

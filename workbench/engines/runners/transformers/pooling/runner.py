@@ -1,9 +1,10 @@
 """Run embedding and reranking models with transformers."""
 
 import inspect
-from array import array
+import re
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from torch import Tensor
 from workbench.engines.batching.pooling.runner import PoolingInput, PoolingRunner
 from workbench.engines.runners.transformers.loading.weights import load_model
 from workbench.engines.runners.transformers.pooling.head import Head
+from workbench.engines.runners.transformers.pooling.text_encoder import TextEncoder
 from workbench.engines.runners.transformers.runner import own_threads, return_freed_memory
 from workbench.engines.telemetry.store import Telemetry
-from workbench.types.errors import Failure, NumericsError
+from workbench.types.errors import Failure, LaunchError, NumericsError
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
 
@@ -32,24 +34,18 @@ class TransformersPoolingRunner(PoolingRunner):
         assert plan.pooling
         telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
         self._plan, self._pooling, self._threads = plan, plan.pooling, own_threads(plan)
+        _check_config_kwargs(plan)
         self._model = model = load_model(plan, telemetry)
+        _keep_in_float32(model, plan.pooling.float32_modules)
         self._head = Head(plan.pooling, plan.checkpoint.path, str(model.device))
         self._accepted = set(inspect.signature(model.forward).parameters)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            plan.checkpoint.path, trust_remote_code=plan.options.trust_remote_code
-        )
-        # Turning truncation on or off changes a tokenizer, and several threads use it.
-        self._tokenizers = {False: tokenizer, True: deepcopy(tokenizer)}
-        self._special_ids = frozenset(tokenizer.all_special_ids)
-        config = model.config.get_text_config()
-        if getattr(config, "pad_token_id", None) is None:  # a decoder finds its last token by this
-            config.pad_token_id = tokenizer.pad_token_id or 0
-        self._pad_id = config.pad_token_id
-        task, dimensions = plan.pooling.task, None
-        for truncate in self._tokenizers:
+        with_type_ids = "token_type_ids" in self._accepted
+        self._encoder = TextEncoder(plan, model.config.model_type, with_type_ids=with_type_ids)
+        self._pad_id: int | None = getattr(model.config.get_text_config(), "pad_token_id", None)
+        task = plan.pooling.task
+        for truncate in (False, True):
             probe = self.tokenize(["a"], "b" if task == "rerank" else None, "", truncate=truncate)
-        if task == "embed":
-            dimensions = self._forward(probe).shape[1]
+        width = self._forward(probe).shape[1]
         self.info = EngineInfo(
             engine=plan.engine,
             capabilities=frozenset({task, "steps"}),
@@ -59,41 +55,14 @@ class TransformersPoolingRunner(PoolingRunner):
             quantization=plan.quantization,
             context=plan.context,
             weights_bytes=sum(parameter.nbytes for parameter in model.parameters()),
-            dimensions=dimensions,
+            dimensions=width if task == "embed" else None,
             notes=plan.notes,
         )
 
     def tokenize(
         self, texts: list[str], query: str | None, prompt: str, *, truncate: bool
     ) -> list[PoolingInput]:
-        def encode(*columns: list[str]) -> Any:
-            lowered = (
-                [[text.lower() for text in column] for column in columns]
-                if self._pooling.is_lower_case
-                else columns
-            )
-            return self._tokenizers[truncate](
-                *lowered,
-                truncation=truncate and "longest_first",
-                max_length=self._plan.context if truncate else None,
-                return_attention_mask=False,
-                verbose=False,
-            )
-
-        encoded = (
-            encode([prompt + text for text in texts])
-            if query is None
-            else encode([prompt + query] * len(texts), texts)
-        )
-        num_unpooled = 0
-        if prompt and not self._pooling.pools_prompt:
-            [own] = encode([prompt])["input_ids"]
-            num_unpooled = len(own) - (own[-1] in self._special_ids)
-        types = encoded.get("token_type_ids") if "token_type_ids" in self._accepted else None
-        return [  # as arrays, a corpus takes a ninth of the memory
-            PoolingInput(array("i", ids), array("b", types[index]) if types else None, num_unpooled)
-            for index, ids in enumerate(encoded["input_ids"])
-        ]
+        return self._encoder.encode(texts, query, prompt, truncate=truncate)
 
     def pool(self, texts: list[PoolingInput]) -> list[bytes | Failure]:
         self._threads.adjust()
@@ -117,27 +86,70 @@ class TransformersPoolingRunner(PoolingRunner):
     def _forward(self, texts: list[PoolingInput]) -> Tensor:
         """Run one padded batch. The first of `texts` is the longest."""
         device, width = self._model.device, len(texts[0].token_ids)
+        pads_left = bool(self._pooling.score_ids)  # so that only the last position needs logits
+        starts = [width - len(text.token_ids) if pads_left else 0 for text in texts]
 
         def padded(rows: list[Sequence[int]], filler: int) -> Tensor:
             table = np.full((len(rows), width), filler, np.int64)
-            for index, row in enumerate(rows):
-                table[index, : len(row)] = row
+            for index, (row, start) in enumerate(zip(rows, starts, strict=True)):
+                table[index, start : start + len(row)] = row
             return torch.from_numpy(table).to(device)
 
         bounds = torch.tensor([[text.num_unpooled, len(text.token_ids)] for text in texts], device=device)
-        positions = torch.arange(width, device=device)
-        is_token = positions < bounds[:, 1:]
+        positions = torch.arange(width, device=device) - torch.tensor(starts, device=device)[:, None]
+        is_token = (positions >= 0) & (positions < bounds[:, 1:])
         inputs: dict[str, object] = {
-            "input_ids": padded([text.token_ids for text in texts], self._pad_id),
+            "input_ids": padded([text.token_ids for text in texts], self._choose_pad_id(texts)),
             "attention_mask": is_token.long(),
         }
         if texts[0].type_ids is not None:
             inputs["token_type_ids"] = padded([text.type_ids or () for text in texts], 0)
-        output = self._model(**inputs, **({"use_cache": False} if "use_cache" in self._accepted else {}))
-        if self._pooling.task == "embed":
-            return self._head(output.last_hidden_state, is_token & (positions >= bounds[:, :1]))
-        scores: Tensor = output.logits.float()
-        return scores.sigmoid() if self._pooling.has_sigmoid else scores
+        optional: dict[str, object] = {"use_cache": False}
+        if pads_left:
+            optional |= {"position_ids": positions.clamp(min=0), "logits_to_keep": 1}
+        inputs |= {name: value for name, value in optional.items() if name in self._accepted}
+        return self._head(self._model(**inputs, return_dict=True), is_token & (positions >= bounds[:, :1]))
+
+    def _choose_pad_id(self, texts: list[PoolingInput]) -> int:
+        """Return the model's padding token. If it has none, give it one that ends none of these texts.
+
+        A decoder that classifies reads the last token that is not padding.
+        """
+        if self._pad_id is not None and self._pad_id >= 0:
+            return self._pad_id
+        last_ids = {token_id for text in texts for token_id in text.token_ids[-1:]}
+        pad_id = next(token_id for token_id in count() if token_id not in last_ids)
+        self._model.config.get_text_config().pad_token_id = pad_id
+        return pad_id
+
+
+def _check_config_kwargs(plan: Plan) -> None:
+    """Refuse `config_args` that the config would drop. The model's authors counted on them."""
+    if plan.pooling and (kwargs := plan.pooling.config_kwargs):
+        _, unused = transformers.AutoConfig.from_pretrained(
+            plan.checkpoint.path,
+            trust_remote_code=plan.options.trust_remote_code,
+            return_unused_kwargs=True,
+            **kwargs,
+        )
+        if dropped := sorted(kwargs.keys() & unused.keys()):
+            raise LaunchError(
+                f"Its config_args set {', '.join(dropped)}, which transformers {transformers.__version__} "
+                "passes over for this model.",
+                "Move that setting into config.json if the model was trained with it, or else delete it.",
+            )
+
+
+def _keep_in_float32(model: Any, names: tuple[str, ...]) -> None:
+    """Make the linear layers in `keep_in_fp32_modules` compute in float32. The head always does."""
+    for found in filter(None, (re.fullmatch(r"(?:0\.)?(?:auto_)?model\.(.+)", name) for name in names)):
+        layer = model.get_submodule(found[1])
+        layer.forward = partial(_float32_linear, layer)
+
+
+def _float32_linear(layer: Any, rows: Tensor) -> Tensor:
+    bias = None if layer.bias is None else layer.bias.float()
+    return torch.nn.functional.linear(rows.float(), layer.weight.float(), bias)
 
 
 def _groups(lengths: list[int], max_padding: int) -> Iterator[list[int]]:
