@@ -17,9 +17,7 @@ import workbench
 from tests.support import ROOT, library, tiny
 from workbench import WorkbenchError
 from workbench.engines.runners.transformers.forward import PagedForward
-from workbench.engines.runners.transformers.live.monitor import Monitor
 from workbench.engines.runners.transformers.live.user_code import find_user_code
-from workbench.types.live_model import LiveModel
 
 PROMPT = library.prompt_of(70, 0)
 PROMPTS = [PROMPT, PROMPT[:30], [5, 6, 7] * 9]
@@ -303,7 +301,7 @@ def test_the_fingerprint_covers_all_that_answers_depend_on(serve, yardstick, tok
     assert live_model.has_user_code
 
 
-def test_the_fingerprint_is_the_same_in_another_process_and_folder(tiny_folder, folder):
+def test_the_fingerprint_is_the_same_in_another_process_and_folder(launch, tiny_folder, folder):
     script = (
         "import sys, transformers\n"
         "from workbench.engines.runners.transformers.live.monitor import LiveModel, Monitor\n"
@@ -313,8 +311,8 @@ def test_the_fingerprint_is_the_same_in_another_process_and_folder(tiny_folder, 
     )
     other = subprocess.check_output([sys.executable, "-c", script, folder], cwd=ROOT, text=True)
     kinds = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
-    Monitor(live_model := LiveModel(*(kind.from_pretrained(tiny_folder) for kind in kinds))).refresh()
-    assert live_model.fingerprint == other.strip()
+    model, tokenizer = (kind.from_pretrained(tiny_folder) for kind in kinds)
+    assert launch(model, tokenizer=tokenizer)._deployment.live_model.fingerprint == other.strip()
 
 
 def test_the_hashes_in_the_keys_of_stored_checkpoints_stay_as_they_were(serve, yardstick, tokenizer):

@@ -1,5 +1,7 @@
 """A served object under the trainers of transformers and TRL."""
 
+import threading
+
 import datasets
 import peft
 import pytest
@@ -111,3 +113,26 @@ def test_a_trainer_and_the_engine_do_not_disturb_each_other(launch, tiny_folder,
     check()
     assert answers[0] != answers[1] != answers[2]
     assert history(trainer) == history(alone)
+
+
+def test_a_request_under_user_code_leaves_no_cast_weights_for_the_trainer(launch, tiny_folder):
+    model, tokenizer = load(tiny_folder)
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    served, asker = launch(model, tokenizer=tokenizer), threading.get_ident()
+    is_in_pass, has_trained = threading.Event(), threading.Event()
+
+    def hold(module, args, output):
+        if threading.get_ident() != asker:
+            is_in_pass.set()
+            has_trained.wait(30)
+
+    model.model.norm.register_forward_hook(hold)
+    stream = library.start(served, PROMPTS[0], 1)
+    assert is_in_pass.wait(30)
+    try:
+        model.model.layers[0].mlp.up_proj.weight.data.neg_()
+        during = model(torch.tensor(PROMPTS[:1])).logits
+    finally:
+        has_trained.set()
+    assert stream.wait()[-1].reason == "length"
+    assert torch.equal(during, model(torch.tensor(PROMPTS[:1])).logits)

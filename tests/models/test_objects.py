@@ -194,8 +194,11 @@ def test_diverged_or_converted_weights_are_explained_until_they_are_put_right(se
         served.ask("Hi")
     weight.data.copy_(saved)
     yardstick.model.double()
-    with pytest.raises(WorkbenchError, match=r"dtype was torch.float32 at launch.*Launch it again"):
+    with pytest.raises(WorkbenchError, match=r"now in float64 on cpu.*Move it back"):
         served.ask("Hi")
+    yardstick.model.bfloat16()
+    served.ask("Hi", max_tokens=2)
+    assert (served._deployment.info.dtype, served._deployment.info.cache) == ("bfloat16", "paged")
     yardstick.model.float()
     check(served, yardstick)
 

@@ -39,7 +39,7 @@ class Monitor:
         self._parts: list[object] = []
         self._optimizer_count = 0
         self._reading: Reading | None = None
-        self._next_check = 0.0
+        self._next_check, self._is_due = 0.0, False
 
     def check(self, *, thoroughly: bool) -> tuple[Reading, bool]:
         """Return the model's state, and whether its stamp has changed. Only the engine's thread calls it."""
@@ -47,7 +47,8 @@ class Monitor:
         count, started = self._optimizers.count, time.monotonic()
         stamp = self._stamp = patiently(lambda: changes.Stamp(self._live_model.model))
         is_new = (stamp.parts, count) != (self._parts, self._optimizer_count)
-        if self._reading is None or thoroughly or is_new or started >= self._next_check:
+        if self._reading is None or thoroughly or is_new or self._is_due or started >= self._next_check:
+            self._is_due = False
             self._optimizers.watch(stamp.tensors)
             self._reading = self._read()
             self._next_check = started + (time.monotonic() - started) / _CHECKING_SHARE
@@ -66,7 +67,11 @@ class Monitor:
     def refresh(self) -> None:
         """Update the fingerprints, from any thread. The next step then does its own thorough check."""
         self._read()
-        self._next_check = 0
+        self.check_soon()
+
+    def check_soon(self) -> None:
+        """Make the next step's check a thorough one."""
+        self._is_due = True
 
     def find_user_code(self) -> UserCode | None:
         return patiently(lambda: find_user_code(self._live_model.wrappers))

@@ -3,9 +3,10 @@
 import threading
 import traceback
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Literal, get_args
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from workbench.engines.batching.cache import KVCache
@@ -27,6 +28,7 @@ from workbench.engines.runners.transformers.runner import TransformersRunner
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import EngineError, Failure, WorkbenchError
 from workbench.types.live_model import LiveModel
+from workbench.types.options import DType
 from workbench.types.plan import BLOCK_TOKENS, Plan
 from workbench.types.records import Progress
 
@@ -45,7 +47,6 @@ class SharedWeightsRunner(TransformersRunner):
     def __init__(self, live_model: LiveModel, plan: Plan, telemetry: Telemetry) -> None:
         self.forward, self.threads = self._compute, Threads(1, torch.set_num_threads)
         self._live_model, self._plan, self._telemetry = live_model, plan, telemetry
-        self._placement = _placement(live_model.base)
         self._forward: Forward | None = None
         self._mode: _Mode = "serial"
         self._mode_notes: list[str] = []
@@ -73,13 +74,13 @@ class SharedWeightsRunner(TransformersRunner):
         before, had_failed, self._failure = self._reading, self._failure is not None, None
         try:
             self._reading, has_new_stamp = self._monitor.check(thoroughly=thoroughly)
-            self._check_placement()
+            has_moved = self._follow_placement()
         except Exception as error:
             self._failure = self._explain(error)
             return False
         now = self._reading
         self._user_code = now.user_code
-        if had_failed or bool(now.user_code) != bool(before.user_code):
+        if had_failed or has_moved or bool(now.user_code) != bool(before.user_code):
             return True
         if self.is_serial:  # a request goes on through a change, as it would in generate()
             return thoroughly and now.modules != self._chosen_for
@@ -116,8 +117,9 @@ class SharedWeightsRunner(TransformersRunner):
                     [f"{_ONE_AT_A_TIME}, because of code of yours: {self._user_code.what}."],
                     False,
                 )
-            if (text, notes, is_paged) == self._described:
+            if (text, notes, is_paged, self._plan, self._kv_bytes) == self._described:
                 return
+            self._monitor.check_soon()  # so that no result is filed under the former fingerprint
             defaults, default_notes = text.defaults
             info = describe(
                 self._plan,
@@ -130,7 +132,7 @@ class SharedWeightsRunner(TransformersRunner):
             )
             self.info = self._live_model.info = info
             self.tokenizer = text.tokenizer  # last, since a new one tells other threads to read the rest
-            self._described = (text, notes, is_paged)
+            self._described = (text, notes, is_paged, self._plan, self._kv_bytes)
 
     def close(self) -> None:
         self._monitor.close()
@@ -204,12 +206,20 @@ class SharedWeightsRunner(TransformersRunner):
         if isinstance(self._forward, NativeForward | SerialForward):
             self._forward.drop(slot)
 
-    def _check_placement(self) -> None:
-        for what, now in _placement(self._live_model.base).items():
-            if now != (then := self._placement[what]):
-                raise EngineError(
-                    f"The model's {what} was {then} at launch, and is {now}.", "Launch it again."
-                )
+    def _follow_placement(self) -> bool:
+        """Take up another device or dtype, as after a trainer has moved the model. Return whether it has."""
+        model, plan = self._live_model.base, self._plan
+        device, dtype = str(model.device).replace("mps:0", "mps"), str(model.dtype).removeprefix("torch.")
+        if (device, dtype) == (plan.device, plan.dtype):
+            return False
+        if dtype not in get_args(DType) or not device.startswith(("cpu", "cuda", "mps")):
+            raise EngineError(
+                f"The model is now in {dtype} on {device}, where it cannot be served.",
+                f"Move it back: model.to({plan.device!r}, torch.{plan.dtype})",
+            )
+        self._plan = replace(plan, device=device, dtype=dtype, devices=())
+        self._chosen_for = None
+        return True
 
     def _explain(self, error: Exception) -> Failure:
         if not isinstance(error, WorkbenchError):
@@ -222,8 +232,3 @@ def load_shared_weights_runner(plan: Plan, telemetry: Telemetry) -> SharedWeight
     assert plan.live_model
     telemetry.advance(Progress("Checking the model"))
     return SharedWeightsRunner(plan.live_model, plan, telemetry)
-
-
-def _placement(model: Any) -> dict[str, object]:
-    """Return the properties that the plan's sizes depend on, which must not change."""
-    return {"device": model.device, "dtype": model.dtype}

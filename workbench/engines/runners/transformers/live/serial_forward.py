@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
 from workbench.engines.batching.runner import Chunk
@@ -36,8 +37,13 @@ class SerialForward:
         [chunk], wrappers = chunks, self._live_model.wrappers
         modules = list(wrappers[0].modules())
         num_logits = max(1, len(chunk.logit_positions))
-        # In inference mode, a tensor that a hook or a layer keeps could never be used for training.
-        with torch.inference_mode(False), torch.no_grad(), self._eval_mode.of(modules), _eagerly(modules):
+        with (
+            torch.inference_mode(False),  # or a tensor that a hook keeps could never be used for training
+            torch.no_grad(),
+            self._eval_mode.of(modules),
+            _eagerly(modules),
+            _without_autocast_cache(modules),
+        ):
             inputs = self._inputs(wrappers[-1], chunk, num_logits)
             output = wrappers[self.depth](**inputs, return_dict=True)
         if (cache := getattr(output, "cache", None)) is not None:
@@ -65,6 +71,33 @@ class SerialForward:
             **{name: value for name, value in optional.items() if name in accepted},
         )
         return inputs
+
+
+class _NoCaching(TorchFunctionMode):
+    """This mode turns autocast's cache off before each operation, since entering autocast turns it on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.autocast_increment_nesting() > 2:  # within the wrapper's autocast, whose end restores it
+            torch.set_autocast_cache_enabled(False)
+        torch.autocast_decrement_nesting()
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _without_autocast_cache(modules: list[nn.Module]) -> Iterator[None]:
+    """Keep a wrapper's autocast from its cache of cast weights, which all threads share.
+
+    A trainer would find our casts there, even after its optimizer has changed the weights.
+    """
+    if not any("forward" in vars(module) for module in modules):
+        yield
+        return
+    torch.autocast_increment_nesting()  # the outermost autocast clears the cache when it ends
+    try:
+        with _NoCaching():
+            yield
+    finally:
+        torch.autocast_decrement_nesting()
 
 
 @contextmanager

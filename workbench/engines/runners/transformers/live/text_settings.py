@@ -106,7 +106,7 @@ def _attributes(holder: object) -> object:
         {
             name: value
             for name, value in vars(holder).items()
-            if name not in _IRRELEVANT and not (isinstance(value, dict) and len(value) > _MAX_ENTRIES)
+            if name not in _IRRELEVANT and not (isinstance(value, dict | list) and len(value) > _MAX_ENTRIES)
         }
     )
 

@@ -160,4 +160,5 @@ def _package(function: FunctionType) -> str:
 
 
 def _is_installed(function: FunctionType) -> bool:
-    return any(folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages"))
+    is_in_packages = any(name in function.__code__.co_filename for name in ("site-packages", "dist-packages"))
+    return is_in_packages or _package(function) in sys.stdlib_module_names
