@@ -156,6 +156,17 @@ def test_an_error_in_mid_stream_is_an_error_in_the_servers_words(ending, message
             model.ask("Hi")
 
 
+@pytest.mark.parametrize("zero", [chunk("!"), {"choices": [{"delta": {}, "token_ids": [0]}]}])
+def test_a_server_that_turns_to_nan_after_its_self_test_gives_no_answer(zero):
+    with servers.scripted() as server:
+        model = workbench.attach(server.url)
+        server.events = [chunk("No"), *[chunk("!"), chunk("!!!!")] * 20, "[DONE]"]
+        assert model.ask("Hi").text == "No" + "!" * 100
+        server.events = [chunk("No"), *[zero] * 20, "[DONE]"]
+        with pytest.raises(WorkbenchError, match="logits are NaN"):
+            model.ask("Hi")
+
+
 @pytest.mark.parametrize("status", [200, 400, 429, 500])
 @pytest.mark.parametrize("quoted", [f"Bearer {KEY}", "key=" + KEY.replace("/", "%2F"), "x " * 192 + KEY])
 def test_a_key_that_a_server_quotes_is_removed(status, quoted):

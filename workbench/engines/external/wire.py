@@ -31,6 +31,7 @@ _ENDED = {
 }
 _CUT = {"length", "limit", "max_tokens", "max_length", "model_length", "model_context_window_exceeded"}
 _SHORTEST_SECRET = 8
+_MAX_ZEROS = 12
 _NOT_FINITE = "The model's log-probabilities are NaN or infinite."
 
 
@@ -74,6 +75,8 @@ class ChunkReader:
         self._parser = ReplyParser(FORMATS["hermes"], may_think=request.is_chat and not request.constraint)
         self._is_after_reasoning = False
         self._calls: list[Json] = []  # they arrive in fragments
+        is_free = not (request.constraint or request.sampling.logit_bias) and request.origin != "trial"
+        self._num_zeros: int | None = 0 if is_free else None  # the self-test has a verdict of its own
 
     def read(self, chunk: Json) -> tuple[Parts, list[Token]]:
         """Return a chunk's text and reasoning, and its tokens as far as the server reports them."""
@@ -95,6 +98,7 @@ class ChunkReader:
         text = delta.get("content") or delta.get("refusal") or choice.get("text") or ""
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
         tokens = self._tokens(choice, reasoning + text)
+        self._check_numerics(tokens, reasoning + text)
         if reasoning or self._is_after_reasoning:
             text = text.lstrip()
             self._is_after_reasoning = not text
@@ -126,6 +130,22 @@ class ChunkReader:
         utf8 = bytes(entry.get("bytes") or entry["token"].encode(errors="replace"))
         alternatives = tuple(map(self.token, others[: self._num_alternatives]))
         return Token(entry.get("id"), utf8, entry["logprob"], alternatives)
+
+    def _check_numerics(self, tokens: list[Token], text: str) -> None:
+        """Raise NumericsError if token 0 comes again and again, as it does once the logits are NaN.
+
+        In most vocabularies it is "!", for whose runs a sound model has other tokens.
+        """
+        if self._num_zeros is None:
+            return
+        ids = [token.id for token in tokens if token.id is not None]
+        for is_zero in [token_id == 0 for token_id in ids] or ([text == "!"] if text else []):
+            self._num_zeros = self._num_zeros + 1 if is_zero else 0
+        if self._num_zeros >= _MAX_ZEROS:
+            raise errors.NumericsError(
+                'The model writes token 0 ("!!!!") over and over, as it does when its logits are NaN.',
+                "Run it with a wider dtype or another quantization.",
+            )
 
     def _add_fragment(self, fragment: Json) -> None:
         function, index = fragment.get("function") or {}, fragment.get("index")

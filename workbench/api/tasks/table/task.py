@@ -47,6 +47,8 @@ class Task:
         self.options = check_options(
             MapOptions, {k: v for k, v in given.items() if k in describe(MapOptions)}
         )
+        if deployment.live_model:  # its template or its generation config may have changed
+            deployment.live_model.refresh_info()
         asked: dict[str, object] = {k: v for k, v in given.items() if k in _OF_A_REQUEST}
         defaults = _DEFAULTS | ({"temperature": 1} if asked.keys() & {"top_p", "top_k", "min_p"} else {})
         if deployment.can_chat or given.keys() & {"system", "reasoning_effort", "chat_template_kwargs"}:
