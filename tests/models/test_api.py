@@ -52,7 +52,7 @@ def test_a_seeded_request_ignores_its_neighbours(smol):
 
 def test_the_models_own_defaults_apply(launch, tmp_path):
     settings = {"do_sample": True, "temperature": 0.7, "top_k": 5, "repetition_penalty": 1.3}
-    model = launch(tiny.save("llama", tmp_path, no_repeat_ngram_size=3, **settings))
+    model = launch(tiny.save("llama", tmp_path, **settings))
 
     def ids(**options):
         return model.complete("Hi", seed=1, max_tokens=30, ignore_eos=True, **options).token_ids
@@ -61,7 +61,6 @@ def test_the_models_own_defaults_apply(launch, tmp_path):
     assert all(
         ids() != ids(**other) for other in ({"temperature": 0}, {"top_k": 0}, {"repetition_penalty": 1})
     )
-    assert "not applied: no_repeat_ngram_size" in model._repr_mimebundle_()["text/plain"]
 
 
 def test_every_end_token_ends_a_reply_unless_ignored(launch, tmp_path):

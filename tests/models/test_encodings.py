@@ -9,7 +9,7 @@ from tests.support import servers, tiny
 from tests.support.drawing import noise
 from tests.support.library import train
 from workbench.planning.launch_planner import LaunchPlanner
-from workbench.planning.sources import encodings
+from workbench.planning.sources import engine_folder
 from workbench.types.errors import LaunchError
 from workbench.types.options import LaunchOptions
 
@@ -18,7 +18,7 @@ GREEDY = {"max_tokens": 8, "ignore_eos": True}
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(encodings.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(engine_folder.platformdirs, "user_cache_path", lambda _: tmp_path / "cache")
 
 
 def resaved(folder, copy, encoding="utf-8-sig"):

@@ -113,7 +113,10 @@ def test_sentencepiece_spaces_and_split_characters(launch, tmp_path):
 
 def test_the_files_own_sampling_defaults_apply(launch, tiny_folder, tmp_path):
     settings = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20, "general.sampling.mirostat": 2}
-    info = launch(gguf_files.convert(tiny_folder, tmp_path / "m.gguf", settings=settings))._deployment.info
+    path = gguf_files.convert(tiny_folder, tmp_path / "m.gguf", settings=settings)
+    with pytest.raises(workbench.WorkbenchError, match=r"sets mirostat, .* --force"):
+        launch(path)
+    info = launch(path, force=True)._deployment.info
     assert (info.defaults.temperature, info.defaults.top_k) == (0.5, 20)
     assert "not applied: mirostat" in info.notes[-1]
 

@@ -77,7 +77,7 @@ def changed_file(checkpoint: Checkpoint) -> Path | None:
         return folder / name
     if checkpoint.is_gguf or not checkpoint.stamps:
         return None
-    is_adapter = "adapter_config.json" in checkpoint.stamps and "config.json" not in checkpoint.stamps
+    is_adapter = any(name.startswith("adapter_model.") for name in checkpoint.stamps)
     weights = "adapter_model.safetensors" if is_adapter else "model.safetensors"
     for file in sorted(folder.iterdir()):
         is_read = file.name == weights or (file.suffix in (".json", ".jinja") and is_part_of_a_model(file))

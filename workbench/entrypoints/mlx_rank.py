@@ -14,7 +14,7 @@ from workbench.engines.rpc.messages import PROTOCOL_VERSION
 from workbench.engines.runners.mlx.pipeline import READY, Start, join
 from workbench.engines.runners.mlx.runner import MlxRunner
 from workbench.engines.telemetry.store import Telemetry
-from workbench.planning.sources.encodings import in_utf8
+from workbench.planning.sources.engine_folder import for_engines
 from workbench.planning.sources.source import Source, is_local
 from workbench.types.errors import LaunchError, WorkbenchError
 from workbench.types.plan import Plan
@@ -50,10 +50,10 @@ def _with_own_files(plan: Plan) -> Plan:
         )
     if not is_local(source):
         found = Source(source, options.hub, options.revision, with_code=options.trust_remote_code)
-        return replace(plan, checkpoint=in_utf8(found.files().download(report)))
+        return replace(plan, checkpoint=for_engines(found.files().download(report)))
     if not all(map(os.path.exists, plan.checkpoint.files)):
         raise LaunchError(f"It does not have {source}.")
-    return replace(plan, checkpoint=in_utf8(plan.checkpoint))
+    return replace(plan, checkpoint=for_engines(plan.checkpoint))
 
 
 def main() -> None:

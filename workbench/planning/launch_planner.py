@@ -17,13 +17,14 @@ from workbench.planning.choice import candidates, check_engine, check_supported
 from workbench.planning.machine import hardware, versions
 from workbench.planning.metadata.architectures import check_architecture
 from workbench.planning.metadata.config import read_metadata
+from workbench.planning.metadata.folder import Folder
 from workbench.planning.metadata.gguf import read_gguf_metadata
 from workbench.planning.sizing import replicas, spreading
 from workbench.planning.sizing.alternatives import with_alternatives
 from workbench.planning.sizing.sizes import make_plan
 from workbench.planning.sources import gguf_names
 from workbench.planning.sources.adapters import open_adapter
-from workbench.planning.sources.encodings import files_with_a_bom, in_utf8
+from workbench.planning.sources.engine_folder import for_engines, misreading
 from workbench.planning.sources.files import Files
 from workbench.planning.sources.source import Source, names_gguf
 from workbench.types.errors import LaunchError, WorkbenchError
@@ -68,9 +69,7 @@ class LaunchPlanner:
             open_adapter(options.adapter, options.hub, can_wait=can_wait) if options.adapter else None
         )
         self._files = cache(lambda prefer_gguf: found.files(prefer_gguf=prefer_gguf))
-        self._metadata = cache(
-            lambda is_gguf: (read_gguf_metadata if is_gguf else read_metadata)(self._files(is_gguf))
-        )
+        self._folder = cache(self._read_folder)
         self._python = cache(lambda spec: environments.require(spec, options.python))
         self._machine = cache(
             lambda spec: adjust(hardware.detect(spec, self._python(spec), cpu_only=options.device == "cpu"))
@@ -125,6 +124,7 @@ class LaunchPlanner:
         spec, files, options = registry.find(engine), self._files_for(engine), self._options
         metadata = self._metadata(files.is_gguf)
         check_engine(spec, options, metadata, is_gguf=files.is_gguf)
+        forced = self._folder(files.is_gguf).check(spec)
         if options.ray:
             adapter = self._adapter.portable_checkpoint if self._adapter else None
             plan = replicas.on_ray(files.portable_checkpoint, metadata, options, spec)
@@ -144,7 +144,7 @@ class LaunchPlanner:
         if not options.force:
             for part in self._all_files(engine):
                 part.check_disk()
-        notes = tuple(filter(None, (part.repository.note for part in self._all_files(engine))))
+        notes = (*filter(None, (part.repository.note for part in self._all_files(engine))), *forced)
         adapter = self._checkpoints(engine)[1]
         python_used = python if spec.server else None
         return _apply_to_all(
@@ -156,17 +156,24 @@ class LaunchPlanner:
         """Download what is missing, and return the same plan with its files in place."""
         if plan.options.ray and not plan.uses_ray_executor:  # each node fetches its own
             return plan
+        has_downloaded = bool(self.download_bytes(plan.engine))
         for files in self._all_files(plan.engine):
             files.download(on_progress)
-        parts = self._checkpoints(plan.engine)
-        for part in filter(None, parts):
-            if plan.uses_ray_executor and (marked := files_with_a_bom(part)):
-                raise LaunchError(
-                    f"{marked[0]} starts with a byte-order mark, and the other nodes would misread it.",
-                    "Save it as UTF-8 without one, on every node.",
-                )
-        checkpoint, adapter = (part and in_utf8(part) for part in parts)
+        if has_downloaded:
+            self._folder(plan.checkpoint.is_gguf).check(registry.find(plan.engine))
+        base, own = self._checkpoints(plan.engine)
+        if plan.uses_ray_executor and (why := misreading(base) or (own and misreading(own, base))):
+            raise LaunchError(f"{why}, and the other nodes would misread it.", "Correct that on every node.")
+        checkpoint, adapter = for_engines(base), own and for_engines(own, base)
         return _apply_to_all(plan, lambda p: replace(p, checkpoint=checkpoint, adapter=adapter))
+
+    def _read_folder(self, is_gguf: bool) -> Folder:
+        files = self._files(is_gguf)
+        metadata = (read_gguf_metadata if is_gguf else read_metadata)(files)
+        return Folder(files, metadata, self._adapter, self._options)
+
+    def _metadata(self, is_gguf: bool) -> ModelMetadata:
+        return self._folder(is_gguf).metadata
 
     def _installed(self, spec: EngineSpec) -> tuple[Path | None, str | None]:
         package = environments.locate(spec.module, self._python(spec)) if spec.module else None

@@ -104,6 +104,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if given.keys() & {"top_p", "top_k", "min_p"} and defaults.temperature == 0:
             given.setdefault("temperature", 1.0)  # greedy decoding would ignore them
+        if self.logit_bias is not None and defaults.logit_bias:
+            given["logit_bias"] = defaults.logit_bias | self.logit_bias
         return replace(defaults, **given)
 
     @property

@@ -1,16 +1,24 @@
 """These records describe a launch: the machine, the checkpoint, and the planner's decisions."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
+from workbench.types.errors import Failure
+from workbench.types.generation import Generation
 from workbench.types.live_model import LiveModel
 from workbench.types.options import DType, LaunchOptions
 
 BLOCK_TOKENS = 16
 MAX_QUEUE = 1024
 LEAN_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+VOCABULARY_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.+\.(model|tiktoken)")
+TOKENIZER_FILE = re.compile(
+    rf"{VOCABULARY_FILE.pattern}|merges\.txt|chat_template\.jinja|(tokenizer_config|special_tokens_map|added_tokens)\.json"
+)
+_PROCESSOR_FILE = re.compile(r"(pre)?processor_config\.json")
 
 
 class Device(Struct, frozen=True):
@@ -41,10 +49,16 @@ class Checkpoint(Struct, frozen=True):
     folder: str = ""  # to which the names of the stamps are relative
     stamps: dict[str, str] = {}  # of each file, by engines/identity.py; empty until they are downloaded
     commit: str | None = None  # on the Hugging Face Hub
+    weights: tuple[str, ...] = ()  # those of the files that hold its tensors
+
+    def named(self, pattern: re.Pattern[str]) -> list[str]:
+        """Return the names of its files that match."""
+        return [name for file in self.files if pattern.fullmatch(name := Path(file).name)]
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(Path(file).name in ("tokenizer.json", "tokenizer.model") for file in self.files)
+        """Return whether it has a tokenizer, or a part of one such as a chat template."""
+        return bool(self.named(TOKENIZER_FILE))
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
@@ -77,7 +91,11 @@ class ModelMetadata(Struct, frozen=True, kw_only=True):
     has_experts: bool = False
     stored_bytes: int = 0
     quantization: str | None = None  # as stored: Q4_K_M, awq, MLX 4bit
-    is_greedy: bool = False  # by its generation config
+    generation: Generation = Generation()
+    doubts: tuple[Failure, ...] = ()  # its files disagree in these ways, which only --force overrides
+    has_tokenizer: bool = True
+    vocab_size: int | None = None
+    wrapper: str | None = None  # in its tensors' names, such as torch.compile's
     embedding_parameters: int = 0  # these four are parts of num_parameters
     head_parameters: int = 0  # none, if the output layer is tied to the embedding
     expert_parameters: int = 0
@@ -109,6 +127,9 @@ class RemoteModel(Struct, frozen=True):
     dialect: str
     context: int | None
     version: str | None = None
+    # These two are known for a server of ours.
+    special_ids: dict[str, int] = {}
+    end_of_turn: tuple[str, int | None] | None = None  # the template's text and token, if its config lacks it
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -141,7 +162,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     gpu_layers: int | None = None  # None stands for all
     devices: tuple[Device, ...] = ()  # all that it runs on; the sizes above are their sum
     python: str | None = None  # a server's interpreter
-    is_greedy: bool = False
+    generation: Generation = Generation()
     num_parameters: int = 0
     version: str | None = None  # the engine's
     has_vision: bool = False
@@ -165,6 +186,22 @@ class Plan(Struct, frozen=True, kw_only=True):
         Fine-tuning often adds a chat template or tokens, and saves them with the adapter.
         """
         return (self.adapter if self.adapter and self.adapter.has_tokenizer else self.checkpoint).path
+
+    @property
+    def processor_folder(self) -> str:
+        """Return the folder to load a vision model's processor from, likewise."""
+        return (
+            self.adapter if self.adapter and self.adapter.named(_PROCESSOR_FILE) else self.checkpoint
+        ).path
+
+    @property
+    def has_adapter_settings(self) -> bool:
+        """Return whether the adapter changes the model's processor, or only a part of its tokenizer."""
+        if not (adapter := self.adapter):
+            return False
+        is_whole = {"tokenizer.json", "tokenizer.model"} & adapter.stamps.keys()
+        names = [*adapter.named(_PROCESSOR_FILE), *([] if is_whole else adapter.named(TOKENIZER_FILE))]
+        return any(adapter.stamps.get(name) != self.checkpoint.stamps.get(name) for name in names)
 
     @property
     def tensor_parallel(self) -> int:

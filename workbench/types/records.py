@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from workbench.types.errors import Failure
+from workbench.types.generation import TokenRules
 from workbench.types.options import Sampling, ToolFormatName
 from workbench.types.requests import ToolCall
 
@@ -20,7 +21,7 @@ Adjustment = Literal[
     "end_of_turn",  # the template's ends a chat's reply, though the config does not list it
     "untied_adapter",  # a LoRA changes only one of two tied matrices
     "adapter_settings",  # the adapter's folder has settings of its own, which apply
-    "generation_config",  # it has settings that Sampling has no field for
+    "generation_config",  # it bans tokens, limits a reply's length, or has stop strings for a server
 ]
 
 
@@ -38,6 +39,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     quantization: str | None = None
     context: int | None = None
     defaults: Sampling = Sampling()
+    rules: TokenRules = TokenRules()
     weights_bytes: int | None = None
     kv_bytes: int | None = None
     num_blocks: int = 0  # with kv_map

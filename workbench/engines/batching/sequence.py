@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from workbench.engines.batching.multimodal import MultiModalInputs
+from workbench.types.generation import TokenRules
 from workbench.types.options import Sampling
 
 
@@ -14,6 +15,8 @@ class Sequence:
     number: int  # order of arrival
     token_ids: list[int]  # the prompt, then the reply so far
     sampling: Sampling = field(default_factory=Sampling)
+    rules: TokenRules | None = None
+    end_ids: frozenset[int] = frozenset()  # which the rules hold back while the reply is too short
     priority: int = 0
     reuse_prefix: bool = True
     cache_keys: list[tuple[int, bytes]] = field(default_factory=list)

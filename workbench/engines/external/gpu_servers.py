@@ -64,6 +64,7 @@ def _lora_flags(name: str, adapter: Checkpoint) -> dict[str, object]:
         "--lora-modules": json.dumps({"name": name, "path": adapter.path}),
         "--max-lora-rank": next((size for size in _LORA_RANKS if size >= rank), _LORA_RANKS[-1]),
         "--tokenizer": adapter.path if adapter.has_tokenizer else None,
+        "--generation-config": Path(adapter.path, "generation_config.json").exists() and adapter.path,
     }
 
 

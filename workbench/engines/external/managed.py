@@ -15,11 +15,11 @@ from workbench.engines.child import REAPER_GRACE_S, Child, entrypoint_command
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.external.arguments import engine_arguments
 from workbench.engines.external.discovery import beside, discover, get
+from workbench.engines.external.model_defaults import adjustments, request_defaults, with_stop_tokens
 from workbench.engines.external.parser_flags import takes_tools
 from workbench.engines.external.server_engine import ServerEngine, ServerLaunch
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import LaunchError, UnavailableError, WorkbenchError
-from workbench.types.options import Sampling
 from workbench.types.plan import Address, Plan, RemoteModel
 from workbench.types.records import EngineInfo, Progress
 
@@ -70,6 +70,9 @@ class ManagedServer:
         name = self._launch.name if plan.adapter else None  # the server lists the base model too
         is_planned = bool(plan.devices)
         is_ours = bool(plan.devices or plan.uses_ray_executor)
+        remote, defaults = discover(self._address, name, first=True), request_defaults(plan)
+        if is_ours:
+            remote = with_stop_tokens(remote, plan)
         info = EngineInfo(
             engine=plan.engine,
             # A GGUF model's vision encoder is a second file, of which we know nothing.
@@ -78,12 +81,12 @@ class ManagedServer:
             node=plan.node,
             dtype=plan.dtype if is_planned else None,
             quantization=plan.quantization,
-            # Left alone, a server samples even where `generate` would not.
-            defaults=Sampling(temperature=0.0 if plan.is_greedy else None),
+            defaults=defaults,
+            adjustments=adjustments(plan, remote),
             notes=plan.notes,
             unsupported=frozenset({"tools"} if is_ours and not takes_tools(plan) else ()),
         )
-        return discover(self._address, name, first=True), info
+        return remote, info
 
     def check(self) -> None:
         if self._child.wait(0) is not None:

@@ -13,6 +13,7 @@ from workbench.engines.base import too_long
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.echo import fetch_echo
+from workbench.engines.external.model_defaults import stop_fields
 from workbench.engines.external.pooling import pool
 from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body
 from workbench.engines.stream import EventStream
@@ -90,7 +91,7 @@ class Relay:
         dialect = DIALECTS[remote.dialect]
 
         def prepare() -> tuple[Json, str]:
-            body = request_body(request, remote.model, dialect)
+            body = request_body(request, remote.model, dialect) | stop_fields(request, remote)
             sent = json.dumps(body, ensure_ascii=False)
             return body, _FILE.sub("…", sent) if request.media else sent
 

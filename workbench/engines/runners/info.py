@@ -1,19 +1,41 @@
 """Build the parts of an EngineInfo that all generating runners share."""
 
+from collections.abc import Iterable
 from typing import Any
+
+from msgspec.structs import replace
 
 from workbench.engines.base import NO_TEMPLATE
 from workbench.engines.batching.slot_cache import Slots
 from workbench.engines.text.chat import reply_prefix
+from workbench.engines.text.end_of_turn import end_of_turn
+from workbench.engines.text.generation_config import refuse_settings
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.engines.text.tool_formats import recognize
 from workbench.types.errors import Failure, InputError
+from workbench.types.generation import Generation, TokenRules
 from workbench.types.plan import BLOCK_TOKENS, Plan
-from workbench.types.records import Capability, EngineInfo
+from workbench.types.records import Adjustment, Capability, EngineInfo
 
 
-def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **fields: Any) -> EngineInfo:
+def describe(
+    plan: Plan,
+    tokenizer: Tokenizer,
+    notes: list[str],
+    *,
+    generation: Generation | None = None,
+    adjustments: Iterable[Adjustment] = (),
+    **fields: Any,
+) -> EngineInfo:
     """Return the EngineInfo of a loaded model. `fields` holds those that only the runner knows."""
+    adjusted = set(adjustments)
+    if end_of_turn(tokenizer):
+        adjusted.add("end_of_turn")
+    if generation:
+        notes = [*notes, *_generation_notes(plan, generation)]
+        fields |= {"defaults": generation.defaults, "rules": _within(generation.rules, tokenizer.vocab_size)}
+        if fields["rules"] != TokenRules() or generation.defaults.max_tokens:
+            adjusted.add("generation_config")
     capabilities: set[Capability] = {"steps", "kv_map"}
     if tokenizer.template:
         capabilities.add("chat")
@@ -36,7 +58,29 @@ def describe(plan: Plan, tokenizer: Tokenizer, notes: list[str], **fields: Any) 
         quantization=plan.quantization,
         tool_format=plan.options.tool_format or recognize(tokenizer.template),
         reply_prefix=reply_prefix(tokenizer) if tokenizer.template else "",
+        adjustments=frozenset(adjusted),
         **fields,
+    )
+
+
+def _generation_notes(plan: Plan, generation: Generation) -> list[str]:
+    notes = refuse_settings(generation.unsupported, plan.engine, is_forced=plan.options.force)
+    if (generation.max_length or plan.context) < plan.context and not generation.defaults.max_tokens:
+        notes.append(
+            f"The max_length of its generation config, {generation.max_length:,} tokens, is no limit here. "
+            "max_tokens limits a reply."
+        )
+    return notes
+
+
+def _within(rules: TokenRules, vocab_size: int) -> TokenRules:
+    """Return the rules without the tokens that the model lacks, and so never writes."""
+    known = range(vocab_size)
+    return replace(
+        rules,
+        bad_words_ids=tuple(word for word in rules.bad_words_ids if word[-1] in known),
+        suppress_tokens=tuple(i for i in rules.suppress_tokens if i in known),
+        begin_suppress_tokens=tuple(i for i in rules.begin_suppress_tokens if i in known),
     )
 
 

@@ -1,6 +1,7 @@
 """Adapt a transformers tokenizer to our Tokenizer protocol."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ _CHATS = {  # the shortest in which each role may speak
 class LibraryTokenizer:
     """This Tokenizer wraps one of transformers. It refuses one that cannot decode token by token."""
 
-    def __init__(self, tokenizer: Any, *, vocab_size: int, end_ids: set[int]) -> None:
+    def __init__(self, tokenizer: Any, *, vocab_size: int, end_ids: Iterable[int]) -> None:
         self.vocab_size = vocab_size
         self.end_ids = frozenset({*end_ids, tokenizer.eos_token_id} - {None})
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -47,7 +48,7 @@ class LibraryTokenizer:
         self.adds_leading_space = pieced != whole
 
     @classmethod
-    def load(cls, folder: str, *, vocab_size: int, end_ids: set[int], with_code: bool = False) -> Self:
+    def load(cls, folder: str, *, vocab_size: int, end_ids: Iterable[int], with_code: bool = False) -> Self:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=with_code)
         return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 

@@ -2,15 +2,18 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
 from workbench.engines.batching.runner import Chunk, Outcome, Sampled
 from workbench.engines.batching.sequence import Sequence
 from workbench.types.errors import Failure, NumericsError
+from workbench.types.generation import TokenRules
 
 LIKELY_TOKENS = 512  # sorting a whole vocabulary is slow on a CPU, and top-p seldom reaches further
 MIN_LOGPROB = -9999  # JSON has no infinity
 _MIN_TEMPERATURE = 1e-5  # below it, dividing overflows and the result is greedy anyway
+_BAN = -1e4  # finite, so that a grammar that allows only banned tokens still gets one of them
 
 
 def is_greedy(sequence: Sequence) -> bool:
@@ -18,14 +21,30 @@ def is_greedy(sequence: Sequence) -> bool:
 
 
 def shifts(sequence: Sequence) -> dict[int, float]:
-    """Return what the bias and the presence and frequency penalties add to each token's logit."""
+    """Return what the bias, the bans and the presence and frequency penalties add to each token's logit."""
     sampling = sequence.sampling
     added = dict(sampling.logit_bias or {})
     if sampling.presence_penalty or sampling.frequency_penalty:
         for token_id, count in Counter(sequence.token_ids[sequence.num_prompt_tokens :]).items():
             cost = (sampling.presence_penalty or 0) + count * (sampling.frequency_penalty or 0)
             added[token_id] = added.get(token_id, 0) - cost
-    return added
+    return added | dict.fromkeys(_banned(sequence, sequence.rules), _BAN) if sequence.rules else added
+
+
+def _banned(sequence: Sequence, rules: TokenRules) -> Iterator[int]:
+    """Yield the tokens that the model's generation config forbids at the next position."""
+    known = sequence.token_ids
+    yield from rules.suppress_tokens
+    if not sequence.num_output_tokens:
+        yield from rules.begin_suppress_tokens
+    if len(known) < rules.min_length or sequence.num_output_tokens < rules.min_new_tokens:
+        yield from sequence.end_ids
+    for *start, last in rules.bad_words_ids:
+        if not start or known[-len(start) :] == start:
+            yield last
+    if (width := rules.no_repeat_ngram_size - 1) >= 0:
+        start = known[len(known) - width :]
+        yield from (known[at] for at in range(width, len(known)) if known[at - width : at] == start)
 
 
 def noise_seed(sequence: Sequence) -> int:

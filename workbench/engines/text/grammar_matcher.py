@@ -52,8 +52,10 @@ class GrammarCompiler:
     `is_marker` picks the control tokens that a grammar may ask for by their text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, is_marker: Callable[[str], bool]) -> None:
-        self._tokenizer, self._is_marker = tokenizer, is_marker
+    def __init__(
+        self, tokenizer: Tokenizer, is_marker: Callable[[str], bool], end_ids: frozenset[int]
+    ) -> None:
+        self._tokenizer, self._is_marker, self._end_ids = tokenizer, is_marker, end_ids
         self._vocabulary: LLTokenizer | None = None
         self._building = threading.Lock()
 
@@ -67,13 +69,13 @@ class GrammarCompiler:
         tokenizer, pieces = self._tokenizer, []
         for token_id in range(tokenizer.vocab_size):
             piece = tokenizer.token_bytes(token_id)
-            is_text = token_id not in tokenizer.control_ids or (
-                token_id not in tokenizer.end_ids and self._is_marker(piece.decode(errors="replace"))
+            is_text = token_id not in self._end_ids and (
+                token_id not in tokenizer.control_ids or self._is_marker(piece.decode(errors="replace"))
             )
             pieces.append(piece if piece and is_text else b"\xff" + (piece or b"<unused>"))
             if token_id % 8 == 0:
                 time.sleep(0)  # or the model's thread would wait for the interpreter after every operation
-        ends = sorted(tokenizer.end_ids)
+        ends = sorted(self._end_ids)
         if not ends:
             raise InputError("This model has no end token, so no grammar can end its reply.")
         return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, pieces, ends[0])), eos_token=ends)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from workbench.engines.text.chat import ChatPrompt, encode_chat
+from workbench.engines.text.end_of_turn import end_of_turn
 from workbench.engines.text.grammar_matcher import GrammarCompiler, GrammarMatcher
 from workbench.engines.text.infill import encode_infill
 from workbench.engines.text.lark import Grammar
@@ -26,6 +27,7 @@ class RenderedPrompt:
     grammar: str | None = None
     drops_space: bool = False  # SentencePiece starts a text with one, and a chat reply starts a text
     chat: ChatPrompt | None = None
+    end_text: str | None = None  # the end of a turn, if that is no token
 
 
 class PromptRenderer:
@@ -40,13 +42,23 @@ class PromptRenderer:
         self._is_own = bool(tool_format)
         self._opens_with_space = tokenizer.adds_leading_space or reply_prefix == " "
         self._tags = next((tags for tags in THINK_TAGS if tags[1] in tokenizer.template), None)
-        self._compiler = GrammarCompiler(tokenizer, ReplyParser(self._form, [Tool("", "", "")]).keeps)
+        self._chat_end_ids, self._end_text = tokenizer.end_ids, None
+        if (end := end_of_turn(tokenizer)) and end.token_id is not None:
+            self._chat_end_ids |= {end.token_id}
+        elif end:
+            self._end_text = end.text
+        is_marker = ReplyParser(self._form, [Tool("", "", "")]).keeps
+        self._compilers = {
+            ends: GrammarCompiler(tokenizer, is_marker, ends)
+            for ends in (tokenizer.end_ids, self._chat_end_ids)
+        }
 
     def render(self, request: Request) -> RenderedPrompt:
         return self._chat(request) if request.is_chat else self._completion(request)
 
     def matcher(self, request: Request, grammar: str) -> GrammarMatcher:
-        return self._compiler.start(grammar, request.constraint.kind if request.constraint else "tools")
+        compiler = self._compilers[self._chat_end_ids if request.is_chat else self.tokenizer.end_ids]
+        return compiler.start(grammar, request.constraint.kind if request.constraint else "tools")
 
     def _completion(self, request: CompletionRequest) -> RenderedPrompt:
         tokenizer, prompt, text = self.tokenizer, request.prompt, None
@@ -80,7 +92,10 @@ class PromptRenderer:
         )
         drops_space = self._opens_with_space and not is_literal
         grammar = self._grammar(request, prompt, is_parallel=is_parallel, drops_space=drops_space)
-        return RenderedPrompt(prompt.token_ids, self.tokenizer.end_ids, parser, grammar, drops_space, prompt)
+        end_text = None if request.sampling.ignore_eos or constraint else self._end_text
+        return RenderedPrompt(
+            prompt.token_ids, self._chat_end_ids, parser, grammar, drops_space, prompt, end_text
+        )
 
     def _grammar(
         self, request: ChatRequest, prompt: ChatPrompt, *, is_parallel: bool, drops_space: bool

@@ -1,23 +1,26 @@
 """Read a model's metadata from its config and its safetensors headers."""
 
-import json
 import math
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
+from workbench.engines.runners import tensor_names
+from workbench.engines.text.generation_config import read_generation
+from workbench.planning.metadata import agreement
 from workbench.planning.metadata.pooling import read_pooling
+from workbench.planning.metadata.tensors import Tensor, read_tensors
+from workbench.planning.metadata.value_types import check_types
+from workbench.planning.metadata.vocabulary import has_vocabulary
 from workbench.planning.sources import adapters
-from workbench.planning.sources.files import Files, weight_files
+from workbench.planning.sources.files import Files
 from workbench.types.errors import LaunchError
+from workbench.types.generation import Generation
 from workbench.types.plan import ModelMetadata, Pooling
 
+GENERATION_CONFIG = "generation_config.json"
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMultimodalLM")
-_MAX_HEADER_BYTES = 100_000_000
 _PACKED_COLUMNS = 512  # the packed kernel pads a matrix to a multiple of this
 _PARTS = {
     "embedding": re.compile(r"\b(embed_tokens\w*|wte|wpe|embeddings|word_embeddings|embed_in)\.weight"),
@@ -27,13 +30,9 @@ _PARTS = {
 }
 
 
-def damaged(where: str) -> LaunchError:
-    return LaunchError(f"{where} is cut short or damaged.", "Delete it and download it again.")
-
-
-def refuse_lfs_pointer(where: str, first_bytes: bytes) -> None:
-    if first_bytes == b"version ":
-        raise LaunchError(f"{where} is a Git LFS pointer, not the weights.", "Run: git lfs pull")
+def text_config(whole: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a model's decoder, which a vision model keeps apart."""
+    return whole | (whole.get("text_config") or {})
 
 
 def read_metadata(files: Files) -> ModelMetadata:
@@ -47,7 +46,7 @@ def read_metadata(files: Files) -> ModelMetadata:
 
 
 def _read_config(files: Files) -> dict[str, Any]:
-    if "config.json" not in files.names and adapters.CONFIG in files.names:
+    if adapters.CONFIG in files.names and not ("config.json" in files.names and files.weights):
         base = files.read_json(adapters.CONFIG).get("base_model_name_or_path") or "MODEL"
         raise LaunchError(
             f"{files.source} is an adapter, not a whole model.",
@@ -58,6 +57,7 @@ def _read_config(files: Files) -> dict[str, Any]:
             f"{files.repository.place} has no config.json and no GGUF file.",
             "Give a model in one of these formats, such as a folder written by save_pretrained().",
         )
+    check_types(files)
     return files.read_json("config.json")
 
 
@@ -80,13 +80,15 @@ def _read_metadata(files: Files) -> ModelMetadata:
     whole = _read_config(files)
     if (pooling := read_pooling(files, whole)) is None:
         _check_generates(whole)
-    config = whole | (whole.get("text_config") or {})
-    if not (names := weight_files(files.names)):
+    config = text_config(whole)
+    if not files.weights:
         raise LaunchError(
             f"{files.repository.place} has no weights.", "It needs model.safetensors or pytorch_model.bin."
         )
-    with ThreadPoolExecutor(8) as pool:  # a large model has a hundred shards, each a request away
-        counts = sum(pool.map(partial(_count_parameters, files, config), names), Counter[str]())
+    stored = read_tensors(files)
+    tensors = {plain: stored[name] for name, plain in tensor_names.unwrapped(stored).items()}
+    agreement.check_weights(files, config, tensors)
+    counts = _count_parameters(tensors) if tensors else _estimate_parameters(files, config)
     is_tied = config.get("tie_word_embeddings") is True
     return ModelMetadata(
         num_parameters=counts["all"] - counts["head"] if is_tied else counts["all"],
@@ -103,9 +105,13 @@ def _read_metadata(files: Files) -> ModelMetadata:
         num_heads=_first(config, "num_attention_heads", "n_head", "num_heads", "n_heads"),
         num_kv_heads=_num_kv_heads(config),
         has_experts=bool(_first(config, "num_experts", "num_local_experts", "n_routed_experts")),
-        stored_bytes=sum(map(files.size, names)),
+        stored_bytes=sum(map(files.size, files.weights)),
         quantization=_quantization(config),
-        is_greedy=not _generation_config(files, whole).get("do_sample"),
+        generation=Generation() if pooling else _read_generation(files),
+        doubts=tuple(agreement.doubts(files, config, tensors)),
+        has_tokenizer=has_vocabulary(files),
+        vocab_size=_num_embeddings(config, tensors),
+        wrapper=tensor_names.wrapper_of(stored),
         model_type=whole.get("model_type"),
         has_own_code=bool(whole.get("auto_map")) if pooling else _has_own_code(whole),
         is_one_dtype=counts["listed"] == counts["all"] == max(counts[dtype] for dtype in _DTYPES.values()),
@@ -113,11 +119,18 @@ def _read_metadata(files: Files) -> ModelMetadata:
     )
 
 
-def _generation_config(files: Files, config: dict[str, Any]) -> dict[str, Any]:
-    with suppress(LaunchError):
-        if "generation_config.json" in files.names:
-            return files.read_json("generation_config.json")
-    return config
+def _read_generation(files: Files) -> Generation:
+    name = GENERATION_CONFIG if GENERATION_CONFIG in files.names else "config.json"
+    return read_generation(files.read_json(name), files.where(name))
+
+
+def _num_embeddings(config: dict[str, Any], tensors: dict[str, Tensor]) -> int | None:
+    tables = [
+        tensor.shape[0]
+        for name, tensor in tensors.items()
+        if re.search(r"\b(embed_tokens|wte)\.weight$", name)
+    ]
+    return tables[0] if len(tables) == 1 else config.get("vocab_size")
 
 
 def _quantization(config: dict[str, Any]) -> str | None:
@@ -169,37 +182,28 @@ def _kv_values_per_token(config: dict[str, Any]) -> int:
     return int(2 * num_layers * (_num_kv_heads(config) or num_heads) * head_size)
 
 
-def _count_parameters(files: Files, config: dict[str, Any], name: str) -> Counter[str]:
-    """Count one weight file's parameters: in total, by dtype, and by part of the model."""
+def _count_parameters(tensors: dict[str, Tensor]) -> Counter[str]:
+    """Count the parameters: in total, by dtype, and by part of the model."""
     counts: Counter[str] = Counter()
-    with files.open(name) as file:
-        refuse_lfs_pointer(files.where(name), start := file.read(8))
-        if not name.endswith(".safetensors"):  # a pickle has no header to read
-            dtype = _first(config, "dtype", "torch_dtype") or "float32"
-            return Counter(
-                dict.fromkeys(("all", dtype), files.size(name) // (4 if dtype == "float32" else 2))
-            )
-        try:
-            if (header_bytes := int.from_bytes(start, "little")) > _MAX_HEADER_BYTES:
-                raise ValueError
-            tensors = json.loads(file.read(header_bytes))
-            tensors.pop("__metadata__", None)
-            for key, tensor in tensors.items():
-                if 8 + header_bytes + tensor["data_offsets"][1] > files.size(name):
-                    raise ValueError
-                parts = [part for part, pattern in _PARTS.items() if pattern.search(key)]
-                if len(shape := tensor["shape"]) == 2:
-                    counts[" ".join([*parts, "slack"])] += shape[0] * (-shape[1] % _PACKED_COLUMNS)
-                for group in ("all", "listed", _DTYPES.get(tensor["dtype"], "other"), *parts):
-                    counts[group] += math.prod(shape)
-        except (ValueError, LookupError, AttributeError, TypeError):
-            raise damaged(files.where(name)) from None
+    for name, tensor in tensors.items():
+        parts = [part for part, pattern in _PARTS.items() if pattern.search(name)]
+        if len(shape := tensor.shape) == 2:
+            counts[" ".join([*parts, "slack"])] += shape[0] * (-shape[1] % _PACKED_COLUMNS)
+        for group in ("all", "listed", _DTYPES.get(tensor.dtype, "other"), *parts):
+            counts[group] += math.prod(shape)
     return counts
+
+
+def _estimate_parameters(files: Files, config: dict[str, Any]) -> Counter[str]:
+    """Estimate the parameters of pickles, which have no header to read."""
+    dtype = _first(config, "dtype", "torch_dtype") or "float32"
+    count = sum(map(files.size, files.weights)) // (4 if dtype == "float32" else 2)
+    return Counter(dict.fromkeys(("all", dtype), count))
 
 
 def live_model_metadata(whole: dict[str, Any], dtype: str) -> ModelMetadata:
     """Return the metadata of a model whose weights are in memory already, and so count as zero bytes."""
-    config = whole | (whole.get("text_config") or {})
+    config = text_config(whole)
     return ModelMetadata(
         num_parameters=0,
         has_vision=bool(whole.get("vision_config")),

@@ -7,16 +7,28 @@ import math
 import struct
 from typing import Any, BinaryIO
 
-from workbench.planning.metadata.config import damaged, refuse_lfs_pointer
+from msgspec.structs import replace
+
+from workbench.engines.text.generation_config import read_generation
+from workbench.planning.metadata.tensors import damaged, refuse_lfs_pointer
 from workbench.planning.sources import gguf_names
 from workbench.planning.sources.files import Files
 from workbench.types.errors import LaunchError
+from workbench.types.generation import Generation
 from workbench.types.plan import ModelMetadata
 
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES = 200_000_000
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 7: "Q8_0", 15: "Q4_K_M", 17: "Q5_K_M", 18: "Q6_K", 32: "BF16"}
+# The names of a generation config, by those under general.sampling.
+_SAMPLING = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+}
 
 
 class _Header:
@@ -109,6 +121,22 @@ def read_gguf_metadata(files: Files) -> ModelMetadata:
         num_layers=num_layers,
         stored_bytes=sum(map(files.size, files.names)),
         model_type=architecture,
+        generation=_read_generation(settings, files.where(first_shard)),
         quantization=gguf_names.quantization(first_shard)
         or _FILE_TYPES.get(settings.get("general.file_type", -1), "GGUF"),
     )
+
+
+def _read_generation(settings: dict[str, Any], where: str) -> Generation:
+    """Return the file's sampling settings. One that names none is greedy, as its source model is."""
+    given = {key.removeprefix("general.sampling."): value for key, value in settings.items()}
+    # A float32 would show as 0.699999988.
+    config = {
+        name: round(v, 6) if isinstance(v := given.get(key), float) else v for key, name in _SAMPLING.items()
+    }
+    config["top_k"] = config["top_k"] or None
+    samples = config["temperature"] is not None or any(config[name] for name in ("top_p", "top_k", "min_p"))
+    unsupported = [key for key in ("mirostat", "xtc_probability") if given.get(key)]
+    if config["repetition_penalty"] not in (None, 1) and given.get("penalty_last_n", -1) != -1:
+        unsupported.append("penalty_last_n")
+    return replace(read_generation(config | {"do_sample": samples}, where), unsupported=tuple(unsupported))

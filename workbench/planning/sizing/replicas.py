@@ -75,7 +75,7 @@ def on_ray(checkpoint: Checkpoint, metadata: ModelMetadata, options: LaunchOptio
         each,
         options=options,
         device="cuda",
-        is_greedy=metadata.is_greedy,
+        generation=metadata.generation,
         has_vision=metadata.has_vision,
         notes=(note,),
     )

@@ -95,7 +95,7 @@ def make_plan(
         quantization=quantization,
         gpu_layers=gpu_layers,
         devices=devices,
-        is_greedy=metadata.is_greedy,
+        generation=metadata.generation,
         num_parameters=metadata.num_parameters,
         has_vision=metadata.has_vision,
         pooling=metadata.pooling,

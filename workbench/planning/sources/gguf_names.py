@@ -1,12 +1,14 @@
 """Work out from their names which GGUF files make up one model."""
 
 import re
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from workbench.types.errors import InputError, LaunchError
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(?:gguf|safetensors|bin)$)", re.IGNORECASE)
 _QUANTIZATION = r"(?:UD-)?(?:[IT]?Q\d\w*|B?FP?16|FP?32|MXFP4\w*)"
+_DRAFT = re.compile(r"(mtp|eagle3|dflash|dspark)-")  # as llama.cpp knows them
 _USUAL = "Q4_K_M"
 
 
@@ -43,11 +45,20 @@ def _is_companion(name: str) -> bool:
     return "mmproj" in stem(name).lower() or ("imatrix" in stem(name).lower() and not quantization(name))
 
 
+def _models(names: Iterable[str]) -> list[str]:
+    """Return the GGUF files that are models. A speculative draft counts only if nothing else does."""
+    files = sorted(name for name in names if is_gguf(name) and not _is_companion(name))
+    for is_draft in (_DRAFT.search, _DRAFT.match):
+        if found := [name for name in files if not is_draft(stem(name))]:
+            return found
+    return files
+
+
 def sizes_by_quantization(sizes: dict[str, int]) -> dict[str, int]:
     found: dict[str, int] = {}
-    for name, size in sizes.items():
-        if is_gguf(name) and not _is_companion(name) and (tag := quantization(name)):
-            found[tag] = found.get(tag, 0) + size
+    for name in _models(sizes):
+        if tag := quantization(name):
+            found[tag] = found.get(tag, 0) + sizes[name]
     return found
 
 
@@ -56,9 +67,9 @@ def choose(names: list[str], wanted: str | None, where: str) -> list[str]:
 
     By default that is the only model, or else the Q4_K_M one.
     """
-    models = {
-        _SHARD.sub("", name): name for name in sorted(names) if is_gguf(name) and not _is_companion(name)
-    }
+    if wanted in names and is_gguf(wanted):
+        return shards(wanted, names)
+    models = {_SHARD.sub("", name): name for name in _models(names)}
     if not models:
         raise LaunchError(f"{where} has no GGUF model.", "Leave out the part after the colon.")
     if wanted and is_gguf(wanted):

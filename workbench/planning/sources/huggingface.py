@@ -1,21 +1,34 @@
 """Fetch models from the Hugging Face Hub. Its cache, token, mirror and offline settings apply."""
 
 import io
+import json
+import os
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+    parse_ratelimit_headers,
+)
 from tqdm import tqdm
 
-from workbench.planning.sources.repository import Cached, Hub, Repository, first_bytes
+from workbench.planning.sources.repository import Cached, Hub, Repository, causes, first_bytes
 from workbench.types.errors import LaunchError, innermost
+
+_Result = TypeVar("_Result")
+_PASSING = (408, 429, 500, 502, 503, 504)
+_NUM_RETRIES, _FIRST_WAIT_S, _LONGEST_WAIT_S = 2, 0.25, 10
 
 
 class HuggingFace(Hub):
@@ -23,6 +36,10 @@ class HuggingFace(Hub):
 
     title = "The Hub"
     cache_variable = "HF_HOME"
+
+    def __init__(self) -> None:
+        # The client reads this variable only as it is imported.
+        self.endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
 
     @property
     def cache_folder(self) -> Path:
@@ -59,8 +76,14 @@ class HuggingFace(Hub):
     def _list(self, repo_id: str, revision: str | None, can_wait: bool) -> Repository:
         # The client's own resolving would move the cache's branch to files that are not there, and would
         # hide a lost network, which the listing then retries for half a minute.
-        api = huggingface_hub.HfApi()
-        commit = str(api.model_info(repo_id, revision=revision, timeout=10 if can_wait else 1).sha)
+        api = huggingface_hub.HfApi(endpoint=self.endpoint)
+        url = f"{self.endpoint}/api/models/{repo_id}" + (
+            f"/revision/{quote(revision, safe='')}" if revision else ""
+        )
+        answer = _get(
+            url, {}, 10 if can_wait else 1, lambda reply: json.loads(reply.read()), can_wait=can_wait
+        )
+        commit = str(answer.get("sha"))
         if not re.fullmatch(r"[0-9a-f]{40}", commit):  # it becomes part of a path
             raise ValueError("the hub named no commit")
         listing = api.list_repo_tree(repo_id, revision=commit, recursive=True)
@@ -75,30 +98,103 @@ class HuggingFace(Hub):
             if ref.is_file()
         }
         wanted = refs.get(revision or "main", revision)
-        folders = sorted(root.glob("snapshots/*"), key=lambda folder: -folder.stat().st_mtime)
-        # Main may have moved on since its last whole download.
-        earlier = [] if revision else [folder for folder in folders if folder.name not in refs.values()]
-        return [folder for folder in folders if folder.name == wanted] + earlier
+        return [folder for folder in root.glob("snapshots/*") if folder.name == wanted]
 
     def _explain(self, repo_id: str, revision: str | None, error: Exception) -> LaunchError:
-        if isinstance(error, errors.GatedRepoError):
+        if answer := next(
+            (cause for cause in causes(error) if isinstance(cause, errors.HfHubHTTPError)), None
+        ):
+            return _explain_answer(repo_id, revision, answer)
+        if constants.HF_HUB_OFFLINE:
             return LaunchError(
-                f"{repo_id} is gated.", "Accept its terms on huggingface.co, then run: hf auth login"
+                f"{repo_id} is not in the cache, and HF_HUB_OFFLINE forbids downloads.",
+                "Unset that and restart the kernel, or launch a local folder.",
             )
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if revision and status == 404 and not isinstance(error, errors.RepositoryNotFoundError):
-            return LaunchError(f"{repo_id} has no revision {revision}.", "Give a branch, a tag or a commit.")
-        if status in (401, 403, 404):
-            return LaunchError(
-                f"There is no folder {repo_id}, and the Hub has no such model that you may read "
-                f"(HTTP {status}).",
-                "Check the spelling; for a private model, run: hf auth login",
-            )
+        host = self.endpoint.rpartition("@")[2]  # without any password
         return LaunchError(
             f"{repo_id} is not in the cache and cannot be downloaded.",
-            "Check the network and HF_HUB_OFFLINE, or launch a local folder.",
+            f"Check the network and HF_ENDPOINT ({host}), or launch a local folder.",
             detail=innermost(error),
         )
+
+
+def _explain_answer(repo_id: str, revision: str | None, error: errors.HfHubHTTPError) -> LaunchError:
+    status, said = (
+        error.response.status_code,
+        " ".join((error.server_message or "").split())[:300].rstrip("."),
+    )
+    detail = f"HTTP {status}: {said}" if said else f"HTTP {status}"
+    if isinstance(error, errors.GatedRepoError):
+        cause, remedy = f"{repo_id} is gated.", "Accept its terms on huggingface.co, then run: hf auth login"
+        detail = said
+    elif isinstance(error, errors.RemoteEntryNotFoundError):
+        cause, remedy = (
+            f"The Hub does not have a file that it lists for {repo_id}.",
+            "If it is a mirror, try another.",
+        )
+    elif revision and status == 404 and not isinstance(error, errors.RepositoryNotFoundError):
+        cause, remedy = f"{repo_id} has no revision {revision}.", "Give a branch, a tag or a commit."
+    elif status == 401 and re.search("expired|credentials|token", said, re.IGNORECASE):
+        cause, remedy = "The Hub does not accept your token.", "Correct HF_TOKEN, or run: hf auth login"
+    elif status == 404 or isinstance(error, errors.RepositoryNotFoundError):
+        cause = f"There is no folder {repo_id}, and the Hub has no such model that you may read."
+        remedy = "Check the spelling; for a private model, run: hf auth login"
+    elif status == 429:
+        wait = f"in {seconds} s" if (seconds := _wait_s(error)) else "later"
+        cause = f"The Hub limits your requests for now, and did not give {repo_id}."
+        remedy = f"Try again {wait}. Those who are logged in may send more: hf auth login"
+    elif status in _PASSING or status >= 500:
+        cause, remedy = (
+            f"The Hub failed to give {repo_id}.",
+            "Try again later, or set HF_ENDPOINT to a mirror.",
+        )
+    else:
+        cause = f"The Hub refuses to give {repo_id}."
+        remedy = "See the model's page, and check what your token may read. Or launch a local folder."
+    return LaunchError(cause, remedy, detail=detail)
+
+
+def _get(
+    url: str,
+    headers: dict[str, str],
+    timeout: float,
+    read: Callable[[Any], _Result],
+    *,
+    can_wait: bool = True,
+) -> _Result:
+    """Send a GET request, and `read` its response. A passing error is retried, and a lost network is not."""
+
+    def attempt(num_retries: int) -> _Result:
+        with http_stream_backoff(
+            "GET",
+            url,
+            max_retries=num_retries,
+            base_wait_time=2 * _FIRST_WAIT_S,
+            retry_on_exceptions=(),
+            retry_on_status_codes=_PASSING if num_retries else (),
+            headers=build_hf_headers() | headers,
+            follow_redirects=True,
+            timeout=timeout,
+        ) as reply:
+            hf_raise_for_status(reply)
+            return read(reply)
+
+    try:
+        return attempt(0)
+    except errors.HfHubHTTPError as error:
+        # The client's backoff would wait for as long as it is told to, which can be many minutes.
+        if not can_wait or error.response.status_code not in _PASSING or _wait_s(error) > _LONGEST_WAIT_S:
+            raise
+        time.sleep(_wait_s(error) or _FIRST_WAIT_S)
+    return attempt(_NUM_RETRIES)
+
+
+def _wait_s(error: errors.HfHubHTTPError) -> int:
+    """Return the seconds that the Hub asks us to wait, or 0."""
+    headers = error.response.headers
+    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+        return int(limit.reset_in_seconds)
+    return int(asked) if (asked := headers.get("Retry-After", "")).isdecimal() else 0
 
 
 def _unfinished_bytes(folder: Path) -> int:
@@ -135,17 +231,13 @@ class _Snapshot(Repository):
                     ref.write_text(self._commit)
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        url = huggingface_hub.hf_hub_url(self.place, name, revision=self._commit)
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with (
-            self.hub.explaining(self.place, None),
-            get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True, timeout=timeout
-            ) as reply,
-        ):
-            hf_raise_for_status(reply)
+        def take(reply: Any) -> bytes:
             return first_bytes(reply.iter_bytes(), start, stop, is_range=reply.status_code == 206)
+
+        url = huggingface_hub.hf_hub_url(self.place, name, revision=self._commit, endpoint=self.hub.endpoint)
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with self.hub.explaining(self.place, None):
+            return _get(url, headers, constants.HF_HUB_DOWNLOAD_TIMEOUT, take)
 
     def download(self, name: str, on_bytes: Callable[[int], None]) -> None:
         class Bar(tqdm):  # type: ignore[type-arg]
@@ -165,4 +257,5 @@ class _Snapshot(Repository):
                 revision=self._commit,
                 force_download=self.find(name) is None and (self.folder / name).exists(),  # it is cut short
                 tqdm_class=Bar,
+                endpoint=self.hub.endpoint,
             )

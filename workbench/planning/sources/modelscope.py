@@ -1,6 +1,8 @@
 """Fetch models from ModelScope. Its client's cache, token and endpoint settings apply."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -43,11 +45,18 @@ class ModelScope(Hub):
 
     def _list(self, repo_id: str, revision: str | None, can_wait: bool) -> Repository:
         files = self.api.list_repo_files(repo_id, "model", revision=revision)
-        [folder] = self._snapshots(repo_id, revision)
+        folders = self._snapshots(repo_id, revision)
+        folder = next(filter(Path.is_dir, folders), folders[0])
         return _Snapshot(self, repo_id, revision or _MAIN, folder, [f for f in files if not f.is_dir])
 
     def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
-        return [self._folder_of(repo_id) / "snapshots" / (revision or _MAIN)]
+        owner, _, name = repo_id.rpartition("/")
+        # modelscope up to 1.37 kept one revision of a model, in one of these.
+        older = [
+            self.cache_folder / root / owner / name.replace(".", "___") for root in ("models", "hub/models")
+        ]
+        usable = [folder for folder in older if owner and _revision_in(folder) == (revision or _MAIN)]
+        return [self._folder_of(repo_id) / "snapshots" / (revision or _MAIN), *usable]
 
     def _explain(self, repo_id: str, revision: str | None, error: Exception) -> LaunchError:
         if isinstance(
@@ -57,12 +66,20 @@ class ModelScope(Hub):
             return LaunchError(
                 f"ModelScope has no model {wanted} that you may read.",
                 "Check the spelling; for a private or gated model, set MODELSCOPE_API_TOKEN.",
+                detail=innermost(error),
             )
         return LaunchError(
             f"{repo_id} is not in the cache and cannot be downloaded from ModelScope.",
             "Check the network, or launch a local folder.",
             detail=innermost(error),
         )
+
+
+def _revision_in(folder: Path) -> str:
+    with suppress(OSError):
+        if found := re.match(r"Revision:([^,]+)", (folder / ".mv").read_text(errors="replace")):
+            return found[1]
+    return _MAIN
 
 
 class _Snapshot(Repository):

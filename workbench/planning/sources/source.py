@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from workbench.engines.environments import is_importable
 from workbench.planning.sources import gguf_names
-from workbench.planning.sources.files import Files, select_files, weight_files
+from workbench.planning.sources.files import Files, select_files
 from workbench.planning.sources.repository import Hub, IsUsable, Repository, sizes_of
 from workbench.types.errors import InputError, LaunchError, WorkbenchError
 from workbench.types.options import HubName
@@ -20,6 +20,7 @@ _HUB_ID = re.compile(
     r"|(?(site)/(?:summary|files|discussions|commits)\b[\w/.-]*|(?!)))?"
     r"/?(?:[?#].*)?"
 )
+_DEEPER = ("*/*.gguf", "*/*.safetensors", "[0-9]*_*/*", "additional_chat_templates/*")
 
 
 def normalize(source: object) -> str:
@@ -100,7 +101,7 @@ def open_repository(
     if not is_local(place):
         return find_hub(hub).open(place, revision, is_usable, can_wait)
     folder = Path(place).parent if Path(place).is_file() else Path(place)
-    deeper = (*folder.glob("*/*.gguf"), *folder.glob("[0-9]*_*/*")) if Path(place).is_dir() else ()
+    deeper = [file for pattern in _DEEPER for file in folder.glob(pattern)] if Path(place).is_dir() else []
     return Repository(place, folder, sizes_of(folder, (*folder.iterdir(), *deeper)))
 
 
@@ -125,23 +126,20 @@ class Source:
         self._repository = open_repository(self._place, hub, revision, self._is_usable, can_wait)
 
     def files(self, *, prefer_gguf: bool = False) -> Files:
-        return Files(self._source, self._repository, self._select(list(self._repository.sizes), prefer_gguf))
+        return Files(self._source, self._repository, *self._select(self._repository, prefer_gguf))
 
-    def _select(self, names: list[str], prefer_gguf: bool) -> list[str]:
+    def _select(self, repository: Repository, prefer_gguf: bool) -> tuple[list[str], list[str]]:
         if is_local(self._place) and Path(self._place).is_file():
-            return gguf_names.shards(Path(self._place).name, names)
-        return select_files(
-            names, self._wanted, self._place, prefer_gguf=prefer_gguf, with_code=self._with_code
-        )
+            shards = gguf_names.shards(Path(self._place).name, list(repository.sizes))
+            return shards, shards
+        return select_files(repository, self._wanted, prefer_gguf=prefer_gguf, with_code=self._with_code)
 
-    def _is_usable(self, names: list[str]) -> bool:
+    def _is_usable(self, repository: Repository) -> bool:
         try:
-            chosen = self._select(names, prefer_gguf=False)
+            names, weights = self._select(repository, prefer_gguf=False)
         except WorkbenchError:
             return False
-        return any(map(gguf_names.is_gguf, chosen)) or (
-            "config.json" in chosen and bool(weight_files(chosen))
-        )
+        return bool(weights) and (gguf_names.is_gguf(weights[0]) or "config.json" in names)
 
 
 def _split(source: str) -> tuple[str, str | None]:

@@ -16,6 +16,7 @@ from workbench.engines.text.prompt_renderer import PromptRenderer, RenderedPromp
 from workbench.engines.text.tokenizer import spell
 from workbench.types.errors import ContextLengthError, InputError
 from workbench.types.events import Accepted, Echo, Finished, Usage
+from workbench.types.generation import TokenRules
 from workbench.types.options import Sampling
 from workbench.types.plan import Plan
 from workbench.types.requests import AnyRequest, Request
@@ -63,6 +64,11 @@ class GenerationInputProcessor(InputProcessor):
             raise InputError("The prompt is empty.", "Give the model some text to continue.", option="prompt")
         if len(token_ids) + request.generate > self._context:
             raise too_long(len(token_ids), self._context)
+        if (highest := max(rendered.token_ids)) >= tokenizer.vocab_size and not mm_inputs:
+            raise InputError(
+                f"The model has no embedding for the prompt's token {spell(tokenizer, [highest])}.",
+                "Leave it out, or call resize_token_embeddings() before the model is trained and saved.",
+            )
         matcher = self._renderer.matcher(request, rendered.grammar) if rendered.grammar else None
         first_scored = 1 if request.is_chat else request.score_from
         sequence = Sequence(
@@ -72,6 +78,8 @@ class GenerationInputProcessor(InputProcessor):
             sampling=_with_defaults(
                 request.sampling, self._info.defaults, room=self._context - len(token_ids)
             ),
+            rules=None if self._info.rules == TokenRules() else self._info.rules,
+            end_ids=frozenset(i for i in rendered.end_ids if 0 <= i < tokenizer.vocab_size),
             priority=request.priority,
             reuse_prefix=request.reuse_prefix and self._plan.prefix_cache,
             cache_keys=[(placeholder.positions[0], placeholder.key) for placeholder in mm_inputs.placeholders]
@@ -121,6 +129,6 @@ def _with_defaults(asked: Sampling, defaults: Sampling, room: int) -> Sampling:
     """Fill in the model's defaults, a seed and the token limit."""
     return replace(
         asked.with_defaults(defaults),
-        max_tokens=min(room, asked.max_tokens or room),
+        max_tokens=min(room, asked.max_tokens or defaults.max_tokens or room),
         seed=secrets.randbits(63) if asked.seed is None else asked.seed,
     )

@@ -35,7 +35,10 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         self._tokenizer, self._parser, self._matcher = tokenizer, rendered.parser, matcher
         self._end_ids = rendered.end_ids
         self._decoder = ReplyDecoder([], drop_leading_space=rendered.drops_space)
-        self._stops = ReplyDecoder(sequence.sampling.stop_strings)  # not within reasoning or a call
+        self._stop_strings = sequence.sampling.stop_strings
+        # These do not act within reasoning or a call.
+        self._stops = ReplyDecoder([*self._stop_strings, *filter(None, [rendered.end_text])])
+        self._stop_token: str | None = None  # a control token that is one of the stop strings
         self._num_reasoning_tokens, self._has_called = 0, False
         self._echo: Echo | None = None
         if request.echo:
@@ -89,19 +92,26 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
     def _finish(self, reason: FinishReason) -> Finished:
         if reason == "stop" and self._has_called:
             reason = "tool_calls"
-        return Finished(reason, self.usage, self._stops.stopped_by)
+        stop = self._stops.stopped_by or self._stop_token
+        return Finished(reason, self.usage, stop if stop in self._stop_strings else None)
 
     def _take_token(self, sampled: Sampled, count: int) -> FinishReason | None:
         """Add the reply's `count`th token. Return the finish reason if it ends the reply."""
         token, parser, sampling = self._token(sampled), self._parser, self.sequence.sampling
         is_end = token.is_end
-        is_text = not token.is_control or (not is_end and parser is not None and parser.keeps(token.text))
+        if token.is_control and token.text in self._stop_strings:
+            self._stop_token = token.text
+        is_last = is_end or self._stop_token
+        is_text = not token.is_control or (not is_last and parser is not None and parser.keeps(token.text))
         text = self._decoder.push(token.utf8) if is_text else ""
         self.enter("decode", now := time.time())
         self._first_token = self._first_token or now
-        self._add_delta(self._until_stop(parser.push(text) if parser else Parts(text=text)), [token])
+        parts = self._until_stop(parser.push(text) if parser else Parts(text=text))
+        if not (is_text or self._stop_token or (parser and parser.is_thinking)):
+            parts.text += self._stops.push_control(token.text)
+        self._add_delta(parts, [token])
         self._num_reasoning_tokens += bool(parser and parser.is_thinking)
-        if self._stops.stopped_by or (parser and parser.has_all_calls):
+        if self._stops.stopped_by or self._stop_token or (parser and parser.has_all_calls):
             return "stop"
         if is_end and (self._matcher or not sampling.ignore_eos):
             return "stop"

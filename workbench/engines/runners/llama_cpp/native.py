@@ -60,12 +60,6 @@ class Native:
         if is_error:
             self._errors.append(line)
 
-    def setting(self, key: str) -> str | None:
-        """Return a value of the GGUF file's metadata, or None if it has no such key."""
-        value = ctypes.create_string_buffer(256)
-        found = lib.llama_model_meta_val_str(self.model, key.encode(), value, len(value)) >= 0
-        return value.value.decode(errors="replace") if found else None
-
     def forward(self, chunks: list[Chunk]) -> list[Row]:
         """Return a row of logits for each of the chunks' logit positions, valid until the next call."""
         batch, rows = self._batch, {chunk: list[int]() for chunk in chunks}
@@ -96,6 +90,7 @@ class Native:
 
         settings = lib.llama_model_default_params()
         settings.progress_callback = lib.llama_progress_callback(report)
+        settings.load_mode = lib.LLAMA_LOAD_MODE_NONE  # mapped weights would change with their file
         settings.n_gpu_layers = -1 if plan.gpu_layers is None else plan.gpu_layers
         settings.split_mode = lib.LLAMA_SPLIT_MODE_NONE
         settings.main_gpu = -1 if plan.device == "cpu" else int(plan.device.partition(":")[2] or 0)

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
@@ -36,6 +37,8 @@ class GgufTokenizer:
             for i in ids
             if i in self.control_ids or lib.llama_vocab_get_attr(vocab, i) & lib.LLAMA_TOKEN_ATTR_USER_DEFINED
         }
+        adds_start = self._start and lib.llama_vocab_get_add_bos(vocab)
+        self._start_ids: list[int] = [lib.llama_vocab_bos(vocab)] if adds_start else []
         self.adds_leading_space = b"".join(map(self.token_bytes, self._tokenize("a"))).startswith(b" ")
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -52,6 +55,19 @@ class GgufTokenizer:
         return str(text)
 
     def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
+        """Tokenize a chat. As in llama-server, a file with add_bos_token gets one start token."""
+        token_ids = self._encode_template(conversation, variables)
+        return token_ids if token_ids[:1] == self._start_ids else self._start_ids + token_ids
+
+    @property
+    def adds_start_to_chats(self) -> bool:
+        """Return whether a chat gets a start token that its template does not write."""
+        with suppress(Exception):  # a template can raise anything
+            if self.template and self._start_ids:
+                return not self.render_chat([{"role": "user", "content": "Hi"}], {}).startswith(self._start)
+        return False
+
+    def _encode_template(self, conversation: Conversation, variables: Variables) -> list[int]:
         stand_ins: dict[str, str] = {}  # for the control tokens in messages, while the template runs
 
         def hide(value: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
-from mlx_lm.utils import load_config, load_model
+from mlx_lm.utils import _get_classes, load_config, load_model
 from msgspec.structs import replace
 
 from workbench.engines.batching.cache import KVCache
@@ -21,12 +21,13 @@ from workbench.engines.diagnosis import diagnose
 from workbench.engines.rpc.messages import PROTOCOL_VERSION
 from workbench.engines.runners import parity
 from workbench.engines.runners.info import describe, slot_notes
-from workbench.engines.runners.library_defaults import load_generation_config, read_defaults, read_end_ids
+from workbench.engines.runners.library_defaults import load_generation
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.mlx.forward import Forward
 from workbench.engines.runners.mlx.pipeline import Eager, Followers, LeadingForward, follow_calls
 from workbench.engines.runners.numpy_sampler import sample_outcomes
 from workbench.engines.runners.sampling import not_finite
+from workbench.engines.runners.tensor_names import unwrapped
 from workbench.engines.telemetry.store import Telemetry
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.types.errors import LaunchError, innermost
@@ -48,14 +49,14 @@ class MlxRunner(Runner):
         with mx.stream(self._device):
             model, config = _load_model(plan, telemetry, group)
             plan = _within_window(plan, model, config)
-            generation = load_generation_config(plan.checkpoint.path)
+            generation = load_generation(plan.checkpoint.path)
             self.tokenizer: Tokenizer = LibraryTokenizer.load(
                 plan.checkpoint.path,
                 vocab_size=model(mx.array([[0]])).shape[-1],
-                end_ids=read_end_ids(generation),
+                end_ids=generation.end_ids,
                 with_code=plan.options.trust_remote_code,
             )
-            defaults, notes = read_defaults(generation)
+            notes: list[str] = []
             telemetry.advance(Progress("Checking the model"))
             is_batched = _can_batch(model, parity.token_ids(self.tokenizer), plan.dtype, notes)
         self._forward = (
@@ -72,7 +73,7 @@ class MlxRunner(Runner):
             plan,
             self.tokenizer,
             notes,
-            defaults=defaults,
+            generation=generation,
             weights_bytes=sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values()),
             kv_bytes=plan.kv_bytes,
             cache="slots" if is_batched else "native",
@@ -108,7 +109,11 @@ def _load_model(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict
         folder = Path(plan.checkpoint.path)
         compatible = _with_legacy_keys(load_config(folder))
         model, config = load_model(
-            folder, lazy=True, model_config=compatible, trust_remote_code=plan.options.trust_remote_code
+            folder,
+            lazy=True,
+            model_config=compatible,
+            get_model_classes=_classes,
+            trust_remote_code=plan.options.trust_remote_code,
         )
     except (ValueError, TypeError, LookupError, FileNotFoundError) as error:
         remedy = "Try --engine transformers, or upgrade: %llm install mlx --upgrade"
@@ -135,6 +140,18 @@ def _load_model(plan: Plan, telemetry: Telemetry, group: Any) -> tuple[Any, dict
         mx.eval(array)
     mx.clear_cache()
     return Eager(model) if group else model, config
+
+
+def _classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """Return mlx-lm's classes for a config, with a model that also takes wrapped tensor names."""
+    base, arguments = _get_classes(config)
+
+    class Model(base):  # type: ignore[misc, valid-type]
+        def sanitize(self, weights: dict[str, Any]) -> Any:
+            weights = {plain: weights[name] for name, plain in unwrapped(weights).items()}
+            return super().sanitize(weights) if hasattr(base, "sanitize") else weights
+
+    return Model, arguments
 
 
 def _within_window(plan: Plan, model: Any, whole: dict[str, Any]) -> Plan:

@@ -12,7 +12,6 @@ from workbench.engines.batching.slot_cache import SlotCache, Slots
 from workbench.engines.runners import parity
 from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.info import describe
-from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.forward import Forward, NativeForward
@@ -23,6 +22,7 @@ from workbench.engines.runners.transformers.loading.caches import choose_cache, 
 from workbench.engines.runners.transformers.loading.reference import Reference
 from workbench.engines.runners.transformers.runner import TransformersRunner
 from workbench.engines.telemetry.store import Telemetry
+from workbench.engines.text.generation_config import read_generation
 from workbench.types.errors import EngineError
 from workbench.types.live_model import LiveModel
 from workbench.types.plan import BLOCK_TOKENS, Plan
@@ -109,12 +109,13 @@ def load_shared_weights_runner(plan: Plan, telemetry: Telemetry) -> SharedWeight
     assert live_model
     telemetry.advance(Progress("Checking the model"))
     view = module_view_of(live_model.base)
+    generation = read_generation(view.generation_config.to_dict())
     tokenizer = LibraryTokenizer(
         deepcopy(live_model.tokenizer),  # encoding changes its padding and truncation, and threads then clash
         vocab_size=view.config.get_text_config().vocab_size,
-        end_ids=read_end_ids(view.generation_config),
+        end_ids=generation.end_ids,
     )
-    defaults, notes = read_defaults(view.generation_config)
+    notes: list[str] = []
     with torch.inference_mode():
         reference = Reference(view, parity.token_ids(tokenizer), plan.quantization or plan.dtype)
         if not reference.is_finite:
@@ -129,7 +130,7 @@ def load_shared_weights_runner(plan: Plan, telemetry: Telemetry) -> SharedWeight
         plan,
         tokenizer,
         notes,
-        defaults=defaults,
+        generation=generation,
         weights_bytes=sum(parameter.nbytes for parameter in view.parameters()),
         kv_bytes=kv_bytes,
         cache="native" if is_native else "paged",

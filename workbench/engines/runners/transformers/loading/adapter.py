@@ -1,29 +1,141 @@
 """Put a PEFT LoRA on a loaded model."""
 
+import dataclasses
+import re
 from typing import Any
 
+import torch
+
 from workbench.engines.diagnosis import diagnose
+from workbench.engines.runners.transformers.loading.reference import Reference
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
+from workbench.types.records import Adjustment
+
+_WHOLE_MATRIX = r"((base_layer|original_module|token_adapter)\.)*weight"
+_NUM_CHECKED_TOKENS = 12
 
 
-def with_adapter(model: Any, plan: Plan) -> Any:
+def with_adapter(model: Any, plan: Plan, adjustments: set[Adjustment]) -> Any:
     """Return the model with the plan's LoRA. It is merged only into unquantized float32 weights."""
     import peft  # takes a second
 
     assert plan.adapter
-    config = peft.PeftConfig.from_pretrained(plan.adapter.path)
-    config.inference_mode = True
+    config = _load_config(plan.adapter.path, plan.adapter.source, is_forced=plan.options.force)
     event = f"{plan.adapter.source} does not fit this model"
     base = config.base_model_name_or_path
     remedy = f"Launch the model that it was trained on{f', {base}' if base else ''}."
+    new_ids = _fit_embeddings(
+        model, peft.load_peft_weights(plan.adapter.path, device="cpu"), config, adjustments
+    )
     try:
         wrapped = peft.PeftModelForCausalLM(model, config)
         report = wrapped.load_adapter(plan.adapter.path, "default", torch_device="cpu")
     except (ValueError, RuntimeError) as error:
         raise diagnose(LaunchError, event, error, plan.engine, remedy) from None
+    except KeyError as error:  # of modules_to_save
+        raise LaunchError(f"{event}: it lacks the tensor {error}.", remedy) from None
     if odd := [*report.missing_keys, *report.unexpected_keys]:  # the library would go on without them
         raise LaunchError(f"{event}: {len(odd)} tensors have no counterpart, among them {odd[0]}.", remedy)
-    if plan.dtype == "float32" and not plan.quantization:  # narrower weights would round the change away
-        return wrapped.merge_and_unload()
-    return wrapped.get_base_model()
+    model = wrapped.get_base_model().eval()
+    _check_new_rows(model, new_ids, plan.adapter.source)
+    if plan.dtype != "float32" or plan.quantization:  # narrower weights would round the change away
+        return model
+    return _merged(wrapped, plan.adapter.source, adjustments)
+
+
+def _load_config(folder: str, source: str, *, is_forced: bool) -> Any:
+    import peft
+
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    stored = peft.PeftConfig.from_json_file(f"{folder}/adapter_config.json")
+    if not is_forced and (unknown := [name for name, value in stored.items() if value and name not in known]):
+        raise LaunchError(  # the library would only warn
+            f"{source} sets {', '.join(unknown)}, which PEFT {peft.__version__} does not know.",
+            "Upgrade PEFT. To do without that, launch with --force.",
+        )
+    config = peft.PeftConfig.from_pretrained(folder)
+    config.inference_mode = True
+    return config
+
+
+def _fit_embeddings(
+    model: Any, tensors: dict[str, torch.Tensor], config: Any, adjustments: set[Adjustment]
+) -> range:
+    """Give the embedding and the output layer the size and the tie that they had in training.
+
+    Return the ids of the added tokens. Their rows are NaN until the adapter fills them.
+    """
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = (re.escape(names[layer]) for layer in _ends(model))
+
+    def saved(pattern: str) -> list[torch.Tensor]:
+        return [
+            value for key, value in tensors.items() if re.fullmatch(rf"base_model\.model\.{pattern}", key)
+        ]
+
+    inputs, outputs = saved(rf"{embedding}\.{_WHOLE_MATRIX}"), saved(rf"{head}\.{_WHOLE_MATRIX}")
+    sizes = [len(tensor) for tensor in (*inputs, *outputs, *saved(rf"{head}\.lora_B\.weight"))]
+    sizes += [tensor.shape[1] for tensor in saved(rf"{embedding}\.lora_embedding_A")]
+    old_size, trained = len(_ends(model)[0].weight), config.trainable_token_indices or []
+    trained = [i for ids in trained.values() for i in ids] if isinstance(trained, dict) else trained
+    size = max(sizes, default=max(old_size, 1 + max(trained, default=0)))
+    if size != old_size:
+        with torch.random.fork_rng(devices=[]):  # in the kernel, the generator is the notebook's
+            model.resize_token_embeddings(size, mean_resizing=False)
+        for layer in _ends(model):
+            layer.weight.data[old_size:] = torch.nan
+    is_copied = config.modules_to_save or trained  # then PEFT keeps what was trained apart itself
+    if inputs and outputs and not is_copied and not torch.equal(inputs[0], outputs[0]) and _untie(model):
+        adjustments.add("untied_adapter")
+    return range(old_size, size)
+
+
+def _check_new_rows(model: Any, new_ids: range, source: str) -> None:
+    if not new_ids:
+        return
+    embedding, head = _ends(model)
+    with torch.no_grad():
+        rows = embedding(torch.tensor([new_ids], device=embedding.weight.device))
+        is_whole = rows.isfinite().all() and head(rows.to(head.weight.device)).isfinite().all()
+    if not is_whole:
+        raise LaunchError(
+            f"{source} was trained with {len(new_ids)} added tokens, and lacks some of their embeddings.",
+            "Save it again with save_pretrained(folder, save_embedding_layers=True).",
+        )
+
+
+def _merged(wrapped: Any, source: str, adjustments: set[Adjustment]) -> Any:
+    model = wrapped.get_base_model()
+    with torch.no_grad():
+        reference = Reference(model, list(range(_NUM_CHECKED_TOKENS)), "float32")
+        # A merge into one of two tied matrices would change both.
+        if any(hasattr(layer, "lora_A") for layer in _ends(model)) and _untie(model):
+            adjustments.add("untied_adapter")
+        model = wrapped.merge_and_unload()
+        try:
+            if reference.is_finite:  # or the launch says so later
+                reference.check_model(model)
+        except ValueError as error:
+            raise LaunchError(
+                f"{source} answers differently once it is merged ({error}).",
+                "Launch with --dtype bfloat16, in which it stays apart.",
+            ) from None
+    return model
+
+
+def _ends(model: Any) -> tuple[Any, Any]:
+    return model.get_input_embeddings(), model.get_output_embeddings()
+
+
+def _untie(model: Any) -> bool:
+    """Give the output layer a matrix of its own. Return whether it shared the embedding's."""
+    embedding, head = (
+        layer.get_base_layer() if hasattr(layer, "lora_A") else layer for layer in _ends(model)
+    )
+    if head.weight.data_ptr() != embedding.weight.data_ptr():
+        return False
+    owner = head if type(head) is torch.nn.Linear else embedding  # the other may be in a wrapper of PEFT's
+    owner.weight = torch.nn.Parameter(owner.weight.detach().clone(), requires_grad=False)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return True

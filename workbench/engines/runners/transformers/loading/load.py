@@ -8,7 +8,7 @@ import transformers
 from workbench.engines.batching.paged_cache import PagedCache
 from workbench.engines.runners import parity
 from workbench.engines.runners.info import describe
-from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
+from workbench.engines.runners.library_defaults import with_adapters_own
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.attention.kv_pool import KVPool
@@ -22,26 +22,32 @@ from workbench.engines.runners.transformers.layers.long_rope import LongRope
 from workbench.engines.runners.transformers.layers.packed_linear import PackedLinear, pack_linears
 from workbench.engines.runners.transformers.loading.caches import choose_cache
 from workbench.engines.runners.transformers.loading.reference import Reference
-from workbench.engines.runners.transformers.loading.weights import load_model
+from workbench.engines.runners.transformers.loading.weights import load_model, own_weights
 from workbench.engines.runners.transformers.runner import TransformersRunner, own_threads, return_freed_memory
 from workbench.engines.runners.transformers.vision.encoder import outside_the_decoder
 from workbench.engines.runners.transformers.vision.loader import VisionLoader
 from workbench.engines.telemetry.store import Telemetry
+from workbench.engines.text.generation_config import read_generation
 from workbench.types.errors import innermost
 from workbench.types.plan import BLOCK_TOKENS, Plan
-from workbench.types.records import Progress
+from workbench.types.records import Adjustment, Progress
 
 
 def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     telemetry.log(f"transformers {transformers.__version__}, torch {torch.__version__}")
-    model = load_model(plan, telemetry, plan.read_as)
+    adjustments: set[Adjustment] = set()
+    model = load_model(plan, telemetry, plan.read_as, adjustments)
+    of_model = read_generation(model.generation_config.to_dict())
+    generation = with_adapters_own(of_model, plan.adapter.path) if plan.adapter else of_model
+    if generation != of_model or plan.has_adapter_settings:
+        adjustments.add("adapter_settings")
     tokenizer = LibraryTokenizer.load(
         plan.tokenizer_folder,
         vocab_size=model.config.get_text_config().vocab_size,
-        end_ids=read_end_ids(model.generation_config),
+        end_ids=generation.end_ids,
         with_code=plan.options.trust_remote_code,
     )
-    defaults, notes = read_defaults(model.generation_config)
+    notes: list[str] = []
     with torch.inference_mode():
         # Quantized kernels round their inputs too, and differently from batch to batch.
         reference = Reference(model, parity.token_ids(tokenizer), plan.quantization or plan.dtype)
@@ -63,6 +69,7 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
             if plan.has_vision:
                 vision.begin(model, tokenizer)
 
+    own_weights(model)  # those that were left for packing, and were not packed
     telemetry.advance(Progress("Checking the model"))
     long_rope = LongRope(model)
     with torch.inference_mode():
@@ -74,7 +81,8 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
         plan,
         tokenizer,
         notes,
-        defaults=defaults,
+        generation=generation,
+        adjustments=adjustments,
         weights_bytes=_weights_bytes(model),
         kv_bytes=kv_bytes,
         cache="paged" if isinstance(cache, PagedCache) else "native",

@@ -9,25 +9,52 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from tqdm import tqdm
 
+from workbench.engines.runners import tensor_names
 from workbench.engines.runners.transformers.layers.narrow import widen_arithmetic
 from workbench.engines.runners.transformers.loading.adapter import with_adapter
+from workbench.engines.runners.transformers.loading.report import check_report
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import LaunchError
 from workbench.types.options import DType
-from workbench.types.plan import Plan
-from workbench.types.records import Progress
+from workbench.types.plan import Checkpoint, Plan
+from workbench.types.records import Adjustment, Progress
 
 _CAUSAL = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _loading = threading.Lock()  # the library swaps process-wide settings while it loads
 
 
-def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -> Any:
+def load_model(
+    plan: Plan, telemetry: Telemetry, read_as: DType | None = None, adjustments: set[Adjustment] | None = None
+) -> Any:
     """Load the plan's model and adapter onto its devices.
 
-    With `read_as`, the large matrices stay in that narrower dtype, and the arithmetic is float32.
+    With `read_as`, the large matrices stay in that narrower dtype, and the arithmetic is float32. They are
+    then still mapped from their file: pack them, and call `own_weights`. `adjustments` gains the adapter's.
     """
+    model = _load_base(plan, telemetry, read_as)
+    if read_as:
+        widen_arithmetic(model)
+    if plan.adapter:
+        telemetry.advance(Progress("Loading the adapter"))
+        model = with_adapter(model.eval(), plan, set() if adjustments is None else adjustments)
+    model = (model if _placement(plan) else model.to(plan.device)).eval().requires_grad_(False)
+    if not read_as:
+        own_weights(model)
+    return model
+
+
+def own_weights(model: Any) -> None:
+    """Copy each tensor that is mapped from a file, since it would change when somebody writes over that."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        # Memory that torch has allocated itself can be resized.
+        if tensor.is_cpu and type(tensor.data) is torch.Tensor and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
+
+
+def _load_base(plan: Plan, telemetry: Telemetry, read_as: DType | None) -> Any:
     config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code)
     auto = _auto_class(plan, config)
     if auto is transformers.AutoModelForImageTextToText and type(config) in _CAUSAL:
@@ -48,6 +75,8 @@ def load_model(plan: Plan, telemetry: Telemetry, read_as: DType | None = None) -
 def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: DType | None) -> Any:
     # The library's default attention leaves soft caps out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    stored_names = _stored_names(plan.checkpoint)
+    tensor_names.refuse_unmerged(stored_names, plan.checkpoint.source)
     with _loading, _progress_to(telemetry):
         model, report = auto.from_pretrained(
             plan.checkpoint.path,
@@ -55,36 +84,37 @@ def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: 
             dtype=getattr(torch, read_as or plan.dtype),
             attn_implementation="eager" if capped else None,
             trust_remote_code=plan.options.trust_remote_code,
+            key_mapping=_key_mapping(stored_names),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # its own error does not name them
             **_placement(plan),
             **_quantization(plan),
         )
-    for name, stored, expected in sorted(report["mismatched_keys"]):
-        raise LaunchError(
-            f"{name} has the shape {tuple(stored)}, and the config makes it {tuple(expected)}.",
-            "Check that config and weights belong to the same model.",
-        )
-    is_embedder = plan.pooling and plan.pooling.task == "embed"  # it has no use for BERT's own pooler
-    if missing := sorted(k for k in report["missing_keys"] if not (is_embedder and k.startswith("pooler."))):
-        raise LaunchError(
-            f"The checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}, so it "
-            "would answer at random.",
-            "Check that it is a complete model.",
-        )
-    if empty := [
-        name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta
-    ]:
-        raise LaunchError(
-            f"{len(empty)} of the model's tensors were left on the meta device, among them {empty[0]}.",
-            "Its code does not suit this transformers: try %llm install transformers --upgrade",
-        )
-    if read_as:
-        widen_arithmetic(model)
-    if plan.adapter:
-        telemetry.advance(Progress("Loading the adapter"))
-        model = with_adapter(model, plan)
-    return (model if _placement(plan) else model.to(plan.device)).eval().requires_grad_(False)
+    check_report(model, report, plan, stored_names)
+    return model
+
+
+def _stored_names(checkpoint: Checkpoint) -> list[str]:
+    names: list[str] = []
+    for file in checkpoint.weights:
+        if file.endswith(".safetensors"):
+            with safe_open(file, "pt") as tensors:
+                names += tensors.keys()
+        else:
+            names += torch.load(file, map_location="meta", weights_only=True)
+    return names
+
+
+def _key_mapping(names: list[str]) -> dict[str, str] | None:
+    """Return the renamings that take the wrappers out of the names, one for each different start."""
+    mapping = {}
+    for name, plain in tensor_names.unwrapped(names).items():
+        old, new = name.split("."), plain.split(".")
+        while new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        if old:
+            mapping["^" + "".join(rf"{part}\." for part in old)] = "".join(f"{part}." for part in new)
+    return mapping or None
 
 
 def _placement(plan: Plan) -> dict[str, Any]:

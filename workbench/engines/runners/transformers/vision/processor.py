@@ -37,7 +37,7 @@ class Processor:
 
     def __init__(self, plan: Plan, tokenizer: LibraryTokenizer) -> None:
         library = self._library = transformers.AutoProcessor.from_pretrained(
-            plan.checkpoint.path, trust_remote_code=plan.options.trust_remote_code
+            plan.processor_folder, trust_remote_code=plan.options.trust_remote_code
         )
         if getattr(library, "image_processor", None) is None:
             raise ValueError("it has no image processor")
@@ -46,6 +46,8 @@ class Processor:
                 plan.tokenizer_folder, trust_remote_code=plan.options.trust_remote_code
             )
             library.chat_template = own.chat_template or library.chat_template
+            if len(own) != len(library.tokenizer):  # the adapter has added tokens
+                library.tokenizer = own
         if not library.chat_template:
             raise ValueError("it has no chat template")
         tokenizer.adopt_template(templates := library.chat_template)

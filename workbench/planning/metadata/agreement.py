@@ -1,0 +1,130 @@
+"""Check that a folder's weights and its config describe one model."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+from workbench.engines.runners import tensor_names
+from workbench.planning.metadata.tensors import Tensor, content
+from workbench.planning.sources import weights
+from workbench.planning.sources.files import Files
+from workbench.types.errors import Failure, LaunchError
+
+_FLOATS = {"F64", "F32", "BF16", "F16"}
+_PACKING_METHODS = ("bitsandbytes", "gptq", "awq", "fp8", "mxfp4")  # others may quantize as they load
+_OF_A_QUANTIZER = re.compile(r"\.(absmax|SCB|qweight|weight_packed|weight_scale_inv)$")
+_QUANTIZERS_OWN_CONFIGS = {"quantize_config.json", "quant_config.json", "hf_quant_config.json"}
+_NUM_COMPARED_TENSORS = 16
+
+
+def check_weights(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Raise LaunchError if the weights cannot be those that the folder means."""
+    tensor_names.refuse_unmerged(tensors, files.where())
+    if (named := config.get("transformers_weights")) not in (
+        None,
+        *files.weights,
+        weights.SAFETENSORS + weights.INDEX,
+    ):
+        raise LaunchError(
+            f"{files.where('config.json')} names {named} as transformers_weights, "
+            f"and most engines would read {files.weights[0]}.",
+            f"Rename the weights that you mean to {weights.SAFETENSORS}, and remove that setting.",
+        )
+    _check_quantization(files, config, tensors)
+    if pickle := _newer_pickle(files, tensors):
+        raise weights.two_sets(files.repository, files.weights[0], f"the newer {pickle}")
+
+
+def doubts(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> Iterator[Failure]:
+    """Yield the disagreements with which the model could still run, as another one."""
+    stated = config.get("num_hidden_layers") or config.get("n_layer")
+    if not stated or "num_layers" in config or config.get("auto_map"):  # those count in their own ways
+        return
+    layers = {layer: name for name in sorted(tensors) if (layer := tensor_names.layer_of(name)) is not None}
+    num_drafts = max(
+        [v for key, v in config.items() if re.search("num.*(nextn|mtp)|mtp.*num", key) and type(v) is int],
+        default=0,
+    )
+    extra = sorted(
+        layer for layer in layers.keys() - tensor_names.draft_layers(tensors) if layer >= stated + num_drafts
+    )
+    if extra:
+        yield Failure.of(
+            LaunchError(
+                f"{files.where('config.json')} gives {stated} layers, and the weights have more, such as "
+                f"{layers[extra[0]]}.",
+                "Put back the config.json that was saved with these weights.",
+            )
+        )
+
+
+def has_head_of_its_own(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
+    """Return whether the config ties the output layer to the embedding, and the downloaded weights do not.
+
+    Merging an adapter that trained only one of them leaves such a folder. Only transformers notices it.
+    """
+    head, embedding = (
+        next((tensor for name, tensor in tensors.items() if name.endswith(end)), None)
+        for end in ("lm_head.weight", ("embed_tokens.weight", "wte.weight"))
+    )
+    is_tied = config.get("tie_word_embeddings", str(config.get("model_type")).startswith(("gemma", "gpt2")))
+    if not (is_tied and head and embedding) or (head.dtype, head.shape) != (embedding.dtype, embedding.shape):
+        return False
+    return any(
+        one != other for one, other in zip(content(files, head), content(files, embedding), strict=True)
+    )
+
+
+def _check_quantization(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    settings, where = config.get("quantization_config") or {}, files.where("config.json")
+    is_older_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    method = settings.get("quant_method") or (is_older_bnb and "bitsandbytes")
+    learned = {
+        tensor.dtype for name, tensor in tensors.items() if not name.endswith(("position_ids", ".bias"))
+    }
+    if method in _PACKING_METHODS and learned and learned <= _FLOATS:
+        raise LaunchError(
+            f"{where} has a quantization_config for {method}, and the weights are not quantized.",
+            "Merging an adapter can leave it behind. Remove quantization_config from that file.",
+        )
+    is_described = settings or config.get("compression_config") or _QUANTIZERS_OWN_CONFIGS & set(files.names)
+    if not is_described and (name := min(filter(_OF_A_QUANTIZER.search, tensors), default=None)):
+        raise LaunchError(
+            f"The weights are quantized, as {name} shows, and {where} has no quantization_config.",
+            "Put back the config.json that was saved with these weights.",
+        )
+
+
+def _newer_pickle(files: Files, tensors: dict[str, Tensor]) -> str | None:
+    """Return a pickle with other weights that was saved into a local folder after its safetensors.
+
+    Most such pairs are one model in two formats. torch's archive lists a checksum of each tensor's bytes.
+    """
+    repository = files.repository
+    pickles = sorted(
+        name for name in repository.sizes if re.fullmatch(r"pytorch_model(-\d+-of-\d+)?\.bin", name)
+    )
+    if not (tensors and pickles and repository.is_local):
+        return None
+    if (repository.folder / pickles[0]).stat().st_mtime_ns <= (
+        repository.folder / files.weights[0]
+    ).stat().st_mtime_ns:
+        return None
+    checksums: dict[int, set[int]] = {}
+    for name in pickles:
+        with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(repository.folder / name) as archive:
+            for entry in archive.infolist():
+                checksums.setdefault(entry.file_size, set()).add(entry.CRC)
+    last = sorted(tensors, key=lambda name: -(tensor_names.layer_of(name) or 0))[:_NUM_COMPARED_TENSORS]
+    compared = [tensors[name] for name in last]
+    if any(tensor.num_bytes not in checksums for tensor in compared):  # another dtype, or an older format
+        return None
+    for tensor in compared:
+        checksum = reduce(lambda so_far, piece: zlib.crc32(piece, so_far), content(files, tensor), 0)
+        if checksum not in checksums[tensor.num_bytes]:
+            return pickles[0]
+    return None
