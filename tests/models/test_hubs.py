@@ -3,17 +3,20 @@
 import errno
 import os
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import transformers
 from huggingface_hub import constants
 
 import workbench
 from tests.support import SMOL, hubs, tiny
-from tests.support.checkpoints import edit_config, fetch
+from tests.support.checkpoints import edit_config, fetch, metadata_of
 from workbench.engines.environments import has_extra
+from workbench.planning.sources import huggingface
 
 WEIGHTS = "model.safetensors"
 
@@ -38,9 +41,7 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def hub(versions, empty_cache, monkeypatch):
     with hubs.serving() as server:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setenv("HF_ENDPOINT", server.url)  # after the client was imported, as in a notebook
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setenv("MODELSCOPE_ENDPOINT", server.url)
         monkeypatch.setenv("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
@@ -135,6 +136,82 @@ def test_without_a_network_only_a_cached_copy_launches(hub, launch):
     for source, options in (("org/other", {}), ("org/tiny", {"revision": "v2"})):
         with pytest.raises(workbench.WorkbenchError, match="not in the cache and cannot be downloaded"):
             launch(source, **options)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """This lists the seconds that the Hub's client and we would have slept."""
+    clock = SimpleNamespace(**vars(time) | {"sleep": (slept := []).append})
+    for module in (huggingface, huggingface_hub.utils._http):
+        monkeypatch.setattr(module, "time", clock)
+    return slept
+
+
+@pytest.mark.parametrize("kind", ["info", "tree", "range", "file"])
+def test_a_passing_error_is_waited_out(hub, waits, kind):
+    hub.faults[kind] = [(429, {"Retry-After": "3"}), (503, {})]
+    assert metadata_of("org/tiny").num_parameters
+    assert fetch("org/tiny").stamps
+    assert (hub.faults[kind], max(waits) >= 3, sum(waits) < 10) == ([], True, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "headers", "message"),
+    [
+        ("info", 503, {}, r"failed to give org/tiny \(HTTP 503\)\. Try again later"),
+        ("info", 429, {"Retry-After": "300"}, "limits your requests.* in 300 s"),
+        (
+            "info",
+            401,
+            {"X-Error-Message": "Invalid credentials in Authorization header"},
+            "not accept your token",
+        ),
+        ("info", 403, {"X-Error-Message": "Access to this resource is disabled."}, "refuses.* is disabled"),
+        ("range", 451, {"X-Error-Message": "Not in your region"}, "refuses.*HTTP 451: Not in your region"),
+        ("file", 403, {"X-Error-Message": "Storage limit reached"}, "refuses.* Storage limit reached"),
+    ],
+)
+def test_the_hubs_own_reason_is_given(hub, waits, kind, status, headers, message):
+    hub.faults[kind] = [(status, headers)] * 20
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        metadata_of("org/tiny"), fetch("org/tiny")
+    assert sum(waits) < 3
+
+
+def test_a_copy_that_was_fetched_by_its_commit_stands_only_for_that(hub, launch, waits):
+    commit = huggingface_hub.HfApi(endpoint=hub.url).model_info("org/tiny", revision="v2").sha
+    launch("org/tiny", revision=commit)
+    hub.shutdown()
+    hub.server_close()
+    assert workbench.plan("org/tiny", revision=commit).engine == "transformers"
+    with pytest.raises(workbench.WorkbenchError, match="not in the cache"):
+        launch("org/tiny", name="main")
+    assert waits == []
+
+
+def test_all_that_the_library_would_read_is_fetched(hub, folder):
+    tiny.byte_tokenizer({"default": tiny.TEMPLATE, "tool_use": "{{ tools }}"}).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size="50KB")
+    files = {
+        name.replace("model-", "part-"): data
+        for name, data in hubs.files_of(folder).items()
+        if name != WEIGHTS
+    }
+    files[f"{WEIGHTS}.index.json"] = files[f"{WEIGHTS}.index.json"].replace(b'"model-', b'"part-')
+    hub.repos["org/odd"] = {"main": files | {"consolidated.safetensors": b"", "onnx/model.safetensors": b""}}
+    assert hubs.files_of(Path(fetch("org/odd").path)) == files
+    assert "additional_chat_templates/tool_use.jinja" in files
+
+
+def test_modelscopes_older_cache_serves_the_revision_that_it_holds(hub, tiny_folder, tmp_path, launch):
+    if not has_extra("modelscope"):
+        pytest.skip("modelscope is not installed")
+    older = shutil.copytree(tiny_folder, tmp_path / "modelscope/hub/models/org/gone-2___5")
+    assert workbench.plan("org/gone-2.5", hub="modelscope").engine == "transformers"
+    (older / ".mv").write_text("Revision:v1,CreatedAt:1")
+    with pytest.raises(workbench.WorkbenchError, match="has no model"):
+        launch("org/gone-2.5", hub="modelscope")
 
 
 def test_a_full_disk_is_named_before_or_during_the_download(hub, launch, monkeypatch):

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import workbench
-from tests.support import SMOL, checkpoints, eventually, gguf_files, servers
+from tests.support import SMOL, checkpoints, eventually, gguf_files, servers, tiny
 from tests.support.samples import Part
 
 KEY = "a-key-for-llama-server"
@@ -79,3 +79,16 @@ def test_llama_server_keeps_to_a_shape_and_tokenizes(llama_server, smol, http):
     assert ours["tokens"] == theirs["tokens"]
     with pytest.raises(workbench.WorkbenchError, match="scoring cannot be passed to llama-server"):
         model.score("Hi you")
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_a_chat_gets_one_start_token_as_in_llama_server(launch, launch_server, folder, start):
+    servers.need("llama-server"), servers.need("llama.cpp")
+    tokenizer = tiny.with_tokens(folder, ["<s>"], start + tiny.TEMPLATE)
+    tokenizer.bos_token = "<s>"
+    tokenizer.save_pretrained(folder)
+    path = gguf_files.convert(folder, folder / "m.gguf", adds_start=True)
+    ours, theirs = launch(path), launch_server(path, "llama-server", name="theirs")
+    replies = [model.ask("Hi", max_tokens=1) for model in (ours, theirs)]
+    assert replies[0].usage.prompt_tokens == replies[1].usage.prompt_tokens == 22
+    assert ours._deployment.info.adjustments == (set() if start else {"start_token"})

@@ -24,7 +24,7 @@ def edit_weights(folder, edit, name="model.safetensors"):
     (folder / "next.tmp").replace(folder / name)
 
 
-def edit_config(folder, without=(), **changes):
-    path = folder / "config.json"
+def edit_config(folder, without=(), file="config.json", **changes):
+    path = folder / file
     config = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in config.items() if key not in without}))

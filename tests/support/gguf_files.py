@@ -8,7 +8,16 @@ import transformers
 from safetensors.torch import load_file
 
 
-def convert(folder, path, precision="F32", pre_tokenizer="gpt-2", *, tensors_per_shard=0, settings=None):
+def convert(
+    folder,
+    path,
+    precision="F32",
+    pre_tokenizer="gpt-2",
+    *,
+    tensors_per_shard=0,
+    settings=None,
+    adds_start=False,
+):
     """Convert a saved model. Return the file, or the first shard."""
     config = transformers.AutoConfig.from_pretrained(folder)
     family = config.model_type.removesuffix("_text")
@@ -18,6 +27,7 @@ def convert(folder, path, precision="F32", pre_tokenizer="gpt-2", *, tensors_per
     writer.add_file_type(gguf.LlamaFileType[("ALL_" if precision == "F32" else "MOSTLY_") + precision])
     {"llama": _describe_llama, "gemma3": _describe_gemma, "mamba": _describe_mamba}[family](writer, config)
     _add_vocabulary(writer, folder, config, pre_tokenizer)
+    writer.add_add_bos_token(adds_start)
     for key, value in (settings or {}).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
@@ -98,6 +108,5 @@ def _add_vocabulary(writer, folder, config, pre_tokenizer):
     writer.add_token_types(kinds)
     writer.add_bos_token_id(tokenizer.bos_token_id or 0)
     writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)

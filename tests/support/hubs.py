@@ -33,7 +33,7 @@ _ROUTES = {
 
 
 def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def _commit(files):
@@ -46,6 +46,10 @@ class _Handler(BaseHTTPRequestHandler):
         query = {key: values[0] for key, values in parse_qs(url.query).items()}
         for pattern, method in _ROUTES.items():
             if match := re.fullmatch(pattern, unquote(url.path)):
+                kind = "range" if self.headers["Range"] else method.strip("_")
+                if self.server.faults.get(kind):
+                    status, headers = self.server.faults[kind].pop(0)
+                    return self._send(status, headers=headers)
                 asked = {"revision": query.get("Revision"), "file": query.get("FilePath")} | match.groupdict()
                 if (revisions := self.server.repos.get(asked["id"])) is None:
                     return self._send(404, headers={"X-Error-Code": "RepoNotFound"})
@@ -97,5 +101,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def serving():
-    """Fill its `repos` (id, revision, file name, bytes) and `gated`; read the bytes `sent` of each file."""
-    return on_loopback(_Handler, repos={}, gated=set(), sent=Counter())
+    """Fill its `repos` (id, revision, file name, bytes) and `gated`; read the bytes `sent` of each file.
+
+    `faults` maps info, tree, range or file to the statuses and headers that such requests get first.
+    """
+    return on_loopback(_Handler, repos={}, gated=set(), faults={}, sent=Counter())

@@ -27,6 +27,16 @@ def test_a_model_made_with_an_imatrix_is_not_taken_for_one():
     assert [gguf_names.choose(names, tag, "repo") for tag in ("Q4_0", "fp16")] == [names[1:2], names[2:]]
 
 
+def test_a_speculative_draft_is_a_model_only_by_its_name_or_alone():
+    names = ["m-MTP-Q8_0.gguf", "mtp-m-Q8_0.gguf", "draft/eagle3-m-Q8_0.gguf"]
+    assert [gguf_names.choose(names, tag, "repo") for tag in (None, "Q8_0", names[1])] == [
+        names[:1],
+        names[:1],
+        names[1:2],
+    ]
+    assert gguf_names.choose(["m-mtp-Q8_0.gguf", names[1]], None, "repo") == ["m-mtp-Q8_0.gguf"]
+
+
 @pytest.mark.parametrize(
     ("names", "wanted", "message"),
     [

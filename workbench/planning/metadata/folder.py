@@ -5,10 +5,9 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from workbench.engines import registry
 from workbench.engines.external.arguments import has_flag
 from workbench.engines.external.model_defaults import unsupported_rules
-from workbench.engines.specs.built_in import TRANSFORMERS
+from workbench.engines.specs.built_in import LLAMA_CPP, MLX, SGLANG, TRANSFORMERS, VLLM
 from workbench.engines.specs.spec import EngineSpec
 from workbench.engines.text.generation_config import read_generation, refuse_settings
 from workbench.planning.metadata import adapter as lora
@@ -22,6 +21,7 @@ from workbench.types.errors import Failure, LaunchError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import ModelMetadata
 
+_KNOWN = (TRANSFORMERS, LLAMA_CPP, MLX, VLLM, SGLANG)
 _USE_TRANSFORMERS = "Use --engine transformers."
 
 
@@ -49,7 +49,7 @@ class Folder:
 
         Some checks need whole files, and pass until those are downloaded.
         """
-        if spec.name not in registry.BUILT_IN:  # another package's engine reads the files in its own way
+        if spec not in _KNOWN:  # another package's engine reads the files in its own way
             return []
         options, generation = self._options, self.metadata.generation
         has_own_tokenizer = has_flag(options.engine_arg, "--tokenizer", "--tokenizer-path")
