@@ -6,7 +6,7 @@ from tests.support import faults, scripted_engine
 
 
 def turns(end, thought=""):
-    return f"{{% for m in messages %}}{{{{ m.role }}}}: {thought}{{{{ m.content }}}}{end}\n{{% endfor %}}assistant:"
+    return "{% for m in messages %}{{ m.role }}: " + thought + "{{ m.content }}" + end + "\n{% endfor %}"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 import workbench
 from tests.support import library, servers, tiny
 from tests.support.checkpoints import edit_config
+from tests.support.plans import planned
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT has much to say about tied weights
 
@@ -93,6 +94,8 @@ def tune(base, folder, *, added=None, saving=None, **settings):
             False,
         ),
         ("untied", {"trainable_token_indices": dict.fromkeys(BOTH, NEW_IDS), "added": ADDED}, False),
+        ("tied", {"trainable_token_indices": NEW_IDS, "added": ADDED, "target_modules": ["lm_head"]}, False),
+        ("untied", {"lora_bias": True}, False),
         ("untied", {"added": []}, False),  # the table shrinks to the tokenizer's size
         ("untied", {"init_lora_weights": "pissa", "saving": {"safe_serialization": False}}, False),
     ],
@@ -105,8 +108,11 @@ def test_an_adapter_answers_as_it_was_trained(launch, bases, tmp_path, base, set
     assert adjustments(model) == ({"untied_adapter"} if is_adjusted else set())
 
 
-def test_added_tokens_stay_when_the_adapter_is_not_merged(launch, bases, tmp_path):
-    tuned = tune(bases["tied"], tmp_path, target_modules=BOTH, added=ADDED)
+@pytest.mark.parametrize(
+    "settings", [{"target_modules": BOTH}, {"trainable_token_indices": NEW_IDS}], ids=str
+)
+def test_added_tokens_stay_when_the_adapter_is_not_merged(launch, bases, tmp_path, settings):
+    tuned = tune(bases["tied"], tmp_path, added=ADDED, **settings)
     model = launch(bases["tied"], adapter=tmp_path, dtype="float16")
     check(model, tuned, PROMPT + NEW_IDS, tolerance=0.05)
     assert model.complete(ADDED[-1], max_tokens=1).usage.prompt_tokens == 1
@@ -170,8 +176,9 @@ def test_a_merge_that_breaks_the_tie_is_run_only_where_it_is_noticed(launch, bas
     tiny.byte_tokenizer().save_pretrained(folder)
     edit_config(folder, tie_word_embeddings=True)  # as older versions of PEFT left it
     check(launch(folder), tuned)
-    problems = workbench.plan(folder).engines.problem
-    assert all("Set tie_word_embeddings to false" in problems[engine] for engine in ("mlx", "vllm", "sglang"))
+    for engine in ("mlx", "vllm", "sglang"):
+        with pytest.raises(workbench.WorkbenchError, match="Set tie_word_embeddings to false"):
+            planned(folder, engine)
 
 
 def test_the_state_of_an_unmerged_model_is_named(launch, bases, tmp_path):
@@ -202,7 +209,16 @@ def test_the_state_of_a_wrapped_model_loads(launch, bases, tmp_path, wrap, engin
     )
     check(launch(folder, engine=engine), load(bases["untied"]))
     if engine == "mlx":
-        assert "'_orig_mod.'" in workbench.plan(folder).engines.problem["vllm"]
+        with pytest.raises(workbench.WorkbenchError, match=r"'_orig_mod\.'.* --engine transformers"):
+            planned(folder, "vllm")
+
+
+def test_an_adapter_on_a_compiled_model_loads(launch, bases, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(torch.compile(load(bases["tied"])), config)
+    tuned.save_pretrained(tmp_path)
+    with torch.compiler.set_stance("force_eager"):
+        check(launch(bases["tied"], adapter=tmp_path), tuned)
 
 
 STEPS = {"max_steps": 2, "learning_rate": 0.02, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
@@ -226,13 +242,18 @@ def test_trl_teaches_a_base_model_a_new_template(launch, bases, tmp_path):
     donor.save_pretrained(tmp_path / "donor")
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
     trainer = trl.SFTTrainer(
-        str(bases["tied"]),
-        trl.SFTConfig(str(tmp_path / "run"), chat_template_path=str(tmp_path / "donor"), bf16=False, **STEPS),
+        str(bases["untied"]),
+        trl.SFTConfig(
+            str(tmp_path / "run"),
+            chat_template_path=str(tmp_path / "donor"),
+            bf16=False,
+            **STEPS,
+        ),
         train_dataset=datasets.Dataset.from_list([{"messages": chat}] * 2),
         peft_config=peft.LoraConfig(r=4, target_modules=["q_proj"], task_type="CAUSAL_LM"),
     )
     trainer.train()
-    model = launch(bases["tied"], adapter=tmp_path / "run/checkpoint-2")
+    model = launch(bases["untied"], adapter=tmp_path / "run/checkpoint-2")
     prompt = trainer.processing_class.apply_chat_template(
         chat[:1], add_generation_prompt=True, return_dict=False
     )

@@ -4,8 +4,6 @@ import json
 import os
 import re
 import shutil
-import sys
-from unittest import mock
 
 import psutil
 import pytest
@@ -16,15 +14,13 @@ from safetensors.torch import load_file
 import workbench
 from tests.support import library, servers, tiny
 from tests.support.checkpoints import edit_config, edit_weights
-from tests.support.plans import command_of
+from tests.support.plans import command_of, planned
 from workbench.engines.external import model_defaults
 from workbench.engines.text import generation_config
-from workbench.planning import launch_planner
-from workbench.planning.machine import hardware
 from workbench.planning.sources import engine_folder
 from workbench.types.generation import TokenRules
-from workbench.types.options import LaunchOptions, Sampling
-from workbench.types.plan import Address, Device, Hardware, RemoteModel
+from workbench.types.options import Sampling
+from workbench.types.plan import Address, RemoteModel
 from workbench.types.requests import ChatRequest, CompletionRequest
 
 PROMPT = library.prompt_of(12, 0)
@@ -39,16 +35,6 @@ def private_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def newer(tmp_path_factory):
     return library.Library(tiny.save("llama", tmp_path_factory.mktemp("newer"), seed=1))
-
-
-def planned(folder, engine="transformers", **options):
-    """Return the plan with its files in place, as if the engine were installed."""
-    with (
-        mock.patch.object(hardware, "detect", return_value=Hardware(Device("cpu", 10**10), 2)),
-        mock.patch.object(launch_planner.environments, "require", return_value=sys.executable),
-    ):
-        planner = launch_planner.LaunchPlanner(str(folder), LaunchOptions(**options))
-        return planner.download(planner.plan_for(engine), lambda _: None)
 
 
 def add_tokens(folder, *, special, template=tiny.TEMPLATE):
@@ -74,6 +60,7 @@ def save_a_pickle(folder, tensors):
             "newer pytorch_model",
         ),
         (lambda f, _: edit_config(f, num_hidden_layers=1), r"gives 1 layers.* model\.layers\.1\..* --force"),
+        (lambda f, _: edit_config(f, num_hidden_layers=3), "gives 3 layers, and the weights have only 2"),
         (lambda f, _: edit_config(f, transformers_weights="best.safetensors"), "names best.safetensors"),
         (
             lambda f, _: edit_config(f, quantization_config={"load_in_4bit": True}),
@@ -193,7 +180,8 @@ def test_the_generation_configs_bans_apply_as_in_generate(launch, folder, engine
     assert list(model.complete(PROMPT).token_ids) == answer
     assert model._deployment.info.adjustments == {"generation_config"}
     assert model.ask("Hi", choices=["HiHi"]).text == "HiHi"  # a grammar wins over a ban
-    assert "no_repeat_ngram_size" in workbench.plan(folder).engines.problem["vllm"]
+    with pytest.raises(workbench.WorkbenchError, match=r"no_repeat_ngram_size.* --engine transformers"):
+        planned(folder, "vllm")
 
 
 def test_each_setting_of_a_generation_config_has_been_decided():

@@ -149,7 +149,7 @@ def waits(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["info", "tree", "range", "file"])
 def test_a_passing_error_is_waited_out(hub, waits, kind):
-    hub.faults[kind] = [(429, {"Retry-After": "3"}), (503, {})]
+    hub.faults[kind] = [(503, {}), (429, {"Retry-After": "3"})]
     assert metadata_of("org/tiny").num_parameters
     assert fetch("org/tiny").stamps
     assert (hub.faults[kind], max(waits) >= 3, sum(waits) < 10) == ([], True, True)

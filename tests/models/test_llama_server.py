@@ -3,8 +3,9 @@
 import os
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+import httpx
 import pytest
 
 import workbench
@@ -24,6 +25,12 @@ def llama_server(tmp_path_factory):
     servers.need("llama-server")
     path = tmp_path_factory.mktemp("gguf") / "smol-F32.gguf"  # a generic build is half as fast on F16
     gguf_files.convert(checkpoints.fetch(SMOL).path, path, "F32", "smollm")
+    with running(path) as url:
+        yield url
+
+
+@contextmanager
+def running(path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = servers.llama_server_command(path, port, context=512)
@@ -32,8 +39,8 @@ def llama_server(tmp_path_factory):
     ) as server:
 
         def is_up():
-            with suppress(workbench.WorkbenchError):
-                return workbench.attach(f"127.0.0.1:{port}", api_key=KEY).stop() is None
+            with suppress(httpx.TransportError):
+                return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
 
         try:
             eventually(is_up, seconds=60)
@@ -82,13 +89,18 @@ def test_llama_server_keeps_to_a_shape_and_tokenizes(llama_server, smol, http):
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
-def test_a_chat_gets_one_start_token_as_in_llama_server(launch, launch_server, folder, start):
+def test_a_chat_gets_one_start_token_as_in_llama_server(launch, folder, start):
     servers.need("llama-server"), servers.need("llama.cpp")
     tokenizer = tiny.with_tokens(folder, ["<s>"], start + tiny.TEMPLATE)
     tokenizer.bos_token = "<s>"
     tokenizer.save_pretrained(folder)
     path = gguf_files.convert(folder, folder / "m.gguf", adds_start=True)
-    ours, theirs = launch(path), launch_server(path, "llama-server", name="theirs")
-    replies = [model.ask("Hi", max_tokens=1) for model in (ours, theirs)]
-    assert replies[0].usage.prompt_tokens == replies[1].usage.prompt_tokens == 22
+    ours, chat = launch(path), {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    with (
+        running(path) as url,
+        httpx.Client(headers={"Authorization": f"Bearer {KEY}"}, trust_env=False) as http,
+    ):
+        # A random model writes broken UTF-8, which that server takes for an error.
+        theirs = http.post(f"{url}/v1/chat/completions", json=chat | {"logit_bias": {"70": 100}}).json()
+    assert ours.ask("Hi", max_tokens=1).usage.prompt_tokens == theirs["usage"]["prompt_tokens"] == 22
     assert ours._deployment.info.adjustments == (set() if start else {"start_token"})

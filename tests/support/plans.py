@@ -48,9 +48,26 @@ def command_of(plan):
     """Return the flags of the plan's server, each with the word after it, and its environment."""
     folder = plan.checkpoint.path
     launch = ServerLaunch(
-        python="python", path="/m", name="m", port=1234, api_key="KEY", folder=folder, options={}, _plan=plan
+        python=sys.executable,
+        path="/m",
+        name="m",
+        port=1234,
+        api_key="KEY",
+        folder=folder,
+        options={},
+        _plan=plan,
     )
     server = registry.find(plan.engine).server
     command = server.command(launch)
     assert "KEY" not in command
     return dict(pairwise([*command, ""])), server.environment(launch)
+
+
+def planned(folder, engine="transformers", **options):
+    """Return the plan with its files in place, as if the engine were installed."""
+    with (
+        mock.patch.object(hardware, "detect", return_value=Hardware(Device("cpu", 10**10), 2)),
+        mock.patch.object(launch_planner.environments, "require", return_value=sys.executable),
+    ):
+        planner = launch_planner.LaunchPlanner(str(folder), LaunchOptions(**options))
+        return planner.download(planner.plan_for(engine), lambda _: None)

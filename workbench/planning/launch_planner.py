@@ -124,8 +124,8 @@ class LaunchPlanner:
         spec, files, options = registry.find(engine), self._files_for(engine), self._options
         metadata = self._metadata(files.is_gguf)
         check_engine(spec, options, metadata, is_gguf=files.is_gguf)
-        forced = self._folder(files.is_gguf).check(spec)
         if options.ray:
+            self._folder(files.is_gguf).check(spec)
             adapter = self._adapter.portable_checkpoint if self._adapter else None
             plan = replicas.on_ray(files.portable_checkpoint, metadata, options, spec)
             own_python = self._python(spec) if plan.uses_ray_executor else None
@@ -133,6 +133,7 @@ class LaunchPlanner:
         python = self._python(spec)
         package, version = self._installed(spec)
         check_architecture(spec, package, version, metadata, options)
+        forced = self._folder(files.is_gguf).check(spec)
         if options.in_kernel:
             versions.check_fresh(spec)
         plan = self._sized(spec, files, metadata)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from workbench.types.errors import LaunchError
 
 # torch.compile, FSDP and activation checkpointing may wrap any module.
-_ANYWHERE = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+INNER_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _AROUND_ALL = ("module.", "base_model.model.")  # DistributedDataParallel's and PEFT's
 _DECODER = (
     r"model|transformer|gpt_neox|backbone|model\.(?:decoder|language_model|text_model)|language_model\.model"
@@ -18,7 +18,7 @@ _OF_AN_ADAPTER = re.compile(r"\.(base_layer|lora_[AB]|lora_embedding_[AB]|module
 
 def unwrapped(names: Iterable[str]) -> dict[str, str]:
     """Return each name, with the one that it had before the model was wrapped for training."""
-    plain = {name: without_inner_wrappers(name) for name in names}
+    plain = {name: INNER_WRAPPER.sub("", name) for name in names}
     while plain and (
         prefix := next((p for p in _AROUND_ALL if all(name.startswith(p) for name in plain.values())), None)
     ):
@@ -26,15 +26,11 @@ def unwrapped(names: Iterable[str]) -> dict[str, str]:
     return plain
 
 
-def without_inner_wrappers(name: str) -> str:
-    return _ANYWHERE.sub("", name)
-
-
 def wrapper_of(names: Iterable[str]) -> str | None:
     """Return what a wrapper has added to the names, if one has."""
     for name, plain in unwrapped(names).items():
         if name != plain:
-            return inner[0] if (inner := _ANYWHERE.search(name)) else name.removesuffix(plain)
+            return inner[0] if (inner := INNER_WRAPPER.search(name)) else name.removesuffix(plain)
     return None
 
 

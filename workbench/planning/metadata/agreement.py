@@ -18,6 +18,7 @@ _FLOATS = {"F64", "F32", "BF16", "F16"}
 _PACKING_METHODS = ("bitsandbytes", "gptq", "awq", "fp8", "mxfp4")  # others may quantize as they load
 _OF_A_QUANTIZER = re.compile(r"\.(absmax|SCB|qweight|weight_packed|weight_scale_inv)$")
 _QUANTIZERS_OWN_CONFIGS = {"quantize_config.json", "quant_config.json", "hf_quant_config.json"}
+_WITHOUT_LOOPS = ("llama", "mistral", "mixtral", "qwen", "gemma", "phi")  # others may run a layer twice
 _NUM_COMPARED_TENSORS = 16
 
 
@@ -40,7 +41,7 @@ def check_weights(files: Files, config: dict[str, Any], tensors: dict[str, Tenso
 
 
 def doubts(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> Iterator[Failure]:
-    """Yield the disagreements with which the model could still run, as another one."""
+    """Yield the disagreements with which some engines would still run the model, as another one."""
     stated = config.get("num_hidden_layers") or config.get("n_layer")
     if not stated or "num_layers" in config or config.get("auto_map"):  # those count in their own ways
         return
@@ -53,13 +54,17 @@ def doubts(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> 
         layer for layer in layers.keys() - tensor_names.draft_layers(tensors) if layer >= stated + num_drafts
     )
     if extra:
-        yield Failure.of(
-            LaunchError(
-                f"{files.where('config.json')} gives {stated} layers, and the weights have more, such as "
-                f"{layers[extra[0]]}.",
-                "Put back the config.json that was saved with these weights.",
-            )
+        found = f"more, such as {layers[extra[0]]}"
+    elif layers and max(layers) + 1 < stated and str(config.get("model_type")).startswith(_WITHOUT_LOOPS):
+        found = f"only {max(layers) + 1}"
+    else:
+        return
+    yield Failure.of(
+        LaunchError(
+            f"{files.where('config.json')} gives {stated} layers, and the weights have {found}.",
+            "Put back the config.json that was saved with these weights.",
         )
+    )
 
 
 def has_head_of_its_own(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> bool:

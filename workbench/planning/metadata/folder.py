@@ -75,12 +75,17 @@ class Folder:
         return read_tensors(self._adapter) if self._adapter else {}
 
     def _doubts(self, *, with_tokenizer: bool) -> Iterator[Failure]:
-        num_rows = self.metadata.vocab_size
         if self._adapter:
             yield from lora.doubts(self._adapter, self._files)
+        if with_tokenizer and not self.metadata.pooling and self._tokenizer.is_here(vocabulary.FILE):
+            yield from self._tokenizer_doubts
+
+    @cached_property
+    def _tokenizer_doubts(self) -> list[Failure]:
+        num_rows = self.metadata.vocab_size
+        if self._adapter:
             num_rows = lora.num_embeddings(self._adapter, self._adapter_tensors, num_rows)
-        if with_tokenizer and not self.metadata.pooling:
-            yield from vocabulary.doubts(self._tokenizer, num_rows, self.metadata.generation.end_ids)
+        return list(vocabulary.doubts(self._tokenizer, num_rows, self.metadata.generation.end_ids))
 
     def _check_embedded_adapter(self) -> None:
         files = self._files

@@ -11,7 +11,7 @@ from workbench.planning.sources.files import Files
 from workbench.types.errors import Failure, LaunchError
 from workbench.types.plan import VOCABULARY_FILE
 
-_FILE = "tokenizer.json"
+FILE = "tokenizer.json"
 _WITHOUT_A_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
 _MOST_SPARE_ROWS = 16_384  # tables are padded, and some keep room for other kinds of token
 _REMEDY = "Save the tokenizer that it was trained with into that folder."
@@ -46,10 +46,10 @@ def no_tokenizer(files: Files) -> LaunchError:
 
 
 def doubts(files: Files, num_rows: int | None, end_ids: tuple[int, ...]) -> Iterator[Failure]:
-    """Yield a sign that the tokenizer is another model's. It is large, so only a local one is read."""
-    if not num_rows or not files.is_here(_FILE):
+    """Yield a sign that the tokenizer is another model's. This reads the whole of a large file."""
+    if not num_rows:
         return
-    tokenizer, where = _read(files), files.where(_FILE)
+    tokenizer, where = _read(files), files.where(FILE)
     vocab = tokenizer.model.vocab
     num_plain = 1 + max(vocab.values(), default=-1) if isinstance(vocab, dict) else len(vocab)
     num_tokens = max([num_plain, *(1 + token.id for token in tokenizer.added_tokens)])
@@ -73,15 +73,15 @@ def doubts(files: Files, num_rows: int | None, end_ids: tuple[int, ...]) -> Iter
 
 
 def _read(files: Files) -> _Tokenizer:
-    with files.open(_FILE) as file:
+    with files.open(FILE) as file:
         data = file.read()
-    refuse_lfs_pointer(files.where(_FILE), data[:8])
+    refuse_lfs_pointer(files.where(FILE), data[:8])
     try:
         encoding = json.detect_encoding(data)
         return msgspec.json.decode(data if encoding == "utf-8" else data.decode(encoding), type=_Tokenizer)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise LaunchError(
-            f"{files.where(_FILE)} cannot be read ({error}).", "Repair it, or download it again."
+            f"{files.where(FILE)} cannot be read ({error}).", "Repair it, or download it again."
         ) from None
 
 

@@ -33,7 +33,7 @@ def _is_known(layer: Any) -> bool:
         type(layer).__name__ in _LAYERS
         and layer.mlp.config.hidden_act == "silu"
         and layer.mlp.config.rope_parameters["rope_type"] != "longrope"
-        and type(layer.mlp.up_proj) is nn.Linear
+        and all(type(part) is nn.Linear for name, part in layer.named_modules() if name.endswith("_proj"))
     )
 
 

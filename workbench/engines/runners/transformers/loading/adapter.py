@@ -2,17 +2,20 @@
 
 import dataclasses
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from workbench.engines.diagnosis import diagnose
+from workbench.engines.runners.tensor_names import INNER_WRAPPER
 from workbench.engines.runners.transformers.loading.reference import Reference
 from workbench.types.errors import LaunchError
 from workbench.types.plan import Plan
 from workbench.types.records import Adjustment
 
 _WHOLE_MATRIX = r"((base_layer|original_module|token_adapter)\.)*weight"
+_SECOND_COPY = re.compile(r"(.+)\.(modules_to_save|token_adapter)\.(weight|bias|trainable_tokens_delta)")
 _NUM_CHECKED_TOKENS = 12
 
 
@@ -25,22 +28,28 @@ def with_adapter(model: Any, plan: Plan, adjustments: set[Adjustment]) -> Any:
     event = f"{plan.adapter.source} does not fit this model"
     base = config.base_model_name_or_path
     remedy = f"Launch the model that it was trained on{f', {base}' if base else ''}."
-    new_ids = _fit_embeddings(
-        model, peft.load_peft_weights(plan.adapter.path, device="cpu"), config, adjustments
-    )
+    unwrapping = {INNER_WRAPPER.pattern: ""}
     try:
+        tensors = peft.load_peft_weights(plan.adapter.path, device="cpu", key_mapping=unwrapping)
+        new_ids = _fit_embeddings(model, tensors, config, adjustments)
+        del tensors
         wrapped = peft.PeftModelForCausalLM(model, config)
-        report = wrapped.load_adapter(plan.adapter.path, "default", torch_device="cpu")
+        report = wrapped.load_adapter(
+            plan.adapter.path, "default", torch_device="cpu", key_mapping=unwrapping
+        )
     except (ValueError, RuntimeError) as error:
         raise diagnose(LaunchError, event, error, plan.engine, remedy) from None
     except KeyError as error:  # of modules_to_save
         raise LaunchError(f"{event}: it lacks the tensor {error}.", remedy) from None
-    if odd := [*report.missing_keys, *report.unexpected_keys]:  # the library would go on without them
+    unexpected = [name for name in report.unexpected_keys if not _is_second_copy(wrapped, name)]
+    if odd := [*report.missing_keys, *unexpected]:  # the library would go on without them
         raise LaunchError(f"{event}: {len(odd)} tensors have no counterpart, among them {odd[0]}.", remedy)
     model = wrapped.get_base_model().eval()
     _check_new_rows(model, new_ids, plan.adapter.source)
     if plan.dtype != "float32" or plan.quantization:  # narrower weights would round the change away
         return model
+    if config.lora_bias or (config.trainable_token_indices and _has_lora_on_an_end(model)):
+        return model  # PEFT cannot merge these
     return _merged(wrapped, plan.adapter.source, adjustments)
 
 
@@ -57,6 +66,15 @@ def _load_config(folder: str, source: str, *, is_forced: bool) -> Any:
     config = peft.PeftConfig.from_pretrained(folder)
     config.inference_mode = True
     return config
+
+
+def _is_second_copy(wrapped: Any, name: str) -> bool:
+    """Return whether PEFT saved this tensor beside the one that it loads, as for resized embeddings."""
+    if not (found := _SECOND_COPY.fullmatch(name)):
+        return False
+    with suppress(AttributeError):
+        return hasattr(wrapped.get_submodule(found[1]), found[2])
+    return False
 
 
 def _fit_embeddings(
@@ -110,7 +128,7 @@ def _merged(wrapped: Any, source: str, adjustments: set[Adjustment]) -> Any:
     with torch.no_grad():
         reference = Reference(model, list(range(_NUM_CHECKED_TOKENS)), "float32")
         # A merge into one of two tied matrices would change both.
-        if any(hasattr(layer, "lora_A") for layer in _ends(model)) and _untie(model):
+        if _has_lora_on_an_end(model) and _untie(model):
             adjustments.add("untied_adapter")
         model = wrapped.merge_and_unload()
         try:
@@ -125,7 +143,12 @@ def _merged(wrapped: Any, source: str, adjustments: set[Adjustment]) -> Any:
 
 
 def _ends(model: Any) -> tuple[Any, Any]:
+    """Return the embedding and the output layer."""
     return model.get_input_embeddings(), model.get_output_embeddings()
+
+
+def _has_lora_on_an_end(model: Any) -> bool:
+    return any(hasattr(part, "lora_A") for layer in _ends(model) for part in layer.modules())
 
 
 def _untie(model: Any) -> bool:
