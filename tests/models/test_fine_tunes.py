@@ -1,6 +1,7 @@
 """Models as the real tools save them. Each answers as it did for the person who trained it."""
 
 import copy
+import os
 import shutil
 
 import datasets
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 import workbench
 from tests.support import library, servers, tiny
 from tests.support.checkpoints import edit_config
+from tests.support.drawing import noise
 from tests.support.plans import planned
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT has much to say about tied weights
@@ -161,6 +163,30 @@ def test_the_settings_beside_an_adapter_apply(launch, bases, tmp_path):
         launch(bases["tied"], adapter=tmp_path)
 
 
+def test_an_adapter_that_was_saved_twice_is_refused(launch, bases, tmp_path):
+    tune(bases["tied"], tmp_path)
+    os.utime(tmp_path / "adapter_model.safetensors", (0, 0))
+    tune(bases["tied"], tmp_path, init_lora_weights=False, saving={"safe_serialization": False})
+    with pytest.raises(workbench.WorkbenchError, match=r"two sets of weights.* adapter_model\.bin"):
+        launch(bases["tied"], adapter=tmp_path)
+
+
+def test_a_chat_with_an_image_gets_the_adapters_processor_and_tokens(launch, vision_folder, tmp_path):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(vision_folder)
+    processor = transformers.AutoProcessor.from_pretrained(vision_folder)
+    processor.image_processor.do_image_splitting = False
+    processor.tokenizer.add_tokens(ADDED)
+    model.resize_token_embeddings(len(processor.tokenizer), mean_resizing=False)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    content = [{"type": "image", "image": noise(0)}, {"type": "text", "text": ADDED[-1]}]
+    [prompt] = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True
+    )
+    reply = launch(vision_folder, adapter=tmp_path).ask(ADDED[-1], images=noise(0), max_tokens=1)
+    assert reply.usage.prompt_tokens == len(prompt)
+
+
 def test_whole_weights_beside_an_adapter_are_read_as_the_user_says(launch, bases, tmp_path):
     tuned = tune(bases["tied"], folder := shutil.copytree(bases["tied"], tmp_path / "both"))
     with pytest.raises(workbench.WorkbenchError, match=f"whole weights and an adapter.* --adapter {folder}"):
@@ -232,6 +258,8 @@ def test_a_trainers_checkpoint_needs_its_tokenizer(launch, bases, tmp_path):
     trainer.train()
     with pytest.raises(workbench.WorkbenchError, match=r"has no tokenizer.* tokenizer.save_pretrained"):
         launch(folder := tmp_path / "checkpoint-2")
+    with pytest.raises(workbench.WorkbenchError, match="folders within it, such as checkpoint-2"):
+        launch(tmp_path)
     tiny.byte_tokenizer().save_pretrained(folder)
     check(launch(folder), trainer.model)
 

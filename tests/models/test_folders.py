@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -15,13 +17,11 @@ import workbench
 from tests.support import library, servers, tiny
 from tests.support.checkpoints import edit_config, edit_weights
 from tests.support.plans import command_of, planned
-from workbench.engines.external import model_defaults
+from workbench.engines.external.gpu_servers import Vllm
 from workbench.engines.text import generation_config
+from workbench.planning import launch_planner
 from workbench.planning.sources import engine_folder
 from workbench.types.generation import TokenRules
-from workbench.types.options import Sampling
-from workbench.types.plan import Address, RemoteModel
-from workbench.types.requests import ChatRequest, CompletionRequest
 
 PROMPT = library.prompt_of(12, 0)
 WEIGHTS, GENERATION, TOKENIZER = "model.safetensors", "generation_config.json", "tokenizer_config.json"
@@ -211,22 +211,27 @@ def test_each_setting_of_a_generation_config_has_been_decided():
     assert {name for name in undecided if not re.search(f"^_|version|{of_speed_and_output}", name)} == set()
 
 
-def test_a_server_is_told_what_it_would_miss(folder):
+def test_a_server_is_told_what_it_would_miss(launch, folder, monkeypatch):
     template = "{% for m in messages %}{% generation %}{{ m.content }}<|done|>{% endgeneration %}{% endfor %}"
     tiny.with_tokens(folder, ["<|done|>", "<|sep|>"], template)
     edit_config(folder, file=GENERATION, suppress_tokens=[7], stop_strings=["END"])
-    plan = planned(folder, "vllm")
-    asked = Sampling(logit_bias={8: 1}).with_defaults(model_defaults.request_defaults(plan))
-    assert asked == Sampling(temperature=0, stop=["END"], logit_bias={7: -100, 8: 1})
-    remote = model_defaults.with_stop_tokens(RemoteModel(Address(""), "m", "vllm", None), plan)
-    requests = (
-        ChatRequest(messages=[]),
-        CompletionRequest(prompt=""),
-        CompletionRequest(prompt="", sampling=Sampling(stop="<|sep|>")),
-    )
-    fields = [model_defaults.stop_fields(request, remote) for request in requests]
-    assert fields == [{"stop_token_ids": [258]}, {}, {"stop_token_ids": [259]}]
-    assert model_defaults.adjustments(plan, remote) == {"end_of_turn", "generation_config"}
+    with ExitStack() as stack:
+
+        def command(_, launched):
+            started.append(stack.enter_context(servers.scripted(launched.port, owned_by="vllm")))
+            return ["sleep", "600"]
+
+        started = []
+        monkeypatch.setattr(Vllm, "command", command)
+        monkeypatch.setattr(Vllm, "_socket_name", None)
+        monkeypatch.setattr(launch_planner.environments, "require", lambda *_: sys.executable)
+        model = launch(folder, engine="vllm", in_kernel=None)
+        model.ask("Hi", logit_bias={8: 1})
+        model.complete("Hi", max_tokens=1, stop="<|sep|>")
+        chat, completion = started[0].bodies[-2:]
+        assert (chat["stop"], chat["logit_bias"], chat["temperature"]) == (["END"], {"7": -100, "8": 1}, 0)
+        assert (chat["stop_token_ids"], completion["stop_token_ids"]) == ([258], [259])
+        assert model._deployment.info.adjustments == {"end_of_turn", "generation_config"}
 
 
 def test_vllm_gets_an_adapters_settings_and_only_a_plain_lora(tiny_folder, tmp_path):

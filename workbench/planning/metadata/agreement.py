@@ -36,7 +36,12 @@ def check_weights(files: Files, config: dict[str, Any], tensors: dict[str, Tenso
             f"Rename the weights that you mean to {weights.SAFETENSORS}, and remove that setting.",
         )
     _check_quantization(files, config, tensors)
-    if pickle := _newer_pickle(files, tensors):
+    check_pickles(files, tensors, r"pytorch_model(-\d+-of-\d+)?\.bin")
+
+
+def check_pickles(files: Files, tensors: dict[str, Tensor], pattern: str) -> None:
+    """Raise LaunchError if other weights were saved later, in the pickles whose names match."""
+    if pickle := _newer_pickle(files, tensors, pattern):
         raise weights.two_sets(files.repository, files.weights[0], f"the newer {pickle}")
 
 
@@ -104,15 +109,13 @@ def _check_quantization(files: Files, config: dict[str, Any], tensors: dict[str,
         )
 
 
-def _newer_pickle(files: Files, tensors: dict[str, Tensor]) -> str | None:
+def _newer_pickle(files: Files, tensors: dict[str, Tensor], pattern: str) -> str | None:
     """Return a pickle with other weights that was saved into a local folder after its safetensors.
 
     Most such pairs are one model in two formats. torch's archive lists a checksum of each tensor's bytes.
     """
     repository = files.repository
-    pickles = sorted(
-        name for name in repository.sizes if re.fullmatch(r"pytorch_model(-\d+-of-\d+)?\.bin", name)
-    )
+    pickles = sorted(name for name in repository.sizes if re.fullmatch(pattern, name))
     if not (tensors and pickles and repository.is_local):
         return None
     if (repository.folder / pickles[0]).stat().st_mtime_ns <= (

@@ -53,9 +53,18 @@ def _read_config(files: Files) -> dict[str, Any]:
             f"Run: %llm launch {base} --adapter {files.source}",
         )
     if "config.json" not in files.names:
+        inner = sorted(
+            {
+                name.partition("/")[0]
+                for name in files.repository.sizes
+                if name.endswith(".safetensors") and "/" in name
+            }
+        )
         raise LaunchError(
             f"{files.repository.place} has no config.json and no GGUF file.",
-            "Give a model in one of these formats, such as a folder written by save_pretrained().",
+            f"Give one of the folders within it, such as {inner[-1]}."
+            if inner and files.repository.is_local
+            else "Give a model in one of these formats, such as a folder written by save_pretrained().",
         )
     check_types(files)
     return files.read_json("config.json")

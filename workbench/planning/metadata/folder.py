@@ -37,6 +37,7 @@ class Folder:
         if self._adapter:
             check_types(self._adapter)
             lora.check_adapter(self._adapter)
+            agreement.check_pickles(self._adapter, self._adapter_tensors, r"adapter_model\.bin")
             if GENERATION_CONFIG in self._adapter.names:
                 own = read_generation(
                     self._adapter.read_json(GENERATION_CONFIG), self._adapter.where(GENERATION_CONFIG)

@@ -39,7 +39,10 @@ def load_runner(plan: Plan, telemetry: Telemetry) -> TransformersRunner:
     model = load_model(plan, telemetry, plan.read_as, adjustments)
     of_model = read_generation(model.generation_config.to_dict())
     generation = with_adapters_own(of_model, plan.adapter.path) if plan.adapter else of_model
-    if generation != of_model or plan.has_adapter_settings:
+    is_beside = (
+        plan.adapter and "adapter_config.json" in plan.checkpoint.stamps
+    )  # the library would add it too
+    if generation != of_model or plan.has_adapter_settings or is_beside:
         adjustments.add("adapter_settings")
     tokenizer = LibraryTokenizer.load(
         plan.tokenizer_folder,
