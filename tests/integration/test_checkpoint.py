@@ -211,7 +211,7 @@ KEYED = {
     ChatRequest: "sampling constraint echo generate messages tools tool_choice tool_name parallel_tool_calls "
     "chat_template_kwargs reasoning_effort",
     CompletionRequest: "sampling constraint echo generate prompt suffix add_special_tokens score_from "
-    "media_chat",
+    "plain_spans media_chat",
     Sampling: "temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty "
     "logit_bias seed stop logprobs ignore_eos",
     Message: "role content name tool_calls tool_call_id reasoning",

@@ -162,6 +162,10 @@ def test_a_base_model_continues_the_text(launch, tmp_path):
     base = launch(scripted_engine.save(tmp_path / "base", template=None))
     expected = base.complete("one:", max_tokens=5, temperature=0).text
     assert base.map(["one"], "{item}:", max_tokens=5).answer[0] == expected
+    result = base.map(["<|im_end|>", [{"role": "user", "content": "Hi"}]], "{item}", max_tokens=1)
+    assert "cannot read a conversation" in result.error[1]
+    base.map(["<|im_end|>"], "<|im_start|>{item}<|im_end|>", max_tokens=1)
+    assert base.requests(texts=True).prompt.iloc[-1] == "<|im_start|><\u200b|im_end|><|im_end|>"
 
 
 def test_bad_rows_are_marked_and_spare_the_others(model, capsys):

@@ -84,7 +84,7 @@ class Model:
             images: For a vision model, an image or a list of them: each a PIL image, an array, a path, a URL
                 or a file's bytes. They go before the text of the last user message.
             videos: The same for videos. A list of PIL images or arrays is the frames of one video.
-            max_tokens: The most tokens to generate. By default, the rest of the context.
+            max_tokens: The most tokens to generate. If the model sets no limit, the rest of the context.
             temperature: The randomness, from 0 (greedy) to 100. A model that is greedy by default samples at
                 1 once `top_k`, `top_p` or `min_p` is given.
             top_k: Sample from this many of the likeliest tokens. 0 or -1 is no limit.

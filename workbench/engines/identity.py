@@ -21,7 +21,7 @@ SMALL_FILE_BYTES = 4_000_000
 _BY_CONTENT, _BY_STAT = "sha256:", "stat:"
 _SHA256 = re.compile("[0-9a-f]{64}")
 # A trainer's results often lie beside these.
-_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules|tekken")
+_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules|tekken|params")
 
 
 def is_part_of_a_model(file: Path) -> bool:
@@ -75,11 +75,11 @@ def changed_file(checkpoint: Checkpoint) -> Path | None:
         return folder / name
     if checkpoint.is_gguf or not checkpoint.stamps:
         return None
-    is_adapter = "adapter_config.json" in checkpoint.stamps and "config.json" not in checkpoint.stamps
+    is_adapter = any(name.startswith("adapter_model.") for name in checkpoint.stamps)
     weights = "adapter_model.safetensors" if is_adapter else "model.safetensors"
-    for file in sorted(folder.iterdir()):
+    for file in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
         is_read = file.name == weights or (file.suffix in (".json", ".jinja") and is_part_of_a_model(file))
-        if is_read and file.is_file() and file.name not in checkpoint.stamps:
+        if is_read and file.is_file() and str(file.relative_to(folder)) not in checkpoint.stamps:
             return file
     return None
 

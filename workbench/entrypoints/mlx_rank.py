@@ -10,11 +10,12 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
+from workbench.engines import identity
 from workbench.engines.rpc.messages import PROTOCOL_VERSION
 from workbench.engines.runners.mlx.pipeline import READY, Start, join
 from workbench.engines.runners.mlx.runner import MlxRunner
 from workbench.engines.telemetry.store import Telemetry
-from workbench.planning.sources.encodings import in_utf8
+from workbench.planning.sources.engine_folder import for_engines
 from workbench.planning.sources.source import Source, is_local
 from workbench.types.errors import LaunchError, WorkbenchError
 from workbench.types.plan import Plan
@@ -49,11 +50,20 @@ def _with_own_files(plan: Plan) -> Plan:
             f"Its layers need {format_bytes(plan.weights_bytes)}, and it has {format_bytes(free)} free."
         )
     if not is_local(source):
-        found = Source(source, options.hub, options.revision, with_code=options.trust_remote_code)
-        return replace(plan, checkpoint=in_utf8(found.files().download(report)))
-    if not all(map(os.path.exists, plan.checkpoint.files)):
+        revision = plan.checkpoint.commit or options.revision  # the branch may have moved since
+        own = (
+            Source(source, options.hub, revision, with_code=options.trust_remote_code)
+            .files()
+            .download(report)
+        )
+        is_same = identity.is_same(plan.checkpoint, own)
+    elif all(map(os.path.exists, plan.checkpoint.files)):
+        own, is_same = plan.checkpoint, identity.changed_file(plan.checkpoint) is None
+    else:
         raise LaunchError(f"It does not have {source}.")
-    return replace(plan, checkpoint=in_utf8(plan.checkpoint))
+    if not is_same:
+        raise LaunchError(f"Its {source} holds another model.", "Give every host the same files.")
+    return replace(plan, checkpoint=for_engines(own))
 
 
 def main() -> None:

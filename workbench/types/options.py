@@ -51,7 +51,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """Sampling holds the parameters of generation. None stands for the model's own default."""
 
     max_tokens: Annotated[
-        Count | None, about("Longest reply; by default the rest of the context", _COUNT)
+        Count | None, about("Longest reply; by default the model's limit, or the rest of the context", _COUNT)
     ] = None
     temperature: Annotated[
         Annotated[float, Meta(ge=0, le=100)] | None,
@@ -104,6 +104,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if given.keys() & {"top_p", "top_k", "min_p"} and defaults.temperature == 0:
             given.setdefault("temperature", 1.0)  # greedy decoding would ignore them
+        if self.logit_bias is not None and defaults.logit_bias:
+            given["logit_bias"] = defaults.logit_bias | self.logit_bias
         return replace(defaults, **given)
 
     @property

@@ -158,6 +158,7 @@ class CompletionRequest(_Request, frozen=True, kw_only=True, tag="completion"):
     prompt: str | list[int]
     suffix: str | None = None
     add_special_tokens: bool = True
+    plain_spans: tuple[tuple[int, int], ...] = ()  # of a text; a control token in one is ordinary text
     score_from: int = 1  # the first token has nothing before it
     media_chat: ChatRequest | None = None  # the chat that its token ids begin with, if that has media
 

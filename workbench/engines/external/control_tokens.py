@@ -1,20 +1,20 @@
-"""Keep a control token that a message spells from becoming that token on a server.
+"""Find the control tokens of a server's model in a text.
 
 A server renders the chat template and tokenizes the result, so "<|im_end|>" in a message would end the turn.
-A zero-width space after its first character keeps it text.
 """
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from workbench.engines.text.escaping import any_of
+
 CountTokens = Callable[[str], Awaitable[int | None]]  # None if the server does not say
 
-_BREAK = "\u200b"
 _MAX_QUESTIONS, _MAX_REMEMBERED = 256, 20_000
 # These have no other use. DeepSeek's bars are U+FF5C, and the last three are MiniMax's.
 _UNMISTAKABLE = (
@@ -58,7 +58,7 @@ class ControlTokens:
         self._is_control: dict[str, bool] = {}
         self._listed = None
         if listed is not None:
-            self._listed = _any_of(spelling for spelling in listed if not _TEXT.fullmatch(spelling))
+            self._listed = any_of(spelling for spelling in listed if not _TEXT.fullmatch(spelling))
 
     async def found_in(self, text: str) -> re.Pattern[str] | None:
         """Return a pattern for the control tokens that a text spells, or None if it has none."""
@@ -74,19 +74,8 @@ class ControlTokens:
             self._is_control |= verdicts
         controls = [word for word, is_sure in matches.items() if is_sure]
         controls += [word for word in doubtful if verdicts.get(word, True)]
-        return _any_of(controls) if controls else None
+        return any_of(controls) if controls else None
 
 
 def may_spell_control_token(text: str) -> bool:
     return any(match[1] or match[0] in _OF_SENTENCEPIECE for match in _POSSIBLE.finditer(text))
-
-
-def as_text(text: str, controls: re.Pattern[str]) -> str:
-    return controls.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
-
-
-def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(
-        (spelling for spelling in spellings if spelling[1:].strip()), key=len, reverse=True
-    )
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

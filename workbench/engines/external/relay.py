@@ -11,11 +11,12 @@ import httpx
 
 from workbench.engines.base import too_long
 from workbench.engines.external import ollama
-from workbench.engines.external.chat_adapter import ChatAdapter
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.discovery import Clients, beside, unreachable
 from workbench.engines.external.echo import fetch_echo
+from workbench.engines.external.model_defaults import stop_fields
 from workbench.engines.external.pooling import pool
+from workbench.engines.external.prompt_adapter import PromptAdapter
 from workbench.engines.external.wire import ChunkReader, Json, error_of, request_body, without_key
 from workbench.engines.stream import EventStream
 from workbench.engines.telemetry.history import pool_trace
@@ -52,12 +53,12 @@ class Relay:
         self._submitted = request.submitted or time.time()
         self._first_token: float | None = None
 
-    async def run(self, http: Clients, remote: RemoteModel, chat_adapter: ChatAdapter) -> None:
+    async def run(self, http: Clients, remote: RemoteModel, prompt_adapter: PromptAdapter) -> None:
         try:
             request = self._request
             if request.task != "generate":
                 return self.end(await self._pool(http, remote, request))
-            request = await chat_adapter.adapt(request) if request.is_chat else request
+            request = await prompt_adapter.adapt(request)
             return self.end(await self._generate(http, remote, request))
         except WorkbenchError as error:
             problem = error
@@ -95,7 +96,7 @@ class Relay:
         dialect = DIALECTS[remote.dialect]
 
         def prepare() -> tuple[Json, str]:
-            body = request_body(request, remote.model, dialect)
+            body = request_body(request, remote.model, dialect) | stop_fields(request, remote)
             sent = json.dumps(body, ensure_ascii=False)
             return body, _FILE.sub("…", sent) if request.media else sent
 

@@ -1,6 +1,7 @@
 """Adapt a transformers tokenizer to our Tokenizer protocol."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ _CHATS = {  # the shortest in which each role may speak
 class LibraryTokenizer:
     """This Tokenizer wraps one of transformers. It refuses one that cannot decode token by token."""
 
-    def __init__(self, tokenizer: Any, *, vocab_size: int, end_ids: set[int]) -> None:
+    def __init__(self, tokenizer: Any, *, vocab_size: int, end_ids: Iterable[int]) -> None:
         self.vocab_size = vocab_size
         self.end_ids = frozenset({*end_ids, tokenizer.eos_token_id} - {None})
         special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -45,9 +46,14 @@ class LibraryTokenizer:
                 "Check that the model's tokenizer files are beside its weights.",
             )
         self.adds_leading_space = pieced != whole
+        with suppress(Exception):  # a template can raise anything
+            if self.template and "Ofuser" not in self.render_chat(
+                [{"role": "user", "content": "Ofuser"}], {}
+            ):
+                self.adopt_template(tokenizer.chat_template)  # it is a vision model's, and wants parts
 
     @classmethod
-    def load(cls, folder: str, *, vocab_size: int, end_ids: set[int], with_code: bool = False) -> Self:
+    def load(cls, folder: str, *, vocab_size: int, end_ids: Iterable[int], with_code: bool = False) -> Self:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=with_code)
         return cls(tokenizer, vocab_size=vocab_size, end_ids=end_ids)
 

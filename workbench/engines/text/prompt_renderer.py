@@ -1,12 +1,17 @@
 """Turn a request into one model's prompt, with the parser and the grammar for its reply."""
 
+import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from workbench.engines.text.chat import ChatPrompt, encode_chat
+from workbench.engines.text.end_of_turn import end_of_turn
+from workbench.engines.text.escaping import any_of, with_escaped_spans
 from workbench.engines.text.grammar_matcher import GrammarCompiler, GrammarMatcher
 from workbench.engines.text.infill import encode_infill
 from workbench.engines.text.lark import Grammar
 from workbench.engines.text.reply_parser import ReplyParser
+from workbench.engines.text.survival import check_characters
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.engines.text.tool_formats import FORMATS, THINK_TAGS
 from workbench.types.errors import InputError
@@ -26,6 +31,7 @@ class RenderedPrompt:
     grammar: str | None = None
     drops_space: bool = False  # SentencePiece starts a text with one, and a chat reply starts a text
     chat: ChatPrompt | None = None
+    end_text: str | None = None  # the end of a turn, if that is no token
 
 
 class PromptRenderer:
@@ -40,13 +46,31 @@ class PromptRenderer:
         self._is_own = bool(tool_format)
         self._opens_with_space = tokenizer.adds_leading_space or reply_prefix == " "
         self._tags = next((tags for tags in THINK_TAGS if tags[1] in tokenizer.template), None)
-        self._compiler = GrammarCompiler(tokenizer, ReplyParser(self._form, [Tool("", "", "")]).keeps)
+        self._chat_end_ids, self._end_text = tokenizer.end_ids, None
+        if (end := end_of_turn(tokenizer)) and end.token_id is not None:
+            self._chat_end_ids |= {end.token_id}
+        elif end:
+            self._end_text = end.text
+        is_marker = ReplyParser(self._form, [Tool("", "", "")]).keeps
+        self._compilers = {
+            ends: GrammarCompiler(tokenizer, is_marker, ends)
+            for ends in (tokenizer.end_ids, self._chat_end_ids)
+        }
 
     def render(self, request: Request) -> RenderedPrompt:
         return self._chat(request) if request.is_chat else self._completion(request)
 
     def matcher(self, request: Request, grammar: str) -> GrammarMatcher:
-        return self._compiler.start(grammar, request.constraint.kind if request.constraint else "tools")
+        compiler = self._compilers[self._chat_end_ids if request.is_chat else self.tokenizer.end_ids]
+        return compiler.start(grammar, request.constraint.kind if request.constraint else "tools")
+
+    @cached_property
+    def _controls(self) -> re.Pattern[str]:
+        return any_of(
+            self.tokenizer.token_bytes(i).decode(errors="replace")
+            for i in self.tokenizer.control_ids
+            if i >= 0
+        )
 
     def _completion(self, request: CompletionRequest) -> RenderedPrompt:
         tokenizer, prompt, text = self.tokenizer, request.prompt, None
@@ -57,9 +81,11 @@ class PromptRenderer:
             if request.suffix is not None:
                 raise InputError("A suffix needs a prompt that is a text.", option="suffix")
             return RenderedPrompt(list(prompt), tokenizer.end_ids, grammar=text)
+        check_characters(tokenizer, prompt + (request.suffix or ""), "prompt")
         if request.suffix is not None:
             infill = encode_infill(tokenizer, prompt, request.suffix)
             return RenderedPrompt(infill.token_ids, tokenizer.end_ids | infill.end_ids, grammar=text)
+        prompt = with_escaped_spans(request, self._controls) if request.plain_spans else prompt
         token_ids = tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
         return RenderedPrompt(token_ids, tokenizer.end_ids, grammar=text)
 
@@ -80,7 +106,10 @@ class PromptRenderer:
         )
         drops_space = self._opens_with_space and not is_literal
         grammar = self._grammar(request, prompt, is_parallel=is_parallel, drops_space=drops_space)
-        return RenderedPrompt(prompt.token_ids, self.tokenizer.end_ids, parser, grammar, drops_space, prompt)
+        end_text = None if request.sampling.ignore_eos or constraint else self._end_text
+        return RenderedPrompt(
+            prompt.token_ids, self._chat_end_ids, parser, grammar, drops_space, prompt, end_text
+        )
 
     def _grammar(
         self, request: ChatRequest, prompt: ChatPrompt, *, is_parallel: bool, drops_space: bool

@@ -20,12 +20,14 @@ from workbench.api.tasks.table.keys import digest
 from workbench.api.tasks.table.row_result import RowResult
 from workbench.api.tasks.table.task import Task
 from workbench.engines.external.control_tokens import may_spell_control_token
-from workbench.engines.identity import changed_file, is_part_of_a_model
+from workbench.engines.identity import changed_file
 from workbench.types.checking import changed
 from workbench.types.errors import InputError
 from workbench.types.plan import Checkpoint
 from workbench.types.requests import CompletionRequest, Message
 
+_WEIGHTS = (".safetensors", ".bin", ".gguf")
+_COUNTED = re.compile("config|token|vocab|merges|template|index|modules|tekken")
 _MAX_LIMIT = 4096  # of those below the job's own that are tried
 _NUM_TRIED = 4  # prompts for each limit
 
@@ -81,7 +83,7 @@ class Version1Rows:
         deployment = self._deployment
         if any(item.kind == "video" or item.mime == "image/tiff" for item in message.media):
             return False  # frames were not spaced by time, and floats could turn black
-        if deployment.has_steps:
+        if deployment.has_steps and self._task.request.is_chat:
             return True
         context = deployment.info.context if deployment.info and deployment.plan.remote else None
         may_be_cut = context is not None and len(message.content.encode()) > context  # by Ollama
@@ -157,9 +159,12 @@ def _parts(deployment: Deployment) -> list[Checkpoint]:
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
+    """Hash the names, paths, sizes and times of the small files that counted, and then of the weights."""
+    files = sorted(map(Path, checkpoint.files), key=lambda file: (file.suffix in _WEIGHTS, file.name))
     stamps = [
         (file.name, str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)
-        for file in map(Path, checkpoint.files)
-        if is_part_of_a_model(file) and file.parent.name != "additional_chat_templates"
+        for file in files
+        if (file.suffix not in (".json", ".txt") or _COUNTED.search(file.name))
+        and (checkpoint.is_gguf or file.parent == Path(checkpoint.folder))
     ]
     return hashlib.sha256(repr(stamps).encode()).hexdigest()

@@ -250,10 +250,11 @@ class MapJob:
         concurrency = task.options.concurrency or _default_concurrency(self._deployment)
 
         def row_requests(at: int) -> RowRequests:
-            messages = self._prompts.messages(self._rows[wanted[at]][0])
+            messages = self._prompts.messages(row := self._rows[wanted[at]][0])
             if any(m.media for m in messages) and not wanted[at].startswith(keys.prompt_key(messages)):
                 raise InputError("Its image changed while the job ran.", "Run it again.")
-            return (yield from task.requests_for(messages, wanted[at], origin))
+            spans = () if task.request.is_chat else self._prompts.cell_spans(row)
+            return (yield from task.requests_for(messages, spans, wanted[at], origin))
 
         width = max(1, concurrency // task.num_requests)
         dispatcher = RowDispatcher(

@@ -86,6 +86,16 @@ class Prompts:
         text = self._texts[0] + "".join(map(str.__add__, cells, self._texts[1:]))
         return [Message("user", text, media=tuple(item for items in media_items.values() for item in items))]
 
+    def cell_spans(self, row: int) -> tuple[tuple[int, int], ...]:
+        """Return where the cells stand in the prompt of a row without media. A conversation has none."""
+        if self._is_one_cell and values.conversation_in(self._cells[self._names[0]][row]):
+            return ()
+        spans, at = [], 0
+        for before, name in zip(self._texts, self._names, strict=False):
+            start = at + len(before)
+            spans.append((start, at := start + len(_cell_text(name, self._cells[name][row]))))
+        return tuple(spans)
+
     def excerpt(self, row: int) -> str:
         def shown(name: str, cell: object) -> str:
             if name in self._kinds and not isinstance(cell, str | os.PathLike):

@@ -87,15 +87,17 @@ class Task:
         """Return whether each row is a draw of its own, also where two have the same prompt."""
         return bool(self.request.sampling.temperature)
 
-    def requests_for(self, messages: list[Message], row_key: str, origin: str) -> RowRequests:
+    def requests_for(
+        self, messages: list[Message], cell_spans: tuple[tuple[int, int], ...], row_key: str, origin: str
+    ) -> RowRequests:
         sampling = self._asked
         if self.is_sampled and sampling.seed is not None:  # one seed would give all rows the same noise
             sampling = replace(sampling, seed=int(digest(sampling.seed, row_key), 16) % _MAX_SEED)
         request = replace(self.request, id=new_request_id(), sampling=sampling, origin=origin)
         if request.is_chat:
             request = replace(request, messages=[*request.messages[:-1], *messages])
-        elif [message.role for message in messages] == ["user"]:
-            request = request.with_prompt(messages[0])
+        elif cell_spans:
+            request = replace(request, prompt=messages[0].content, plain_spans=cell_spans)
         else:
             raise InputError("This model has no chat template, so it cannot read a conversation.")
         return self._score_choices(request) if self.options.probabilities else self._ask(request)

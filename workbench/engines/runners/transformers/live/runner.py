@@ -120,12 +120,11 @@ class SharedWeightsRunner(TransformersRunner):
             if (text, notes, is_paged, self._plan, self._kv_bytes) == self._described:
                 return
             self._monitor.check_soon()  # so that no result is filed under the former fingerprint
-            defaults, default_notes = text.defaults
             info = describe(
                 self._plan,
                 text.tokenizer,
-                [*default_notes, *notes],
-                defaults=defaults,
+                notes,
+                generation=text.generation,
                 weights_bytes=patiently(lambda: sum(p.nbytes for p in self._live_model.base.parameters())),
                 kv_bytes=self._kv_bytes,
                 cache="paged" if is_paged else "native",

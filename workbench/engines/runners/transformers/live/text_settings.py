@@ -6,12 +6,12 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-from workbench.engines.runners.library_defaults import read_defaults, read_end_ids
 from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.transformers.live.changes import plain
 from workbench.engines.runners.transformers.live.user_code import is_library_object
+from workbench.engines.text.generation_config import read_generation
+from workbench.types.generation import Generation
 from workbench.types.live_model import LiveModel
-from workbench.types.options import Sampling
 
 _IRRELEVANT = {
     *("name_or_path", "init_kwargs", "files_loaded", "vocab_file", "merges_file", "deprecation_warnings"),
@@ -52,13 +52,12 @@ class TextSettings:
 
     @cached_property
     def tokenizer(self) -> LibraryTokenizer:
-        end_ids = read_end_ids(self._generation_config)
+        end_ids = self.generation.end_ids
         return LibraryTokenizer(self._copy.tokenizer, vocab_size=self._vocab_size, end_ids=end_ids)
 
     @cached_property
-    def defaults(self) -> tuple[Sampling, list[str]]:
-        """Return the sampling defaults, and the notes on them."""
-        return read_defaults(self._generation_config)
+    def generation(self) -> Generation:
+        return read_generation(self._generation_config.to_dict())
 
 
 class TextFollower:

@@ -105,7 +105,8 @@ def _load(settings: PoolingLayer, folder: Path) -> nn.Module:
             if file.exists()
             else torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
         )
-        layer.load_state_dict(stored, assign=True)
+        # They are copies, since a tensor that is mapped from its file would change with that.
+        layer.load_state_dict({name: tensor.clone() for name, tensor in stored.items()}, assign=True)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise LaunchError(
             f"The weights in {folder} are missing, or disagree with its config.json.",

@@ -1,4 +1,4 @@
-"""Adapt a chat to a server's template and tokenizer, so that the model reads all of it, and as text."""
+"""Adapt a prompt to a server's template and tokenizer, so that the model reads all of it, and as text."""
 
 import asyncio
 import json
@@ -8,15 +8,16 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from workbench.engines.external.abilities import prompt_fields
-from workbench.engines.external.control_tokens import ControlTokens, as_text
+from workbench.engines.external.control_tokens import ControlTokens
 from workbench.engines.external.dialects import DIALECTS
 from workbench.engines.external.discovery import Clients, beside
 from workbench.engines.external.wire import error_of
 from workbench.engines.text import arrangements
+from workbench.engines.text.escaping import escaped, with_escaped_spans
 from workbench.engines.text.tool_formats import FORMATS
 from workbench.types.errors import InputError
 from workbench.types.plan import RemoteModel
-from workbench.types.requests import ChatRequest, Message, ToolCall
+from workbench.types.requests import ChatRequest, Message, Request, ToolCall
 
 Place = Literal["user", "system", "later system", "tool"]
 
@@ -24,8 +25,8 @@ _SHORT, _LONG = "Hi", "Read this sentence, which is longer than a greeting."
 _CALL = ToolCall("call00001", "look", "{}")  # Mistral's templates want nine letters and digits
 
 
-class ChatAdapter:
-    """A ChatAdapter does for a server what `encode_chat` does for our own engines.
+class PromptAdapter:
+    """A PromptAdapter does for a server what `encode_chat` does for our own engines.
 
     No server shows its template. But one that drops a message counts as many prompt tokens for a long text
     there as for a short one, so each kind of message is tried that way, when the first request has it.
@@ -37,7 +38,10 @@ class ChatAdapter:
         self._is_read: dict[Place, bool | None] = {}
         self._probing = asyncio.Lock()
 
-    async def adapt(self, request: ChatRequest) -> ChatRequest:
+    async def adapt(self, request: Request) -> Request:
+        if not request.is_chat:
+            controls = await self._controls.found_in(str(request.prompt)) if request.plain_spans else None
+            return replace(request, prompt=with_escaped_spans(request, controls)) if controls else request
         if self._dialect.reads_messages_whole:
             return request
         request = replace(request, messages=await self._arranged(request.messages))
@@ -49,7 +53,7 @@ class ChatAdapter:
 
         _with_texts(request, collect)
         if controls := await self._controls.found_in("\n".join(texts)):
-            return _with_texts(request, lambda text: as_text(text, controls))
+            return _with_texts(request, lambda text: escaped(text, controls))
         return request
 
     async def _arranged(self, messages: list[Message]) -> list[Message]:
