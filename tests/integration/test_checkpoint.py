@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+import random
 import shutil
 import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -313,10 +315,30 @@ def test_a_server_that_differs_only_on_the_rows_or_changes_in_mid_job_is_noticed
     with servers.scripted() as server:
         model = workbench.attach(server.url)
         probes = iter([[("a", 0.0)]] * 4 + [[("a", 0.0)], *[[("b", 0.0)]] * 4])
-        monkeypatch.setattr(server_check, "probe", lambda _: [next(probes)])
+        monkeypatch.setattr(
+            server_check, "probe", lambda _: {"replies": [next(probes)], "noise": 0, "digest": None}
+        )
         assert model.map(["x"], "{item}", checkpoint=file).answer[0] == "Hi"
         server.events = [servers.chunk("Bye", "stop")]
         assert model.map(["x"], "{item}", checkpoint=file).answer[0] == "Bye"
         assert "answers differently" in model.last_map._repr_mimebundle_()["text/plain"]
         model.map(["y"], "{item}", checkpoint=file)
     assert [body["messages"][0]["content"] for body in server.bodies].count("y") == 2
+
+
+def test_a_probe_tells_other_weights_from_noise(monkeypatch):
+    noise = random.Random(0)
+
+    def probe(shift):
+        def reply(*_):
+            return [(str(at), -1 + shift * (-1) ** at + noise.gauss(0, 0.02)) for at in range(16)]
+
+        monkeypatch.setattr(server_check, "_reply", reply)
+        return server_check.probe(
+            SimpleNamespace(plan=SimpleNamespace(remote=SimpleNamespace(dialect="other")))
+        )
+
+    assert all(server_check.is_same_server(probe(0), probe(0)) for _ in range(100))
+    assert not any(server_check.is_same_server(probe(0), probe(0.2)) for _ in range(100))
+    same = probe(0)
+    assert not server_check.is_same_server(same, same | {"digest": "another"})

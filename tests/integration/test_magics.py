@@ -110,7 +110,7 @@ def test_pasted_code_keeps_its_braces(kernel):
     code = 'Why?\n```python\nget(headers={"Authorization": f"Bearer {notes}"})\n```'
     result = kernel.ok(f"%%llm --max-tokens 1\n{code}")
     assert last_prompt(kernel) == code
-    assert "Code, so left as typed: {notes}" in result.stderr
+    assert "Code or a secret, so left as typed: {notes}" in result.stderr
 
 
 def test_a_table_is_filled_in_whole(kernel):

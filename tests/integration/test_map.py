@@ -129,6 +129,9 @@ def test_a_cell_of_messages_is_that_conversation(model):
     [
         ("<think>\n", "<think>\n\n</think>\n\n"),
         ("<think>", "<think></think>"),
+        ("<thought>\n", "<thought>\n\n</thought>\n\n"),
+        ("<seed:think>", "<seed:think></seed:think>"),
+        ("<think></think>", "<think></think>"),
         ("[THINK]", "[THINK][/THINK]"),
         ("{{ 'Off:' if enable_thinking is false }}", "Off:"),
         ("<|start|>assistant", "<|start|>assistant<|channel|>final<|message|>"),
@@ -149,8 +152,9 @@ def test_a_text_with_its_own_thought_is_scored_as_it_is(launch, tmp_path):
     model = launch(
         scripted_engine.save(tmp_path, template=TEMPLATE.replace("assistant\n", "assistant\n<think>"))
     )
-    model.score("Hm</think>yes", [{"role": "user", "content": "x"}])
-    assert model.requests(texts=True).prompt.iloc[-1].endswith("assistant\n<think>Hm</think>yes")
+    model.score(["Hm</think>yes", "no"], [{"role": "user", "content": "x"}])
+    endings = [prompt.partition("assistant\n")[2] for prompt in model.requests(texts=True).prompt.iloc[-2:]]
+    assert endings == ["<think>Hm</think>yes", "<think></think>no"]
 
 
 def test_no_rows_give_the_columns(model):

@@ -1,11 +1,15 @@
 """A name means one model, and a request without one goes where the user would expect."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 
 import workbench
 from tests.support import scripted_engine, servers
 from workbench import WorkbenchError
 from workbench.api import running
+from workbench.kernel_ext.magic import LlmMagic
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +82,14 @@ def test_after_a_failed_launch_nothing_goes_to_a_server(cloud, launch, tmp_path,
         running.find_model(None, "generate").map(["private"], "{item}")
     assert workbench.attach(cloud._deployment.plan.remote.address.url, name="cloud") is cloud
     assert running.find_model(None, "generate") is cloud
+
+
+def test_a_launch_line_that_cannot_be_read_counts_as_a_failed_launch(cloud):
+    shell = SimpleNamespace(user_ns={}, user_ns_hidden={}, display_formatter=mock.Mock())
+    with pytest.raises(WorkbenchError, match="contxt"):
+        LlmMagic(shell).llm("launch local --contxt 5")
+    with pytest.raises(WorkbenchError, match="To send it there, name it"):
+        running.find(None, "generate")
 
 
 def test_a_latest_model_that_has_failed_is_not_passed_over(launch, scripted_folder):

@@ -140,6 +140,9 @@ def test_ollama_cuts_no_prompt_and_wraps_no_completion():
     ("ending", "message"),
     [
         ({"object": "error", "message": "out of memory", "code": 503}, "503: out of memory"),
+        ({"errors": ["out of memory"]}, "out of memory"),
+        ({"choices": [], "message": "out of memory"}, "out of memory"),
+        ("{}\n\nevent: error", "no message"),
         ({"detail": "out of memory"}, "out of memory"),
         ({"choices": [{"delta": {}, "error": {"message": "out of memory"}}]}, "out of memory"),
         ("{}\n\nevent: error\ndata: out of memory", "out of memory"),

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import time
 
 import pytest
 
@@ -53,7 +54,8 @@ def test_a_known_model_may_be_touched_or_copied(folder, tmp_path):
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "generation_config.json"])
 def test_a_file_that_has_changed_or_come_is_named(folder, name):
     launched = stamped(folder)
-    (folder / "eval_results.json").write_text("{}")
+    for other in ("eval_results.json", "best_hyperparams.json", "eval_config.json", "prompt.jinja"):
+        (folder / other).write_text("{}")
     assert identity.changed_file(launched) is None
     (folder / name).write_text("other")
     assert identity.changed_file(launched) == folder / name
@@ -68,6 +70,7 @@ def test_the_hubs_cache_needs_no_hashing_unless_somebody_wrote_into_it(folder, t
     downloaded = identity.identity(stamped(snapshot))
     assert hashed() == []
     assert downloaded == identity.identity(stamped(folder))
-    link.write_text("tuned on")
-    os.utime(blob, (later := link.lstat().st_mtime + 1, later))
+    time.sleep(0.02)  # a file's times are coarser than the clock
+    link.write_text("tuned")
+    os.utime(blob, (1, 1))
     assert identity.identity(stamped(snapshot)) != downloaded

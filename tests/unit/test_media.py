@@ -206,10 +206,12 @@ RAMP = np.tile(np.linspace(0, 1, 64, dtype="f"), (8, 1))
         (RAMP * 2 - 1, 255),
         (np.where(np.eye(8, 64), np.nan, RAMP), 255),
         (np.where(np.eye(8, 64), -3e38, RAMP * 900).astype("f"), 255),
+        (np.where(np.eye(8, 64, -7), 50, RAMP).astype("f"), 255),
+        (np.where(np.eye(8, 64), -9999, RAMP).astype("f"), 255),
         ((RAMP * 4095).astype(np.uint16), 255),
         ((RAMP * 10**6).astype(np.int32), 255),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_tiff_of_measurements_keeps_its_contrast(values, brightest):
     row = seen(file_of(Image.fromarray(values), "TIFF"))[0, :, 0]

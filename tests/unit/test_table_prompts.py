@@ -87,6 +87,9 @@ LONG = np.arange(2000)
         (pd.Series([[np.float64(1.5), np.str_("a")], {1: LONG}]), ["[1.5, 'a']", str({1: LONG.tolist()})]),
         (pd.Series([np.array([LONG, LONG[:1]], dtype=object)]), [str([LONG.tolist(), [0]])]),
         (pd.Series([np.float32([0.1])]), ["[0.1]"]),
+        (pd.Series([[("Paris", (0, 5))], [{"from": "a"}]]), ["[('Paris', (0, 5))]", "[{'from': 'a'}]"]),
+        (pd.Series([2.0**60]), ["1.152921504606847e+18"]),
+        (pd.Series([datetime.timedelta.max], dtype=object), [str(datetime.timedelta.max)]),
     ],
 )  # fmt: skip
 def test_a_cell_reads_as_a_spreadsheet_shows_it(column, expected):
@@ -123,6 +126,7 @@ def test_a_header_matches_as_people_type_it(header, typed):
     ("file", "encoding", "template", "message"),
     [
         ("Review,REVIEW\na,b", "utf-8", "{review}", "could be the column 'Review' or 'REVIEW'"),
+        ("id,Size (cm)\n1,a", "utf-8", "{id} {Size, cm}", "Did you mean Size"),
         ("id;review\n1;a", "utf-8", "{review}", "sep=';'"),
         ("id\treview\n1\ta", "utf-8", "{review}", r"sep='\\t'"),
         ("sep=,\nid,review\n1,a", "utf-8", "{review}", "skiprows=1"),
@@ -143,7 +147,9 @@ def test_a_template_fills_no_variable_into_code_and_guesses_between_none():
         pd.DataFrame({"a": ["x"], "Topic": ["y"]}),
         Variables({"key": "k", "topic": "t"}, print),
     )
-    assert texts(table, 'f"{key} {other} {a}" {key}', variables) == ['f"{key} {other} x" k']
+    assert texts(table, 'f"{key} {a}" {key}', variables) == ['f"{key} x" k']
+    with pytest.raises(WorkbenchError, match="nothing in a prompt is evaluated"):
+        texts(table, "{a} {key:>9}", variables)
     with pytest.raises(WorkbenchError, match="column 'Topic' or the notebook's variable"):
         texts(table, "{topic}", variables)
 

@@ -1,5 +1,6 @@
 """A prompt's placeholders are filled from the notebook, whole, or refused. Code stays as it is typed."""
 
+from collections import UserDict
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,8 +15,12 @@ SCOPE = {
     "review": "lamp",
     "docs": ["a", "b", "c"],
     "row": {"text": "t", "two words": SimpleNamespace(n=2)},
+    "api_key": "0123456789abcdef",
+    "settings": {"token": "0123456789abcdef"},
     "i": 1,
     "price": 2.5,
+    "people": [{"role": "chair", "content": "Hi", "at": 1}, pd.Series({"name": "Ann"})],
+    "batch": UserDict(ids=np.arange(1001)),
     "losses": [np.arange(1001)],
     "df": pd.DataFrame({"year": [2019, None]}),
 }
@@ -32,11 +37,16 @@ def fill(text):
         ("""{row['text']} {row["two words"].n} {row[text]}""", "t 2 t"),
         ("{losses}", str([list(range(1001))])),
         ("{df}", 'year\n2019\n""'),
+        ("{people}", str([{"role": "chair", "content": "Hi", "at": 1}, {"name": "Ann"}])),
+        ("{batch}", str({"ids": list(range(1001))})),
         ("{df.year.iloc[0]}", "2019.0"),
         ("{{docs[0]}} {{len(docs)}} {{1}}", "{docs[0]} {len(docs)} {{1}}"),
         ("${price}, `{review}`, ```{review}```", "$2.5, `lamp`, ```lamp```"),
         ("It isn't {review}, the chef's {review}'s.", "It isn't lamp, the chef's lamp's."),
         ('Is "{review}" of "{review}"?', 'Is "lamp" of "lamp"?'),
+        ("A: ```{review}```\n{review}, B: ```{review}```", "A: ```lamp```\nlamp, B: ```lamp```"),
+        ("Je t'envoie {review} pour l'analyse", "Je t'envoie lamp pour l'analyse"),
+        ("Check this:\n{api_key}", "Check this:\n0123456789abcdef"),
         ("```\n  {review}\n```\n{review}", "```\n  lamp\n```\nlamp"),
         ('f"""\n{review}\n{key}!"""', 'f"""\nlamp\n{key}!"""'),
     ],
@@ -54,6 +64,13 @@ def test_a_placeholder_is_filled_whole(typed, expected):
         "````\n```\nx = {key}\n```\n````",
         """get(f"Bearer {key}", rf'\\d{key}', F"\\"{key}", t"{key}")""",
         '"Bearer {key}".format(key=key)',
+        'x = f"{row["text"]}: Bearer {key}"',
+        '("""\nBearer {key}\n"""\n .format(key=key))',
+        'format!("Bearer {key}"); puts "#{key}"',
+        "Fix: ```python\nx = {key}",
+        "- ~~~\n  x = {key}",
+        "`Bearer {api_key}` <Chat key={settings['token']} />",
+        'int main(){printf("%d", i);} function(){return(i)} {i(t) : t>0} {f(i)} {i+1} {i:1}',
         'curl -H "Authorization: Bearer ${key}"',
         'var header = $"Bearer {key}";',
         r"\boxed{key} \frac{i}{key} x^{i}",
@@ -76,6 +93,11 @@ def test_code_stays_as_typed(code):
         ("{len(docs)}", "nothing in a prompt is evaluated"),
         ("{df[['year']]}", "nothing in a prompt is evaluated"),
         ("{price:.2f}", "nothing in a prompt is evaluated"),
+        ("{ review }", "Did you mean review?"),
+        ("{price:.2}", "nothing in a prompt is evaluated"),
+        ("{i:03}", "nothing in a prompt is evaluated"),
+        ("{review:%Y-%m-%d}", "nothing in a prompt is evaluated"),
+        ('{", ".join(docs)}', "nothing in a prompt is evaluated"),
         ("{review!r}", "nothing in a prompt is evaluated"),
     ],
 )

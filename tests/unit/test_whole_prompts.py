@@ -106,10 +106,11 @@ def test_a_template_may_do_what_its_model_was_trained_with(content, message):
     assert prompt_of(ByteTokenizer(printing(content)), [message]).conversation[0]["role"] == message.role
 
 
-def test_a_users_text_is_no_reasoning_to_leave_out():
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_a_text_that_mentions_a_tag_is_no_reasoning_to_leave_out(role):
     tokenizer = ByteTokenizer(printing("{{ m.content.split('</think>')[-1] }}"))
-    with pytest.raises(WorkbenchError, match="drops text of message 0, of the role user"):
-        prompt_of(tokenizer, [Message("user", "What does </think> mean?")])
+    prompt = prompt_of(tokenizer, [Message(role, "Strip the </think> tag.")])
+    assert "Strip the <\u200b/think> tag." in tokenizer.decode(prompt.token_ids)
 
 
 @pytest.mark.parametrize("replacement", ["", SPECIALS[0]], ids=["dropped", "unknown token"])

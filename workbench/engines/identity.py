@@ -20,13 +20,19 @@ from workbench.types.plan import Checkpoint
 SMALL_FILE_BYTES = 4_000_000
 _BY_CONTENT, _BY_STAT = "sha256:", "stat:"
 _SHA256 = re.compile("[0-9a-f]{64}")
-# A trainer's results often lie beside these.
-_PART_OF_A_MODEL = re.compile("config|token|vocab|merges|template|index|modules|tekken|params")
+# The libraries read these. A trainer's results and the user's own notes often lie beside them.
+_PART_OF_A_MODEL = re.compile(
+    r"(?:adapter_|generation_|(?:video_)?(?:pre)?processor_|sentence_[\w-]+_|(?:hf_)?quant[a-z]*_)?config"
+    r"|config_sentence_transformers|modules|params|tekken|.*\.index|chat_template"
+    r"|tokenizer(?:_config|\.[\d.]+)?|special_tokens_map|added_tokens|(?:\w+[_-])?vocab|merges"
+)
 
 
 def is_part_of_a_model(file: Path) -> bool:
     """Return whether a file affects the model, unlike a trainer's logs and results."""
-    return file.suffix not in (".json", ".txt") or bool(_PART_OF_A_MODEL.search(file.name))
+    if file.suffix not in (".json", ".txt", ".jinja") or file.parent.name == "additional_chat_templates":
+        return True
+    return bool(_PART_OF_A_MODEL.fullmatch(file.stem))
 
 
 def stamps_of(files: Mapping[str, Path]) -> dict[str, str]:
@@ -96,7 +102,7 @@ def _stamp(path: Path) -> str:
         return _hash(path)
     blob = path.parent / path.readlink() if path.is_symlink() else path
     # The cache links to a blob once that is whole. If the blob is newer, somebody wrote through the link.
-    is_as_downloaded = path.stat().st_mtime_ns <= path.lstat().st_mtime_ns
+    is_as_downloaded = path.stat().st_ctime_ns <= path.lstat().st_ctime_ns
     if blob.parent.name == "blobs" and _SHA256.fullmatch(blob.name) and is_as_downloaded:
         return stamp_of_hash(blob.name)
     return _stat_stamp(path)

@@ -72,6 +72,7 @@ def _over(
     model = running.find_model(
         name, "media" if Prompts(over, template, options, look_up).has_media else "generate"
     )
+    look_up.warn_of_unfilled()
     note_filled(filled)
     if background:
         return show(model._start_map(over, template, options, look_up))

@@ -26,7 +26,14 @@ class LlmMagic:
     def llm(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
         """Launch, chat with, watch and serve language models. `%llm help` lists the commands."""
         self.result_display.reset()
-        name, options = self._read(line, cell, local_ns or {})
+        try:
+            name, options = self._read(line, cell, local_ns or {})
+        except InputError:
+            if cell is None and line.split()[:1] in (["launch"], ["attach"]):
+                from workbench.api import running
+
+                running.note_launch(f"that of %llm {line.split()[0]}")
+            raise
         command, into = COMMANDS[name], options.pop("into", None)
         if into is not None and (not into.isidentifier() or keyword.iskeyword(into)):
             raise InputError(f"--into needs the name of a variable, not {into!r}.")

@@ -1,9 +1,11 @@
 """Write a table's cell or a notebook's variable as the text that a person sees, and whole."""
 
+import dataclasses
 import datetime
 import inspect
 import json
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping, MappingView
 from contextlib import suppress
 from decimal import Decimal
@@ -35,7 +37,7 @@ def cells_of(column: "pd.Series[Any]") -> list[object]:
     times = {at: c for at, c in enumerate(cells) if isinstance(c, datetime.datetime) and not is_missing(c)}
     if all(time.time() == datetime.time() for time in times.values()):
         for at, time in times.items():
-            cells[at] = time.date()
+            cells[at] = str(time).partition(" ")[0]  # Python's own dates end with the year 9999
     return cells
 
 
@@ -44,7 +46,8 @@ def cell_text(value: object, name: str) -> str:
     if isinstance(value, float | np.floating):
         return _number(value)
     if isinstance(value, datetime.timedelta | np.timedelta64):
-        return _duration(pd.Timedelta(value))
+        with suppress(OverflowError, ValueError):
+            return _duration(pd.Timedelta(value))
     if isinstance(value, Enum):
         return value.value if isinstance(value.value, str) else value.name
     return whole_text(value, name)
@@ -84,14 +87,17 @@ def conversation_in(value: object) -> list[Any] | None:
         return None
     messages = [part for item in items for part in getattr(item, "messages", [item])]  # a Reply has several
     if messages and all(isinstance(m, Mapping) and "role" in m and m.keys() & _SAID for m in messages):
-        return list(map(plain_value, messages))
+        is_chat = any(message["role"] in ("user", "assistant", "system") for message in messages)
+        return list(map(plain_value, messages)) if is_chat else None
     return None
 
 
 def plain_value(value: Any) -> Any:
     """Replace arrays, tensors and tables, at any depth, by lists and dicts, which print whole."""
     if isinstance(value, pd.DataFrame):
-        return plain_value(value.to_dict("records"))
+        return plain_value((value.reset_index() if _has_labels(value) else value).to_dict("records"))
+    if isinstance(value, pd.Series) and _has_labels(value):
+        return plain_value(value.to_dict())
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM":
         return value.astype(str).tolist()
     if str(getattr(value, "dtype", "")).endswith("float32") and hasattr(value, "tolist"):
@@ -99,17 +105,29 @@ def plain_value(value: Any) -> Any:
     if hasattr(value, "tolist") and not inspect.isclass(value):
         has_objects = str(getattr(value, "dtype", "object")) == "object"
         return plain_value(value.tolist()) if has_objects else value.tolist()
-    if isinstance(value, dict):
-        items = {plain_value(key) if np.isscalar(key) else key: plain_value(v) for key, v in value.items()}
-        is_same = all(new is old for new, old in zip(items.values(), value.values(), strict=True))
-        return value if is_same and type(value) is not dict else items
     if type(value) in (list, tuple) or isinstance(value, MappingView):
         return (tuple if isinstance(value, tuple) else list)(map(plain_value, value))
+    if type(value) is dict:
+        return {plain_value(key) if np.isscalar(key) else key: plain_value(v) for key, v in value.items()}
+    if (parts := _parts_of(value)) is not None and "..." in str(value):  # any other prints as it likes
+        return plain_value(parts)
     return value
 
 
+def _parts_of(value: Any) -> dict[Any, Any] | list[Any] | None:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return list(value) if isinstance(value, list | tuple | deque) else None
+
+
+def _has_labels(table: "pd.DataFrame | pd.Series[Any]") -> bool:
+    return not isinstance(table.index, pd.RangeIndex) or table.index.name is not None
+
+
 def _number(value: "float | np.floating[Any]") -> str:
-    if not 1e-9 <= abs(float(value)) < 1e21:
+    if not 1e-9 <= abs(float(value)) < 2**53:  # beyond that, digits are lost, which must show
         return "0" if value == 0 else str(value)
     digits = None if float(value).is_integer() else _DIGITS  # an id keeps all its digits
     return np.format_float_positional(value, digits, fractional=False, trim="-")
@@ -131,10 +149,13 @@ def _csv(table: "pd.DataFrame | pd.Series[Any]", name: str) -> str:
         for _, column in frame.items()
     ]
     shown = pd.DataFrame(dict(enumerate(columns)), index=frame.index).set_axis(frame.columns, axis=1)
-    return shown.to_csv(index=not isinstance(frame.index, pd.RangeIndex)).removesuffix("\n")
+    return shown.to_csv(index=_has_labels(frame)).removesuffix("\n")
 
 
 def _transcript(messages: list[Any]) -> str:
-    if all(isinstance(message.get("content"), str) and not message.get("tool_calls") for message in messages):
+    given = ({key for key, part in message.items() if part is not None} for message in messages)
+    if all(keys == {"role", "content"} for keys in given) and all(
+        isinstance(m["content"], str) for m in messages
+    ):
         return "\n\n".join(f"{message['role']}: {message['content']}" for message in messages)
     return json.dumps(messages, ensure_ascii=False, default=str)

@@ -5,13 +5,14 @@ same is closed.
 """
 
 import json
+import re
 from collections.abc import Generator, Sequence
 
 from msgspec.structs import replace
 
 from workbench.api.deployment import Deployment
 from workbench.api.stream import raise_if_failed
-from workbench.engines.text.tool_formats import FORMATS, THINK_TAGS
+from workbench.engines.text.tool_formats import FORMATS
 from workbench.types.errors import InputError, UnavailableError
 from workbench.types.events import Echo, Event
 from workbench.types.options import Sampling
@@ -20,8 +21,13 @@ from workbench.types.requests import ChatRequest, CompletionRequest, Request
 Tokenizing = Generator[list[Request], list[list[Event]], list[int]]  # it is sent the events of its requests
 
 _FINAL_CHANNEL = "<|channel|>final<|message|>"
+_THOUGHT = r"[\w:|]*(?:think|thought|reason)[\w|]*[>\]\u25b7]"
+_OPENED = re.compile(
+    rf"(?:[<\[\u25c1](?![\w|]*(?:end|no))(?:{_THOUGHT})|<\|channel>thought)\s*$", re.IGNORECASE
+)
+_CLOSED = re.compile(rf"[<\[\u25c1]/{_THOUGHT}|<\|?channel\|>", re.IGNORECASE)
 _SWITCHES = ("enable_thinking", "thinking")
-_ENDING_TOKENS = 12  # enough for a tag that is spelled in bytes
+_ENDING_TOKENS = 20  # enough for a tag that is spelled in bytes
 
 
 def only_tokenizing(request: Request) -> Request:
@@ -44,7 +50,7 @@ def common_length(one: Sequence[object], other: Sequence[object]) -> int:
 
 
 def has_a_thought(text: str) -> bool:
-    return any(tag in text for tag in (*(closer for _, closer in THINK_TAGS), "<|channel|>"))
+    return bool(_CLOSED.search(text))
 
 
 def without_thinking(request: ChatRequest) -> ChatRequest:
@@ -98,8 +104,14 @@ class AnswerStarts:
         """Return the end of a prompt that no answer can follow yet, and what it must become."""
         if self._has_channels or prompt.endswith("<|start|>assistant"):
             return ("", _FINAL_CHANNEL) if not prompt.endswith(_FINAL_CHANNEL) else None
-        for opener, closer in THINK_TAGS:
-            if prompt.rstrip().endswith(opener):
-                opened = prompt[prompt.rindex(opener) :]
-                return opened, f"{opened}\n{closer}\n\n" if opened.endswith("\n") else opened + closer
-        return None
+        if (found := _OPENED.search(prompt[-100:])) is None:
+            return None
+        opened, opener = found[0], found[0].rstrip()
+        closer = "<channel|>" if "channel" in opener else f"{opener[0]}/{opener[1:]}"
+        if "|" in opener and "channel" not in opener:
+            raise InputError(
+                f"The model's template opens a thought with {opener}, so an answer cannot be scored there.",
+                "Use choices without probabilities.",
+                option="probabilities",
+            )
+        return opened, f"{opened}\n{closer}\n\n" if opened.endswith("\n") else opened + closer

@@ -51,29 +51,31 @@ def scoring_requests(
     """Build a request that scores each text after `prefix`, with the position where the text starts.
 
     A token that spans the boundary counts as part of the text. After a chat, a text is the answer that
-    follows the reasoning, unless the texts have their own.
+    follows the reasoning, unless it has its own.
     """
+    prefixes = [prefix] * len(texts)
     if not prefix.is_chat and isinstance(start := prefix.prompt, str):
         head, *token_lists = tokenize(
             deployment, [CompletionRequest(prompt=start + text) for text in ("", *texts)]
         )
+        heads = [head] * len(texts)
     else:
-        tails = [
+        as_answer = without_thinking(prefix) if prefix.is_chat else prefix
+        prefixes = [prefix if has_a_thought(text) else as_answer for text in texts]
+        [plain_head], answer_head = tokenize(deployment, [prefix]), answer_start(deployment, as_answer)
+        heads = [plain_head if own is prefix else answer_head for own in prefixes]
+        tails: list[Request] = [
             CompletionRequest(prompt=as_reply(deployment, prefix, text), add_special_tokens=False)
             for text in texts
         ]
-        if prefix.is_chat and not any(map(has_a_thought, texts)):
-            head = answer_start(deployment, prefix := without_thinking(prefix))
-        else:
-            [head] = tokenize(deployment, [prefix])
-        token_lists = [head + tail for tail in tokenize(deployment, list(tails))]
+        token_lists = [head + tail for head, tail in zip(heads, tokenize(deployment, tails), strict=True)]
     sampling = Sampling(logprobs=num_alternatives)
-    starts = [common_length(head, token_ids) for token_ids in token_lists]
+    starts = list(map(common_length, heads, token_lists))
     return [
         (
             CompletionRequest(
                 prompt=token_ids,
-                media_chat=prefix.media_chat,
+                media_chat=own.media_chat,
                 echo=True,
                 generate=False,
                 sampling=sampling,
@@ -81,7 +83,7 @@ def scoring_requests(
             ),
             at,
         )
-        for token_ids, at in zip(token_lists, starts, strict=True)
+        for token_ids, at, own in zip(token_lists, starts, prefixes, strict=True)
     ]
 
 

@@ -18,7 +18,7 @@ CountTokens = Callable[[str], Awaitable[int | None]]  # None if the server does 
 _MAX_QUESTIONS, _MAX_REMEMBERED = 256, 20_000
 # These have no other use. DeepSeek's bars are U+FF5C, and the last three are MiniMax's.
 _UNMISTAKABLE = (
-    r"<[|\uff5c][^\s<>]{1,64}>|<[^\s<>]{1,64}[|\uff5c]>|<(?:start|end)_of_\w+>|<[be]os>"
+    r"<[|\uff5c][^\s<>\[]{1,64}>|<[^\s<>\[]{1,64}[|\uff5c]>|\[\|\w{1,64}\|\]|<(?:start|end)_of_\w+>|<[be]os>"
     r"|\[/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS)\]|\[gMASK\]|\]~!b\[|\]~b\]|\[e~\["
 )
 _OF_SENTENCEPIECE = ("<s>", "</s>")

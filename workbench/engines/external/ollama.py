@@ -10,7 +10,8 @@ from typing import Any
 
 import httpx
 
-from workbench.engines.external.discovery import beside
+from workbench.engines.external.dialects import DIALECTS
+from workbench.engines.external.discovery import beside, get
 from workbench.engines.external.wire import Json, error_of
 from workbench.types.plan import RemoteModel
 
@@ -23,6 +24,16 @@ async def read_context(http: httpx.AsyncClient, remote: RemoteModel) -> int | No
     with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
         running = (await http.get(beside(remote.address, "api/ps"))).json()["models"]
         return next((int(card["context_length"]) for card in running if card["name"] == remote.model), None)
+    return None
+
+
+def read_digest(remote: RemoteModel) -> str | None:
+    """Return the hash of the model's manifest, or None if the server is no Ollama."""
+    if not DIALECTS[remote.dialect].cuts_prompts:
+        return None
+    with suppress(ValueError, LookupError, TypeError):
+        cards = get(remote.address, beside(remote.address, "api/tags")).json()["models"]
+        return next((str(card["digest"]) for card in cards if card["name"] == remote.model), None)
     return None
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from workbench.types.requests import ChatRequest, Message, Request, ToolCall
 
 Place = Literal["user", "system", "later system", "tool"]
 
+_OF_A_TEMPLATE = re.compile(r"answered 500.*(?:template|jinja|role)", re.IGNORECASE)
 _SHORT, _LONG = "Hi", "Read this sentence, which is longer than a greeting."
 _CALL = ToolCall("call00001", "look", "{}")  # Mistral's templates want nine letters and digits
 
@@ -90,7 +92,7 @@ class PromptAdapter:
         if not response.is_success:
             error = error_of(response.status_code, response.text)
             # llama-server answers a template's objection with 500.
-            raise InputError(error.cause) if response.status_code == 500 else error
+            raise InputError(error.cause) if _OF_A_TEMPLATE.search(error.cause) else error
         try:
             return int(response.json()["usage"]["prompt_tokens"])
         except (ValueError, LookupError, TypeError):

@@ -226,6 +226,8 @@ async def _chunks(lines: AsyncIterator[bytes]) -> AsyncIterator[Json | None]:
     event = b""
     async for line in lines:
         field, _, value = (part.strip() for part in line.partition(b":"))
+        if not line and event == b"error":
+            raise error_of(500, "an error, with no message")
         if field == b"event" or not line:
             event = value
         elif field == b"error" or (field == b"data" and event == b"error"):  # the first is older llama-server

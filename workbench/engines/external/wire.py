@@ -187,7 +187,11 @@ def _is_error(chunk: Json) -> bool:
     """Return whether a chunk is itself an error, and not a piece of the reply."""
     if "error" in (chunk.get("object"), chunk.get("type"), chunk.get("status")):
         return True
-    return not chunk.keys() & {"choices", "usage"} and bool(chunk.keys() & {"message", "detail", "code"})
+    if any(value for name, value in chunk.items() if name.startswith("error")):
+        return True
+    return not (chunk.get("choices") or chunk.get("usage")) and any(
+        map(chunk.get, ("message", "detail", "code"))
+    )
 
 
 def _finish_reason(reason: object) -> FinishReason | None:

@@ -13,6 +13,7 @@ from workbench.types.media import MAX_ASPECT, MAX_PIXELS
 # Some of Pillow's other readers start programs, or are little tried against hostile files.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _GDAL_NO_DATA = 42113  # a TIFF tag
+_USUAL_NO_DATA = -9999
 _LARGEST_VALUE = 1e30  # the extremes of a float stand for no data
 _MAX_SENT_BYTES = 8_000_000
 _MIME_TYPES = {"MPO": "image/jpeg"}  # a phone's JPEG, with a preview or a depth map behind it
@@ -103,7 +104,10 @@ def _to_8_bits(image: Image.Image, given_format: str | None, no_data: str | None
     """
     values = np.asarray(image, np.float64)
     has_value = (np.abs(values) < _LARGEST_VALUE) & (values != float(no_data or "nan"))
-    low, high = (values[has_value].min(), values[has_value].max()) if has_value.any() else (0, 0)
+    has_value &= values != _USUAL_NO_DATA
+    low, *usual, high = np.percentile(values[has_value] if has_value.any() else 0, [0, 1, 99, 100])
+    if 0 < usual[1] - usual[0] < (high - low) / 8 and ";16" not in image.mode:  # outliers would hide the rest
+        low, high = usual
     whites = (65535,) if ";16" in image.mode else (1, 255, 65535)
     white = next((white for white in whites if -white / 10 <= low and high <= 1.1 * white), None)
     is_photo = ";16" in image.mode and given_format != "TIFF"

@@ -13,7 +13,13 @@ from msgspec.structs import replace
 
 from workbench.engines.text import arrangements
 from workbench.engines.text.calls import write_calls
-from workbench.engines.text.survival import RenderedText, check_characters, dropped_role, parsed_arguments
+from workbench.engines.text.survival import (
+    RenderedText,
+    check_characters,
+    dropped_role,
+    parsed_arguments,
+    with_escaped_tags,
+)
 from workbench.engines.text.tokenizer import Conversation, Tokenizer, Variables
 from workbench.engines.text.tool_formats import THINK_TAGS, ToolFormat
 from workbench.types.errors import InputError, innermost
@@ -56,10 +62,10 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
     given = "\n".join([*(m.content + m.reasoning for m in messages), *calls, *(t.description for t in tools)])
     check_characters(tokenizer, given, "messages")
     render = partial(tokenizer.render_chat, variables=variables)
-    for conversation in _variants(messages, form, is_own or not tools):
+    for meant, conversation in _attempts(messages, tokenizer.template, form, is_own or not tools):
         try:
             rendered = render(conversation)
-            loss = _loss(messages, RenderedText(rendered, tokenizer.template), form, given)
+            loss = _loss(meant, RenderedText(rendered, tokenizer.template), form, given)
             if role := dropped_role(conversation, render):
                 loss = f"it drops a message of the role {role}"
             if not loss:
@@ -125,6 +131,15 @@ def _with_instruction(messages: list[Message], tools: tuple[Tool, ...], form: To
     if messages[0].role == "system":
         return [replace(messages[0], content=f"{messages[0].content}\n\n{instruction}"), *messages[1:]]
     return [Message("system", instruction), *messages]
+
+
+def _attempts(
+    messages: list[Message], template: str, form: ToolFormat, is_own: bool
+) -> Iterator[tuple[list[Message], Conversation]]:
+    """Yield each conversation to try, with the messages whose texts its prompt must hold."""
+    yield from ((messages, variant) for variant in _variants(messages, form, is_own))
+    if (safer := with_escaped_tags(messages, template)) != messages:
+        yield from ((safer, variant) for variant in _variants(safer, form, is_own))
 
 
 def _variants(messages: list[Message], form: ToolFormat, is_own: bool) -> Iterator[Conversation]:

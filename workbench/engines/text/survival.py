@@ -3,12 +3,15 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
+from workbench.engines.text.escaping import any_of, escaped
 from workbench.engines.text.tokenizer import Conversation, Tokenizer
 from workbench.types.errors import InputError
 from workbench.types.requests import Message, ToolCall
@@ -58,9 +61,7 @@ class RenderedText:
         if self._holds(message.content):
             return True
         switches, ends_of_thought = _own_words(self._template)
-        answer = (
-            ends_of_thought.split(message.content)[-1] if message.role == "assistant" else message.content
-        )
+        answer = _split_reasoning(message, ends_of_thought)[1]
         return all(map(self._holds, switches.split(answer)))
 
     def holds_call(self, call: ToolCall, given: str) -> bool:
@@ -93,6 +94,28 @@ class RenderedText:
         return any("".join(spelling.split()) in self._without_spaces for spelling in (text, *quoted))
 
 
+def with_escaped_tags(messages: list[Message], template: str) -> list[Message]:
+    """Escape the reasoning tags that texts only mention. A template would drop all that comes before one."""
+    ends_of_thought = _own_words(template)[1]
+    parts = [_split_reasoning(message, ends_of_thought) for message in messages]
+    return [
+        replace(message, content=reasoning + escaped(answer, ends_of_thought))
+        for message, (reasoning, answer) in zip(messages, parts, strict=True)
+    ]
+
+
+def _split_reasoning(message: Message, ends_of_thought: re.Pattern[str]) -> tuple[str, str]:
+    """Return a reply's reasoning and its answer. Reasoning opens with a tag, or ends with its line."""
+    text, is_opened = message.content, message.content.lstrip().startswith(("<", "["))
+    ends = [
+        match.end()
+        for match in ends_of_thought.finditer(text if message.role == "assistant" else "")
+        if is_opened or text[match.end() : match.end() + 1] in ("", "\n")
+    ]
+    at = max(ends, default=0)
+    return text[:at], text[at:]
+
+
 def parsed_arguments(call: ToolCall) -> object:
     with suppress(ValueError, RecursionError):
         return json.loads(call.arguments)
@@ -102,10 +125,6 @@ def parsed_arguments(call: ToolCall) -> object:
 @lru_cache(16)
 def _own_words(template: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Return patterns for the switches and for the reasoning tags that a template's source names."""
-
-    def any_of(words: Iterable[str]) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
-
     return any_of(_SWITCH.findall(template)), any_of(_END_OF_THOUGHT.findall(template))
 
 

@@ -58,7 +58,9 @@ class Headers:
         """Return a header that the name nearly spells, or that begins with it if both are long."""
         folded = _folded(typed)
         begun = [key for key in self._alike if len(folded) >= 8 and key.startswith(folded)]
-        near = get_close_matches(folded, self._alike, n=1, cutoff=0.85) or begun
+        letters = re.sub(r"\W", "", folded)
+        same_letters = [key for key in self._alike if len(letters) > 3 and re.sub(r"\W", "", key) == letters]
+        near = get_close_matches(folded, self._alike, n=1, cutoff=0.85) or same_letters or begun
         return next(iter(self._alike[near[0]])) if near else None
 
     def remedy_for(self, typed: str) -> str:

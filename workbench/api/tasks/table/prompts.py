@@ -29,7 +29,7 @@ class LookUp(Protocol):
 
     def has(self, inner: str) -> bool: ...
 
-    def text_of(self, inner: str, after: str = "") -> str | None: ...
+    def text_for(self, braces: re.Match[str], *, is_code: bool) -> str | None: ...
 
 
 class Prompts:
@@ -128,10 +128,7 @@ def _split(template: str, headers: Headers, look_up: LookUp | None) -> tuple[lis
     for match in _BRACES.finditer(template):
         texts[-1] += template[at : match.start()]
         at, typed = match.end(), match[2]
-        is_code = code.owns(match) and not headers.is_exact(match[1] or typed)
-        if is_code and not (typed and typed == typed.strip() and headers.find(typed)):
-            texts[-1] += match[0]
-        elif typed and (name := headers.find(typed)):
+        if typed and (name := headers.find(typed)):
             if look_up and look_up.has(typed) and not headers.is_exact(typed):
                 raise InputError(
                     f"{match[0]} could be the column {name!r} or the notebook's variable.",
@@ -141,26 +138,27 @@ def _split(template: str, headers: Headers, look_up: LookUp | None) -> tuple[lis
             names.append(name)
             texts.append("")
         else:
-            texts[-1] += _text_for(match, headers, look_up)
+            texts[-1] += _text_for(match, headers, look_up, is_code=code.owns(match))
     texts[-1] += template[at:]
     return texts, names
 
 
-def _text_for(match: re.Match[str], headers: Headers, look_up: LookUp | None) -> str:
+def _text_for(match: re.Match[str], headers: Headers, look_up: LookUp | None, *, is_code: bool) -> str:
     """Return the text for braces that hold no column, or raise if they look like a mistyped one."""
     inner = match[1] or match[2]
     if match[1] and inner != inner.strip() and headers.find(inner):  # as Jinja writes a variable
         raise InputError(
             f"{match[0]} would not be filled in.", f"Write {{{inner.strip()}}}.", option="template"
         )
-    if match[2] and look_up and look_up.has(inner):
-        found = look_up.text_of(inner, match.string[match.start() - 1 : match.start()])
-        return match[0] if found is None else found
     bare = _FORMAT.sub("", inner).strip()
-    if not (headers.nearest(bare) or _NAME.fullmatch(inner) or _SUBSCRIPT.fullmatch(inner)):
-        return match[0]  # JSON, a formula, a set
+    is_name = headers.nearest(bare) or _NAME.fullmatch(inner) or _SUBSCRIPT.fullmatch(inner)
     if match[1]:
-        return match[0][1:-1]
+        return match[0][1:-1] if is_name or _NAME.fullmatch(bare) else match[0]
+    if look_up and (look_up.has(inner) or not is_name):
+        found = look_up.text_for(match, is_code=is_code)
+        return match[0] if found is None else found
+    if not is_name:
+        return match[0]  # JSON, a formula, a set
     raise InputError(
         f"The template names {match[0]}, which is no column.",
         f"{headers.remedy_for(bare)} For the text itself, write {{{match[0]}}}.",
@@ -204,11 +202,13 @@ def _holds_images(cells: list[object]) -> bool:
 
 def _conversation(name: str, cells: dict[str, list[object]], row: int) -> list[Message] | None:
     """Return the conversation in a cell that is the whole prompt, or None if it holds something else."""
-    cell = cells[name][row]
+    cell: Any = cells[name][row]
     if messages := values.conversation_in(cell):
         return to_messages(messages)
-    first = cell[0] if isinstance(cell, list | np.ndarray) and np.ndim(cell[:1]) and len(cell) else None
-    if isinstance(first, Mapping) and first.keys() & {"role", "from"}:
+    first = next(iter(cell), None) if isinstance(cell, list) or getattr(cell, "ndim", 0) == 1 else None
+    if isinstance(first, Mapping) and (
+        first.keys() >= {"from", "value"} or first.get("role") in ("user", "system")
+    ):
         raise InputError(
             f"{name} looks like a conversation, but not all its messages have a role and a content.",
             'One looks like {"role": "user", "content": "Hi"}.',

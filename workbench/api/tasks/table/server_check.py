@@ -1,69 +1,95 @@
-"""Tell whether an attached server still has the weights that it had. No server says which those are."""
+"""Tell whether an attached server still has the weights that it had. Only Ollama says which those are."""
 
 from collections.abc import Callable
+from statistics import fmean
+from typing import TypedDict
 
 from workbench.api.deployment import Deployment
 from workbench.api.stream import Stream
 from workbench.api.tasks.table.row_result import RowResult
+from workbench.engines.external.ollama import read_digest
 from workbench.types.errors import InputError
 
-Probe = list[list[tuple[str, float]]]  # for each prompt, the pieces of the reply and their log-probabilities
+Pieces = list[tuple[str, float]]  # of a reply, with their log-probabilities; those are 0 if it gives none
 
 _PROMPTS = ("Write an unusual sentence.", "Das Wetter, 7 x 13 und der Preis von")
-_TOLERANCE = 0.05  # of a log-probability; the rest of a batch moves one by less
-_NUM_ASKED_AGAIN = 8
+_TOLERANCE = 0.03  # of the mean log-probability; the rest of a batch moves it by less
+_FEWEST_ASKED, _MOST_ASKED = 8, 64
 _COMPARED_CHARS = 200  # a long answer may drift even on the same weights
 
 
+class Probe(TypedDict):
+    """A Probe holds a server's greedy replies to fixed prompts, as far as they came out the same twice."""
+
+    replies: list[Pieces]
+    noise: float  # the mean difference of the log-probabilities between those two times
+    digest: str | None
+
+
 def probe(deployment: Deployment) -> Probe:
-    """Return the greedy replies to fixed prompts, as far as they come out the same twice."""
-    replies = []
+    assert deployment.plan.remote
+    replies, gaps = [], []
     for prompt in _PROMPTS:
         one, other = (_reply(deployment, prompt) for _ in range(2))
-        replies.append(one[: _num_alike(one, other)])
-    return replies
+        gaps += (alike := _gaps(one, other))
+        replies.append(one[: len(alike)])
+    return {"replies": replies, "noise": fmean(gaps or [0]), "digest": read_digest(deployment.plan.remote)}
 
 
 def is_same_server(then: Probe, now: Probe) -> bool:
-    for one, other in zip(then, now, strict=True):
-        at = _num_alike(one, other)
-        if at < min(len(one), len(other)):
-            is_tie = one[at][1] != 0 and abs(one[at][1] - other[at][1]) <= _TOLERANCE and at > 0
+    tolerance, gaps = _TOLERANCE + 3 * max(then["noise"], now["noise"]), []
+    for one, other in zip(then["replies"], now["replies"], strict=True):
+        gaps += (alike := _gaps(one, other))
+        if (at := len(alike)) < min(len(one), len(other)):
+            is_tie = at > 0 and one[at][1] != 0 and abs(one[at][1] - other[at][1]) <= 2 * tolerance
             if not is_tie:
                 return False
-    return True
+    return then["digest"] == now["digest"] and fmean(gaps or [0]) <= tolerance
 
 
-def gives_again(stored: dict[str, RowResult], ask: Callable[[list[str]], dict[str, RowResult]]) -> bool:
+def gives_again(
+    stored: dict[str, RowResult], ask: Callable[[list[str]], dict[str, RowResult]], matched: Probe | None
+) -> bool:
     """Ask some stored rows again, and return whether their answers are the same.
 
-    A row on which the server disagrees with itself shows nothing.
+    A row on which the server disagrees with itself shows nothing. Unless a probe with log-probabilities or a
+    digest has `matched`, the rows are all the evidence: then more are asked, and compared whole.
     """
+    is_known = matched and (matched["digest"] or any(p for reply in matched["replies"] for _, p in reply))
+    count = _FEWEST_ASKED if is_known else min(max(len(stored) // 4, _FEWEST_ASKED), _MOST_ASKED)
+    length = _COMPARED_CHARS if is_known else None
+
+    def is_alike(one: RowResult, other: RowResult) -> bool:
+        if one.probabilities and other.probabilities:
+            shares = zip(one.probabilities, other.probabilities, strict=True)
+            return all(abs(a - b) <= 2 * _TOLERANCE for a, b in shares)
+        return (one.text or "")[:length] == (other.text or "")[:length]
+
+    def spread(keys: list[str], most: int) -> list[str]:
+        return keys[:: -(-len(keys) // most)]
+
     by_answer = list(
         {result.text: key for key, result in stored.items()}.values()
     )  # so that rare ones are in
-    keys = list(dict.fromkeys([*by_answer[:: max(1, len(by_answer) // _NUM_ASKED_AGAIN)], *stored]))
-    first = ask(keys[:_NUM_ASKED_AGAIN])
-    differing = [key for key, result in first.items() if not _is_alike(result, stored[key])]
+    first = ask(
+        list(dict.fromkeys([*spread(by_answer, count), *spread(list(stored), count), *stored]))[:count]
+    )
+    differing = [key for key, result in first.items() if not is_alike(result, stored[key])]
     second = ask(differing) if differing else {}
-    return not any(key not in second or _is_alike(first[key], second[key]) for key in differing)
+    return not any(key not in second or is_alike(first[key], second[key]) for key in differing)
 
 
-def _is_alike(one: RowResult, other: RowResult) -> bool:
-    if one.probabilities and other.probabilities:
-        return all(
-            abs(a - b) <= _TOLERANCE for a, b in zip(one.probabilities, other.probabilities, strict=True)
-        )
-    return (one.text or "")[:_COMPARED_CHARS] == (other.text or "")[:_COMPARED_CHARS]
+def _gaps(one: Pieces, other: Pieces) -> list[float]:
+    """Return the differences of the log-probabilities, for as long as two replies have the same pieces."""
+    gaps = []
+    for (piece, logprob), (other_piece, other_logprob) in zip(one, other, strict=False):
+        if piece != other_piece:
+            break
+        gaps.append(abs(logprob - other_logprob))
+    return gaps
 
 
-def _num_alike(one: list[tuple[str, float]], other: list[tuple[str, float]]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    unlike = (at for at, (a, b) in pairs if a[0] != b[0] or abs(a[1] - b[1]) > _TOLERANCE)
-    return next(unlike, min(len(one), len(other)))
-
-
-def _reply(deployment: Deployment, prompt: str) -> list[tuple[str, float]]:
+def _reply(deployment: Deployment, prompt: str) -> Pieces:
     send = deployment.chat if deployment.can_chat else deployment.complete
     options = {"temperature": 0, "max_tokens": 16}
     try:

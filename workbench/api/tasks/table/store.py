@@ -40,7 +40,8 @@ class RowStore:
         is_old = checkpoint and checkpoint.has_rows_of_version_1
         self.version_1 = Version1Rows(checkpoint, deployment, task) if checkpoint and is_old else None
         self._options_key = keys.options_key(task.request, with_probabilities=task.options.probabilities)
-        self._server_version, self._probe = "", Probe()
+        self._server_version = ""
+        self._probe: Probe | None = None
         self._own_keys: set[str] = set()
         self._unconfirmed: list[str] = []  # stored since the server was last probed
         self.note = ""
@@ -55,8 +56,10 @@ class RowStore:
         """Look at the weights now, and return their version."""
         if live_model := self._deployment.live_model:
             live_model.refresh_fingerprint()
-        # A greedy job's own rows can be asked again, so it needs a probe only for a later kernel.
-        elif self._deployment.plan.remote and (self._checkpoint or self._task.is_sampled):
+        # Without a checkpoint, a probe serves only the rerun of a sampled job that was interrupted.
+        elif self._deployment.plan.remote and (
+            self._checkpoint or (self._task.is_sampled and not self._probe)
+        ):
             self._identify_server()
         return self.version
 
@@ -66,11 +69,11 @@ class RowStore:
             self.note = "Nothing is stored or reused while the model runs hooks or other code of yours."
             return {}
         found = {key: result for key in wanted if (result := self._get(key))}
-        if not self._holds_still(found, ask):
+        if not self._holds_still(found, ask, self._probe):
             found = {}
             self._name_server()
         old = self.version_1.find([key for key in wanted if key not in found]) if self.version_1 else {}
-        if self._holds_still(old, ask):
+        if self._holds_still(old, ask, None):
             found |= old
         if self._checkpoint and self._checkpoint.is_writable:
             new = self._by_stored_key(found, self.version).items()
@@ -123,18 +126,19 @@ class RowStore:
                 return result
         return None
 
-    def _holds_still(self, found: dict[str, RowResult], ask: Ask) -> bool:
+    def _holds_still(self, found: dict[str, RowResult], ask: Ask, matched: Probe | None) -> bool:
         if not (found and self._deployment.plan.remote) or self._task.is_sampled:
             return True
-        if not (holds := server_check.gives_again(found, ask)):
+        if not (holds := server_check.gives_again(found, ask, matched)):
             self.note = _OTHER_ANSWERS
         return holds
 
     def _identify_server(self) -> None:
-        self._probe, before = server_check.probe(self._deployment), self._server_version
+        self._probe = now = server_check.probe(self._deployment)
+        before = self._server_version
         stored = self._checkpoint.probes(self._model_key) if self._checkpoint else {}
         known = stored | self._carried_over.probes
-        alike = [version for version, then in known.items() if server_check.is_same_server(then, self._probe)]
+        alike = [version for version, then in known.items() if server_check.is_same_server(then, now)]
         if before not in alike:
             if self._checkpoint and self._unconfirmed:  # either model may have written them
                 self._checkpoint.remove(self._unconfirmed)
