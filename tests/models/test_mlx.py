@@ -8,6 +8,8 @@ import pytest
 import workbench
 from tests.support import servers, tiny
 from tests.support.library import Library, check_every_schedule, check_joining_and_leaving, prompt_of, run
+from workbench.planning.sources.source import Source
+from workbench.types.plan import Plan
 
 # RoPE is not at mlx-lm's defaults. It rounds the root of Gemma's width to bfloat16, so that is a square.
 ROPE = {"rope_type": "linear", "rope_theta": 300.0, "factor": 2.0}
@@ -98,3 +100,14 @@ def test_a_window_that_mlx_lm_leaves_out_bounds_the_context(launch, tmp_path):
     run(model, Library(folder), [prompt_of(40, 0)], 8)
     with pytest.raises(workbench.WorkbenchError, match="Lower --context"):
         launch(folder, engine="mlx", context=64)
+
+
+def test_another_host_of_a_pipeline_must_have_the_same_files(folder):
+    from workbench.entrypoints import mlx_rank
+
+    checkpoint = Source(str(folder)).files().portable_checkpoint
+    plan = Plan(checkpoint=checkpoint, engine="mlx")
+    assert mlx_rank._with_own_files(plan).checkpoint.path == str(folder)
+    tiny.save("llama", folder, seed=1)
+    with pytest.raises(workbench.WorkbenchError, match="holds another model"):
+        mlx_rank._with_own_files(plan)
