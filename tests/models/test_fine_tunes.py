@@ -247,6 +247,22 @@ def test_an_adapter_on_a_compiled_model_loads(launch, bases, tmp_path):
         check(launch(bases["tied"], adapter=tmp_path), tuned)
 
 
+def test_an_adapter_of_a_parallel_model_loads_or_the_cause_is_named(launch, bases, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(torch.nn.DataParallel(load(bases["tied"])), config)
+    tuned.save_pretrained(tmp_path)
+    check(model := launch(bases["tied"], adapter=tmp_path), tuned)
+    model.stop()
+    state = peft.get_peft_model_state_dict(tuned)
+    for message, tensors in {
+        "names that PEFT does not write": {f"module.{name}": tensor for name, tensor in state.items()},
+        "without its weights' values": {name: torch.empty(0) for name in state},
+    }.items():
+        save_file(tensors, tmp_path / "adapter_model.safetensors")
+        with pytest.raises(workbench.WorkbenchError, match=message):
+            launch(bases["tied"], adapter=tmp_path)
+
+
 STEPS = {"max_steps": 2, "learning_rate": 0.02, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
 
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import workbench
 from tests.support import library, servers, tiny
@@ -48,6 +48,11 @@ def save_a_pickle(folder, tensors):
     os.utime(folder / WEIGHTS, (0, 0))
 
 
+def save_twice_by_name(folder, model):
+    (folder / WEIGHTS).rename(folder / "model_best.safetensors")
+    save_file(model.state_dict(), folder / "model_last.safetensors")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -59,6 +64,8 @@ def save_a_pickle(folder, tensors):
             lambda f, m: save_a_pickle(f, {k: t.bfloat16() for k, t in m.state_dict().items()}),
             "newer pytorch_model",
         ),
+        (lambda f, m: save_a_pickle(f, m.state_dict()), "newer pytorch_model"),  # in another dtype
+        (save_twice_by_name, "two sets of weights, model_best.safetensors and model_last"),
         (lambda f, _: edit_config(f, num_hidden_layers=1), r"gives 1 layers.* model\.layers\.1\..* --force"),
         (lambda f, _: edit_config(f, num_hidden_layers=3), "gives 3 layers, and the weights have only 2"),
         (lambda f, _: edit_config(f, transformers_weights="best.safetensors"), "names best.safetensors"),
@@ -105,6 +112,53 @@ def test_files_that_disagree_are_refused_on_every_engine(folder, newer, change, 
     for engine in ("transformers", "mlx", "vllm", "sglang"):
         with pytest.raises(workbench.WorkbenchError, match=message):
             planned(folder, engine)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda f: save_a_pickle(f, {k: t.half() for k, t in load_file(f / WEIGHTS).items()}),
+        lambda f: save_a_pickle(f, {k: t.t().contiguous().t() for k, t in load_file(f / WEIGHTS).items()}),
+        lambda f: edit_config(f, file=GENERATION, penalty_alpha=0.6, top_k=1, max_length=float("inf")),
+        lambda f: (
+            edit_config(f, file=TOKENIZER, added_tokens_decoder={258: {"content": "<|done|>"}}),
+            edit_config(f, file=GENERATION, eos_token_id=258),
+        ),
+        lambda f: (
+            edit_config(f, auto_map={"AutoConfig": "own.Config"}),
+            edit_weights(f, lambda t: t.update({"model.layers.0.mlp.lora_A.speech.weight": torch.ones(1)})),
+        ),
+    ],
+)
+def test_files_that_only_seem_to_disagree_are_planned(folder, change):
+    change(folder)
+    assert not any("forced" in note for note in planned(folder, "vllm").notes)
+
+
+def test_what_is_wrong_with_a_pickle_is_named(launch, folder):
+    tensors = load_file(folder / WEIGHTS)
+    (folder / WEIGHTS).unlink()
+    torch.save({f"policy.{name}": tensor for name, tensor in tensors.items()}, folder / "pytorch_model.bin")
+    with pytest.raises(workbench.WorkbenchError, match=r"names such as policy\.lm_head.* wrapper"):
+        launch(folder)
+    torch.save({"a.lora_A.weight": torch.ones(1)}, folder / "pytorch_model.bin")
+    with pytest.raises(workbench.WorkbenchError, match="merge_and_unload"):
+        launch(folder)
+    torch.save(tensors, folder / "pytorch_model.bin")
+    edit_config(folder, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(workbench.WorkbenchError, match="Remove quantization_config"):
+        launch(folder)
+
+
+def test_an_embedders_folder_is_checked_too(folder):
+    edit_config(folder, architectures=["BertModel"])
+    tiny.sentencepiece_tokenizer().save_pretrained(folder)
+    with pytest.raises(workbench.WorkbenchError, match=r"has 270 tokens.* embeddings for 264"):
+        planned(folder, "transformers")
+    (folder / "config.json").rename(folder / "adapter_config.json")
+    (folder / "modules.json").write_text("[]")
+    with pytest.raises(workbench.WorkbenchError, match=r"is an adapter.* Merge it"):
+        planned(folder, "transformers")
 
 
 def test_tensors_that_the_config_has_no_place_for_are_refused_unless_forced(launch, folder):

@@ -4,13 +4,17 @@ import functools
 import hashlib
 import subprocess
 import sys
+from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import tokenizers
 import torch
 import transformers
+from transformers.integrations import sdpa_attention
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import workbench
@@ -90,10 +94,20 @@ def subclass(model):
     return mock.patch.dict(model.model.layers[0]._modules, mlp=mlp)
 
 
-def own_attention(model):
-    def attend(module, query, *args, **kwargs):
-        return transformers.AttentionInterface()["sdpa"](module, 3 * query, *args, **kwargs)
+def attend(module, query, *args, **kwargs):
+    return sdpa_attention.sdpa_attention_forward(module, 3 * query, *args, **kwargs)
 
+
+@contextmanager
+def overridden_attention(model):
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+
+def own_attention(model):
     transformers.AttentionInterface.register("sharpened", attend)
     return mock.patch.dict(vars(model.config), _attn_implementation_internal="sharpened")
 
@@ -118,6 +132,12 @@ USER_CODE = {
     ),
     "the class Steered": subclass,
     "the attention function 'sharpened'": own_attention,
+    "the attention function 'sdpa'": overridden_attention,
+    "a patched sdpa_attention.": lambda model: mock.patch.multiple(
+        sdpa_attention,
+        use_gqa_in_sdpa=lambda *args, **kwargs: False,
+        repeat_kv=lambda heads, count: heads.flip(1).repeat_interleave(count, 1),
+    ),
 }
 
 
@@ -270,6 +290,28 @@ def test_the_tokenizer_the_template_and_the_generation_config_are_followed(serve
     assert served._deployment.info.defaults.repetition_penalty == 0.2
 
 
+def test_a_generation_config_is_followed_however_it_is_written(serve, yardstick):
+    model, config = yardstick.model, yardstick.model.generation_config
+    served, answers = serve(model), []
+
+    def compare():
+        answers.append(model.generate(torch.tensor([PROMPT]), max_new_tokens=6)[0, len(PROMPT) :].tolist())
+        assert served.complete(PROMPT, max_tokens=6).token_ids == answers[-1]
+        assert answers[-1] not in answers[:-1]
+        return answers[-1]
+
+    config.suppress_tokens = [0] * 2000
+    config.suppress_tokens[0] = compare()[0]
+    config.suppress_tokens = range(compare()[0] + 1)
+    config.repetition_penalty = np.float64(0.2)
+    config.eos_token_id = np.int64(compare()[0])
+    config.num_beams = 2
+    with pytest.raises(WorkbenchError, match="num_beams"):
+        served.complete(PROMPT)
+    config.num_beams = 1
+    assert len(compare()) == 1
+
+
 def test_the_fingerprint_covers_all_that_answers_depend_on(serve, yardstick, tokenizer):
     model = yardstick.model
     live_model = serve(model)._deployment.live_model
@@ -286,6 +328,10 @@ def test_the_fingerprint_covers_all_that_answers_depend_on(serve, yardstick, tok
     for holder, name, value in [
         (model.model.norm, "variance_epsilon", 0.5),
         (model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq * 2),
+        (model.model.norm, "variance_epsilon", np.float32(0.1)),
+        (model.model.norm, "variance_epsilon", np.float32(0.2)),
+        (model.model, "activation", functools.partial(torch.nn.functional.elu, alpha=1)),
+        (model.model, "activation", functools.partial(torch.nn.functional.elu, alpha=2)),
         (model.config, "num_hidden_layers", 1),
         (model.generation_config, "top_k", 3),
         (tokenizer, "chat_template", "{{ messages[0].content }}"),

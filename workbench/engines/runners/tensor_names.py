@@ -1,12 +1,14 @@
 """Tell from their names how a checkpoint's tensors were saved. Planning and the runners both ask."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from workbench.types.errors import LaunchError
 
 # torch.compile, FSDP and activation checkpointing may wrap any module.
 INNER_WRAPPER = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+OF_A_QUANTIZER = re.compile(r"\.(absmax|SCB|qweight|weight_packed|weight_scale_inv)$")
 _AROUND_ALL = ("module.", "base_model.model.")  # DistributedDataParallel's and PEFT's
 _DECODER = (
     r"model|transformer|gpt_neox|backbone|model\.(?:decoder|language_model|text_model)|language_model\.model"
@@ -43,6 +45,19 @@ def draft_layers(names: Iterable[str]) -> set[int]:
     """Return the layers for multi-token prediction, which some models store behind their last one."""
     layers = (layer_of(name) for name in names if _OF_A_DRAFT_LAYER.search(name))
     return {layer for layer in layers if layer is not None}
+
+
+def quant_method(settings: Mapping[str, Any]) -> str | None:
+    """Return the method of a quantization_config. Older ones of bitsandbytes do not name it."""
+    is_older_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    return settings.get("quant_method") or ("bitsandbytes" if is_older_bnb else None)
+
+
+def not_quantized(where: str, method: object) -> LaunchError:
+    return LaunchError(
+        f"{where} has a quantization_config for {method}, and the weights are not quantized.",
+        "Merging an adapter can leave it behind. Remove quantization_config from that file.",
+    )
 
 
 def refuse_unmerged(names: Collection[str], where: str) -> None:

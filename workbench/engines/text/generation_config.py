@@ -1,5 +1,6 @@
 """Read a generation config as `generate` does. Each setting that changes an answer is applied or refused."""
 
+import math
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import fields
 
-from workbench.types.checking import check_options
+from workbench.types.checking import check_options, plain
 from workbench.types.errors import InputError, LaunchError
 from workbench.types.generation import Generation, TokenRules
 from workbench.types.options import Sampling
@@ -38,7 +39,10 @@ _LIBRARY_MAX_LENGTH = 20  # older configs spell out all of the library's default
 
 def read_generation(config: Mapping[str, Any], where: str = "The generation config") -> Generation:
     """Return what the config asks for. Raise LaunchError for a value of the wrong type."""
-    given = {name: value for name, value in config.items() if value not in (None, [])}
+    values = {
+        name: list(value) if isinstance(value, range) else plain(value) for name, value in config.items()
+    }
+    given = {name: value for name, value in values.items() if value not in (None, [], "")}
 
     def typed(name: str, kind: Any, default: Any = None) -> Any:
         try:
@@ -55,13 +59,17 @@ def read_generation(config: Mapping[str, Any], where: str = "The generation conf
         word for word in rules["bad_words_ids"] if word and not (len(word) == 1 and word[0] in end_ids)
     )
     off = _UNSUPPORTED | (_UNSUPPORTED_IF_SAMPLING if samples else _UNSUPPORTED_IF_GREEDY)
-    max_length = typed("max_length", int | float)
+    if given.get("top_k") in (0, 1):  # contrastive search needs several candidates
+        given.pop("penalty_alpha", None)
+    max_length = typed("max_length", int | float, _LIBRARY_MAX_LENGTH)
     return Generation(
         defaults=_defaults(given, where, samples=bool(samples)),
         end_ids=end_ids,
         rules=TokenRules(**rules),
         unsupported=tuple(name for name in off if given.get(name, off[name]) != off[name]),
-        max_length=None if max_length == _LIBRARY_MAX_LENGTH else max_length and int(max_length),
+        max_length=int(max_length)
+        if math.isfinite(max_length) and max_length != _LIBRARY_MAX_LENGTH
+        else None,
     )
 
 

@@ -1,14 +1,11 @@
 """Check that a folder's weights and its config describe one model."""
 
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import reduce
 from typing import Any
 
 from workbench.engines.runners import tensor_names
+from workbench.planning.metadata.pickles import check_pickles
 from workbench.planning.metadata.tensors import Tensor, content
 from workbench.planning.sources import weights
 from workbench.planning.sources.files import Files
@@ -16,15 +13,14 @@ from workbench.types.errors import Failure, LaunchError
 
 _FLOATS = {"F64", "F32", "BF16", "F16"}
 _PACKING_METHODS = ("bitsandbytes", "gptq", "awq", "fp8", "mxfp4")  # others may quantize as they load
-_OF_A_QUANTIZER = re.compile(r"\.(absmax|SCB|qweight|weight_packed|weight_scale_inv)$")
 _QUANTIZERS_OWN_CONFIGS = {"quantize_config.json", "quant_config.json", "hf_quant_config.json"}
 _WITHOUT_LOOPS = ("llama", "mistral", "mixtral", "qwen", "gemma", "phi")  # others may run a layer twice
-_NUM_COMPARED_TENSORS = 16
 
 
 def check_weights(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Raise LaunchError if the weights cannot be those that the folder means."""
-    tensor_names.refuse_unmerged(tensors, files.where())
+    if not config.get("auto_map"):  # a model's own code may build adapters in, as Phi-4-multimodal's does
+        tensor_names.refuse_unmerged(tensors, files.where())
     if (named := config.get("transformers_weights")) not in (
         None,
         *files.weights,
@@ -37,12 +33,6 @@ def check_weights(files: Files, config: dict[str, Any], tensors: dict[str, Tenso
         )
     _check_quantization(files, config, tensors)
     check_pickles(files, tensors, r"pytorch_model(-\d+-of-\d+)?\.bin")
-
-
-def check_pickles(files: Files, tensors: dict[str, Tensor], pattern: str) -> None:
-    """Raise LaunchError if other weights were saved later, in the pickles whose names match."""
-    if pickle := _newer_pickle(files, tensors, pattern):
-        raise weights.two_sets(files.repository, files.weights[0], f"the newer {pickle}")
 
 
 def doubts(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> Iterator[Failure]:
@@ -91,48 +81,15 @@ def has_head_of_its_own(files: Files, config: dict[str, Any], tensors: dict[str,
 
 def _check_quantization(files: Files, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     settings, where = config.get("quantization_config") or {}, files.where("config.json")
-    is_older_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    method = settings.get("quant_method") or (is_older_bnb and "bitsandbytes")
+    method = tensor_names.quant_method(settings)
     learned = {
         tensor.dtype for name, tensor in tensors.items() if not name.endswith(("position_ids", ".bias"))
     }
     if method in _PACKING_METHODS and learned and learned <= _FLOATS:
-        raise LaunchError(
-            f"{where} has a quantization_config for {method}, and the weights are not quantized.",
-            "Merging an adapter can leave it behind. Remove quantization_config from that file.",
-        )
+        raise tensor_names.not_quantized(where, method)
     is_described = settings or config.get("compression_config") or _QUANTIZERS_OWN_CONFIGS & set(files.names)
-    if not is_described and (name := min(filter(_OF_A_QUANTIZER.search, tensors), default=None)):
+    if not is_described and (name := min(filter(tensor_names.OF_A_QUANTIZER.search, tensors), default=None)):
         raise LaunchError(
             f"The weights are quantized, as {name} shows, and {where} has no quantization_config.",
             "Put back the config.json that was saved with these weights.",
         )
-
-
-def _newer_pickle(files: Files, tensors: dict[str, Tensor], pattern: str) -> str | None:
-    """Return a pickle with other weights that was saved into a local folder after its safetensors.
-
-    Most such pairs are one model in two formats. torch's archive lists a checksum of each tensor's bytes.
-    """
-    repository = files.repository
-    pickles = sorted(name for name in repository.sizes if re.fullmatch(pattern, name))
-    if not (tensors and pickles and repository.is_local):
-        return None
-    if (repository.folder / pickles[0]).stat().st_mtime_ns <= (
-        repository.folder / files.weights[0]
-    ).stat().st_mtime_ns:
-        return None
-    checksums: dict[int, set[int]] = {}
-    for name in pickles:
-        with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(repository.folder / name) as archive:
-            for entry in archive.infolist():
-                checksums.setdefault(entry.file_size, set()).add(entry.CRC)
-    last = sorted(tensors, key=lambda name: -(tensor_names.layer_of(name) or 0))[:_NUM_COMPARED_TENSORS]
-    compared = [tensors[name] for name in last]
-    if any(tensor.num_bytes not in checksums for tensor in compared):  # another dtype, or an older format
-        return None
-    for tensor in compared:
-        checksum = reduce(lambda so_far, piece: zlib.crc32(piece, so_far), content(files, tensor), 0)
-        if checksum not in checksums[tensor.num_bytes]:
-            return pickles[0]
-    return None

@@ -9,6 +9,7 @@ from workbench.engines.runners import tensor_names
 from workbench.engines.text.generation_config import read_generation
 from workbench.planning.metadata import agreement
 from workbench.planning.metadata.pooling import read_pooling
+from workbench.planning.metadata.sentence_transformers import MODULES
 from workbench.planning.metadata.tensors import Tensor, read_tensors
 from workbench.planning.metadata.value_types import check_types
 from workbench.planning.metadata.vocabulary import has_vocabulary
@@ -50,7 +51,9 @@ def _read_config(files: Files) -> dict[str, Any]:
         base = files.read_json(adapters.CONFIG).get("base_model_name_or_path") or "MODEL"
         raise LaunchError(
             f"{files.source} is an adapter, not a whole model.",
-            f"Run: %llm launch {base} --adapter {files.source}",
+            "An embedding model or a reranker takes none. Merge it into its base, and launch the result."
+            if MODULES in files.names
+            else f"Run: %llm launch {base} --adapter {files.source}",
         )
     if "config.json" not in files.names:
         inner = sorted(

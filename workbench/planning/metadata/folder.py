@@ -13,6 +13,7 @@ from workbench.engines.text.generation_config import read_generation, refuse_set
 from workbench.planning.metadata import adapter as lora
 from workbench.planning.metadata import agreement, vocabulary
 from workbench.planning.metadata.config import GENERATION_CONFIG, text_config
+from workbench.planning.metadata.pickles import check_pickles
 from workbench.planning.metadata.tensors import Tensor, read_tensors
 from workbench.planning.metadata.value_types import check_types
 from workbench.planning.sources import adapters
@@ -37,7 +38,7 @@ class Folder:
         if self._adapter:
             check_types(self._adapter)
             lora.check_adapter(self._adapter)
-            agreement.check_pickles(self._adapter, self._adapter_tensors, r"adapter_model\.bin")
+            check_pickles(self._adapter, self._adapter_tensors, r"adapter_model\.bin")
             if GENERATION_CONFIG in self._adapter.names:
                 own = read_generation(
                     self._adapter.read_json(GENERATION_CONFIG), self._adapter.where(GENERATION_CONFIG)
@@ -78,7 +79,7 @@ class Folder:
     def _doubts(self, *, with_tokenizer: bool) -> Iterator[Failure]:
         if self._adapter:
             yield from lora.doubts(self._adapter, self._files)
-        if with_tokenizer and not self.metadata.pooling and self._tokenizer.is_here(vocabulary.FILE):
+        if with_tokenizer and self._tokenizer.is_here(vocabulary.FILE):
             yield from self._tokenizer_doubts
 
     @cached_property

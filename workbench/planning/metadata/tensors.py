@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from workbench.planning.sources.files import Files
+from workbench.planning.sources.weights import two_sets
 from workbench.types.errors import LaunchError
 
 _MAX_HEADER_BYTES = 100_000_000
@@ -39,8 +40,15 @@ def refuse_lfs_pointer(where: str, first_bytes: bytes) -> None:
 def read_tensors(files: Files) -> dict[str, Tensor]:
     """Return the tensors of all the weights, by name. A pickle has no header, and so gives none."""
     with ThreadPoolExecutor(8) as pool:  # a large model has a hundred shards, each a request away
-        headers = pool.map(partial(_read_header, files), files.weights)
-        return {name: tensor for header in headers for name, tensor in header.items()}
+        headers = list(pool.map(partial(_read_header, files), files.weights))
+    tensors: dict[str, Tensor] = {}
+    for header in headers:
+        # Some shards repeat a tied tensor. A file that mostly repeats the others is another save.
+        if len(repeated := header.keys() & tensors.keys()) > max(1, len(header) / 2):
+            name = min(repeated)
+            raise two_sets(files.repository, tensors[name].file, header[name].file)
+        tensors |= header
+    return tensors
 
 
 def content(files: Files, tensor: Tensor) -> Iterator[bytes]:

@@ -52,7 +52,7 @@ def doubts(files: Files, num_rows: int | None, end_ids: tuple[int, ...]) -> Iter
     tokenizer, where = _read(files), files.where(FILE)
     vocab = tokenizer.model.vocab
     num_plain = 1 + max(vocab.values(), default=-1) if isinstance(vocab, dict) else len(vocab)
-    num_tokens = max([num_plain, *(1 + token.id for token in tokenizer.added_tokens)])
+    num_tokens = max(num_plain, *(1 + token.id for token in tokenizer.added_tokens), _num_with_added(files))
     beyond = [token for token in tokenizer.added_tokens if token.id >= num_rows]
     problem, remedy = None, _REMEDY
     if num_plain - sum(token.id < num_plain for token in beyond) > num_rows or num_rows - num_tokens > max(
@@ -70,6 +70,13 @@ def doubts(files: Files, num_rows: int | None, end_ids: tuple[int, ...]) -> Iter
         )
     if problem:
         yield Failure.of(LaunchError(problem, remedy))
+
+
+def _num_with_added(files: Files) -> int:
+    """Return the size that the tokenizer reaches with the tokens that its other files add."""
+    listed = files.optional_json("tokenizer_config.json").get("added_tokens_decoder") or {}
+    ids = [*map(int, filter(str.isdecimal, listed)), *files.optional_json("added_tokens.json").values()]
+    return 1 + max(filter(None, ids), default=0)
 
 
 def _read(files: Files) -> _Tokenizer:

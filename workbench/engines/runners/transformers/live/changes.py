@@ -4,8 +4,10 @@ import hashlib
 import threading
 from collections.abc import Iterable
 from enum import Enum
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -125,7 +127,7 @@ def modules_fingerprint(model: Any) -> str:
 
 def plain(value: Any) -> object:
     """Return a value as data whose repr is the same in any process. An unknown object gives its class."""
-    if value is None or isinstance(value, str | bytes | int | float | Enum | torch.dtype):
+    if value is None or isinstance(value, str | bytes | int | float | range | Enum | torch.dtype):
         return value
     if isinstance(value, transformers.PreTrainedConfig):
         return plain({key: part for key, part in vars(value).items() if _is_setting(key, part)})
@@ -137,6 +139,10 @@ def plain(value: Any) -> object:
         return sorted(repr(plain(part)) for part in value)
     if isinstance(value, Tensor) and not value.is_meta and value.layout == torch.strided:
         return value.shape, hashlib.sha256(_sums(value).cpu().numpy().data).hexdigest()
+    if isinstance(value, np.generic | np.ndarray):
+        return plain(value.tolist())
+    if isinstance(value, partial) and not hasattr(value, "__wrapped__"):
+        return plain((value.func, value.args, value.keywords))
     if callable(value):
         value = unwrapped(getattr(value, "__func__", value))
     return getattr(value, "__qualname__", None) or type(value).__qualname__

@@ -43,7 +43,7 @@ class TextSettings:
         model = live_model.base
         self._copy, self._generation_config = copy, deepcopy(live_model.generation_config)
         self._vocab_size = model.config.get_text_config().vocab_size
-        self.fingerprint = _digest((copy.fingerprint, _attributes(self._generation_config)))
+        self.fingerprint = _digest((copy.fingerprint, _attributes(self._generation_config, whole=True)))
         # Stored checkpoints are keyed by this hash, so it must never change.
         config = sorted(item for item in model.config.to_dict().items() if item[0] != "use_cache")
         ends = (copy.tokenizer.eos_token, model.generation_config.eos_token_id)
@@ -76,7 +76,7 @@ class TextFollower:
     def current(self) -> TextSettings:
         with self._lock:
             tokenizer, model = self._live_model.tokenizer, self._live_model.base
-            configs = (model.config.to_dict(), _attributes(self._live_model.generation_config))
+            configs = (model.config.to_dict(), _attributes(self._live_model.generation_config, whole=True))
             stamps = (_tokenizer_stamp(tokenizer), configs)
             if self._copy is None or stamps[0] != self._stamps[0]:
                 self._copy = _TokenizerCopy(tokenizer)
@@ -100,12 +100,13 @@ def _special_tokens(tokenizer: Any) -> object:
     return plain(tokenizer.special_tokens_map)
 
 
-def _attributes(holder: object) -> object:
+def _attributes(holder: object, *, whole: bool = False) -> object:
     return plain(
         {
             name: value
             for name, value in vars(holder).items()
-            if name not in _IRRELEVANT and not (isinstance(value, dict | list) and len(value) > _MAX_ENTRIES)
+            if name not in _IRRELEVANT
+            and (whole or not isinstance(value, dict | list) or len(value) <= _MAX_ENTRIES)
         }
     )
 

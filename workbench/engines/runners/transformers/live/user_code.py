@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import transformers
 from torch import nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 # What these compute for a token depends only on the model and on the tokens before it.
 _LIBRARIES = frozenset(
@@ -105,9 +107,12 @@ class _Scan:
                 yield f"a patched {key} on {name}"
         if isinstance(config := state.get("config"), transformers.PreTrainedConfig) and self._is_new(config):
             attention = config._attn_implementation
-            for interface in (transformers.AttentionInterface(), transformers.AttentionMaskInterface()):
-                if not self.is_known(interface.get(attention)):
+            # Models read these very instances, whose entries override the registered ones.
+            for interface in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
+                if not self.is_known(function := interface.get(attention)):
                     yield f"the attention function {attention!r}"
+                elif source := sys.modules.get(getattr(function, "__module__", "")):
+                    yield from self.namespace(source)
 
     def classes(self, instance: object) -> Iterator[str]:
         for kind in filter(self._is_new, type(instance).__mro__):

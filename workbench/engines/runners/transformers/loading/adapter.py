@@ -17,6 +17,7 @@ from workbench.types.records import Adjustment
 _WHOLE_MATRIX = r"((base_layer|original_module|token_adapter)\.)*weight"
 _SECOND_COPY = re.compile(r"(.+)\.(modules_to_save|token_adapter)\.(weight|bias|trainable_tokens_delta)")
 _NUM_CHECKED_TOKENS = 12
+_UNWRAPPING = {rf"{INNER_WRAPPER.pattern}|^module\.": ""}  # for the names behind PEFT's own prefix
 
 
 def with_adapter(model: Any, plan: Plan, adjustments: set[Adjustment]) -> Any:
@@ -28,14 +29,13 @@ def with_adapter(model: Any, plan: Plan, adjustments: set[Adjustment]) -> Any:
     event = f"{plan.adapter.source} does not fit this model"
     base = config.base_model_name_or_path
     remedy = f"Launch the model that it was trained on{f', {base}' if base else ''}."
-    unwrapping = {INNER_WRAPPER.pattern: ""}
     try:
-        tensors = peft.load_peft_weights(plan.adapter.path, device="cpu", key_mapping=unwrapping)
+        tensors = _load_tensors(plan.adapter.path, plan.adapter.source)
         new_ids = _fit_embeddings(model, tensors, config, adjustments)
         del tensors
         wrapped = peft.PeftModelForCausalLM(model, config)
         report = wrapped.load_adapter(
-            plan.adapter.path, "default", torch_device="cpu", key_mapping=unwrapping
+            plan.adapter.path, "default", torch_device="cpu", key_mapping=_UNWRAPPING
         )
     except (ValueError, RuntimeError) as error:
         raise diagnose(LaunchError, event, error, plan.engine, remedy) from None
@@ -66,6 +66,24 @@ def _load_config(folder: str, source: str, *, is_forced: bool) -> Any:
     config = peft.PeftConfig.from_pretrained(folder)
     config.inference_mode = True
     return config
+
+
+def _load_tensors(folder: str, source: str) -> dict[str, torch.Tensor]:
+    import peft
+
+    stored = peft.load_peft_weights(folder, device="cpu")
+    if not any(tensor.numel() for tensor in stored.values()):
+        raise LaunchError(
+            f"{source} was saved without its weights' values.",
+            "Under DeepSpeed or FSDP, save it with trainer.save_model(), which gathers them.",
+        )
+    if name := next((name for name in stored if not name.startswith("base_model.")), None):
+        raise LaunchError(
+            f"{source} has names that PEFT does not write, such as {name}.",
+            "Take the PEFT model out of any wrapper, and call its save_pretrained().",
+        )
+    del stored
+    return dict(peft.load_peft_weights(folder, device="cpu", key_mapping=_UNWRAPPING))
 
 
 def _is_second_copy(wrapped: Any, name: str) -> bool:

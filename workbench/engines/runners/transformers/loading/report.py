@@ -23,6 +23,14 @@ def check_report(model: Any, report: dict[str, Any], plan: Plan, stored_names: l
         )
     is_embedder = plan.pooling and plan.pooling.modes  # it has no use for BERT's own pooler
     if missing := sorted(k for k in report["missing_keys"] if not (is_embedder and k.startswith("pooler."))):
+        tensor_names.refuse_unmerged(stored_names, plan.checkpoint.source)
+        if len(missing) > len(model.state_dict()) / 2 and report["unexpected_keys"]:
+            raise LaunchError(
+                f"The checkpoint has names such as {min(report['unexpected_keys'])}, and the config's model "
+                f"has names such as {missing[0]}.",
+                "If a wrapper or a training state was saved, call save_pretrained() on the model within it. "
+                "Or else put back the config.json of these weights.",
+            )
         raise LaunchError(
             f"The checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}, so it "
             "would answer at random.",

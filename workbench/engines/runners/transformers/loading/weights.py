@@ -23,6 +23,7 @@ from workbench.types.plan import Checkpoint, Plan
 from workbench.types.records import Adjustment, Progress
 
 _CAUSAL = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+_NAMING_METHODS = ("bitsandbytes", "gptq", "awq")  # their tensors have names of their own
 _loading = threading.Lock()  # the library swaps process-wide settings while it loads
 
 
@@ -77,7 +78,7 @@ def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: 
     # The library's default attention leaves soft caps out.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     stored_names = _stored_names(plan.checkpoint)
-    tensor_names.refuse_unmerged(stored_names, plan.checkpoint.source)
+    _check_pickled_quantization(plan.checkpoint, config, stored_names)
     with _loading, _progress_to(telemetry):
         model, report = auto.from_pretrained(
             plan.checkpoint.path,
@@ -104,6 +105,14 @@ def _stored_names(checkpoint: Checkpoint) -> list[str]:
         else:
             names += torch.load(file, map_location="meta", weights_only=True)
     return names
+
+
+def _check_pickled_quantization(checkpoint: Checkpoint, config: Any, names: list[str]) -> None:
+    """Refuse a leftover quantization_config. The plan cannot see into a pickle, which has no header."""
+    method = tensor_names.quant_method(getattr(config, "quantization_config", None) or {})
+    is_pickled = not any(file.endswith(".safetensors") for file in checkpoint.weights)
+    if is_pickled and method in _NAMING_METHODS and not any(map(tensor_names.OF_A_QUANTIZER.search, names)):
+        raise tensor_names.not_quantized(f"The config.json of {checkpoint.source}", method)
 
 
 def _key_mapping(names: list[str]) -> dict[str, str] | None:
