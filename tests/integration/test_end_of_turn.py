@@ -27,6 +27,12 @@ def test_only_a_chat_ends_at_the_templates_end_of_turn(launch, folder, template,
     assert model._deployment.info.adjustments == ({"end_of_turn"} if ends else set())
 
 
+def test_a_control_token_of_any_spelling_ends_a_turn(launch, folder):
+    tokenizer = scripted_engine.with_tokens(folder, ["[|endofturn|]"], turns("[|endofturn|]"))
+    with faults.script("Yes[|endofturn|]user: More", tokenizer):
+        assert launch(folder).ask("Hi").text == "Yes"
+
+
 def test_a_grammar_lets_the_model_end_its_turn(launch, folder):
     tokenizer = scripted_engine.with_tokens(folder, ["<|done|>"], turns("<|done|>"))
     reply = launch(folder).ask("Hi", regex="a+", logit_bias={tokenizer.find("<|done|>"): 100}, max_tokens=9)

@@ -92,6 +92,7 @@ def compare_scores(launch, library, folder):
         (OWN, {"max_seq_length": 30, "model_args": {"attn_implementation": "eager"}, "query_length": 4}),
         (OWN, {"config_args": {"rms_norm_eps": 0.5}}),
         (OWN, {"config_kwargs": {"hidden_act": "tanh"}}),
+        (OWN, {"config_args": {"num_hidden_layers": 1}}),
         (OWN, {"do_lower_case": True}),
         (OWN, {"processing_kwargs": {"text": {"max_length": 9, "padding": "max_length"}}}),
         (WHOLE, {"prompts": {"query": "Ask: "}, "default_prompt_name": "query", "leftover": 1}),

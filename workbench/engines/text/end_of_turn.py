@@ -4,14 +4,15 @@ A model that was tuned on a template learns to write that, but often keeps its b
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from workbench.engines.text.escaping import any_of
 from workbench.engines.text.tokenizer import Conversation, Tokenizer
 from workbench.engines.text.tool_formats import FORMATS, recognize
 
-_TAG = re.compile(r"\s*(<[^\s<>]{2,40}>|\[/?[A-Z_|]{3,40}\])")
+_TAG = re.compile(r"<[^\s<>]{2,40}>|\[/?[A-Z_|]{3,40}\]")
 _ASKED, _THOUGHT, _ANSWERED, _ASKED_AGAIN = "FirstQuestion", "SomeThought", "TheAnswer", "NextQuestion"
 
 
@@ -25,13 +26,22 @@ class EndOfTurn:
 
 def end_of_turn(tokenizer: Tokenizer) -> EndOfTurn | None:
     """Return the template's end of turn, unless one of the model's end tokens is there already."""
-    ends = [tokenizer.token_bytes(i).decode(errors="replace") for i in tokenizer.end_ids if i >= 0]
-    text = unlisted_mark(tokenizer.template, lambda chat: tokenizer.render_chat(chat, {}), ends)
+
+    def spelled(token_ids: Iterable[int]) -> Iterator[str]:
+        return (tokenizer.token_bytes(i).decode(errors="replace") for i in token_ids if i >= 0)
+
+    ends, controls = list(spelled(tokenizer.end_ids)), spelled(tokenizer.control_ids)
+    text = unlisted_mark(tokenizer.template, lambda chat: tokenizer.render_chat(chat, {}), ends, controls)
     return EndOfTurn(text, tokenizer.find(text)) if text else None
 
 
-def unlisted_mark(template: str, render: Callable[[Conversation], str], ends: Collection[str]) -> str | None:
-    """Return the mark that follows a reply, if none of `ends` does. `render` applies the template."""
+def unlisted_mark(
+    template: str, render: Callable[[Conversation], str], ends: Collection[str], controls: Iterable[str] = ()
+) -> str | None:
+    """Return the mark that follows a reply, if none of `ends` does. `render` applies the template.
+
+    A mark looks like a tag, or is one of the `controls`.
+    """
     if not template or ((name := recognize(template)) and FORMATS[name].has_channels):
         return None
     question, answer = {"role": "user", "content": _ASKED}, {"role": "assistant", "content": _ANSWERED}
@@ -42,9 +52,12 @@ def unlisted_mark(template: str, render: Callable[[Conversation], str], ends: Co
         )
         thoughts = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
         after_thought = _between(render([question, answer | thoughts]), _THOUGHT, _ANSWERED)
-    if not (mark := _TAG.match(between)) or any(end.strip() and end.strip() in between for end in ends):
+    if any(end.strip() and end.strip() in between for end in ends):
         return None
-    return None if mark[1] in after_thought else mark[1]  # some close a thought with the same mark
+    between = between.lstrip()
+    if not (mark := _TAG.match(between) or any_of(controls).match(between)):
+        return None
+    return None if mark[0] in after_thought else mark[0]  # some close a thought with the same mark
 
 
 def _between(text: str, first: str, second: str) -> str:

@@ -43,6 +43,8 @@ def check_report(model: Any, report: dict[str, Any], plan: Plan, stored_names: l
             f"{len(empty)} of the model's tensors were left on the meta device, among them {empty[0]}.",
             "Its code does not suit this transformers: try %llm install transformers --upgrade",
         )
+    if plan.pooling and "num_hidden_layers" in plan.pooling.config_kwargs:  # its authors cut it short
+        return
     if not plan.options.force and plan.quantization == plan.options.quantize:  # quantizers leave much behind
         _refuse_unused(model, report["unexpected_keys"], stored_names)
 
