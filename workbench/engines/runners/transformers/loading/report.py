@@ -23,6 +23,14 @@ def check_report(model: Any, report: dict[str, Any], plan: Plan, stored_names: l
         )
     is_embedder = plan.pooling and plan.pooling.modes  # it has no use for BERT's own pooler
     if missing := sorted(k for k in report["missing_keys"] if not (is_embedder and k.startswith("pooler."))):
+        tensor_names.refuse_unmerged(stored_names, plan.checkpoint.source)
+        if len(missing) > len(model.state_dict()) / 2 and report["unexpected_keys"]:
+            raise LaunchError(
+                f"The checkpoint has names such as {min(report['unexpected_keys'])}, and the config's model "
+                f"has names such as {missing[0]}.",
+                "If a wrapper or a training state was saved, call save_pretrained() on the model within it. "
+                "Or else put back the config.json of these weights.",
+            )
         raise LaunchError(
             f"The checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}, so it "
             "would answer at random.",
@@ -35,6 +43,8 @@ def check_report(model: Any, report: dict[str, Any], plan: Plan, stored_names: l
             f"{len(empty)} of the model's tensors were left on the meta device, among them {empty[0]}.",
             "Its code does not suit this transformers: try %llm install transformers --upgrade",
         )
+    if plan.pooling and "num_hidden_layers" in plan.pooling.config_kwargs:  # its authors cut it short
+        return
     if not plan.options.force and plan.quantization == plan.options.quantize:  # quantizers leave much behind
         _refuse_unused(model, report["unexpected_keys"], stored_names)
 
