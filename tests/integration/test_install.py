@@ -10,10 +10,11 @@ from tests.support import ROOT
 from workbench.engines import environments
 
 
-def test_quantizing_without_the_library_names_the_command(launch, scripted_folder, monkeypatch):
+def test_quantizing_without_the_library_names_the_command(launch, folder, monkeypatch):
+    (folder / "tokenizer.model").touch()
     monkeypatch.setattr(environments, "has_extra", lambda _: False)
     with pytest.raises(workbench.WorkbenchError, match=r"%llm install bitsandbytes.*llama\.cpp"):
-        launch(scripted_folder, engine="transformers", quantize="8bit")
+        launch(folder, engine="transformers", quantize="8bit")
 
 
 def test_windows_is_told_where_to_go():

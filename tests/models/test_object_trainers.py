@@ -1,6 +1,8 @@
 """A served object under the trainers of transformers and TRL."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 import datasets
 import peft
@@ -113,6 +115,33 @@ def test_a_trainer_and_the_engine_do_not_disturb_each_other(launch, tiny_folder,
     check()
     assert answers[0] != answers[1] != answers[2]
     assert history(trainer) == history(alone)
+
+
+def test_no_client_gets_the_reference_policy(launch, tiny_folder, tmp_path, monkeypatch):
+    model, tokenizer = load(tiny_folder)
+    lora = make_lora()
+    lora.init_lora_weights = False
+    trainer = dpo(model, tokenizer, lora, tmp_path)
+    trainer.args.learning_rate, trainer.args.max_steps = 0, 1
+    served, client, replies = launch(trainer.model, tokenizer=tokenizer), ThreadPoolExecutor(1), []
+
+    def ask():
+        return served.ask("Hi", max_tokens=4, logprobs=True).tokens.logprob.tolist()
+
+    @contextmanager
+    def asked_meanwhile(*arguments, **options):
+        with trl.trainer.utils.use_adapter(*arguments, **options):
+            replies.append(client.submit(ask))
+            wait(replies, timeout=0.5)
+            yield
+
+    expected = pytest.approx(ask(), abs=1e-4)
+    monkeypatch.setattr(trl.trainer.dpo_trainer, "use_adapter", asked_meanwhile)
+    with client:
+        trainer.train()
+    assert replies[0].result() == expected
+    with trainer.model.disable_adapter():
+        assert ask() != expected
 
 
 def test_a_request_under_user_code_leaves_no_cast_weights_for_the_trainer(launch, tiny_folder):

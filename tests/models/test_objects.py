@@ -183,7 +183,7 @@ def test_a_checkpoint_knows_the_weights_by_their_values(serve, tiny_folder, tmp_
         job = served.start_map(["a"], "{item}", max_tokens=2, checkpoint=tmp_path / "rows.db")
         _step(model)
     job.wait()
-    assert (job._counts["reused"], job._notes, num_reused(served)) == (0, [], 1)
+    assert (job._counts["reused"], job._counts["computed"], num_reused(served)) == (0, 1, 1)
 
 
 def test_diverged_or_converted_weights_are_explained_until_they_are_put_right(serve, yardstick):

@@ -122,3 +122,8 @@ def test_a_character_that_the_tokenizer_lacks_is_named(replacement):
     assert prompt_of(Narrow(), [Message("user", "日本\u200b")]).token_ids
     with pytest.raises(WorkbenchError, match=r"no token for '語' \(U\+8A9E"):
         prompt_of(Narrow(), [Message("user", "日本語")])
+
+
+def test_a_broken_template_is_blamed_and_not_the_messages():
+    with pytest.raises(WorkbenchError, match="syntax error in line 2"):
+        prompt_of(ByteTokenizer("\n{% for m in messages %}{{ m.content }"), [Message("user", "Hi")])

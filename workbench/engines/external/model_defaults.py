@@ -62,8 +62,8 @@ def with_stop_tokens(remote: RemoteModel, plan: Plan) -> RemoteModel:
         if (token := settings.get(name))
     }
     ends = [named.get("eos_token", ""), *(text for text in ids if ids[text] in plan.generation.end_ids)]
-    mark = unlisted_mark(template, lambda chat: _render(template, chat, named), ends)
     special_ids = {token["content"]: token["id"] for token in added if token.get("special")}
+    mark = unlisted_mark(template, lambda chat: _render(template, chat, named), ends, special_ids)
     return replace(remote, special_ids=special_ids, end_of_turn=(mark, ids.get(mark)) if mark else None)
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import product
 from typing import Any, Literal
 
+from jinja2 import TemplateSyntaxError
 from msgspec.structs import replace
 
 from workbench.engines.text import arrangements
@@ -22,7 +23,7 @@ from workbench.engines.text.survival import (
 )
 from workbench.engines.text.tokenizer import Conversation, Tokenizer, Variables
 from workbench.engines.text.tool_formats import THINK_TAGS, ToolFormat
-from workbench.types.errors import InputError, innermost
+from workbench.types.errors import EngineError, InputError, innermost
 from workbench.types.requests import ChatRequest, Message, Tool, ToolCall
 
 CallForm = Literal["object", "string", "one by one", "text apart", "content"]
@@ -78,6 +79,11 @@ def encode_chat(tokenizer: Tokenizer, request: ChatRequest, form: ToolFormat, *,
                     variables,
                 )
             objection = objection or loss
+        except TemplateSyntaxError as error:
+            raise EngineError(
+                f"The model's chat template has a syntax error in line {error.lineno} ({error.message}).",
+                "Correct it in chat_template.jinja or tokenizer_config.json, and launch again.",
+            ) from None
         except Exception as error:  # a template is a program, and can raise anything
             objection = objection or innermost(error)
     raise InputError(

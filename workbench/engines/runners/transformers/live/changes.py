@@ -38,7 +38,7 @@ class Stamp:
         self.tensors: list[Tensor] = []
         for module in model.modules():
             forward = vars(module).get("forward") or type(module).forward
-            self.parts += (id(module), id(forward), _switches(module))
+            self.parts += (id(module), id(forward), switches(module))
             self.parts += (*module._forward_pre_hooks, *module._forward_hooks)
             self.tensors += _weights(module)
         self.parts += map(Tensor.data_ptr, self.tensors)
@@ -98,7 +98,7 @@ def weights_fingerprint(model: Any) -> str:
 
     Stored checkpoints are keyed by it, so it must never change.
     """
-    digest = hashlib.sha256(repr([(type(m).__qualname__, _switches(m)) for m in model.modules()]).encode())
+    digest = hashlib.sha256(repr([(type(m).__qualname__, switches(m)) for m in model.modules()]).encode())
     tensors = {id(tensor): tensor for module in model.modules() for tensor in _weights(module)}
     with torch.inference_mode():
         sums = [_sums(tensor) for tensor in tensors.values() if not tensor.is_meta]
@@ -161,10 +161,10 @@ def _weights(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *saved) if tensor is not None]
 
 
-def _switches(module: nn.Module) -> str:
+def switches(module: nn.Module) -> str:
     state = vars(module)
-    switches = [state[name] for name in _SWITCHES if name in state]
-    return repr((switches, [])) if switches else ""  # in the form that stored checkpoints have hashed
+    values = [state[name] for name in _SWITCHES if name in state]
+    return repr((values, [])) if values else ""  # in the form that stored checkpoints have hashed
 
 
 def _sums(tensor: Tensor) -> Tensor:

@@ -5,10 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
 from workbench.engines.runners.transformers.live import changes
+from workbench.engines.runners.transformers.live.module_view import module_view_of
+from workbench.engines.runners.transformers.live.reference_policy import AdapterWatch
 from workbench.engines.runners.transformers.live.text_settings import TextFollower
 from workbench.engines.runners.transformers.live.user_code import UserCode, find_user_code
 from workbench.types.live_model import LiveModel
@@ -35,6 +37,7 @@ class Monitor:
         self.text = TextFollower(live_model)
         self._live_model, self._lock = live_model, threading.Lock()
         self._optimizers = changes.OptimizerWatch()
+        self._adapters = AdapterWatch(live_model)
         self._stamp: changes.Stamp | None = None  # only during a step, since it holds the weights
         self._parts: list[object] = []
         self._optimizer_count = 0
@@ -44,6 +47,7 @@ class Monitor:
     def check(self, *, thoroughly: bool) -> tuple[Reading, bool]:
         """Return the model's state, and whether its stamp has changed. Only the engine's thread calls it."""
         self._optimizers.wait()
+        patiently(self._adapters.wait)
         count, started = self._optimizers.count, time.monotonic()
         stamp = self._stamp = patiently(lambda: changes.Stamp(self._live_model.model))
         is_new = (stamp.parts, count) != (self._parts, self._optimizer_count)
@@ -60,6 +64,12 @@ class Monitor:
         """Return whether the weights have been written to since the last check."""
         is_written = self._stamp is not None and self._stamp.is_outdated
         return is_written or self._optimizers.count != self._optimizer_count
+
+    def module_view(self) -> Any:
+        """Return a view of the object as it is now, and never of a trainer's reference policy."""
+        while not self._adapters.is_own(view := patiently(lambda: module_view_of(self._live_model.base))):
+            patiently(self._adapters.wait)
+        return view
 
     def end_step(self) -> None:
         self._stamp = None

@@ -19,7 +19,6 @@ from workbench.engines.runners.info import describe
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.forward import Forward, NativeForward
 from workbench.engines.runners.transformers.layers.long_rope import LongRope, long_rope_threshold
-from workbench.engines.runners.transformers.live.module_view import module_view_of
 from workbench.engines.runners.transformers.live.monitor import Monitor, patiently
 from workbench.engines.runners.transformers.live.serial_forward import SerialForward
 from workbench.engines.runners.transformers.loading.caches import choose_cache, paged_forward
@@ -171,7 +170,7 @@ class SharedWeightsRunner(TransformersRunner):
             self._chosen_for = self._reading.modules
 
     def _try_batching(self, notes: list[str]) -> tuple[Forward | None, KVCache | None]:
-        plan, view = self._plan, patiently(lambda: module_view_of(self._live_model.base))
+        plan, view = self._plan, self._monitor.module_view()
         token_ids = parity.token_ids(patiently(self._monitor.text.current).tokenizer)
         with torch.inference_mode():
             reference = Reference(view, token_ids, plan.quantization or plan.dtype)
@@ -196,7 +195,7 @@ class SharedWeightsRunner(TransformersRunner):
     def _build(self) -> Forward:
         if self._mode == "serial":
             return SerialForward(self._live_model)
-        view = patiently(lambda: module_view_of(self._live_model.base))
+        view = self._monitor.module_view()
         if self._mode == "paged":
             return paged_forward(view, self._plan, LongRope(view))[0]
         return NativeForward(view, LongRope(view), takes_chunks=self._mode == "native")

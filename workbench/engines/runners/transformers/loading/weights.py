@@ -35,12 +35,7 @@ def load_model(
     With `read_as`, the large matrices stay in that narrower dtype, and the arithmetic is float32. They are
     then still mapped from their file: pack them, and call `own_weights`. `adjustments` gains the adapter's.
     """
-    model = _load_base(plan, telemetry, read_as)
-    if read_as:
-        widen_arithmetic(model)
-    if plan.adapter:
-        telemetry.advance(Progress("Loading the adapter"))
-        model = with_adapter(model.eval(), plan, set() if adjustments is None else adjustments)
+    model = _load_with_adapter(plan, telemetry, read_as, set() if adjustments is None else adjustments)
     model = (model if _placement(plan) else model.to(plan.device)).eval().requires_grad_(False)
     if not read_as:
         own_weights(model)
@@ -55,7 +50,18 @@ def own_weights(model: Any) -> None:
             tensor.data = tensor.data.clone()
 
 
-def _load_base(plan: Plan, telemetry: Telemetry, read_as: DType | None) -> Any:
+def _load_with_adapter(
+    plan: Plan, telemetry: Telemetry, read_as: DType | None, adjustments: set[Adjustment]
+) -> Any:
+    def load_as(auto: Any) -> Any:
+        model = _load_as(auto, config, plan, telemetry, read_as)
+        if read_as:
+            widen_arithmetic(model)
+        if not plan.adapter:
+            return model
+        telemetry.advance(Progress("Loading the adapter"))
+        return with_adapter(model.eval(), plan, adjustments)
+
     overrides = plan.pooling.config_kwargs if plan.pooling else {}
     config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code, **overrides)
     auto = _auto_class(plan, config)
@@ -66,12 +72,12 @@ def _load_base(plan: Plan, telemetry: Telemetry, read_as: DType | None) -> Any:
             try:
                 if "mm_encoder_outputs" not in inspect.signature(whole.forward).parameters:
                     raise LaunchError("Its encoder cannot run apart from its decoder.")
-                return _load_as(auto, config, plan, telemetry, read_as)
+                return load_as(auto)
             except LaunchError as error:
                 telemetry.log(f"Loading only its text model. With the vision encoder: {error.cause}")
             gc.collect()
             auto = transformers.AutoModelForCausalLM
-    return _load_as(auto, config, plan, telemetry, read_as)
+    return load_as(auto)
 
 
 def _load_as(auto: Any, config: Any, plan: Plan, telemetry: Telemetry, read_as: DType | None) -> Any:
