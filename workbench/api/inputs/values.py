@@ -55,7 +55,7 @@ def cell_text(value: object, name: str) -> str:
 
 def whole_text(value: Any, name: str) -> str:
     """Return all of a value's text, where `str` would shorten it. Raise InputError if it has no text."""
-    if isinstance(value, str):
+    if isinstance(value, str | int | np.integer | np.bool_):
         return str(value)
     if isinstance(value, bytes | bytearray):
         try:
