@@ -103,7 +103,7 @@ class Prompts:
             try:
                 return _cell_text(name, cell)[:200]
             except InputError:
-                return str(cell)[:200]
+                return "\N{EN DASH}" if values.is_missing(cell) else str(cell)[:200]
 
         return " · ".join(shown(name, cells[row]) for name, cells in self._cells.items())
 

@@ -15,6 +15,7 @@ from workbench.api.tasks.table.task import Task
 
 Ask = Callable[[list[str]], dict[str, RowResult]]  # computes the rows with these keys, and stores nothing
 
+_USER_CODE = "Nothing is stored or reused while the model runs hooks or other code of yours."
 _OTHER_ANSWERS = "The server answers differently now, so its earlier rows are not reused."
 
 
@@ -66,7 +67,7 @@ class RowStore:
     def find(self, wanted: list[str], ask: Ask) -> dict[str, RowResult]:
         """Return the results that are known for the rows with these keys."""
         if self._is_off:
-            self.note = "Nothing is stored or reused while the model runs hooks or other code of yours."
+            self.note = _USER_CODE if self._checkpoint else ""
             return {}
         found = {key: result for key in wanted if (result := self._get(key))}
         if not self._holds_still(found, ask, self._probe):
