@@ -31,7 +31,7 @@ def start(plan: Plan, telemetry: Telemetry) -> Engine:
     """Start the plan's engine wherever the plan puts it. It loads in the background."""
     if plan.replicas:
         return ReplicaSet(plan, telemetry, supervise)
-    if plan.options.ray and not plan.uses_ray_executor:
+    if plan.loads_on_ray_nodes:
         options = msgspec.json.encode(plan.options).decode()
         which_start = "later" if telemetry.engine_status.info else "first"
         return WorkerClient(plan, telemetry, [options, str(RAY_TIMEOUT_S), which_start])

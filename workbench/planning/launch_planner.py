@@ -85,7 +85,7 @@ class LaunchPlanner:
 
     def is_current(self, plan: Plan) -> bool:
         """Return whether a running model's files and engine version are the ones that are there now."""
-        if plan.options.ray and not plan.uses_ray_executor:
+        if plan.loads_on_ray_nodes:
             return self.other_source(plan) is None
         parts = zip((plan.checkpoint, plan.adapter), self._checkpoints(self._options.engine), strict=True)
         is_same = all(identity.is_same(old, new) for old, new in parts if old and new)
@@ -155,7 +155,7 @@ class LaunchPlanner:
 
     def download(self, plan: Plan, on_progress: Callable[[Progress], None]) -> Plan:
         """Download what is missing, and return the same plan with its files in place."""
-        if plan.options.ray and not plan.uses_ray_executor:  # each node fetches its own
+        if plan.loads_on_ray_nodes:  # each node fetches its own
             return plan
         has_downloaded = bool(self.download_bytes(plan.engine))
         for files in self._all_files(plan.engine):

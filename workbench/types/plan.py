@@ -208,8 +208,18 @@ class Plan(Struct, frozen=True, kw_only=True):
     fallback: "Plan | None" = None  # in a wider dtype, for when this one overflows
 
     @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """Return the model's checkpoint, and then the adapter's if there is one."""
+        return [part for part in (self.checkpoint, self.adapter) if part]
+
+    @property
     def source(self) -> str:
-        return "+".join(part.source for part in (self.checkpoint, self.adapter) if part)
+        return "+".join(part.source for part in self.checkpoints)
+
+    @property
+    def loads_on_ray_nodes(self) -> bool:
+        """Return whether nodes of a Ray cluster fetch and load the files, in place of this machine."""
+        return bool(self.options.ray) and not self.uses_ray_executor
 
     @property
     def tokenizer_folder(self) -> str:

@@ -21,7 +21,7 @@ Adjustment = Literal[
     "end_of_turn",  # the template's ends a chat's reply, though the config does not list it
     "untied_adapter",  # a LoRA changes only one of two tied matrices
     "adapter_settings",  # the adapter's folder has settings of its own, which apply
-    "generation_config",  # it bans tokens, limits a reply's length, or has stop strings for a server
+    "generation_config",  # it has rules for tokens, or stop strings for a server
 ]
 
 

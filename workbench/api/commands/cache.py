@@ -73,9 +73,8 @@ def _remove(wanted: str, downloads: list[tuple[HubName, Cached]]) -> None:
         raise InputError(f"{wanted} was downloaded from both hubs.", "Choose one with --hub.")
     [(name, found)] = matches
     for model in running.models():
-        plan = model._deployment.plan
-        parts = (plan.checkpoint, plan.adapter) if model.status != "failed" else ()
-        files = [Path(file) for part in parts if part for file in part.files]
+        parts = model._deployment.plan.checkpoints if model.status != "failed" else []
+        files = [Path(file) for part in parts for file in part.files]
         places = [place.resolve() for file in files for place in (file, file.parent)]  # either may be a link
         if any(place.is_relative_to(found.folder.resolve()) for place in places):
             raise InputError(f"{model.name} is running on those files.", f"First run: %llm stop {model.name}")

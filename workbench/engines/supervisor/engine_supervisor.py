@@ -182,9 +182,7 @@ class EngineSupervisor:
     def _own_files(self) -> list[Checkpoint]:
         """Return the checkpoints that this machine loads. A Ray node checks its own copy."""
         plan = self._plan
-        if plan.live_model or (plan.options.ray and not plan.uses_ray_executor):
-            return []
-        return [part for part in (plan.checkpoint, plan.adapter) if part]
+        return [] if plan.live_model or plan.loads_on_ray_nodes else plan.checkpoints
 
     def _changed_files(self) -> str | None:
         """Return a message if the files have changed. A name must not come to stand for other weights."""

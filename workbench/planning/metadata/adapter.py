@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from workbench.planning.metadata.config import text_config
 from workbench.planning.metadata.tensors import Tensor
 from workbench.planning.sources.adapters import CONFIG
 from workbench.planning.sources.files import Files
@@ -52,10 +53,10 @@ def beyond_a_plain_lora(files: Files, tensors: dict[str, Tensor]) -> str | None:
     """Return a setting or a tensor that only PEFT itself applies. A server may pass over it in silence."""
     config = files.read_json(CONFIG)
     found = [name for name in _BEYOND_PLAIN if config.get(name)]
-    found += ["bias"] * (config.get("bias", "none") != "none")
-    found += ["init_lora_weights"] * (
-        str(config.get("init_lora_weights")).lower() in ("pissa", "olora", "loftq")
-    )
+    if config.get("bias", "none") != "none":
+        found.append("bias")
+    if str(config.get("init_lora_weights")).lower() in ("pissa", "olora", "loftq"):
+        found.append("init_lora_weights")
     found += [name for name in sorted(tensors) if not _PLAIN_TENSOR.fullmatch(name)]
     return next(iter(found), None)
 
@@ -82,7 +83,7 @@ def doubts(files: Files, base: Files) -> Iterator[Failure]:
 
 def _shape(whole: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that change what a model computes, spelled alike for all versions."""
-    config = whole | (whole.get("text_config") or {})
+    config = text_config(whole)
     found = {name: config.get(name) for name in _SHAPING}
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = rope.get("full_attention", rope)

@@ -113,7 +113,7 @@ def read_modules(files: Files) -> list[Module]:
 def read_settings(files: Files, name: str, kind: type[S]) -> S:
     """Read a file of settings, which may be absent if none of them is required."""
     try:
-        return msgspec.convert(files.read_json(name) if name in files.names else {}, kind, strict=False)
+        return msgspec.convert(files.optional_json(name), kind, strict=False)
     except msgspec.ValidationError as error:
         if name not in files.names:
             raise LaunchError(f"{files.where(name)} is missing.", "Download the whole model again.") from None
@@ -151,13 +151,13 @@ def check_requirements(settings: ModelSettings) -> None:
 
 
 def tokenizer_limit(files: Files) -> int | None:
-    config = files.read_json("tokenizer_config.json") if "tokenizer_config.json" in files.names else {}
+    config = files.optional_json("tokenizer_config.json")
     return _as_limit(config.get("model_max_length", config.get("max_len")))
 
 
 def read_transformer(files: Files, task: str) -> Kwargs:
     """Return the fields of a Pooling that the Transformer module sets. The later modules need `task`."""
-    name = next((n for n in _TRANSFORMER_FILES if n in files.names and files.read_json(n)), "")
+    name = next((n for n in _TRANSFORMER_FILES if files.optional_json(n)), "")
     settings = read_settings(files, name, _TransformerSettings)
     for key in ("tokenizer_name_or_path", "query_expansion"):
         if getattr(settings, key):

@@ -98,7 +98,7 @@ class Version1Rows:
             return False  # with a seed, all rows had the same noise
         if plan.remote:  # only asking again can show that the server has the same weights
             return not task.is_sampled
-        if not plan.live_model and not plan.options.ray and any(map(changed_file, _parts(deployment))):
+        if not plan.live_model and not plan.options.ray and any(map(changed_file, plan.checkpoints)):
             return False
         try:
             return not (self._stops_at_a_control_token() or self._lost_system() or self._scored_a_thought())
@@ -140,10 +140,11 @@ def model_key(deployment: Deployment) -> str:
     if plan.live_model:
         files = [plan.live_model.settings_fingerprint]
     else:
-        is_on_nodes = plan.options.ray and not plan.uses_ray_executor
         files = [
-            part.path if is_on_nodes and not Path(part.source).is_absolute() else _fingerprint(part)
-            for part in _parts(deployment)
+            part.path
+            if plan.loads_on_ray_nodes and not Path(part.source).is_absolute()
+            else _fingerprint(part)
+            for part in plan.checkpoints
         ]
     media = {
         name: value
@@ -152,10 +153,6 @@ def model_key(deployment: Deployment) -> str:
     }
     parts = (files, plan.engine, info.dtype, info.quantization, plan.options.engine_arg)
     return digest(*parts, media) if media else digest(*parts)
-
-
-def _parts(deployment: Deployment) -> list[Checkpoint]:
-    return [part for part in (deployment.plan.checkpoint, deployment.plan.adapter) if part]
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:

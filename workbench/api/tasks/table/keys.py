@@ -26,16 +26,8 @@ EXEMPT: dict[type, set[str]] = {
         *("revision", "hub", "adapter"),  # the files are known by their content
         *("engine", "dtype", "quantize"),  # the engine reports what it really runs
         *("name", "force", "keep", "idle", "record", "in_kernel", "python"),
-        *(
-            "device",
-            "gpu_layers",
-            "tensor_parallel",
-            "pipeline_parallel",
-            "hosts",
-            "replicas",
-            "ray",
-            "threads",
-        ),
+        *("device", "gpu_layers", "threads"),
+        *("tensor_parallel", "pipeline_parallel", "hosts", "replicas", "ray"),
         *("memory", "kv_tokens", "max_batch", "max_step_tokens", "prefix_cache", "speculate"),
         "context",  # a row that it cuts is not stored
     },
@@ -52,7 +44,7 @@ def model_key(deployment: Deployment) -> str:
     assert info
     if remote := plan.remote:
         return digest(remote.address.url, remote.model, remote.dialect)
-    files = [] if plan.live_model else [identity(part) for part in (plan.checkpoint, plan.adapter) if part]
+    files = [] if plan.live_model else [identity(part) for part in plan.checkpoints]
     return digest(files, plan.engine, info.dtype, info.quantization, _keyed(plan.options))
 
 

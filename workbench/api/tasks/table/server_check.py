@@ -68,12 +68,9 @@ def gives_again(
     def spread(keys: list[str], most: int) -> list[str]:
         return keys[:: -(-len(keys) // most)]
 
-    by_answer = list(
-        {result.text: key for key, result in stored.items()}.values()
-    )  # so that rare ones are in
-    first = ask(
-        list(dict.fromkeys([*spread(by_answer, count), *spread(list(stored), count), *stored]))[:count]
-    )
+    by_answer = {result.text: key for key, result in stored.items()}  # so that rare answers are asked
+    candidates = [*spread(list(by_answer.values()), count), *spread(list(stored), count), *stored]
+    first = ask(list(dict.fromkeys(candidates))[:count])
     differing = [key for key, result in first.items() if not is_alike(result, stored[key])]
     second = ask(differing) if differing else {}
     return not any(key not in second or is_alike(first[key], second[key]) for key in differing)
