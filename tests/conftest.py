@@ -76,6 +76,8 @@ def private_settings(tmp_path_factory):
         patch.setenv("LANGSMITH_TRACING", "false")
         for name in [name for name in os.environ if name.startswith("WORKBENCH_")]:
             patch.delenv(name)
+        for name in ("SSH_CONNECTION", "CMAKE_ARGS"):
+            patch.delenv(name, raising=False)
         yield
 
 

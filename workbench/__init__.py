@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from workbench.api.commands.attach import attach
     from workbench.api.commands.bench import Benchmark, bench
     from workbench.api.commands.cache import cache
+    from workbench.api.commands.check import CheckReport, check
     from workbench.api.commands.compare import compare
     from workbench.api.commands.doctor import doctor
     from workbench.api.commands.install import install
@@ -45,6 +46,7 @@ if sys.platform == "win32":
 __version__ = "0.1.0"
 __all__ = [
     "Benchmark",
+    "CheckReport",
     "Endpoint",
     "LaunchPlan",
     "MapJob",
@@ -59,6 +61,7 @@ __all__ = [
     "bench",
     "cache",
     "chat",
+    "check",
     "compare",
     "control_panel",
     "dashboard",
@@ -75,6 +78,7 @@ __all__ = [
 # Loaded on first use, so that %load_ext is instant and a worker imports no front end.
 _HOMES = {
     "Benchmark": "api.commands.bench",
+    "CheckReport": "api.commands.check",
     "Endpoint": "server.endpoint",
     "LaunchPlan": "api.commands.plan",
     "MapJob": "api.tasks.table.job",
@@ -89,6 +93,7 @@ _HOMES = {
     "bench": "api.commands.bench",
     "cache": "api.commands.cache",
     "chat": "widgets.chat",
+    "check": "api.commands.check",
     "compare": "api.commands.compare",
     "control_panel": "kernel_ext.control",
     "dashboard": "widgets.dashboard.panel",

@@ -1,4 +1,4 @@
-"""The command line, `python -m workbench serve SOURCE`, launches one model and serves it."""
+"""The command line, `python -m workbench`, serves one model or checks the machine."""
 
 import shlex
 import signal
@@ -6,7 +6,7 @@ import sys
 import time
 
 import workbench
-from workbench.kernel_ext.commands import LAUNCH_FLAGS, SERVE_FLAGS
+from workbench.kernel_ext.commands import CHECK_FLAGS, LAUNCH_FLAGS, SERVE_FLAGS
 from workbench.kernel_ext.flags import Words, describe_flags, in_flag_terms, parse
 from workbench.kernel_ext.look_ups import look_up
 from workbench.render.page import printable
@@ -14,6 +14,7 @@ from workbench.types.errors import InputError, UnavailableError, WorkbenchError
 
 _FLAGS = [*SERVE_FLAGS, *LAUNCH_FLAGS]
 _USAGE = "python -m workbench serve SOURCE [FLAGS]"
+_CHECK_USAGE = "python -m workbench check [--device cuda|mps|cpu]"
 
 
 def _serve(argv: list[str]) -> None:
@@ -37,20 +38,31 @@ def _serve(argv: list[str]) -> None:
         endpoint.stop()
 
 
+def _check(argv: list[str]) -> int:
+    arguments, options = parse(Words(shlex.join(argv)), CHECK_FLAGS)
+    if arguments:
+        raise InputError(f"Use it as: {_CHECK_USAGE}.")
+    print(report := workbench.check(**options))
+    return 0 if report.passed else 1
+
+
 def main(argv: list[str]) -> int:
     """Run the command line, and return its exit status."""
     if not argv or {"-h", "--help"} & set(argv):
-        usage = f"{_USAGE}\npython -m workbench --version"
-        print(f"{usage}\n\nLaunch a model and serve it on an OpenAI endpoint.\n\n{describe_flags(_FLAGS)}")
+        print(f"{_USAGE}\n{_CHECK_USAGE}\npython -m workbench --version\n")
+        print("check proves that this machine runs models rightly, and exits with 1 if it does not.")
+        print(f"serve launches a model and serves it on an OpenAI endpoint.\n\n{describe_flags(_FLAGS)}")
         return 0
     if argv == ["--version"]:
         print(workbench.__version__)
         return 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if argv[0] == "check":
+            return _check(argv[1:])
         _serve(argv)
     except KeyboardInterrupt:
-        pass
+        return 130 if argv[0] == "check" else 0  # that is how a server is ended
     except WorkbenchError as error:
         message = in_flag_terms(error, _FLAGS) if isinstance(error, InputError) else error
         print(printable(f"Workbench: {message}"), file=sys.stderr)

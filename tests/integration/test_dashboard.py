@@ -43,7 +43,7 @@ def test_the_tiles_equal_the_records(launch, scripted_folder, panels):
 
 def inspected(panels, model):
     panels.append(panel := workbench.dashboard(model.name, request=int(model.requests().number.iloc[-1])))
-    return eventually(lambda: panel._sent)
+    return eventually(lambda: panel._updates.state)
 
 
 def test_the_inspector_says_why_the_cache_missed(launch, scripted_folder, panels):
@@ -106,7 +106,7 @@ def test_a_paused_engine_takes_single_steps_and_is_no_hang(
     model = launch(scripted_folder, idle=60, **place)
     panels.append(panel := workbench.dashboard())
     command(panel, "pause")
-    eventually(lambda: panel._sent["status"] == "paused")
+    eventually(lambda: panel._updates.state["status"] == "paused")
     before, pid = len(model.steps()), model.pid
     kept, dropped = (model.stream(text, max_tokens=4, ignore_eos=True) for text in ("One", "Two"))
     eventually(lambda: len(asked(model)) == 2)
@@ -169,8 +169,8 @@ def test_several_models_show_side_by_side(launch, scripted_folder, panels):
     panels.append(panel := workbench.dashboard())
     first._deployment.send_command(EngineCommand.PAUSE)
     first.stream("Hi")
-    eventually(lambda: {"name": "first", "doing": "paused, 1 open"} in panel._sent.get("overview", ()))
-    assert (panel._sent["lanes"], len(command(panel, "pick", model="first")["lanes"])) == ([], 1)
+    eventually(lambda: {"name": "first", "doing": "paused, 1 open"} in panel._updates.state.get("overview", ()))
+    assert (panel._updates.state["lanes"], len(command(panel, "pick", model="first")["lanes"])) == ([], 1)
 
 
 def test_gpu_memory_is_that_of_the_models_own_processes(launch, scripted_folder, tmp_path, monkeypatch):
@@ -193,7 +193,7 @@ def test_a_dashboard_that_looks_back_follows_a_new_launch(launch, scripted_folde
     panels.append(panel := workbench.dashboard("tiny"))
     assert command(panel, "scrub", index=999)["scrub"]["index"]
     launch(scripted_folder, kv_tokens=64)
-    assert (command(panel, "peek", cell=None)["scrub"]["index"], panel._sent["problem"]) == (None, "")
+    assert (command(panel, "peek", cell=None)["scrub"]["index"], panel._updates.state["problem"]) == (None, "")
 
 
 def test_the_wait_for_a_model_to_wake_is_in_the_record_and_an_idle_cache_is_empty(launch, scripted_folder):

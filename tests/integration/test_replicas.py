@@ -54,7 +54,7 @@ def test_replicas_share_the_work_and_look_like_one_model(replicated, launch, scr
         eventually(
             lambda: [row["waiting"] for row in command(panel, "watch", watching=True)["replicas"]] == [3, 3]
         )
-        assert (panel._sent["tiles"]["waiting"], panel._sent["status"]) == (6, "paused")
+        assert (panel._updates.state["tiles"]["waiting"], panel._updates.state["status"]) == (6, "paused")
     assert all(stream.reply.text is not None for stream in streams)
     pids = model._deployment.pids
     assert len(pids) == 2

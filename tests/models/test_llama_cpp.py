@@ -24,7 +24,6 @@ from tests.support.library import (
 from workbench.engines.specs.built_in import LLAMA_CPP
 from workbench.engines.text import prompt_renderer
 from workbench.planning.machine import hardware
-from workbench.types.plan import Device
 
 TOLERANCE = 0.05  # its KV cache is float16
 
@@ -187,7 +186,7 @@ def test_what_it_cannot_do_is_refused_by_name(launch, tiny_gguf, options, messag
 def test_the_probe_finds_gpus_only_in_a_build_that_has_them():
     import llama_cpp
 
-    found = hardware.probe_accelerators(LLAMA_CPP, sys.executable, Device("cpu", 10**9))
+    found = hardware.probe(LLAMA_CPP, sys.executable, []).devices
     assert bool(found) == llama_cpp.llama_supports_gpu_offload()
 
 

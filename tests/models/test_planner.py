@@ -7,10 +7,8 @@ import pytest
 import workbench
 from tests.support import tiny
 from tests.support.checkpoints import metadata_of
-from tests.support.plans import GB
 from workbench.engines.specs.built_in import TRANSFORMERS
-from workbench.planning.machine import hardware
-from workbench.types.plan import Device
+from workbench.planning.machine import hardware, nvidia
 
 
 def test_experts_that_would_stay_unquantized_are_refused(launch, tmp_path):
@@ -28,5 +26,5 @@ def test_the_planned_cache_is_the_allocated_one(family, launch, tmp_path):
 def test_the_probe_finds_what_torch_finds():
     import torch
 
-    found = hardware.probe_accelerators(TRANSFORMERS, sys.executable, Device("cpu", GB))
+    found = hardware.probe(TRANSFORMERS, sys.executable, nvidia.cards()).devices
     assert len(found) == torch.cuda.device_count() + torch.backends.mps.is_available()

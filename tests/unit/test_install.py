@@ -7,11 +7,11 @@ import pytest
 import workbench
 from tests.support import ROOT
 from workbench.engines import environments, registry
-from workbench.planning.machine import hardware
+from workbench.planning.machine import nvidia
 
 
 def test_vllm_is_not_downloaded_for_a_machine_that_cannot_run_it(monkeypatch):
-    monkeypatch.setattr(hardware, "has_gpu_driver", lambda: False)
+    monkeypatch.setattr(nvidia, "cards", list)
     with pytest.raises(workbench.WorkbenchError, match="--engine vllm --python PATH"):
         workbench.install("vllm", upgrade=True)
 

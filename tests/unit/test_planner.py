@@ -11,8 +11,9 @@ from workbench.engines import registry
 from workbench.engines.specs.built_in import LLAMA_CPP, TRANSFORMERS, VLLM
 from workbench.planning.choice import candidates, check_engine
 from workbench.planning.machine import hardware, limits
-from workbench.planning.sizing.alternatives import with_alternatives
+from workbench.planning.sizing.alternatives import with_fallbacks, with_remedies
 from workbench.planning.sizing.sizes import make_plan
+from workbench.types.errors import TooLargeError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Device, Hardware, ModelMetadata
 
@@ -156,13 +157,13 @@ def test_llama_cpp_puts_the_layers_that_fit_on_the_gpu(accelerators, options, ex
 )
 def test_auto_takes_the_engine_that_suits_machine_and_options(on_gpu, options, expected):
     (spec, _), *_ = candidates(
-        LaunchOptions(**options), THREE_B, is_gguf=False, runs_on_gpu=lambda k: k.name in on_gpu
+        LaunchOptions(**options), THREE_B, is_gguf=False, suits_machine=lambda k: k.name in on_gpu
     )
     assert spec.name == expected
 
 
 def test_gguf_goes_to_llama_cpp_even_beside_vllm():
-    [(spec, reason)] = candidates(LaunchOptions(), SEVEN_B_GGUF, is_gguf=True, runs_on_gpu=bool)
+    [(spec, reason)] = candidates(LaunchOptions(), SEVEN_B_GGUF, is_gguf=True, suits_machine=bool)
     assert (spec.name, "GGUF" in reason) == ("llama.cpp", True)
 
 
@@ -173,28 +174,34 @@ def test_quantizing_on_a_mac_names_the_engine_that_can():
         plan(M3, quantize="8bit")
 
 
-def with_remedies(*accelerators, engine="transformers", metadata=THREE_B, ram=64 * GB, sizes=None, **options):
+def with_alternatives(
+    *accelerators, engine="transformers", metadata=THREE_B, ram=64 * GB, sizes=None, **options
+):
     machine = Hardware(Device("cpu", ram), 8, accelerators)
     checkpoint = Checkpoint("m", "m", is_gguf=metadata is SEVEN_B_GGUF)
-    return with_alternatives(
-        lambda metadata, options: make_plan(checkpoint, metadata, machine, options, registry.find(engine)),
-        metadata,
-        LaunchOptions(**options),
-        registry.find(engine),
-        sizes or {},
-    )
+    spec, asked = registry.find(engine), LaunchOptions(**options)
+
+    def on_the_machine(metadata, options):
+        return make_plan(checkpoint, metadata, machine, options, spec)
+
+    try:
+        return with_fallbacks(on_the_machine, metadata, asked, spec)
+    except TooLargeError as error:
+        raise with_remedies(error, {spec: on_the_machine}, metadata, asked, sizes or {}) from None
 
 
 def test_a_long_bfloat16_model_on_a_t4_gets_a_dtype_and_a_context_that_work_and_says_so():
-    chosen = with_remedies(T4)
+    chosen = with_alternatives(T4)
     assert (chosen.dtype, chosen.memory_bytes < T4.free_bytes) == ("float16", True)
     assert ["no fast bfloat16" in chosen.notes[0], "not 131,072" in chosen.notes[1]] == [True, True]
     assert (chosen.fallback.dtype, chosen.fallback.memory_bytes <= T4.free_bytes) == ("float32", True)
-    assert with_remedies(T4, dtype="float16").fallback is None
+    assert with_alternatives(T4, dtype="float16").fallback is None
 
 
 def test_where_float32_would_not_fit_the_fallback_is_bfloat16():
-    assert with_remedies(T4, metadata=replace(THREE_B, num_parameters=5 * GB)).fallback.dtype == "bfloat16"
+    assert (
+        with_alternatives(T4, metadata=replace(THREE_B, num_parameters=5 * GB)).fallback.dtype == "bfloat16"
+    )
 
 
 @pytest.mark.parametrize(
@@ -208,20 +215,20 @@ def test_where_float32_would_not_fit_the_fallback_is_bfloat16():
 )
 def test_a_refusal_says_what_would_fit(accelerators, options, remedy):
     with pytest.raises(workbench.WorkbenchError, match=remedy):
-        with_remedies(*accelerators, metadata=replace(THREE_B, num_parameters=14 * GB), **options)
+        with_alternatives(*accelerators, metadata=replace(THREE_B, num_parameters=14 * GB), **options)
 
 
 def test_a_refusal_names_more_gpus_and_a_smaller_file():
     with pytest.raises(workbench.WorkbenchError, match="fit: --tensor-parallel 2;"):
-        with_remedies(
+        with_alternatives(
             T4, replace(T4, id="cuda:1"), engine="vllm", metadata=replace(THREE_B, num_parameters=8 * GB)
         )
     sizes = {"Q2_K": 2 * GB, "Q3_K_M": 3 * GB, "Q4_K_M": 4 * GB}
     with pytest.raises(workbench.WorkbenchError, match="its :Q3_K_M file"):
-        with_remedies(engine="llama.cpp", metadata=SEVEN_B_GGUF, ram=4 * GB, sizes=sizes)
+        with_alternatives(engine="llama.cpp", metadata=SEVEN_B_GGUF, ram=4 * GB, sizes=sizes)
 
 
 def test_vllm_forced_on_gguf_is_warned_of_in_the_plan():
     options = {"engine": "vllm", "tensor_parallel": 2}
     check_engine(registry.find("vllm"), LaunchOptions(**options), SEVEN_B_GGUF, is_gguf=True)
-    assert "several GPUs" in with_remedies(H100, T4, metadata=SEVEN_B_GGUF, **options).notes[0]
+    assert "several GPUs" in with_alternatives(H100, T4, metadata=SEVEN_B_GGUF, **options).notes[0]

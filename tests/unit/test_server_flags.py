@@ -74,7 +74,7 @@ def test_sglang_gets_our_options_and_its_key_in_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("template", "options", "expected"),
     [
-        ("{% if tools %}<tool_call>", {}, [("hermes", None), ("qwen25", None)]),
+        ("{% if tools %}<tool_call>", {}, [("hermes", None), ("qwen", None)]),
         (
             "{{ tools }}<tool_call><parameter= add_generation_prompt enable_thinking <think>",
             {},

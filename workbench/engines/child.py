@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-Role = Literal["worker", "daemon", "reaper", "ray_driver", "mlx_rank"]
+Role = Literal["worker", "daemon", "reaper", "ray_driver", "mlx_rank", "check"]
 
 REAPER_GRACE_S = 3  # the reaper gives a server this long to free its shared memory
 

@@ -25,6 +25,7 @@ class Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cause: str
     remedy: str
     fatal: bool = False
+    out_of_memory: bool = False
 
 
 @cache
@@ -73,6 +74,11 @@ def diagnose(
 def is_fatal(error: Exception) -> bool:
     """Return whether the error leaves the process unusable, so that it must be restarted."""
     return any(known.fatal for known in map(recognize, _texts(error)) if known)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether a device's memory ran out. Only CUDA has an exception class for that."""
+    return any(known.out_of_memory for known in map(recognize, _texts(error)) if known)
 
 
 def _texts(error: BaseException) -> list[str]:

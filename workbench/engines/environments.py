@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.metadata import distributions, version
@@ -28,6 +28,9 @@ _LOCATE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1
 # What can be installed besides the engines: each requirement, by its module.
 EXTRAS = {
     "bitsandbytes": {"bitsandbytes": "bitsandbytes>=0.50,<1"},
+    "compressed-tensors": {"compressed_tensors": "compressed-tensors>=0.15,<1"},
+    "gptqmodel": {"gptqmodel": "gptqmodel>=7,<8", "optimum.gptq": "optimum>=2,<3"},
+    "kernels": {"kernels": "transformers[kernels]"},  # each transformers takes few versions of it
     "modelscope": {"modelscope_hub": "modelscope-hub>=0.5,<1"},
     "ray": {"ray": "ray>=2.61,<3"},
     "vision": {"torchvision": "torchvision>=0.24,<1", "av": "av>=18.1.1,<20"},
@@ -60,7 +63,10 @@ def folder_of(spec: EngineSpec) -> Path:
 
 def is_importable(module: str) -> bool:
     importlib.invalidate_caches()  # it may have been installed a moment ago
-    spec = sys.modules[module].__spec__ if module in sys.modules else find_spec(module)
+    try:
+        spec = sys.modules[module].__spec__ if module in sys.modules else find_spec(module)
+    except ModuleNotFoundError:  # its parent
+        return False
     return spec is not None and spec.origin is not None  # not just a folder of that name
 
 
@@ -113,10 +119,18 @@ def version_of(spec: EngineSpec, package: Path | None) -> str | None:
     return next((found.version for found in distributions(name=name, path=[str(package.parent)])), None)
 
 
-def install_here(requirements: tuple[str, ...], upgrade: bool, on_line: Callable[[str], None]) -> None:
-    """Install into this interpreter.
+def install_here(
+    requirements: tuple[str, ...],
+    upgrade: bool,
+    on_line: Callable[[str], None],
+    *,
+    replacing: bool = False,
+    build_variables: Mapping[str, str] | None = None,
+) -> None:
+    """Install into this interpreter. Prefer pip to uv, since pip knows the user's mirrors and built wheels.
 
-    Prefer pip to uv, since pip knows the user's mirrors and built wheels.
+    `replacing` installs these very packages anew, and no others. With `build_variables` they are built from
+    source, since a wheel in the cache may have been built with other flags.
     """
     if is_importable("pip"):
         command = [sys.executable, "-P", "-m", "pip", "install", "--verbose", "--no-input"]
@@ -124,7 +138,11 @@ def install_here(requirements: tuple[str, ...], upgrade: bool, on_line: Callable
         command = [_uv(), "pip", "install", "--python", sys.executable]
     if upgrade:
         command.append("--upgrade")
-    _run([*command, *requirements], on_line)
+    if replacing:
+        command += ["--force-reinstall", "--no-deps"]
+    if build_variables is not None:
+        command += ["--no-cache-dir", *(f"--no-binary={Requirement(line).name}" for line in requirements)]
+    _run([*command, *requirements], on_line, build_variables)
 
 
 def install_apart(spec: EngineSpec, upgrade: bool, on_line: Callable[[str], None]) -> None:
@@ -146,9 +164,12 @@ def _uv() -> str:
     return uv.find_uv_bin()
 
 
-def _run(command: list[str], on_line: Callable[[str], None]) -> None:
+def _run(
+    command: list[str], on_line: Callable[[str], None], variables: Mapping[str, str] | None = None
+) -> None:
     tail: deque[str] = deque(maxlen=12)
-    child = Child(entrypoint_command("reaper", "", *command), {**os.environ, "NO_COLOR": "1"}, tail.append)
+    environment = {**os.environ, "NO_COLOR": "1", **(variables or {})}
+    child = Child(entrypoint_command("reaper", "", *command), environment, tail.append)
     try:
         while (status := child.wait(0.1)) is None:
             on_line(tail[-1].strip() if tail else "")

@@ -16,6 +16,7 @@ from workbench.types.options import (
     AttachOptions,
     BenchOptions,
     CacheOptions,
+    CheckOptions,
     LaunchOptions,
     MapOptions,
     Sampling,
@@ -27,6 +28,7 @@ MODEL = Flag("model", "Its name, or the start of it; by default the last one lau
 INTO = Flag("into", "Store the result in this variable")
 KEY_FROM = Flag("api_key_from", "The notebook's or the environment's variable that holds the key")
 SYSTEM = Flag("system", "The system prompt", "verbatim")
+CHECK_FLAGS = flags_of(CheckOptions)
 MEDIA_FLAGS = [
     Flag("images", "An image's file or URL, a variable, or with --over a column; may be repeated", "media"),
     Flag("videos", "The same, for a video", "media"),
@@ -196,6 +198,11 @@ COMMANDS = {
     ),
     "cache": Command(
         "List the downloaded models, or remove one", managing.cache, flags=[*flags_of(CacheOptions), INTO]
+    ),
+    "check": Command(
+        "Prove that this machine runs models rightly",
+        lambda **options: show(workbench.check(**options)),
+        flags=[*CHECK_FLAGS, INTO],
     ),
     "doctor": Command("Describe this installation, for a bug report", lambda: print(workbench.doctor())),
     "help": Command("Show the commands, or one command's flags", _help, "command"),

@@ -4,27 +4,21 @@ import re
 from pathlib import Path
 from typing import Any
 
-from IPython.core.completer import SimpleCompletion, context_matcher
-
 import workbench
 from workbench.kernel_ext.commands import COMMANDS, Command
 
-_LINE = re.compile(r"\s*(?:[\w.]+\s*=\s*)?(%%?)llm\s(.*)")
+LINE = re.compile(r"\s*(?:[\w.]+\s*=\s*)?(%%?)llm\s(.*)")
 
 
-@context_matcher(priority=100, identifier="workbench")  # type: ignore[untyped-decorator]
-def match(context: Any) -> Any:
-    """Complete a %llm line. This is an IPython matcher, and offers nothing on other lines."""
-    line = _LINE.fullmatch(context.text_until_cursor)
+def complete(_shell: object, event: Any) -> list[str]:
+    """Complete a %llm line. This is IPython's hook `complete_command`, for lines that match `LINE`."""
+    line = LINE.fullmatch(event.text_until_cursor)
     if line is None or re.search(r"\{[\w.]*$", line[2]):  # in braces, IPython completes variables
-        return {"completions": []}
+        return []
     *before, word = re.split(r"\s+", ("ask " if line[1] == "%%" else "") + line[2].lstrip())
     found = [option for option in _candidates(before, word) if option.casefold().startswith(word.casefold())]
-    return {
-        "completions": [SimpleCompletion(option, type="keyword") for option in dict.fromkeys(found)],
-        "matched_fragment": word,
-        "suppress": True,
-    }
+    # IPython replaces only what follows the word's last delimiter, such as a colon.
+    return [option[len(word) - len(event.symbol) :] for option in dict.fromkeys(found)]
 
 
 def _candidates(before: list[str], word: str) -> list[str]:

@@ -21,7 +21,8 @@ from workbench.types.checking import changed
 from workbench.types.errors import InputError, UnknownModelError
 from workbench.types.requests import EngineCommand
 from workbench.widgets import assets
-from workbench.widgets.panel import Panel, PanelState
+from workbench.widgets.panel import Panel
+from workbench.widgets.updates import PanelState
 
 _SCAN_INTERVAL_S = 3
 _LOG_LINES = 200

@@ -1,5 +1,6 @@
 """Choose the engine that runs a checkpoint."""
 
+import re
 from collections.abc import Callable
 
 from workbench.engines import registry
@@ -12,6 +13,7 @@ from workbench.types.plan import ModelMetadata
 
 _OF_GENERATORS = {"kv_tokens", "prefix_cache", "speculate", "tool_format", "adapter"}
 _OF_VISION = {"processor_kwargs", "max_frames"}
+_MADE_FOR_IMAGES = re.compile(r"vl|llava|pixtral")  # mlx-lm would read only their text
 
 
 def check_engine(spec: EngineSpec, options: LaunchOptions, metadata: ModelMetadata, *, is_gguf: bool) -> None:
@@ -31,7 +33,8 @@ def check_engine(spec: EngineSpec, options: LaunchOptions, metadata: ModelMetada
         )
     if _is_mlx(metadata) and not spec.reads_mlx_weights:
         raise LaunchError(
-            f"These weights are quantized for MLX, which {spec.name} cannot read.", "Use --engine mlx."
+            f"These weights are quantized for MLX, which {spec.name} cannot read.",
+            "Use --engine mlx on a Mac. Elsewhere, launch the model's 16-bit weights or a GGUF version.",
         )
     if options.quantize and metadata.quantization:
         raise InputError(
@@ -62,7 +65,7 @@ def check_supported(spec: EngineSpec, options: LaunchOptions) -> None:
 
 
 def _is_mlx(metadata: ModelMetadata) -> bool:
-    return (metadata.quantization or "").startswith("MLX")
+    return bool(metadata.packing and metadata.packing.method == "mlx")
 
 
 def candidates(
@@ -70,11 +73,11 @@ def candidates(
     metadata: ModelMetadata,
     *,
     is_gguf: bool,
-    runs_on_gpu: Callable[[EngineSpec], bool],
+    suits_machine: Callable[[EngineSpec], bool],
 ) -> list[tuple[EngineSpec, str]]:
     """Return the engines to try, best first, each with the reason for it.
 
-    `runs_on_gpu` says whether an engine is installed and finds a GPU of its own kind.
+    `suits_machine` says whether an engine is installed, on a machine with a GPU of its own kind.
     """
     if options.engine != "auto":
         return [(registry.find(options.engine), "you asked for it")]
@@ -91,9 +94,9 @@ def candidates(
     if name := min(asked & (VLLM.options - TRANSFORMERS.options), default=None):
         return [(VLLM, f"{as_flag(name)} needs a server")]
     preferred = [(VLLM, "it is the fastest on a GPU")]
-    if not metadata.has_vision:  # mlx-lm would read only a vision model's text
+    if not (metadata.has_vision and _MADE_FOR_IMAGES.search(metadata.model_type or "")):
         preferred.append((MLX, "it is made for this Mac"))
     for spec, reason in preferred:
-        if options.device != "cpu" and asked <= spec.options and runs_on_gpu(spec):
+        if options.device != "cpu" and asked <= spec.options and suits_machine(spec):
             return [(spec, reason), (TRANSFORMERS, f"{spec.name} cannot run this model")]
     return [(TRANSFORMERS, "it is the default for weights in this format")]

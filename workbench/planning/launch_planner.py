@@ -3,7 +3,8 @@
 No weights are downloaded until one is chosen.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -20,17 +21,21 @@ from workbench.planning.metadata.config import read_metadata
 from workbench.planning.metadata.folder import Folder
 from workbench.planning.metadata.gguf import read_gguf_metadata
 from workbench.planning.sizing import replicas, spreading
-from workbench.planning.sizing.alternatives import with_alternatives
+from workbench.planning.sizing.alternatives import PlanFunction, with_fallbacks, with_remedies
+from workbench.planning.sizing.precision import needed_extra
 from workbench.planning.sizing.sizes import make_plan
 from workbench.planning.sources import gguf_names
 from workbench.planning.sources.adapters import open_adapter
 from workbench.planning.sources.engine_folder import for_engines, misreading
 from workbench.planning.sources.files import Files
 from workbench.planning.sources.source import Source, names_gguf
-from workbench.types.errors import LaunchError, WorkbenchError
+from workbench.types.errors import Failure, LaunchError, TooLargeError, WorkbenchError
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Checkpoint, Hardware, ModelMetadata, Plan
 from workbench.types.records import Progress
+
+_NO_FAILURES: Mapping[str, WorkbenchError] = {}
+_NO_GPU = Failure.of(LaunchError("It finds no GPU."))
 
 
 def check_early(source: str, options: LaunchOptions) -> None:
@@ -103,24 +108,66 @@ class LaunchPlanner:
     def download_bytes(self, engine: str) -> int:
         return sum(files.download_bytes for files in self._all_files(engine))
 
-    def choose(self) -> tuple[Plan, str]:
-        """Return the plan that a launch runs, and the reason for its engine."""
-        is_gguf = self._files_for(self._options.engine).is_gguf
-        *preferred, last = candidates(
-            self._options, self.metadata, is_gguf=is_gguf, runs_on_gpu=self._runs_on_gpu
-        )
-        for spec, reason in preferred:
-            try:
-                return self.plan_for(spec.name), reason
-            except WorkbenchError:
+    def choose(self, failures: Mapping[str, WorkbenchError] = _NO_FAILURES) -> tuple[Plan, str]:
+        """Return the plan that a launch runs, and the reason for its engine.
+
+        `failures` has the error of each engine that was tried, and did not load the model.
+        """
+        notes = [f"{name} was tried first. {error}" for name, error in failures.items()]
+        refusals: dict[EngineSpec, WorkbenchError] = {}
+        for spec, reason in (listed := self._candidates()):
+            if spec.name in failures:
                 continue
-        return self.plan_for(last[0].name), last[1]
+            try:
+                plan = self._plan_for(spec.name)
+                if plan.device == "cpu" and spec is not listed[-1][0]:  # it was preferred for its GPU
+                    raise (self._machine(spec).unused_gpu or _NO_GPU).error()
+            except WorkbenchError as error:
+                refusals[spec] = error
+                continue
+            for other, refusal in refusals.items():
+                why = self._explain({other: refusal})
+                notes.append(f"{other.name} is passed over. {why.cause} {why.remedy}".strip())
+            return _apply_to_all(plan, lambda p: replace(p, notes=(*notes, *p.notes))), reason
+        raise self._explain(refusals)
+
+    def next_plan(self, failures: Mapping[str, WorkbenchError]) -> Plan | None:
+        """Return the plan of the engine that takes over from those that failed, if `auto` has one left."""
+        if any(spec.name not in failures for spec, _ in self._candidates()):
+            with suppress(WorkbenchError):
+                return self.choose(failures)[0]
+        return None
 
     def plan_for(self, engine: str) -> Plan:
         """Return the plan for one engine.
 
         Raise a WorkbenchError that says why, if it cannot run the model.
         """
+        try:
+            return self._plan_for(engine)
+        except TooLargeError as error:
+            raise self._explain({registry.find(engine): error}) from None
+
+    def _candidates(self) -> list[tuple[EngineSpec, str]]:
+        is_gguf = self._files_for(self._options.engine).is_gguf
+        return candidates(self._options, self.metadata, is_gguf=is_gguf, suits_machine=self._suits_machine)
+
+    def _explain(self, refusals: Mapping[EngineSpec, WorkbenchError]) -> WorkbenchError:
+        """Return the one error for these engines' refusals. A lack of memory comes with what would fit."""
+        too_large = {spec: error for spec, error in refusals.items() if isinstance(error, TooLargeError)}
+        if not too_large:
+            return list(refusals.values())[-1]
+        spec, error = next(iter(too_large.items()))
+        files = self._files_for(spec.name)
+        return with_remedies(
+            error,
+            {each: self._plan_function(each, files) for each in too_large},
+            self._sized_metadata(files),
+            self._options,
+            gguf_names.sizes_by_quantization(files.repository.sizes) if files.is_gguf else {},
+        )
+
+    def _plan_for(self, engine: str) -> Plan:
         spec, files, options = registry.find(engine), self._files_for(engine), self._options
         metadata = self._metadata(files.is_gguf)
         check_engine(spec, options, metadata, is_gguf=files.is_gguf)
@@ -137,11 +184,7 @@ class LaunchPlanner:
         if options.in_kernel:
             versions.check_fresh(spec)
         plan = self._sized(spec, files, metadata)
-        if options.quantize and (extra := spec.quantizer.extra) and not environments.has_extra(extra):
-            raise LaunchError(
-                f"--quantize on {engine} needs {extra}.",
-                f"Run: %llm install {extra}. Or launch a GGUF version, which llama.cpp runs.",
-            )
+        _check_extra(plan, spec, metadata)
         if not options.force:
             for part in self._all_files(engine):
                 part.check_disk()
@@ -183,19 +226,23 @@ class LaunchPlanner:
         return package, environments.version_of(spec, package)
 
     def _sized(self, spec: EngineSpec, files: Files, metadata: ModelMetadata) -> Plan:
-        checkpoint = files.checkpoint
         if not spec.is_sized:
             if (self._options.replicas or 1) > 1:
                 raise LaunchError(
                     f"{spec.name} chooses its own devices, so they cannot be divided.", "Use --ray."
                 )
             return Plan(
-                checkpoint=checkpoint,
+                checkpoint=files.checkpoint,
                 engine=spec.name,
                 options=self._options,
                 num_parameters=metadata.num_parameters,
             )
-        tune, machine = hardware.is_tuning_on(), self._machine(spec)
+        return with_fallbacks(
+            self._plan_function(spec, files), self._sized_metadata(files), self._options, spec
+        )
+
+    def _plan_function(self, spec: EngineSpec, files: Files) -> PlanFunction:
+        checkpoint, tune, machine = files.checkpoint, hardware.is_tuning_on(), self._machine(spec)
 
         def plan(metadata: ModelMetadata, options: LaunchOptions) -> Plan:
             def on(share: Hardware, own: LaunchOptions) -> Plan:
@@ -203,15 +250,11 @@ class LaunchPlanner:
 
             return replicas.divide(on, machine, options, spec)
 
-        if hosts := self._options.hosts:
-            metadata = spreading.share_of_this_host(metadata, hosts)
-        return with_alternatives(
-            plan,
-            metadata,
-            self._options,
-            spec,
-            gguf_names.sizes_by_quantization(files.repository.sizes) if files.is_gguf else {},
-        )
+        return plan
+
+    def _sized_metadata(self, files: Files) -> ModelMetadata:
+        metadata, hosts = self._metadata(files.is_gguf), self._options.hosts
+        return spreading.share_of_this_host(metadata, hosts) if hosts else metadata
 
     def _files_for(self, engine: str) -> Files:
         files = self._files(engine != "auto" and registry.find(engine).reads_gguf)
@@ -223,11 +266,21 @@ class LaunchPlanner:
     def _checkpoints(self, engine: str) -> tuple[Checkpoint, Checkpoint | None]:
         return self._files_for(engine).checkpoint, self._adapter.checkpoint if self._adapter else None
 
-    def _runs_on_gpu(self, spec: EngineSpec) -> bool:
+    def _suits_machine(self, spec: EngineSpec) -> bool:
         if self._options.ray:  # this machine says nothing about the nodes
             return False
         suits = hardware.has_gpu_driver() if spec.server else hardware.is_apple_silicon()
-        return suits and bool(environments.interpreter(spec) and self._machine(spec).accelerators)
+        return suits and environments.interpreter(spec) is not None
+
+
+def _check_extra(plan: Plan, spec: EngineSpec, metadata: ModelMetadata) -> None:
+    extra = plan.devices and needed_extra(spec, metadata, plan.devices[0], plan.options)
+    if extra and not environments.has_extra(extra):
+        what = "--quantize" if plan.options.quantize else f"Loading {plan.quantization} weights"
+        raise LaunchError(
+            f"{what} on {spec.name} needs {extra}.",
+            f"Run: %llm install {extra}. Or launch a GGUF version, which llama.cpp runs.",
+        )
 
 
 def _apply_to_all(plan: Plan, change: Callable[[Plan], Plan]) -> Plan:

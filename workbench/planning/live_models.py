@@ -1,7 +1,7 @@
 """Plan the launch of a model object of the notebook. Only its KV cache needs room."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
@@ -13,7 +13,7 @@ from workbench.planning.machine import hardware
 from workbench.planning.metadata.config import live_model_metadata
 from workbench.planning.sizing.sizes import make_plan
 from workbench.types.checking import changed
-from workbench.types.errors import InputError, LaunchError, TooLargeError
+from workbench.types.errors import InputError, LaunchError, TooLargeError, WorkbenchError
 from workbench.types.live_model import LiveModel
 from workbench.types.options import DType, LaunchOptions
 from workbench.types.plan import Checkpoint, Hardware, Plan
@@ -79,6 +79,9 @@ class LiveModelPlanner:
 
     def choose(self) -> tuple[Plan, str]:
         return self.plan_for(TRANSFORMERS.name), "the model is an object of this process"
+
+    def next_plan(self, failures: Mapping[str, WorkbenchError]) -> None:
+        return None
 
     def plan_for(self, engine: str) -> Plan:
         if engine != TRANSFORMERS.name:

@@ -49,7 +49,7 @@ class EngineFit:
             return [self.engine, f"It chooses its own device and sizes. Download: {download}."]
         return [
             *(self.engine, _devices(plan), plan.quantization or plan.dtype, format_bytes(plan.weights_bytes)),
-            format_bytes(plan.kv_bytes / plan.kv_tokens) if plan.kv_tokens else "none",
+            format_bytes(plan.kv_bytes / plan.kv_tokens) if plan.kv_bytes else "none",
             f"{plan.context:,}",
             " to ".join(map(str, sorted({_concurrency(plan), plan.max_batch}))),
             format_bytes(plan.memory_bytes),
@@ -110,8 +110,10 @@ def _memory_bar(plan: Plan) -> str:
     }
     if one_context := plan.kv_bytes * plan.context // max(1, plan.kv_tokens):
         parts["cache"] = ("KV cache for one context", one_context)
-    if (more_tokens := plan.kv_tokens - plan.context) > 0:
+    if one_context and (more_tokens := plan.kv_tokens - plan.context) > 0:
         parts["more"] = (f"For {more_tokens:,} more tokens", plan.kv_bytes - one_context)
+    if plan.state_bytes:
+        parts["state"] = (f"Recurrent state of {plan.max_batch} requests", plan.state_bytes)
     if not plan.gpu_layers:  # offloaded layers would split it over two devices
         free = sum(device.free_bytes for device in plan.devices)
         parts["free"] = (f"Left on {_devices(plan)}", max(0, free - plan.memory_bytes))

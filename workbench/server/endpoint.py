@@ -13,6 +13,7 @@ import uvicorn
 from workbench.api import running
 from workbench.api.inputs.fetching import check_hosts
 from workbench.render import cards
+from workbench.render.hosting import reach_note
 from workbench.render.page import Bundle, in_notebook
 from workbench.server.app import make_app
 from workbench.server.card import snippets
@@ -21,6 +22,7 @@ from workbench.server.http.keys import resolve_key
 from workbench.server.http.tracker import RequestTracker
 from workbench.types.checking import check_options, one_or_several
 from workbench.types.errors import InputError, WorkbenchError
+from workbench.types.event_loop import run_on_own_loop
 from workbench.types.hosts import connectable
 from workbench.types.options import ServeOptions
 
@@ -124,10 +126,9 @@ class Endpoint:
         shown = max(reversed(served), key=lambda deployment: deployment.generates, default=None)
         statuses, is_serving = dict(self._tracker.statuses), self._status == "serving"
         num_refused = sum(count for status, count in statuses.items() if status >= 400)
-        notes = (
-            []
-            if listener.resolves_to_loopback(self._host)
-            else [f"It listens on {self._host}, over plain HTTP."]
+        is_loopback = listener.resolves_to_loopback(self._host)
+        notes = list(
+            filter(None, [reach_note(self._host, is_loopback=is_loopback, has_key=bool(self.api_key))])
         )
         notes += [f"Clients may have it fetch images from {host}." for host in self._media_hosts]
         return {
@@ -165,7 +166,7 @@ class Endpoint:
             logging.getLogger(name).addFilter(divert)
         try:
             with connection:
-                self._server.run([connection])
+                run_on_own_loop(self._server.serve([connection]))
         except Exception:
             logging.getLogger(_UVICORN_LOGGERS[0]).exception("The server crashed")
         finally:

@@ -283,6 +283,15 @@ class BenchOptions(Struct, frozen=True, kw_only=True):
     max_tokens: Annotated[Count, about("Length of each reply", _COUNT)] = 64
 
 
+class CheckOptions(Struct, frozen=True, kw_only=True):
+    """These options say what `check` proves."""
+
+    device: Annotated[
+        Annotated[str, Meta(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None,
+        about("The device to check; by default the one that a launch would take", "cpu, mps, cuda or cuda:N"),
+    ] = None
+
+
 class MapOptions(Struct, frozen=True, kw_only=True):
     """These options control how `map` runs over a table."""
 

@@ -28,6 +28,7 @@ class Device(Struct, frozen=True):
     free_bytes: int
     fast_bfloat16: bool = False
     total_bytes: int | None = None
+    capability: int | None = None  # NVIDIA's compute capability: 75 stands for 7.5
 
 
 class Hardware(Struct, frozen=True):
@@ -37,6 +38,8 @@ class Hardware(Struct, frozen=True):
     num_cores: int
     accelerators: tuple[Device, ...] = ()
     packs_weights: bool = False  # torch has kernels for 16-bit weights on this CPU
+    unused_gpu: Failure | None = None  # why the engine cannot use a GPU that is there
+    is_cuda_build: bool = False
 
 
 class Checkpoint(Struct, frozen=True):
@@ -110,19 +113,40 @@ class Pooling(Struct, frozen=True, kw_only=True):
         return bool(self.layers) and self.layers[-1].kind == "Normalize"
 
 
+class CompactKV(Struct, frozen=True):
+    """CompactKV counts a token's values in a cache that keeps latents as they are, and shared layers once."""
+
+    full_values: int
+    window_values: int = 0  # of the layers with a sliding window
+    window: int = 0
+
+
+class Packing(Struct, frozen=True):
+    """Packing says how a checkpoint's weights are quantized."""
+
+    method: str  # the quant_method of its config, or "mlx"
+    bits: int | None = None
+    group_size: int | None = None
+    has_group_index: bool = False
+
+
 class ModelMetadata(Struct, frozen=True, kw_only=True):
     """ModelMetadata holds what a checkpoint's config and file headers say about the model."""
 
     num_parameters: int
     stored_dtype: str
     max_context: int | None
-    kv_values_per_token: int
+    kv_values_per_token: int  # of all attention layers, with latents expanded
+    compact_kv: CompactKV | None = None
+    state_bytes: int = 0  # of all recurrent layers, for one sequence
+    has_latent_attention: bool = False
     num_layers: int = 1
     num_heads: int | None = None
     num_kv_heads: int | None = None
     has_experts: bool = False
     stored_bytes: int = 0
     quantization: str | None = None  # as stored: Q4_K_M, awq, MLX 4bit
+    packing: Packing | None = None  # none for a GGUF file
     generation: Generation = Generation()
     doubts: tuple[Failure, ...] = ()  # its files disagree in these ways, which only --force overrides
     has_tokenizer: bool = True
@@ -181,6 +205,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     kv_tokens: int = 0
     weights_bytes: int = 0
     kv_bytes: int = 0
+    state_bytes: int = 0  # of the recurrent layers, for all requests that may run at once
     runtime_bytes: int = 0  # the libraries, and a step's activations
     max_batch: int = 0
     max_step_tokens: int = 0
@@ -256,6 +281,11 @@ class Plan(Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def cache_bytes(self) -> int:
+        """Return the memory of the KV cache and the recurrent states together."""
+        return self.kv_bytes + self.state_bytes
+
+    @property
     def memory_bytes(self) -> int:
         """Return the memory that the model takes once it is loaded and its KV cache is full."""
-        return self.weights_bytes + self.kv_bytes + self.runtime_bytes
+        return self.weights_bytes + self.cache_bytes + self.runtime_bytes

@@ -27,7 +27,7 @@ from workbench.widgets import assets
 from workbench.widgets.attachments import Attachment, PendingAttachments
 from workbench.widgets.exchange import Exchange, exchanges_of
 from workbench.widgets.model_panel import ModelPanel
-from workbench.widgets.panel import PanelState
+from workbench.widgets.updates import PanelState
 
 
 class ChatPanel(ModelPanel):

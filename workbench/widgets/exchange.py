@@ -11,7 +11,7 @@ from workbench.api.stream import EventStream
 from workbench.render.reply import reply_html
 from workbench.types.events import Accepted, Delta, Event, Failed, Finished, Round, ToolResult, rounds_of
 from workbench.widgets.attachments import Attachment
-from workbench.widgets.panel import PanelState
+from workbench.widgets.updates import PanelState
 
 
 @dataclass

@@ -24,7 +24,8 @@ from workbench.types.events import Token
 from workbench.types.options import Sampling
 from workbench.widgets import assets
 from workbench.widgets.model_panel import ModelPanel
-from workbench.widgets.panel import PanelState, require_notebook
+from workbench.widgets.panel import require_notebook
+from workbench.widgets.updates import PanelState
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,7 +6,8 @@ from typing import Any
 from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.types.errors import UnknownModelError
-from workbench.widgets.panel import Panel, PanelState
+from workbench.widgets.panel import Panel
+from workbench.widgets.updates import PanelState
 
 
 class ModelPanel(Panel):

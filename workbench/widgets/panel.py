@@ -11,12 +11,12 @@ import anywidget
 import traitlets
 from IPython.display import display
 
+from workbench.render.hosting import hosting_service
 from workbench.render.live import LiveOutput
 from workbench.render.page import Bundle, in_notebook
 from workbench.types.errors import InputError, WorkbenchError, innermost
 from workbench.widgets import side_channel
-
-PanelState = dict[str, Any]
+from workbench.widgets.updates import PanelState, Updates
 
 _ACTIVE_TICK_S = 0.08
 _IDLE_TICK_S = 0.2
@@ -38,12 +38,18 @@ class Panel(anywidget.AnyWidget):
     """A Panel is a widget that keeps updating while a cell is busy.
 
     Its state is a flat dict. Pages get numbered changes to it, and ask for all of it after a gap. One thread
-    handles the commands and builds the state, so subclasses need no lock. That thread starts in this
+    at a time handles the commands and builds the state, so subclasses need no lock. That starts in this
     constructor, so subclasses call it last.
+
+    Some front ends drop what a background thread sends. So the first state is in a trait, and a page that
+    hears nothing polls, and is answered within the kernel's own message handler.
     """
 
     _static_class = traitlets.Unicode().tag(sync=True)
     _side_channel = traitlets.Unicode().tag(sync=True)  # the comm's id, if the kernel listens there
+    _first_state = traitlets.Dict().tag(sync=True)  # until a page speaks, since a notebook may save traits
+    _always_polls = traitlets.Bool().tag(sync=True)
+    _secret_keys: tuple[str, ...] = ()  # of the state; they never enter a trait
     _update_interval_s = 0.0  # a further wait between updates that no command has asked for
 
     def __init__(self) -> None:
@@ -56,11 +62,13 @@ class Panel(anywidget.AnyWidget):
         self._handled: dict[str, int] = {}  # the serial number of each page's last command
         self._problem = ""
         self._copies: list[LiveOutput] = []
-        self._sent: PanelState = {}
-        self._number = 0
+        self._updates, self._is_whole_due = Updates(), True
+        self._working = threading.Lock()
+        # Colab delivers a thread's messages only at times, so hearing one there proves nothing.
+        self._always_polls = hosting_service() == "Colab"
         self._shown_at = self._whole_at = self._static_at = time.monotonic()
         self._static_is_stale = False
-        self.on_msg(lambda _widget, command, _buffers: self._commands.put(command))
+        self.on_msg(lambda _widget, command, _buffers: self._on_page_message(command))
         self._stop_listening = side_channel.listen(self.model_id, self._commands.put)
         self._side_channel = self.model_id if self._stop_listening else ""
         if self.comm:
@@ -90,7 +98,7 @@ class Panel(anywidget.AnyWidget):
         match command:
             case {"do": "watch", "page": page, "watching": watching}:
                 self._pages = (self._pages or set()) - {page} | ({page} if watching else set())
-                self._sent = {}
+                self._is_whole_due = True
                 if not watching:
                     self._on_view_closed()
 
@@ -98,18 +106,30 @@ class Panel(anywidget.AnyWidget):
         return self._build() | {"problem": self._problem}
 
     def _ipython_display_(self) -> None:
-        live, _ = self._repr_mimebundle_() or ({}, None)
+        live, metadata = self._repr_mimebundle_() or ({}, None)  # Colab finds its widget manager there
         if live and not self._closed:
-            display(live | {"text/plain": "", "text/html": "<span></span>"}, raw=True)
+            with self._working, suppress(Exception):  # the thread reports what is wrong
+                state = {key: value for key, value in self._state().items() if key not in self._secret_keys}
+                self._first_state = {"time": time.time(), "state": state}
+            display(live | {"text/plain": "", "text/html": "<span></span>"}, raw=True, metadata=metadata)
         self._copies.append(copy := LiveOutput())
         copy.show(self._static())
         self._shown_at = time.monotonic()
+
+    def _on_page_message(self, command: dict[str, Any]) -> None:
+        """Take a page's message, in the kernel's message handler."""
+        self._first_state = {}
+        if command.get("do") == "poll":
+            self.send({"page": command["page"], "missed": self._updates.since(command["number"])})
+        else:
+            self._commands.put(command)
 
     def _run(self) -> None:
         while not self._closed:
             started = time.monotonic()
             try:
-                is_moving = self._tick()
+                with self._working:
+                    is_moving = self._tick()
             except Exception as error:  # this thread's traceback would land in whichever cell runs
                 is_moving, self._problem = False, f"The panel failed ({innermost(error)})."
             # Drawing a long reply must not take a core from the model.
@@ -117,7 +137,9 @@ class Panel(anywidget.AnyWidget):
             is_watched = self._pages is None or self._pages
             wait_s = self._update_interval_s if is_moving else _IDLE_TICK_S if is_watched else None
             with suppress(Empty):
-                self._take(self._commands.get(timeout=0 if self._closed else wait_s))
+                command = self._commands.get(timeout=0 if self._closed else wait_s)
+                with self._working:
+                    self._take(command)
         if self._stop_listening:
             self._stop_listening()
         self._on_view_closed()
@@ -150,28 +172,17 @@ class Panel(anywidget.AnyWidget):
         try:
             state = self._state()
         except Exception as error:
-            if not self._sent:
+            if not self._updates.state:
                 raise
-            state = self._sent | {"problem": f"The panel failed ({innermost(error)})."}
+            state = self._updates.state | {"problem": f"The panel failed ({innermost(error)})."}
         state |= {"handled": dict(self._handled)}
-        changed = {key: value for key, value in state.items() if self._sent.get(key, ...) != value}
-        removed = [key for key in self._sent if key not in state]
-        is_moving, now = bool(changed or removed), time.monotonic()
+        is_moving, now = self._is_whole_due or state != self._updates.state, time.monotonic()
         is_starting = self._pages is None and now - self._shown_at < _STARTUP_S
         interval = _STARTUP_INTERVAL_S if is_starting else _WHOLE_INTERVAL_S
-        is_whole = not self._sent or ((is_moving or is_starting) and now - self._whole_at > interval)
+        is_whole = self._is_whole_due or ((is_moving or is_starting) and now - self._whole_at > interval)
         if is_moving or is_whole:
-            self._number += 1
-            self._whole_at = now if is_whole else self._whole_at
-            self.send(
-                {
-                    "number": self._number,
-                    "whole": is_whole,
-                    "set": state if is_whole else changed,
-                    "remove": removed,
-                }
-            )
-        self._sent = state
+            self._whole_at, self._is_whole_due = now if is_whole else self._whole_at, False
+            self.send(self._updates.add(state, is_whole=is_whole))
 
         self._static_is_stale |= is_moving
         if self._static_is_stale and (not is_moving or now - self._static_at > _STATIC_INTERVAL_S):

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from workbench.render.page import Bundle
 from workbench.widgets import assets
-from workbench.widgets.panel import Panel, PanelState
+from workbench.widgets.panel import Panel
+from workbench.widgets.updates import PanelState
 
 
 class ServePanel(Panel):
@@ -15,6 +16,7 @@ class ServePanel(Panel):
 
     _esm = assets.script("serving.js")
     _css = assets.styles("serving.css")
+    _secret_keys = ("key",)
 
     def __init__(self, describe: Callable[[], PanelState], card: Callable[[str], Bundle]) -> None:
         self._describe, self._card = describe, card

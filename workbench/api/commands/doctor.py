@@ -14,7 +14,7 @@ from workbench.api.model import Model
 from workbench.engines import environments, registry
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.specs.built_in import TRANSFORMERS
-from workbench.planning.machine import hardware, limits, versions
+from workbench.planning.machine import hardware, limits, nvidia, versions
 from workbench.render.cards import engine_facts
 from workbench.render.page import printable
 from workbench.types.errors import LaunchError, WorkbenchError
@@ -54,11 +54,10 @@ def doctor() -> str:
     """
     with ThreadPoolExecutor() as pool:
         engines = list(pool.map(_engine, registry.names()))
-    found = {name: versions.installed(name) for name in sorted(versions.PACKAGES)}
     sections = {
         "Hardware": _hardware(),
         "Engines": engines,
-        "Packages": [", ".join(f"{name} {version}" for name, version in found.items() if version)],
+        "Packages": [_packages(sorted(versions.PACKAGES))],
         "Conflicts": versions.conflicts(),
         "Stale imports": [f"{line}: restart the kernel to use it here" for line in versions.stale_imports()],
         "Environment": [
@@ -67,11 +66,24 @@ def doctor() -> str:
         ],
         "Models": [_model(model) for model in running.models()],
     }
-    own_version = sys.modules["workbench"].__version__
-    lines = [f"Workbench {own_version}, Python {platform.python_version()}, {platform.platform()}"]
+    lines = [_headline()]
     for title, entries in sections.items():
         lines += [f"{title}:", *(f"  {entry}" for entry in entries)] if entries else [f"{title}: none"]
-    return printable(_without_secrets("\n".join(lines)))
+    return printable(without_secrets("\n".join(lines)))
+
+
+def machine_summary() -> list[str]:
+    """Return the lines that name this machine, and the libraries that run its models."""
+    return [_headline(), *_hardware(), _packages(["torch", "transformers", "triton", "mlx", "mlx-lm"])]
+
+
+def _headline() -> str:
+    own_version = sys.modules["workbench"].__version__
+    return f"Workbench {own_version}, Python {platform.python_version()}, {platform.platform()}"
+
+
+def _packages(names: list[str]) -> str:
+    return ", ".join(f"{name} {version}" for name in names if (version := versions.installed(name)))
 
 
 def _hardware() -> list[str]:
@@ -83,16 +95,17 @@ def _hardware() -> list[str]:
     free = f"{format_bytes(machine.cpu.free_bytes)} free"
     if is_limited:
         free += " within its limit"
-    lines = [f"cpu: {name}, {machine.num_cores} cores, {free}"]
-    query = [
-        "nvidia-smi",
-        "--query-gpu=name,compute_cap,memory.total,driver_version",
-        "--format=csv,noheader",
-    ]
-    with suppress(OSError, subprocess.SubprocessError):
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-        lines += [f"gpu (name, capability, memory, driver): {line}" for line in listing.splitlines()]
-    return lines
+    return [f"cpu: {name}, {machine.num_cores} cores, {free}", *map(_gpu, nvidia.cards())]
+
+
+def _gpu(card: nvidia.Card) -> str:
+    facts = (
+        card.name,
+        card.capability and f"capability {card.capability / 10}",
+        card.total_bytes and f"{format_bytes(card.free_bytes or 0)} of {format_bytes(card.total_bytes)} free",
+        f"driver {card.driver}",
+    )
+    return f"gpu: {', '.join(str(fact) for fact in facts if fact)}"
 
 
 def _engine(name: str) -> str:
@@ -112,9 +125,11 @@ def _engine(name: str) -> str:
         )
         if attempt.returncode:
             raise diagnose(LaunchError, "It cannot be imported", attempt.stderr.splitlines(), spec.name, "")
-        gpus = hardware.detect(spec, python).accelerators
+        gpus = (machine := hardware.detect(spec, python)).accelerators
         devices = ", ".join(["cpu", *(f"{gpu.id} ({format_bytes(gpu.free_bytes)} free)" for gpu in gpus)])
-        return f"{name}: imports, and finds {devices}"
+        return f"{name}: imports, and finds {devices}" + (
+            f". {machine.unused_gpu.message}" if machine.unused_gpu else ""
+        )
     except WorkbenchError as error:
         return f"{name}: {error}"
     except subprocess.TimeoutExpired:
@@ -127,7 +142,7 @@ def _model(model: Model) -> str:
     return "; ".join(filter(None, [f"{model.name}: {deployment.state}", *facts, deployment.problem]))
 
 
-def _without_secrets(text: str) -> str:
+def without_secrets(text: str) -> str:
     """Hide keys, passwords and the home folder, since an error's text can quote anything."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= 8:

@@ -15,6 +15,7 @@ from workbench.api.inputs.arguments import LaunchArguments
 from workbench.api.inputs.files import translate_os_errors
 from workbench.api.model import Model
 from workbench.engines import registry
+from workbench.engines.base import STOPPED
 from workbench.engines.daemon import sockets
 from workbench.planning.launch_planner import LaunchPlanner, check_early
 from workbench.planning.live_models import LiveModelPlanner, is_object, normalize_live_model
@@ -23,7 +24,7 @@ from workbench.planning.sources.source import default_name
 from workbench.render.failure import fold_logs_below_errors
 from workbench.render.progress import ProgressBar, ProgressDisplay
 from workbench.types.checking import check_options
-from workbench.types.errors import InputError
+from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.live_model import LiveModel
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Hardware, Plan
@@ -130,9 +131,22 @@ def launch_with_progress(
                 running.register(model)
                 model._deployment.await_ready(bar.show)
                 return model
-            plan, _ = request.choose()
-            bar.show_notes(plan.notes)
-            return deploy(request.name, request.planner.download(plan, bar.show), bar)
+            return _deploy_first_that_loads(request, bar)
+
+
+def _deploy_first_that_loads(request: "LaunchRequest", bar: ProgressDisplay) -> Model:
+    """Start the chosen engine. If `auto` chose it and it cannot load the model, go on to the next."""
+    plan, planner, failures = request.choose()[0], request.planner, dict[str, WorkbenchError]()
+    while True:
+        bar.show_notes(plan.notes)
+        plan = planner.download(plan, bar.show)
+        try:
+            return deploy(request.name, plan, bar)
+        except WorkbenchError as error:
+            failures[plan.engine] = error
+            if error.cause == STOPPED.cause or (next_plan := planner.next_plan(failures)) is None:
+                raise
+            plan = next_plan
 
 
 class LaunchRequest:
@@ -269,7 +283,7 @@ def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:
     # On a CPU, only the part of our own KV cache that has been used takes memory.
     is_lazy = plan.device == "cpu" and registry.find(plan.engine).allocates_kv_lazily
     weights = 0 if plan.live_model else old.info.weights_bytes or plan.weights_bytes
-    held = weights + (0 if is_lazy else plan.kv_bytes)
+    held = weights + (0 if is_lazy else plan.cache_bytes)
     freed = (held + (0 if plan.in_kernel else plan.runtime_bytes)) // len(plan.devices)
     used = {device.id for device in plan.devices}
     cpu, *gpus = (

@@ -1,6 +1,5 @@
 """Convert tools, which are typed Python functions or OpenAI's descriptions, and run the functions."""
 
-import asyncio
 import inspect
 import json
 import re
@@ -12,6 +11,7 @@ from typing import Annotated, Any, get_type_hints
 from workbench.api.inputs.json_values import object_text
 from workbench.api.inputs.prompts import to_text
 from workbench.types.errors import InputError, innermost
+from workbench.types.event_loop import run_on_own_loop
 from workbench.types.events import ToolResult
 from workbench.types.requests import Tool, ToolCall
 
@@ -89,7 +89,7 @@ class Function:
             if inspect.iscoroutine(result):
                 # A notebook's own loop is running, and is blocked by this call.
                 with ThreadPoolExecutor(1) as pool:
-                    result = pool.submit(asyncio.run, result).result()
+                    result = pool.submit(run_on_own_loop, result).result()
             text = (
                 result if isinstance(result, str) else pydantic_core.to_json(result, fallback=_plain).decode()
             )

@@ -23,6 +23,7 @@ from workbench.engines.external.relay import Relay
 from workbench.engines.stream import EventStream, OpenStreams
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import Failure, InputError, LaunchError, WorkbenchError, innermost
+from workbench.types.event_loop import run_on_own_loop
 from workbench.types.events import Failed
 from workbench.types.plan import Plan, RemoteModel
 from workbench.types.records import Capability, EngineInfo, EngineReport
@@ -136,7 +137,7 @@ class ExternalEngine:
 
     def _start_and_serve(self) -> None:
         try:
-            asyncio.run(self._serve(*self._server.start()))
+            run_on_own_loop(self._serve(*self._server.start()))
         except WorkbenchError as error:
             self._streams.close(Failure.of(error))
         except Exception as error:

@@ -22,6 +22,7 @@ _MORE_GPUS = (
     *("--pipeline-parallel-size", "--data-parallel-size", "--tensor-parallel-size", "-pp", "-dp", "-tp"),
     *("--pp-size", "--dp-size", "--tp-size"),
 )
+SGLANG_STATES_PER_REQUEST = 5  # with fewer, it lowers the number of requests that run at once
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -75,9 +76,9 @@ def _memory_flags(plan: Plan) -> dict[str, object]:
     smallest = min(device.total_bytes or 0 for device in plan.devices)
     return {
         # It keeps a block for itself, and on a CPU a block has 128 tokens.
-        "--kv-cache-memory-bytes": plan.kv_bytes * (plan.kv_tokens + 256) // plan.kv_tokens // num_parts,
+        "--kv-cache-memory-bytes": (plan.cache_bytes + plan.kv_bytes * 256 // plan.kv_tokens) // num_parts,
         # On a GPU it refuses to start unless this share is free, and by default wants all.
-        "--gpu-memory-utilization": _share((plan.weights_bytes + plan.kv_bytes) / num_parts, smallest),
+        "--gpu-memory-utilization": _share((plan.weights_bytes + plan.cache_bytes) / num_parts, smallest),
     }
 
 
@@ -103,7 +104,8 @@ class Vllm(ServerEngine):
             "--uds": Path(launch.folder, str(self._socket_name)),
             "--dtype": plan.dtype if plan.devices else asked.dtype,
             "--quantization": {"8bit": "fp8", "4bit": "nvfp4_weight_only"}.get(asked.quantize or ""),
-            "--max-model-len": plan.context or asked.context,
+            "--max-model-len": asked.context
+            or (-1 if plan.devices else None),  # -1: all that its cache holds
             "--max-num-seqs": plan.max_batch,
             "--max-num-batched-tokens": asked.max_step_tokens,
             "--tensor-parallel-size": plan.tensor_parallel > 1 and plan.tensor_parallel,
@@ -175,6 +177,7 @@ class Sglang(ServerEngine):
             "--quantization": {"8bit": "fp8"}.get(asked.quantize or ""),
             "--context-length": plan.context,
             "--max-total-tokens": plan.kv_tokens,  # caps the share of the GPU that it would take
+            "--max-mamba-cache-size": plan.state_bytes > 0 and SGLANG_STATES_PER_REQUEST * plan.max_batch,
             "--max-running-requests": plan.max_batch,
             "--chunked-prefill-size": asked.max_step_tokens,
             "--tp-size": plan.tensor_parallel > 1 and plan.tensor_parallel,

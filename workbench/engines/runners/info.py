@@ -43,8 +43,10 @@ def describe(
         capabilities.add("media")
     elif plan.has_vision and not fields.get("vision_error"):
         where = "as a model object" if plan.live_model else f"on {plan.engine}"
-        remedy = "For images, launch its files on transformers."
+        remedy = "For images, launch its files with --engine transformers."
         fields["vision_error"] = Failure.of(InputError(f"This model takes only text {where}.", remedy))
+        if not plan.live_model:
+            notes = [*notes, fields["vision_error"].message]
     fields.setdefault("dtype", plan.dtype)
     return EngineInfo(
         engine=plan.engine,

@@ -8,6 +8,7 @@ from typing import Any, Self
 import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from workbench.engines.text.chat_encoder import ChatEncoder, control_spellings
 from workbench.engines.text.tokenizer import Conversation, Variables
 from workbench.types.errors import LaunchError
 
@@ -34,6 +35,7 @@ class LibraryTokenizer:
         self._roles_with_parts: set[str] = set()
         self._chat_prefix: list[int] = []
         self._bytes: dict[int, bytes] = {}
+        self._encoder: ChatEncoder | None = None
 
         sample_ids = tokenizer.encode(_SAMPLE, add_special_tokens=False)
         self._anchor = sample_ids[:1]
@@ -63,6 +65,7 @@ class LibraryTokenizer:
         Some templates read a role's text only as a list of parts, and some only as a string.
         """
         self._tokenizer.chat_template, self.template = template, _source(template)
+        self._encoder = None
         for role, roles in _CHATS.items():
             self._roles_with_parts.add(role)
             rendered = ""
@@ -100,16 +103,17 @@ class LibraryTokenizer:
         )
 
     def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
-        return self._chat_prefix + list(
-            self._tokenizer.apply_chat_template(
-                list(map(self.spell, conversation)),
-                add_generation_prompt=True,
-                sanitize_control_tokens=True,
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
-                **variables,
+        return self._chat_prefix + self._chat_encoder.encode(conversation, variables)
+
+    @property
+    def _chat_encoder(self) -> ChatEncoder:
+        if self._encoder is None:
+            self._encoder = ChatEncoder(
+                controls_of(self._tokenizer, self.template),
+                self.render_chat,
+                lambda text: self.encode(text, add_special_tokens=False),
             )
-        )
+        return self._encoder
 
     def find(self, spelling: str) -> int | None:
         token_id: int | None = self._tokenizer.convert_tokens_to_ids(spelling)
@@ -139,6 +143,15 @@ class LibraryTokenizer:
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+
+
+def controls_of(tokenizer: Any, template: str) -> set[str]:
+    """Return the spellings of the tokens that a message must not be able to write."""
+    added = tokenizer.added_tokens_decoder.values()
+    # A config may list tokens that its template builds from pieces.
+    listed = getattr(tokenizer, "chat_control_tokens", None) or ()
+    special = (token.content for token in added if token.special or token.content in listed)
+    return control_spellings(special, (token.content for token in added), template)
 
 
 def _source(templates: str | dict[str, str] | None) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from workbench.engines.external.server_engine import ServerEngine
+from workbench.engines.specs.formats import WeightFormat
 from workbench.engines.specs.gpu_probes import TORCH_PROBE
 
 
@@ -30,6 +31,16 @@ class Quantizer:
     extra: str | None = None  # what must be installed for it
 
 
+@dataclass(frozen=True, kw_only=True)
+class KVLayout:
+    """A KVLayout says how an engine keeps its cache. By default every layer keeps every token."""
+
+    is_compact: bool = False  # latents are not expanded, and layers that share their KV count once
+    expanding_models: tuple[str, ...] = ()  # but for these model types
+    windows: Literal["whole", "for each request", "for each context"] = "whole"
+    states_per_request: int = 1  # copies of the recurrent state, some of them for prefix reuse
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class EngineSpec:
     """An EngineSpec describes either a runner under our scheduler, with a `loader`, or a whole `server`."""
@@ -47,12 +58,14 @@ class EngineSpec:
     requirements: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()  # the distributions that it imports, beside those that all runners do
     import_check: str | None = None  # code that fails if it is broken; by default an import of `module`
-    needs_gpu_to_install: bool = False
+    published_cuda: int | None = None  # the major version of CUDA, if its published build needs a GPU
 
     # Which models it reads.
     reads_gguf: bool = False  # and nothing else
     gguf_warning: str | None = None  # if set, it also reads GGUF when the user names the engine
     reads_mlx_weights: bool = False
+    formats: Mapping[str, WeightFormat] = field(default_factory=dict)  # by quant_method
+    other_formats: WeightFormat = field(default_factory=WeightFormat)
     runs_pooling: bool = False
     runs_model_code: bool = False  # so a model's own code can stand in for an unknown architecture
     architectures: ArchitectureList | None = None  # None if no list of its own is complete
@@ -65,6 +78,8 @@ class EngineSpec:
     takes_all_cores: bool = False
     has_ray_executor: bool = False
     emulates_bfloat16: bool = False  # on a GPU that lacks it
+    forces_float16: bool = False  # on such a GPU, whatever it is told
+    min_capability: int = 0  # of an NVIDIA GPU: 75 stands for 7.5
     plain_all_reduce_flag: str | None = None
 
     # How it is sized.
@@ -72,6 +87,7 @@ class EngineSpec:
     cpu_runtime_bytes: int = 0  # the libraries, and a step's activations
     packs_weights: bool = False  # on a CPU, in float32
     allocates_kv_lazily: bool = False  # on a CPU, only the part that has been used takes memory
+    kv_layout: KVLayout = field(default_factory=KVLayout)
     max_default_kv_tokens: int | None = None
     max_batch: int | None = None
     quantizer: Quantizer = field(default_factory=Quantizer)

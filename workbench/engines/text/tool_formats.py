@@ -41,7 +41,7 @@ _HERMES = ToolFormat(
     opens=("<tool_call>",),
     closes=("</tool_call>",),
     vllm="hermes",
-    sglang="qwen25",
+    sglang="qwen",
 )
 _GLM = replace(
     _HERMES,
@@ -50,7 +50,7 @@ _GLM = replace(
     pair="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
     head=r"(?P<name>[^\s<]+)(?P<rest>.*)",
     vllm="glm45",
-    sglang="glm45",
+    sglang="glm",
     reasoning_parser=("glm45", "glm45"),
 )
 _MISTRAL = ToolFormat(

@@ -3,11 +3,13 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from workbench.engines.runners import tensor_names
 from workbench.engines.text.generation_config import read_generation
-from workbench.planning.metadata import agreement
+from workbench.planning.metadata import agreement, kv_shape
+from workbench.planning.metadata.kv_shape import first
 from workbench.planning.metadata.pooling import read_pooling
 from workbench.planning.metadata.sentence_transformers import MODULES
 from workbench.planning.metadata.tensors import Tensor, read_tensors
@@ -17,12 +19,27 @@ from workbench.planning.sources import adapters
 from workbench.planning.sources.files import Files
 from workbench.types.errors import LaunchError
 from workbench.types.generation import Generation
-from workbench.types.plan import ModelMetadata, Pooling
+from workbench.types.plan import ModelMetadata, Packing, Pooling
 
 GENERATION_CONFIG = "generation_config.json"
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMultimodalLM")
 _PACKED_COLUMNS = 512  # the packed kernel pads a matrix to a multiple of this
+# The published configs of these leave out what equals the library's defaults.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma2": {"sliding_window_pattern": 2},
+    "gemma3_text": {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "sliding_window_pattern": 6,
+        "max_position_embeddings": 131_072,
+    },
+}
+_SCALES = re.compile(
+    r"\.(\w*scales?(_inv)?|biases|qzeros|g_idx|weight_(shape|zero_point)|SCB|weight\.\w[\w.]*)$"
+)
+_INTEGER_BITS = {"U8": 8, "I32": 32, "U32": 32}
 _PARTS = {
     "embedding": re.compile(r"\b(embed_tokens\w*|wte|wpe|embeddings|word_embeddings|embed_in)\.weight"),
     "head": re.compile(r"\b(lm_head|embed_out)\.weight"),
@@ -33,7 +50,8 @@ _PARTS = {
 
 def text_config(whole: dict[str, Any]) -> dict[str, Any]:
     """Return the settings of a model's decoder, which a vision model keeps apart."""
-    return whole | (whole.get("text_config") or {})
+    given = whole | (whole.get("text_config") or {})
+    return _DEFAULTS.get(str(given.get("model_type")), {}) | given
 
 
 def read_metadata(files: Files) -> ModelMetadata:
@@ -100,7 +118,8 @@ def _read_metadata(files: Files) -> ModelMetadata:
     stored = read_tensors(files)
     tensors = {plain: stored[name] for name, plain in tensor_names.unwrapped(stored).items()}
     agreement.check_weights(files, config, tensors)
-    counts = _count_parameters(tensors) if tensors else _estimate_parameters(files, config)
+    packing = _packing(config, tensors)
+    counts = _count_parameters(tensors, packing) if tensors else _estimate_parameters(files, config)
     is_tied = config.get("tie_word_embeddings") is True
     return ModelMetadata(
         num_parameters=counts["all"] - counts["head"] if is_tied else counts["all"],
@@ -112,13 +131,14 @@ def _read_metadata(files: Files) -> ModelMetadata:
         has_vision=bool(whole.get("vision_config")) and not pooling,
         pooling=pooling,
         max_context=_longest_text(config, pooling) if pooling else _max_context(config),
-        kv_values_per_token=0 if pooling else _kv_values_per_token(config),
-        num_layers=_num_layers(config),
-        num_heads=_first(config, "num_attention_heads", "n_head", "num_heads", "n_heads"),
-        num_kv_heads=_num_kv_heads(config),
-        has_experts=bool(_first(config, "num_experts", "num_local_experts", "n_routed_experts")),
+        **({"kv_values_per_token": 0} if pooling else kv_shape.cache_fields(config)),
+        num_layers=kv_shape.num_layers(config),
+        num_heads=kv_shape.num_heads(config),
+        num_kv_heads=kv_shape.num_kv_heads(config),
+        has_experts=bool(first(config, "num_experts", "num_local_experts", "n_routed_experts")),
         stored_bytes=sum(map(files.size, files.weights)),
-        quantization=_quantization(config),
+        quantization=_quantization(packing),
+        packing=packing,
         generation=Generation() if pooling else _read_generation(files),
         doubts=tuple(agreement.doubts(files, config, tensors)),
         has_tokenizer=has_vocabulary(files),
@@ -145,21 +165,30 @@ def _num_embeddings(config: dict[str, Any], tensors: dict[str, Tensor]) -> int |
     return tables[0] if len(tables) == 1 else config.get("vocab_size")
 
 
-def _quantization(config: dict[str, Any]) -> str | None:
+def _packing(config: dict[str, Any], names: Iterable[str] = ()) -> Packing | None:
     if "bits" in (by_mlx := config.get("quantization") or {}):
-        return f"MLX {by_mlx['bits']}bit"
-    method: str | None = (config.get("quantization_config") or {}).get("quant_method")
-    return method
+        return Packing("mlx", by_mlx["bits"], by_mlx.get("group_size"))
+    settings = config.get("quantization_config") or {}
+    if not (method := tensor_names.quant_method(settings)):
+        return None
+    groups = (settings.get("config_groups") or {}).values()  # of compressed-tensors
+    settings = settings | next((group.get("weights") or {} for group in groups), {})
+    bits = first(settings, "bits", "num_bits") or (
+        4 if method == "mxfp4" or settings.get("load_in_4bit") else None
+    )
+    return Packing(method, bits, settings.get("group_size"), any(name.endswith("g_idx") for name in names))
 
 
-def _first(config: dict[str, Any], *keys: str) -> Any:
-    return next((config[key] for key in keys if config.get(key)), None)
+def _quantization(packing: Packing | None) -> str | None:
+    if packing is None:
+        return None
+    return f"MLX {packing.bits}bit" if packing.method == "mlx" else packing.method
 
 
 def _max_context(config: dict[str, Any]) -> int | None:
-    limit = _first(config, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-    rope = _first(config, "rope_parameters", "rope_scaling") or {}
-    if limit and _first(rope, "rope_type", "type") == "yarn" and rope.get("factor"):
+    limit = first(config, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    rope = first(config, "rope_parameters", "rope_scaling") or {}
+    if limit and first(rope, "rope_type", "type") == "yarn" and rope.get("factor"):
         limit = max(limit, rope["factor"] * rope.get("original_max_position_embeddings", limit))
     return int(limit) if limit else None
 
@@ -171,44 +200,26 @@ def _longest_text(config: dict[str, Any], pooling: Pooling) -> int | None:
     return min(filter(None, (limit, pooling.max_tokens)), default=None)
 
 
-def _num_kv_heads(config: dict[str, Any]) -> int | None:
-    heads: int | list[int] | None = config.get("num_key_value_heads")
-    return max(heads) if isinstance(heads, list) else heads
-
-
-def _num_layers(config: dict[str, Any]) -> int:
-    return int(_first(config, "num_hidden_layers", "n_layer", "num_layers", "n_layers") or 1)
-
-
-def _kv_values_per_token(config: dict[str, Any]) -> int:
-    num_layers = _num_layers(config)
-    if kinds := config.get("layer_types"):
-        num_layers = max(1, sum(kind not in ("linear_attention", "conv", "mamba") for kind in kinds))
-    num_heads = _first(config, "num_attention_heads", "n_head", "num_heads", "n_heads") or 1
-    if "qk_nope_head_dim" in config:  # latent attention is cached in its expanded form
-        sizes = (config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"])
-        return int(num_layers * num_heads * sum(sizes))
-    head_size = (
-        config.get("head_dim") or (_first(config, "hidden_size", "n_embd", "d_model") or 4096) // num_heads
-    )
-    return int(2 * num_layers * (_num_kv_heads(config) or num_heads) * head_size)
-
-
-def _count_parameters(tensors: dict[str, Tensor]) -> Counter[str]:
+def _count_parameters(tensors: dict[str, Tensor], packing: Packing | None) -> Counter[str]:
     """Count the parameters: in total, by dtype, and by part of the model."""
     counts: Counter[str] = Counter()
     for name, tensor in tensors.items():
         parts = [part for part, pattern in _PARTS.items() if pattern.search(name)]
         if len(shape := tensor.shape) == 2:
             counts[" ".join([*parts, "slack"])] += shape[0] * (-shape[1] % _PACKED_COLUMNS)
+        count = math.prod(shape)
+        if packing and _SCALES.search(name):
+            continue
+        if packing and packing.bits and tensor.dtype in _INTEGER_BITS:  # each integer holds several
+            count = count * _INTEGER_BITS[tensor.dtype] // packing.bits
         for group in ("all", "listed", _DTYPES.get(tensor.dtype, "other"), *parts):
-            counts[group] += math.prod(shape)
+            counts[group] += count
     return counts
 
 
 def _estimate_parameters(files: Files, config: dict[str, Any]) -> Counter[str]:
     """Estimate the parameters of pickles, which have no header to read."""
-    dtype = _first(config, "dtype", "torch_dtype") or "float32"
+    dtype = first(config, "dtype", "torch_dtype") or "float32"
     count = sum(map(files.size, files.weights)) // (4 if dtype == "float32" else 2)
     return Counter(dict.fromkeys(("all", dtype), count))
 
@@ -221,6 +232,6 @@ def live_model_metadata(whole: dict[str, Any], dtype: str) -> ModelMetadata:
         has_vision=bool(whole.get("vision_config")),
         stored_dtype=dtype,
         max_context=_max_context(config),
-        kv_values_per_token=_kv_values_per_token(config),
-        quantization=_quantization(config),
+        **kv_shape.cache_fields(config),
+        quantization=_quantization(_packing(config)),
     )

@@ -5,11 +5,13 @@ The gguf package's reader builds an object for every token, which takes seconds;
 
 import math
 import struct
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from msgspec.structs import replace
 
 from workbench.engines.text.generation_config import read_generation
+from workbench.planning.metadata.kv_shape import STATE_WIDTH
 from workbench.planning.metadata.tensors import damaged, refuse_lfs_pointer
 from workbench.planning.sources import gguf_names
 from workbench.planning.sources.files import Files
@@ -107,17 +109,11 @@ def read_gguf_metadata(files: Files) -> ModelMetadata:
         raise LaunchError(
             f"{files.where(first_shard)} is not a causal language model.", "Choose a text generator."
         )
-    heads, kv_heads = size("attention.head_count") or 0, size("attention.head_count_kv")
-    kv_heads = heads if kv_heads is None else kv_heads  # either may be given for each layer
-    head_size = (size("embedding_length") or 0) // max(1, max(heads) if isinstance(heads, tuple) else heads)
-    sizes = (size("attention.key_length") or head_size) + (size("attention.value_length") or head_size)
     return ModelMetadata(
         num_parameters=sum(header.num_parameters for header in headers),
         stored_dtype="float16",
         max_context=size("context_length"),
-        kv_values_per_token=max(
-            1, sizes * (sum(kv_heads) if isinstance(kv_heads, tuple) else kv_heads * num_layers)
-        ),
+        **_cache_fields(size, num_layers),
         num_layers=num_layers,
         stored_bytes=sum(map(files.size, files.names)),
         model_type=architecture,
@@ -125,6 +121,42 @@ def read_gguf_metadata(files: Files) -> ModelMetadata:
         quantization=gguf_names.quantization(first_shard)
         or _FILE_TYPES.get(settings.get("general.file_type", -1), "GGUF"),
     )
+
+
+def _cache_fields(size: Callable[[str], Any], num_blocks: int) -> dict[str, Any]:
+    """Return the fields of ModelMetadata that size llama.cpp's cache. `size` looks up a setting."""
+
+    def of_layer(key: str, layer: int) -> Any:
+        return value[layer % len(value)] if isinstance(value := size(key), tuple) else value
+
+    hidden, inner, state_size = (
+        size(key) or 0 for key in ("embedding_length", "ssm.inner_size", "ssm.state_size")
+    )
+    channels = inner + 2 * (size("ssm.group_count") or 0) * state_size
+    state = inner * state_size + channels * ((size("ssm.conv_kernel") or 1) - 1)
+    state += hidden * ((size("shortconv.l_cache") or 1) - 1)
+    num_layers = num_blocks - (size("nextn_predict_layers") or 0) - (size("attention.shared_kv_layers") or 0)
+    num_values = num_states = 0
+    for layer in range(num_layers):
+        heads = of_layer("attention.head_count", layer) or 0
+        kv_heads = heads if (own := of_layer("attention.head_count_kv", layer)) is None else own
+        if (layer + 1) % (size("full_attention_interval") or 1):
+            kv_heads = 0
+        end = "_swa" if of_layer("attention.sliding_window_pattern", layer) is True else ""
+        key, value = (
+            size(f"attention.{part}_length{end}")
+            or size(f"attention.{part}_length")
+            or hidden // max(1, heads)
+            for part in ("key", "value")
+        )
+        # A latent serves as both key and value.
+        num_values += kv_heads * (key if size("attention.key_length_mla") else key + value)
+        num_states += not kv_heads
+    # Where no layer lacks attention, each has both.
+    return {
+        "kv_values_per_token": num_values,
+        "state_bytes": (num_states or num_layers) * state * STATE_WIDTH,
+    }
 
 
 def _read_generation(settings: dict[str, Any], where: str) -> Generation:

@@ -1,11 +1,13 @@
 """Find other plans for the same model: one that would fit, and ones in a wider dtype."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from msgspec.structs import replace
 
+from workbench.engines import environments
 from workbench.engines.specs.spec import EngineSpec
 from workbench.types.errors import TooLargeError, WorkbenchError
 from workbench.types.options import DType, LaunchOptions
@@ -14,25 +16,29 @@ from workbench.types.plan import ModelMetadata, Plan
 PlanFunction = Callable[[ModelMetadata, LaunchOptions], Plan]
 
 
-def with_alternatives(
-    plan: PlanFunction,
-    metadata: ModelMetadata,
-    options: LaunchOptions,
-    spec: EngineSpec,
-    gguf_sizes: dict[str, int],
+def with_fallbacks(
+    plan: PlanFunction, metadata: ModelMetadata, options: LaunchOptions, spec: EngineSpec
 ) -> Plan:
-    """Return the plan with its fallbacks in wider dtypes, or raise a TooLargeError that says what would fit.
-
-    `gguf_sizes` holds the sizes of the repository's other quantizations.
-    """
-    try:
-        chosen = plan(metadata, options)
-    except TooLargeError as error:
-        remedy = error.remedy or _what_would_fit(plan, metadata, options, spec, gguf_sizes)
-        raise TooLargeError(error.cause, f"{remedy} --force launches it anyway.") from None
+    """Return the plan, with its fallbacks in wider dtypes."""
+    chosen = plan(metadata, options)
     if options.dtype or "dtype" not in spec.options or chosen.checkpoint.is_gguf:
         return chosen
     return replace(chosen, fallback=_wider(plan, spec, metadata, chosen))
+
+
+def with_remedies(
+    error: TooLargeError,
+    plans: Mapping[EngineSpec, PlanFunction],
+    metadata: ModelMetadata,
+    options: LaunchOptions,
+    gguf_sizes: dict[str, int],
+) -> TooLargeError:
+    """Return the error, with the changes that would make the model fit on any of these engines.
+
+    `gguf_sizes` holds the sizes of the repository's other quantizations.
+    """
+    remedy = error.remedy or _what_would_fit(plans, metadata, options, gguf_sizes)
+    return TooLargeError(error.cause, f"{remedy} --force launches it anyway.")
 
 
 def _attempt(
@@ -58,14 +64,17 @@ def _wider(plan: PlanFunction, spec: EngineSpec, metadata: ModelMetadata, narrow
 
 
 def _what_would_fit(
-    plan: PlanFunction,
+    plans: Mapping[EngineSpec, PlanFunction],
     metadata: ModelMetadata,
     options: LaunchOptions,
-    spec: EngineSpec,
     gguf_sizes: dict[str, int],
 ) -> str:
+    def fits(other: ModelMetadata) -> bool:
+        return any(_attempt(plan, other, options) for plan in plans.values())
+
     changes: dict[str, dict[str, Any]] = {
         "a higher --memory": {"memory": None},
+        "the automatic --max-batch": {"max_batch": None},
         "the automatic dtype": {"dtype": None},
         **{f"--tensor-parallel {count}": {"tensor_parallel": count} for count in (2, 4, 8)},
         **{
@@ -74,15 +83,18 @@ def _what_would_fit(
         "--device cpu": {"device": "cpu", "gpu_layers": None, "tensor_parallel": None},
     }
     fitting: dict[str, str] = {}  # the mildest change of each option
-    for words, change in changes.items():
-        if (name := next(iter(change))) in spec.options and _attempt(plan, metadata, options, **change):
-            fitting.setdefault(name, words)
+    for (words, change), (spec, plan) in product(changes.items(), plans.items()):
+        name = next(iter(change))
+        if name == "device" and spec.published_cuda:  # that build has no code for a CPU
+            continue
+        if name in spec.options and _attempt(plan, metadata, options, **change):
+            extra = spec.quantizer.extra if name == "quantize" else None
+            needs_extra = extra and not environments.has_extra(extra)
+            fitting.setdefault(name, f"{words}, after %llm install {extra}" if needs_extra else words)
     for tag in sorted(gguf_sizes, key=lambda tag: -gguf_sizes[tag]):
-        if _attempt(plan, replace(metadata, stored_bytes=gguf_sizes[tag]), options):
+        if fits(replace(metadata, stored_bytes=gguf_sizes[tag])):
             fitting.setdefault("file", f"its :{tag} file")
-    if share := next(
-        (n / 20 for n in range(19, 0, -1) if _attempt(plan, _shrunk(metadata, n / 20), options)), 0
-    ):
+    if share := next((n / 20 for n in range(19, 0, -1) if fits(_shrunk(metadata, n / 20))), 0):
         size = metadata.num_parameters * share
         fitting["size"] = "a model of up to " + (
             f"{size / 1e9:.1f}B" if size >= 1e9 else f"{size / 1e6:.3g}M"

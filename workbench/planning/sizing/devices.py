@@ -10,6 +10,9 @@ def choose_devices(hardware: Hardware, options: LaunchOptions, spec: EngineSpec)
     """Return the devices that the model will run on, the one with the most free memory first."""
     asked, count = options.device, options.num_parts
     gpus = [gpu for gpu in hardware.accelerators if gpu.id != "mps" or spec.runs_on_mps]
+    unused = hardware.unused_gpu
+    if unused and asked != "cpu" and (asked or (spec.published_cuda and hardware.is_cuda_build)):
+        raise LaunchError(unused.cause, unused.remedy)
     if asked == "cpu" or (asked is None and (not gpus or options.gpu_layers == 0)):
         return (hardware.cpu,)
     listed = asked.split(",") if asked and "," in asked else []
@@ -71,7 +74,7 @@ def check_divisible(metadata: ModelMetadata, tensor_parallel: int, pipeline_para
 def split_layers(
     metadata: ModelMetadata,
     hardware: Hardware,
-    device: Device,
+    devices: tuple[Device, ...],
     usable: int,
     options: LaunchOptions,
     notes: list[str],
@@ -80,20 +83,22 @@ def split_layers(
 
     None stands for all layers.
     """
-    if device.id == "cpu":
+    if (device := devices[0]).id == "cpu":
         if options.gpu_layers:
             raise LaunchError(
                 "--gpu-layers needs a GPU, and llama.cpp runs on the CPU here.",
-                "Leave it out, or build llama-cpp-python for your GPU.",
+                "Leave it out, or get the build for your GPU: %llm install llama.cpp",
             )
         return 0, usable
     num_layers = metadata.num_layers + 1  # and the output
     kv_tokens = options.kv_tokens or options.context or min(metadata.max_context or 4096, 4096)
     needed = metadata.stored_bytes + 2 * 2 * metadata.kv_values_per_token * kv_tokens  # the cache gets half
+    needed += 4 * metadata.state_bytes
     on_gpu = usable * num_layers // needed if options.gpu_layers is None else options.gpu_layers
     if on_gpu >= num_layers:
         return None, usable
-    notes.append(f"{on_gpu} of its {num_layers} layers are on {device.id}, and the rest on the CPU.")
+    where = " and ".join(device.id for device in devices)
+    notes.append(f"{on_gpu} of its {num_layers} layers are on {where}, and the rest on the CPU.")
     if device.id == "mps":  # one memory
         return on_gpu, hardware.cpu.free_bytes
     by_cpu = hardware.cpu.free_bytes * num_layers // (num_layers - on_gpu)
@@ -105,17 +110,17 @@ def check_quantize(
 ) -> None:
     if not options.quantize:
         return
-    quantizer, stored = spec.quantizer, "a GGUF version of the model, which llama.cpp runs"
+    quantizer, remedy = spec.quantizer, "Leave out --quantize, and launch a GGUF version of the model."
     if device.id == "mps" and not quantizer.on_mps:
         raise LaunchError(f"{spec.name} cannot quantize on mps.", "Use --engine mlx.")
     if device.id == "cpu" and not quantizer.on_cpu:
-        raise LaunchError(f"{spec.name} cannot quantize on cpu.", f"Use {stored}.")
+        raise LaunchError(f"{spec.name} cannot quantize on cpu.", remedy)
     if refusal := quantizer.refusals.get(options.quantize):
-        raise LaunchError(refusal, f"Use an AWQ version, or {stored}.")
+        raise LaunchError(refusal, remedy)
     if metadata.has_experts and options.quantize in quantizer.widths_without_experts:
         raise LaunchError(
             f"{spec.name} would leave this model's experts, most of its weights, as they are.",
-            f"Use an AWQ version, or {stored}.",
+            remedy,
         )
     if device.id == "cpu" and quantizer.cpu_note:
         notes.append(quantizer.cpu_note)

@@ -1,6 +1,7 @@
 """Estimate how much memory a model will take. `benchmarks.memory` compares this with measurements."""
 
 from workbench.engines.specs.spec import EngineSpec
+from workbench.planning.sizing.precision import weight_format
 from workbench.types.options import DType, LaunchOptions
 from workbench.types.plan import LEAN_FAMILIES, Device, ModelMetadata
 
@@ -17,10 +18,13 @@ def runtime_bytes(spec: EngineSpec, device: Device) -> int:
     return spec.cpu_runtime_bytes if device.id == "cpu" else _GPU_RUNTIME_BYTES
 
 
-def loading_bytes(spec: EngineSpec, metadata: ModelMetadata, options: LaunchOptions, dtype: DType) -> int:
+def loading_bytes(
+    spec: EngineSpec, metadata: ModelMetadata, device: Device, options: LaunchOptions, dtype: DType
+) -> int:
     """Return the size of the weights before any packing."""
     if not options.quantize:
-        return metadata.stored_bytes if metadata.quantization else metadata.num_parameters * width(dtype)
+        is_packed = metadata.quantization and weight_format(spec, metadata).stays_packed(device)
+        return metadata.stored_bytes if is_packed else metadata.num_parameters * width(dtype)
     whole = (
         0 if spec.quantizer.shrinks_embeddings else metadata.embedding_parameters + metadata.head_parameters
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from workbench.engines.specs.spec import EngineSpec
-from workbench.planning.sizing import memory
+from workbench.planning.sizing import memory, precision
 from workbench.planning.sizing.devices import (
     check_divisible,
     check_engine_limits,
@@ -13,6 +13,7 @@ from workbench.planning.sizing.devices import (
     choose_devices,
     split_layers,
 )
+from workbench.planning.sizing.kv_cache import KVSize
 from workbench.types.errors import InputError, TooLargeError
 from workbench.types.options import DType, LaunchOptions
 from workbench.types.plan import BLOCK_TOKENS, Checkpoint, Device, Hardware, ModelMetadata, Plan
@@ -57,6 +58,10 @@ def make_plan(
     notes: list[str] = []
     devices = choose_devices(hardware, options, spec)
     device, gpu_layers = devices[0], None
+    if device.id == "cpu" and hardware.unused_gpu and options.gpu_layers != 0:
+        notes.append(hardware.unused_gpu.message)
+    if not options.force:
+        precision.check_format(spec, metadata, device)
     quantization = options.quantize or metadata.quantization
     can_pack = tune and hardware.packs_weights and not (quantization or metadata.pooling)
     can_pack &= spec.packs_weights and device.id == "cpu" and options.dtype in (None, "float32")
@@ -65,16 +70,19 @@ def make_plan(
         runtime_bytes += memory.slack_bytes(metadata, options)
     free = len(devices) * max(0, devices[-1].free_bytes - runtime_bytes)
     if "gpu_layers" in spec.options:
-        gpu_layers, free = split_layers(metadata, hardware, device, free, options, notes)
+        gpu_layers, free = split_layers(metadata, hardware, devices, free, options, notes)
     check_quantize(spec, metadata, device, options, notes)
     check_engine_limits(spec, device, options, notes, is_gguf=checkpoint.is_gguf)
     room = _Room(free, parse_bytes(options.memory) if options.memory else None)
-    wide_bytes = memory.loading_bytes(spec, metadata, options, "float32")
+    wide_bytes = memory.loading_bytes(spec, metadata, device, options, "float32")
     wide_bytes = memory.packing_bytes(metadata, options) if can_pack else wide_bytes
-    dtype = options.dtype or (
-        "float16" if checkpoint.is_gguf else _choose_dtype(device, metadata, wide_bytes, room, notes)
-    )
-    weights_bytes = loading_bytes = memory.loading_bytes(spec, metadata, options, dtype)
+    dtype: DType = options.dtype or "float16"
+    if not checkpoint.is_gguf:
+        fits = wide_bytes < 0.9 * room.budget
+        dtype = precision.choose_dtype(spec, metadata, device, options, notes, float32_fits=fits)
+    weights_bytes = loading_bytes = memory.loading_bytes(spec, metadata, device, options, dtype)
+    if metadata.packing and not precision.weight_format(spec, metadata).stays_packed(device):
+        notes.append(f"{spec.name} unpacks its {quantization} weights to {dtype} on {device.id}.")
     if packs := can_pack and dtype == "float32":
         weights_bytes, loading_bytes = memory.packed_bytes(metadata, options), wide_bytes
     plan = Plan(
@@ -109,7 +117,16 @@ def make_plan(
     if shortage and not options.force:
         raise shortage
     forced = [f"It is forced, and may run out of memory. {shortage.cause}"] if shortage else []
-    return replace(plan, is_forced=bool(shortage), notes=(*plan.notes, *forced))
+    return replace(plan, is_forced=bool(shortage), notes=(*plan.notes, *forced, *_mac_notes(plan, hardware)))
+
+
+def _mac_notes(plan: Plan, hardware: Hardware) -> list[str]:
+    if plan.device != "mps" or plan.weights_bytes + plan.runtime_bytes <= hardware.cpu.free_bytes:
+        return []
+    return [
+        f"Only {format_bytes(hardware.cpu.free_bytes)} of this Mac's memory is unused, so macOS will "
+        "compress or swap out other programs. Close some if it gets slow."
+    ]
 
 
 def _without_cache(
@@ -117,7 +134,9 @@ def _without_cache(
 ) -> tuple[Plan, TooLargeError | None]:
     """Size a pooling model's batches. Also return an error if its weights do not fit."""
     assert metadata.pooling
-    shortage = TooLargeError(f"{_weights_need(plan, loading_bytes)}, and {room.describe(plan.devices)}.")
+    shortage = TooLargeError(
+        f"{_weights_need(plan, metadata, loading_bytes)}, and {room.describe(plan.devices)}."
+    )
     sized = replace(
         plan,
         max_batch=plan.options.max_batch or _POOLED_REQUESTS,
@@ -128,8 +147,10 @@ def _without_cache(
     return sized, shortage if loading_bytes > room.budget else None
 
 
-def _weights_need(plan: Plan, loading_bytes: int) -> str:
+def _weights_need(plan: Plan, metadata: ModelMetadata, loading_bytes: int) -> str:
     size = format_bytes(max(loading_bytes, plan.weights_bytes))
+    if metadata.packing and loading_bytes != metadata.stored_bytes:
+        return f"{plan.engine} unpacks {plan.quantization} weights here, so they need {size} in {plan.dtype}"
     return f"The weights need {size} in {plan.quantization or plan.dtype}"
 
 
@@ -139,30 +160,28 @@ def _with_cache(
     """Size the KV cache, the context and the batches. Also return an error if they do not fit."""
     options, devices, device = plan.options, plan.devices, plan.devices[0]
     context, weights_bytes, notes = plan.context, plan.weights_bytes, list(plan.notes)
-    token_bytes = metadata.kv_values_per_token * memory.width(plan.dtype)
-    if spec.multi_gpu == "tensor":  # each GPU needs a whole head
-        token_bytes *= max(1, plan.tensor_parallel // (metadata.num_kv_heads or plan.tensor_parallel))
-
-    max_batch = options.max_batch or (64 if device.id.startswith("cuda") else 32)
+    state_bytes, left = metadata.state_bytes * spec.kv_layout.states_per_request, room.budget - weights_bytes
+    max_batch = options.max_batch or _default_batch(device, state_bytes, left, notes)
+    size, all_states = KVSize(plan, spec, metadata, max_batch), max_batch * state_bytes
     least = min(options.kv_tokens or context, context, _LEAST_KV_TOKENS)
-    affordable = (room.budget - weights_bytes) // token_bytes // BLOCK_TOKENS * BLOCK_TOKENS
+    affordable = size.tokens_in(left - all_states)
     shortage = None
     if loading_bytes > room.budget or affordable < least:
-        weights = _weights_need(plan, loading_bytes)
+        weights = _weights_need(plan, metadata, loading_bytes)
         cache = ""
         if loading_bytes <= room.budget:
-            cache = f" and the smallest cache {format_bytes(least * token_bytes)}"
+            cache = f" and the smallest cache {format_bytes(size.bytes_of(least) + all_states)}"
         shortage = TooLargeError(f"{weights}{cache}, and {room.describe(devices)}.")
         kv_tokens = _whole_blocks(options.kv_tokens or options.context or min(context, _FORCED_KV_TOKENS))
     else:
         # Machines are shared: without a cap, leave half of what the weights leave.
-        share = affordable if room.cap else max(least, affordable // 2 // BLOCK_TOKENS * BLOCK_TOKENS)
+        share = affordable if room.cap else max(least, size.tokens_in(left // 2 - all_states))
         wanted = min(share, _useful_tokens(spec, device, options, max_batch, context))
         kv_tokens = _whole_blocks(options.kv_tokens or max(wanted, options.context or 1))
         if kv_tokens > affordable:
             shortage = TooLargeError(
-                f"A KV cache of {kv_tokens} tokens needs {format_bytes(kv_tokens * token_bytes)}, and the "
-                f"weights leave {format_bytes(room.budget - weights_bytes)}.",
+                f"A KV cache of {kv_tokens} tokens needs {format_bytes(size.bytes_of(kv_tokens))}, and the "
+                f"weights leave {format_bytes(left - all_states)}.",
                 f"--{'kv-tokens' if options.kv_tokens else 'context'} {affordable} would fit.",
             )
     sized = replace(
@@ -171,13 +190,26 @@ def _with_cache(
         if options.force or not shortage
         else context,
         kv_tokens=kv_tokens,
-        kv_bytes=kv_tokens * token_bytes,
+        kv_bytes=size.bytes_of(kv_tokens),
+        state_bytes=all_states,
         max_batch=max_batch,
         # Running streams pause for a whole step, and a CPU gains nothing from longer ones.
         max_step_tokens=options.max_step_tokens or {"cpu": 256, "mps": 512}.get(device.id, 2048),
         notes=tuple(notes),
     )
     return sized, shortage
+
+
+def _default_batch(device: Device, state_bytes: int, left: int, notes: list[str]) -> int:
+    """Return how many requests run at once. Their recurrent states get at most half of the cache's share."""
+    usual = 64 if device.id.startswith("cuda") else 32
+    if not state_bytes or (fitting := max(1, left // 4 // state_bytes)) >= usual:
+        return usual
+    notes.append(
+        f"It runs at most {fitting} at once: each request's recurrent state takes "
+        f"{format_bytes(state_bytes)}. See --max-batch."
+    )
+    return fitting
 
 
 def _whole_blocks(num_tokens: int) -> int:
@@ -204,21 +236,6 @@ def _within_cache(context: int, kv_tokens: int, options: LaunchOptions, notes: l
             f"The context is {kv_tokens:,} tokens, not {context:,}: the cache holds no more. See --context."
         )
     return min(context, kv_tokens)
-
-
-def _choose_dtype(
-    device: Device, metadata: ModelMetadata, float32_bytes: int, room: _Room, notes: list[str]
-) -> DType:
-    if device.id == "cpu":
-        if float32_bytes < 0.9 * room.budget:
-            return "float32"  # most CPUs emulate 16-bit arithmetic, several times slower
-        notes.append("It runs in bfloat16, which is slow on most CPUs, because float32 would not fit.")
-        return "bfloat16"
-    if device.fast_bfloat16 and metadata.stored_dtype != "float16":
-        return "bfloat16"
-    if metadata.stored_dtype == "bfloat16":
-        notes.append("It runs in float16, because this GPU has no fast bfloat16.")
-    return "float16"
 
 
 def _choose_context(metadata: ModelMetadata, options: LaunchOptions) -> int:

@@ -22,7 +22,7 @@ from workbench.widgets.dashboard import figures, lanes, request
 from workbench.widgets.dashboard.kv_map import KvMap
 from workbench.widgets.dashboard.replicas import replica_rows
 from workbench.widgets.model_panel import ModelPanel
-from workbench.widgets.panel import PanelState
+from workbench.widgets.updates import PanelState
 
 _SLOW_INTERVAL_S = 2
 

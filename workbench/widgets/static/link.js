@@ -1,25 +1,28 @@
 // Keep a page in sync with its Python panel. This is the page's half of panel.py.
 
 import { sendOnControlChannel } from "./control_channel.js";
+import { Poller } from "./poller.js";
 
 /**
  * @typedef {Record<string, any>} State
  * @typedef {{ number: number, whole: boolean, set: State, remove: string[] }} Update
  * @typedef {{
  *   get(name: string): any,
- *   on(event: string, handler: (update: Update) => void): void,
+ *   on(event: string, handler: (message: Update | { page: string, missed: Update[] }) => void): void,
  *   send(content: object): void,
  *   widget_manager?: any,
  * }} WidgetModel
  */
 
 const SLOW_COMMAND_MS = 700;
+const FRESH_S = 300;
 
 /** A Link holds one page's copy of a panel's state, and sends its commands. All views share it. */
 export class Link {
   /** @type {State | null} */
   state = null;
   #model;
+  #poller;
   #page = Math.random().toString(36).slice(2);
   #number = 0;
   #numSent = 0;
@@ -33,7 +36,21 @@ export class Link {
   /** @param {WidgetModel} model */
   constructor(model) {
     this.#model = model;
-    model.on("msg:custom", (update) => this.#receive(update));
+    const poll = () => model.send({ do: "poll", page: this.#page, number: this.#number });
+    this.#poller = new Poller(poll, () => this.#views.size > 0, model.get("_always_polls"));
+    model.on("msg:custom", (message) => {
+      if ("missed" in message) {
+        if (message.page !== this.#page) return;
+        this.#poller.onAnswer(message.missed.length > 0);
+        for (const update of message.missed) this.#receive(update);
+      } else {
+        this.#poller.onPush();
+        this.#receive(message);
+      }
+    });
+    // An old one is from a saved notebook, whose static copy knows better.
+    const first = model.get("_first_state");
+    if (Math.abs(Date.now() / 1000 - first?.time) < FRESH_S) this.state = first.state;
   }
 
   /**
@@ -87,6 +104,7 @@ export class Link {
     const message = { ...command, page: this.#page, serial: this.#numSent++ };
     this.#model.send(message);
     this.#hasControlChannel = sendOnControlChannel(this.#model, message);
+    this.#poller.expect();
     return message.serial;
   }
 
@@ -97,7 +115,8 @@ export class Link {
 
   /** @param {Update} update */
   #receive(update) {
-    if (!update.whole && (!this.state || update.number !== this.#number + 1)) {
+    if (update.number <= this.#number) return; // it came both ways
+    if (!update.whole && (!this.#number || update.number !== this.#number + 1)) {
       if (!this.#hasGap) this.#announce();
       this.#hasGap = true;
       return;

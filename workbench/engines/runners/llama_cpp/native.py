@@ -94,6 +94,11 @@ class Native:
         settings.n_gpu_layers = -1 if plan.gpu_layers is None else plan.gpu_layers
         settings.split_mode = lib.LLAMA_SPLIT_MODE_NONE
         settings.main_gpu = -1 if plan.device == "cpu" else int(plan.device.partition(":")[2] or 0)
+        if len(plan.devices) > 1:  # in equal shares, as the plan has counted them
+            chosen = {int(device.id.partition(":")[2]) for device in plan.devices}
+            shares = [index in chosen for index in range(lib.llama_max_devices())]
+            settings.split_mode = lib.LLAMA_SPLIT_MODE_LAYER
+            settings.tensor_split = (ctypes.c_float * len(shares))(*shares)
         if model := lib.llama_model_load_from_file(plan.checkpoint.path.encode(), settings):
             return model
         remedy = "Download the file again, or: %llm install llama.cpp --upgrade"

@@ -1,14 +1,13 @@
 """Adapt a GGUF file's vocabulary and chat template to our Tokenizer protocol."""
 
 import ctypes
-import re
 from contextlib import suppress
 from typing import Any
-from uuid import uuid4
 
 import llama_cpp as lib
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from workbench.engines.text.chat_encoder import ChatEncoder, control_spellings
 from workbench.engines.text.tokenizer import Conversation, Variables
 
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -24,9 +23,6 @@ class GgufTokenizer:
         ids = range(self.vocab_size)
         self.end_ids = frozenset(i for i in ids if lib.llama_vocab_is_eog(vocab, i))
         self.control_ids = self.end_ids | {i for i in ids if lib.llama_vocab_get_attr(vocab, i) & _CONTROL}
-        self._controls = {self._spelling(i): i for i in self.control_ids if self._spelling(i).strip()}
-        longest_first = sorted(self._controls, key=len, reverse=True)
-        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._start, self._end = map(self._spelling, (lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab)))
         self._plain, self._for_tools = (
             (lib.llama_model_chat_template(model, name) or b"").decode() for name in (None, b"tool_use")
@@ -37,6 +33,8 @@ class GgufTokenizer:
             for i in ids
             if i in self.control_ids or lib.llama_vocab_get_attr(vocab, i) & lib.LLAMA_TOKEN_ATTR_USER_DEFINED
         }
+        controls = control_spellings(map(self._spelling, self.control_ids), self._added, self.template)
+        self._chat_encoder = ChatEncoder(controls, self.render_chat, self._tokenize)
         adds_start = self._start and lib.llama_vocab_get_add_bos(vocab)
         self._start_ids: list[int] = [lib.llama_vocab_bos(vocab)] if adds_start else []
         self.adds_leading_space = b"".join(map(self.token_bytes, self._tokenize("a"))).startswith(b" ")
@@ -56,7 +54,7 @@ class GgufTokenizer:
 
     def encode_chat(self, conversation: Conversation, variables: Variables) -> list[int]:
         """Tokenize a chat. As in llama-server, a file with add_bos_token gets one start token."""
-        token_ids = self._encode_template(conversation, variables)
+        token_ids = self._chat_encoder.encode(conversation, variables)
         return token_ids if token_ids[:1] == self._start_ids else self._start_ids + token_ids
 
     @property
@@ -66,31 +64,6 @@ class GgufTokenizer:
             if self.template and self._start_ids:
                 return not self.render_chat([{"role": "user", "content": "Hi"}], {}).startswith(self._start)
         return False
-
-    def _encode_template(self, conversation: Conversation, variables: Variables) -> list[int]:
-        stand_ins: dict[str, str] = {}  # for the control tokens in messages, while the template runs
-
-        def hide(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {hide(key): hide(item) for key, item in value.items()}
-            if isinstance(value, list):
-                return [hide(item) for item in value]
-            if isinstance(value, str):
-                return self._control_pattern.sub(lambda m: stand_ins.setdefault(m[0], uuid4().hex), value)
-            return value
-
-        text = self.render_chat(hide(conversation), hide(variables))
-        if not stand_ins:
-            return self._tokenize(text)
-        token_ids = []
-        for piece in self._control_pattern.split(text):
-            if piece in self._controls:
-                token_ids.append(self._controls[piece])
-                continue
-            for spelling, stand_in in stand_ins.items():
-                piece = piece.replace(stand_in, spelling)
-            token_ids += self._tokenize(piece, controls=False)
-        return token_ids
 
     def find(self, spelling: str) -> int | None:
         return self._added.get(spelling)
@@ -106,9 +79,9 @@ class GgufTokenizer:
     def _spelling(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace") if token_id >= 0 else ""
 
-    def _tokenize(self, text: str, *, add_start: bool = False, controls: bool = True) -> list[int]:
+    def _tokenize(self, text: str, *, add_start: bool = False) -> list[int]:
         data, count = text.encode(), -len(text) - 8
         while count < 0:  # minus the room that it needs
             tokens = (lib.llama_token * -count)()
-            count = lib.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), add_start, controls)
+            count = lib.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), add_start, True)
         return list(tokens[:count])

@@ -33,7 +33,7 @@ class Forward:
 
     def __call__(self, chunks: list[Chunk]) -> list[mx.array]:
         """Return a row of logits for each of the chunks' logit positions, in order."""
-        last_tokens, earlier = {}, {}
+        last_tokens, earlier, prefilled = {}, {}, list[Any]()
         for chunk in chunks:
             slot, token_ids = chunk.block_table[0], chunk.token_ids
             if chunk.logit_positions:
@@ -43,7 +43,8 @@ class Forward:
                 piece = self._model(mx.array([token_ids]), cache=cache)  # lazy: unused logits cost nothing
                 if (num_scored := len(chunk.logit_positions) - 1) > 0:
                     earlier[slot] = list(piece[0, -num_scored:])
-                mx.eval([layer.state for layer in cache])
+                prefilled += (layer.state for layer in cache)
+                mx.async_eval(prefilled[-len(cache) :])  # the next pass is built while this one runs
         # An empty cache cannot be merged, and a lone sequence is faster without a batch's masks.
         together = [chunk.block_table[0] for chunk in chunks if chunk.logit_positions and chunk.end > 1]
         self._arrange(together if self._batched and len(together) > 1 else [])
@@ -56,7 +57,7 @@ class Forward:
         wanted = [
             row.astype(mx.float32) for slot in last_tokens for row in (*earlier.get(slot, ()), logits[slot])
         ]
-        mx.eval(wanted, [layer.state for layer in self._batch])
+        mx.eval(wanted, prefilled, [layer.state for layer in self._batch])
         return wanted
 
     def _arrange(self, slots: list[int]) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
-from mlx_lm.utils import _get_classes, load_config, load_model
+from mlx_lm.utils import _get_classes, load_config, load_model, maybe_set_recommended_wired_limit
 from msgspec.structs import replace
 
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.runner import Chunk, Outcome, Runner
 from workbench.engines.batching.slot_cache import SlotCache
-from workbench.engines.diagnosis import diagnose
+from workbench.engines.diagnosis import diagnose, is_out_of_memory
 from workbench.engines.rpc.messages import PROTOCOL_VERSION
 from workbench.engines.runners import parity
 from workbench.engines.runners.info import describe, slot_notes
@@ -35,6 +35,7 @@ from workbench.types.plan import BLOCK_TOKENS, Plan
 from workbench.types.records import Progress
 
 _GROUP_SIZES = (64, 32)
+_STEPS_BETWEEN_CLEARS = 256
 
 
 class MlxRunner(Runner):
@@ -46,6 +47,7 @@ class MlxRunner(Runner):
         """Load the model. In a pipeline every rank has the `group`, and rank 0 also has its `followers`."""
         telemetry.log(f"mlx {version('mlx')}, mlx-lm {version('mlx-lm')}")
         self._device = mx.cpu if plan.device == "cpu" else mx.gpu
+        self._num_steps = 0
         with mx.stream(self._device):
             model, config = _load_model(plan, telemetry, group)
             plan = _within_window(plan, model, config)
@@ -59,6 +61,8 @@ class MlxRunner(Runner):
             notes: list[str] = []
             telemetry.advance(Progress("Checking the model"))
             is_batched = _can_batch(model, parity.token_ids(self.tokenizer), plan.dtype, notes)
+        # Or macOS pages the weights out, and reads them back in every step.
+        self._old_wired_limit = None if plan.device == "cpu" else maybe_set_recommended_wired_limit()
         self._forward = (
             LeadingForward(model, followers, batched=is_batched)
             if followers
@@ -81,7 +85,14 @@ class MlxRunner(Runner):
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         with mx.stream(self._device):
-            return sample_outcomes(map(np.asarray, self._forward(chunks)), chunks)
+            results = sample_outcomes(map(np.asarray, self._forward(chunks)), chunks)
+        # MLX keeps a freed buffer for the same size, which a prompt or a growing cache never asks for again.
+        self._num_steps += 1
+        if self._num_steps % _STEPS_BETWEEN_CLEARS == 0 or any(
+            chunk.num_tokens > BLOCK_TOKENS for chunk in chunks
+        ):
+            mx.clear_cache()
+        return results
 
     def follow(self, calls: Iterable[bytes]) -> None:
         """Repeat rank 0's calls, as another rank of a pipeline."""
@@ -93,6 +104,8 @@ class MlxRunner(Runner):
         del self._forward, self.cache
         gc.collect()
         mx.clear_cache()
+        if self._old_wired_limit is not None:
+            mx.set_wired_limit(self._old_wired_limit)
 
 
 def load(plan: Plan, telemetry: Telemetry) -> MlxRunner:
@@ -218,6 +231,8 @@ def _can_batch(model: Any, token_ids: list[int], dtype: str, notes: list[str]) -
     try:
         parity.check(lambda chunks: np.asarray(mx.stack(forward(chunks))), token_ids, expected, dtype)
     except Exception as error:  # model code that cannot be batched fails in any number of ways
+        if is_out_of_memory(error):
+            raise
         notes.append(f"It cannot be batched ({innermost(error)}), so each request has its own forward pass.")
         return False
     return True

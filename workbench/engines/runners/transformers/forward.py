@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from workbench.engines.batching.runner import Chunk
 from workbench.engines.runners.transformers.attention.forward_batch import (
@@ -15,7 +16,7 @@ from workbench.engines.runners.transformers.attention.forward_batch import (
 )
 from workbench.engines.runners.transformers.attention.kv_pool import KVPool
 from workbench.engines.runners.transformers.layers.long_rope import LongRope
-from workbench.engines.runners.transformers.vision.features import Piece, row_inputs
+from workbench.engines.runners.transformers.vision.features import Piece, run_row
 
 PAGED_ATTENTION = "workbench"
 AttentionInterface.register(PAGED_ATTENTION, paged_attention)
@@ -36,6 +37,12 @@ def set_attention(model: Any, name: str) -> None:
 
 def _skips_logits(model: Any) -> bool:
     return "logits_to_keep" in inspect.signature(model.forward).parameters
+
+
+def cache_name(model: Any) -> str:
+    """Return the name under which the model takes and returns its cache. It varies by family and version."""
+    accepted = inspect.signature(type(model).forward).parameters
+    return str(next((name for name in ALL_CACHE_NAMES if name in accepted), ALL_CACHE_NAMES[0]))
 
 
 def attention_windows(config: Any) -> list[int | None]:
@@ -62,22 +69,20 @@ class PagedForward:
 
     def __call__(self, chunks: list[Chunk]) -> Tensor:
         batch = ForwardBatch(self._kv_pool, chunks, self._windows, self._device, in_place=self._in_place)
-        inputs = row_inputs(
-            self._model, self._device, [Piece(c.sequence, c.start, c.token_ids) for c in batch.row]
-        )
+        pieces = [Piece(chunk.sequence, chunk.start, chunk.token_ids) for chunk in batch.row]
         wanted: Tensor | list[int] = batch.wanted or [0]
         if not self._is_spread:  # on the first card, it could not index the last layer's states
             wanted = torch.tensor(wanted, device=self._device)
         self._long_rope.prepare(batch.row)
         token = current_batch.set(batch)
         try:
-            logits: Tensor = self._model(
-                **inputs, **({"logits_to_keep": wanted} if self._can_skip_logits else {}), use_cache=False
-            ).logits[0]
+            kept = wanted if self._can_skip_logits else None
+            output = run_row(self._model, self._device, pieces, logits_to_keep=kept, use_cache=False)
         finally:
             current_batch.reset(token)
         if batch.num_layers_seen < len(self._windows):
             raise ValueError("some of its layers have attention code of their own")
+        logits: Tensor = output.logits[0]
         return (logits if self._can_skip_logits else logits[wanted])[: len(batch.wanted)]
 
 
@@ -90,6 +95,7 @@ class NativeForward:
         self._device = model.device
         self._can_skip_logits = _skips_logits(model)
         self._has_vision = hasattr(model.config, "vision_config")
+        self._cache_name = cache_name(model)
         self._caches: dict[int, Any] = {}
 
     def drop(self, slot: int) -> None:
@@ -111,15 +117,13 @@ class NativeForward:
         return torch.cat(rows)
 
     def _extend(self, slot: int, piece: Piece, num_logits: int) -> Tensor:
-        inputs = row_inputs(self._model, self._device, [piece])
+        arguments = {
+            self._cache_name: self._caches.get(slot),
+            "logits_to_keep": num_logits if self._can_skip_logits else None,
+        }
         if not self._has_vision:  # left to itself, one with vision counts on from another request's images
-            del inputs["position_ids"]
-        output = self._model(
-            **inputs,
-            cache=self._caches.get(slot),
-            use_cache=True,
-            **({"logits_to_keep": num_logits} if self._can_skip_logits else {}),
-        )
-        self._caches[slot] = output.cache
+            arguments["position_ids"] = None
+        output = run_row(self._model, self._device, [piece], use_cache=True, **arguments)
+        self._caches[slot] = getattr(output, self._cache_name)
         logits: Tensor = output.logits[0, -num_logits:]
         return logits

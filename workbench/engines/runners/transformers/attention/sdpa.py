@@ -1,4 +1,4 @@
-"""Compute attention on a gathered copy of the keys and values. This suits any device, dtype and params."""
+"""Compute attention on a gathered copy of the keys and values. This suits any device, dtype and layer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _PADDING_ALWAYS_ALLOWED = 128
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """AttentionParams says params a layer turns queries and keys into weights."""
+    """AttentionParams says how a layer turns queries and keys into weights."""
 
     scale: float
     softcap: float | None = None

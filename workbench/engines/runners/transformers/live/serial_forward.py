@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
 from workbench.engines.batching.runner import Chunk
+from workbench.engines.runners.transformers.forward import cache_name
 from workbench.engines.runners.transformers.live.eval_mode import EvalMode
 from workbench.types.live_model import LiveModel
 
@@ -46,7 +47,7 @@ class SerialForward:
         ):
             inputs = self._inputs(wrappers[-1], chunk, num_logits)
             output = wrappers[self.depth](**inputs, return_dict=True)
-        if (cache := getattr(output, "cache", None)) is not None:
+        if (cache := getattr(output, cache_name(wrappers[-1]), None)) is not None:
             self._cache = cache
         logits: Tensor = output.logits[0, -num_logits:][: len(chunk.logit_positions)]
         return logits.clone()  # the sampler overwrites them, and a hook may have kept them
@@ -66,8 +67,8 @@ class SerialForward:
             torch.tensor([chunk.sequence.token_ids[: chunk.end]], device=model.device),
             next_sequence_length=chunk.num_tokens if chunk.start and self._cache is not None else None,
             is_first_iteration=not chunk.start,
-            cache=self._cache,
             use_cache=use_cache,
+            **{cache_name(model): self._cache},
             **{name: value for name, value in optional.items() if name in accepted},
         )
         return inputs

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.paged_cache import PagedCache
 from workbench.engines.batching.slot_cache import SlotCache, Slots
+from workbench.engines.diagnosis import is_out_of_memory
 from workbench.engines.runners.transformers.attention import in_place
 from workbench.engines.runners.transformers.attention.kv_pool import KVPool
 from workbench.engines.runners.transformers.forward import (
@@ -35,9 +34,9 @@ def choose_cache(
         paged, kv_pool = paged_forward(model, plan, long_rope)
         reference.check_forward(paged)
         return paged, PagedCache(num_blocks, BLOCK_TOKENS), kv_pool.num_bytes
-    except torch.OutOfMemoryError:
-        raise LaunchError("The KV cache does not fit beside the weights.", "Lower --kv-tokens.") from None
     except Exception as error:  # model code that cannot be packed fails in any number of ways
+        if is_out_of_memory(error):
+            raise LaunchError("The KV cache does not fit beside the weights.", "Lower --kv-tokens.") from None
         reason = str(error) if type(error) is ValueError else innermost(error)
         notes.append(
             f"Paging cannot serve it ({reason}), so each request has a native cache and its own forward "

@@ -1,7 +1,6 @@
 """Read a checkpoint into a transformers model."""
 
 import gc
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,7 +35,7 @@ def load_model(
     then still mapped from their file: pack them, and call `own_weights`. `adjustments` gains the adapter's.
     """
     model = _load_with_adapter(plan, telemetry, read_as, set() if adjustments is None else adjustments)
-    model = (model if _placement(plan) else model.to(plan.device)).eval().requires_grad_(False)
+    model = model.eval().requires_grad_(False)
     if not read_as:
         own_weights(model)
     return model
@@ -70,7 +69,7 @@ def _load_with_adapter(
         # Its text model may have a class of its own, which fine-tunes use.
         if _CAUSAL[type(config)] is not whole:
             try:
-                if "mm_encoder_outputs" not in inspect.signature(whole.forward).parameters:
+                if not hasattr(whole, "get_image_features"):
                     raise LaunchError("Its encoder cannot run apart from its decoder.")
                 return load_as(auto)
             except LaunchError as error:
@@ -134,14 +133,14 @@ def _key_mapping(names: list[str]) -> dict[str, str] | None:
 
 
 def _placement(plan: Plan) -> dict[str, Any]:
-    """Return the `device_map` arguments, if the weights must load directly onto their devices.
+    """Return the arguments that load the weights straight onto their devices.
 
-    Quantized weights cannot be moved, and those spread over several GPUs fit nowhere else.
+    The host may have less memory than its GPU, and quantized weights cannot be moved.
     """
     if len(plan.devices) > 1:  # in equal shares, as the plan has counted them: a layer's KV lies beside it
         cards = {int(device.id.partition(":")[2]): plan.devices[-1].free_bytes for device in plan.devices}
         return {"device_map": "balanced", "max_memory": cards}
-    return {"device_map": plan.device} if plan.quantization else {}
+    return {"device_map": plan.device} if plan.quantization or plan.device != "cpu" else {}
 
 
 def _quantization(plan: Plan) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from workbench.engines.runners.transformers.vision.encoder import (
     TransformersEncoder,
     conversation_of,
 )
-from workbench.engines.runners.transformers.vision.features import Features, TensorInputs
+from workbench.engines.runners.transformers.vision.features import TensorInputs, encode
 from workbench.types.media import Media
 from workbench.types.plan import BLOCK_TOKENS
 
@@ -36,18 +36,16 @@ class VisionCheck:
         file = images.encode(Image.fromarray(noise).resize((168, 112)))
         self._image = item = Media.of("image", "image/png", (file,), "the test image")
         mm_inputs = self._read()
-        mm_encoder.encode(mm_inputs, lambda: None)
         [placeholder], length = mm_inputs.placeholders, len(mm_inputs.token_ids)
         self.num_blocks = -(-length // BLOCK_TOKENS)
         self._first = range(placeholder.positions[0], placeholder.positions[0] + _NUM_ROWS)
         self._last = range(length - _NUM_ROWS, length)
-        self._logits = as_array(
-            _reference_logits(
-                model,
-                mm_encoder.on_device(mm_encoder.inputs_of(item, tiles=False)),
-                mm_inputs.features[placeholder.key],
-            )[[*self._first, *self._last]]
-        )
+        inputs = mm_encoder.on_device(mm_encoder.inputs_of(item, tiles=False))
+        features, logits = encode(model, inputs, with_logits=True)  # one pass, since encoders are slow
+        if not features:
+            raise ValueError("its encoder cannot run apart from its decoder")
+        mm_encoder.keep_features(placeholder, features)
+        self._logits = as_array(logits[[*self._first, *self._last]])
         if not parity.is_finite(self._logits):
             raise not_finite()
 
@@ -81,16 +79,3 @@ class VisionCheck:
         first = Chunk(sequence, 0, border, tuple(range(self.num_blocks)), self._first)
         second = replace(first, start=border, end=self._last.stop, logit_positions=self._last)
         return as_array(torch.cat([forward([first]), forward([second])]))
-
-
-def _reference_logits(model: Any, inputs: dict[str, Any], features: Features) -> torch.Tensor:
-    """Return the library's logits for the whole prompt, given the image's features.
-
-    The encoder is the library's own in both paths, and slow on a CPU, so it does not run again.
-    """
-    others = {
-        name: value for name, value in inputs.items() if not name.startswith(("pixel_", "image_patches"))
-    }
-    outputs = {features.modality: features.output_with([rows.to(model.device) for rows in features.layers])}
-    logits: torch.Tensor = model(**others, mm_encoder_outputs=outputs, use_cache=False).logits[0]
-    return logits

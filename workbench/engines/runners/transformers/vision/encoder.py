@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from workbench.engines.batching.multimodal import MultiModalInputs, PlaceholderRange
 from workbench.engines.media.videos import Clip
-from workbench.engines.runners.transformers.vision.features import Features, TensorInputs, placeholder_ids
+from workbench.engines.runners.transformers.vision.features import (
+    Features,
+    TensorInputs,
+    encode,
+    hook_decoder,
+    placeholder_ids,
+)
 from workbench.engines.runners.transformers.vision.lru_cache import LruCache
 from workbench.engines.runners.transformers.vision.processor import Decoded, Inputs, Processor
 from workbench.engines.text.tokenizer import Conversation, Variables
@@ -41,7 +47,8 @@ class TransformersEncoder:
     def __init__(self, model: Any, processor: Processor, context: int) -> None:
         self.bidirectional: Bidirectional = "nowhere"
         self._model, self._processor, self._context = model, processor, context
-        self._modalities = {token: name for name, token in reversed(placeholder_ids(model.config).items())}
+        self._placeholder_ids = placeholder_ids(model.config)
+        hook_decoder(model)
         self._features = LruCache[Features](_FEATURE_BYTES)
         # On their way to the encoder. Those of a long queue are made anew.
         self._pixels = LruCache[Inputs](_PIXEL_BYTES)
@@ -135,7 +142,7 @@ class TransformersEncoder:
                 self._check_room(sum(counts.get(other, 0) for other in ordered))
         inputs = self._processor.process(conversation, variables, decoded, tiles=tiles)
         token_ids = inputs["input_ids"][0].tolist()
-        places = [at for at, token_id in enumerate(token_ids) if token_id in self._modalities]
+        places = [at for at, token_id in enumerate(token_ids) if token_id in self._placeholder_ids]
         if len(ordered) == 1:
             counts[ordered[0]] = len(places)
             self._check_room(len(places))
@@ -168,12 +175,12 @@ class TransformersEncoder:
     def _count(self, item: Media, decoded: Decoded, key: bytes, tiles: bool) -> int:
         """Return the number of placeholder tokens that one image or video takes."""
         if features := self._features.get(key):
-            return len(features.layers[0])
+            return len(features[0])
         inputs = self._pixels.get(key) or self._processor.process(
             conversation_of(item), {}, {item: decoded}, tiles=tiles
         )
         self._keep(key, inputs)
-        return sum(token_id in self._modalities for token_id in inputs["input_ids"][0].tolist())
+        return sum(token_id in self._placeholder_ids for token_id in inputs["input_ids"][0].tolist())
 
     def _keep(self, key: bytes, inputs: Inputs) -> None:
         if self._features.get(key) is None:
@@ -191,20 +198,21 @@ class TransformersEncoder:
         assert mm_inputs.remake
         inputs = self.on_device(self._pixels.pop(placeholder.key) or mm_inputs.remake(placeholder.media))
         with torch.inference_mode():
-            prepared = self._model._prepare_multimodal_encoder_kwargs_for_generation(inputs)
-            [output] = prepared["mm_encoder_outputs"].values()
-            # By its placeholder: some models spell a video's frames as images.
-            features = Features.of(self._modalities[mm_inputs.token_ids[placeholder.positions[0]]], output)
-        if len(features.layers[0]) != len(placeholder.positions):
+            features, _ = encode(self._model, inputs)
+        self.keep_features(placeholder, features)
+        return features
+
+    def keep_features(self, placeholder: PlaceholderRange, features: Features) -> None:
+        """Check the encoder's output for one placeholder, and cache it."""
+        if len(features[0]) != len(placeholder.positions):
             raise EngineError(
-                f"The encoder gives {len(features.layers[0])} features for the "
+                f"The encoder gives {len(features[0])} features for the "
                 f"{len(placeholder.positions)} tokens of {placeholder.media.label}.",
                 "Try --engine vllm.",
             )
-        if not all(rows.isfinite().all() for rows in features.layers):
+        if not all(rows.isfinite().all() for rows in features):
             raise NumericsError("The vision encoder's output is NaN or infinite.")
-        self._features.put(placeholder.key, features, sum(rows.nbytes for rows in features.layers))
-        return features
+        self._features.put(placeholder.key, features, sum(rows.nbytes for rows in features))
 
 
 def _without_files(item: Media) -> Media:

@@ -1,40 +1,31 @@
-"""Hold the vision encoder's features, and place them in a packed row of tokens."""
+"""Take an image's features at the decoder's input, and put them back there in a packed row of tokens.
+
+How a model passes features from its encoder differs by family and by version of transformers. What its
+decoder is given does not.
+"""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.engines.batching.multimodal import MultiModalInputs
 from workbench.engines.batching.sequence import Sequence
 from workbench.types.media import Media
 
+# Each has a row for each token: the embedding, then what some models add in deeper layers.
+# They stay on the CPU, since no plan has room for them on a GPU.
+Features = list[Tensor]
+DecoderInputs = dict[str, Any]
 
-@dataclass(frozen=True)
-class Features:
-    """Features holds the encoder's output for one image or video.
-
-    It stays on the CPU, since no plan has room for it on a GPU.
-    """
-
-    modality: str
-    layers: list[Tensor]  # a row for each token: its embedding, then what some models add in deeper layers
-    kind: type  # of the library's output
-    is_listed: bool  # there, the rows are a list of tensors and not one
-
-    @classmethod
-    def of(cls, modality: str, output: Any) -> "Features":
-        layers = [output.pooler_output, *(output.get("deepstack_features") or ())]
-        rows = [torch.cat([part.reshape(-1, part.shape[-1]) for part in layer]).cpu() for layer in layers]
-        return cls(modality, rows, type(output), not isinstance(output.pooler_output, Tensor))
-
-    def output_with(self, layers: list[Tensor]) -> Any:
-        """Wrap rows in the library's own output class."""
-        first, *deeper = ([rows] if self.is_listed else rows[None] for rows in layers)
-        return self.kind(pooler_output=first, **({"deepstack_features": deeper} if deeper else {}))
+_EMBEDDINGS, _DEEPER, _DEEPER_PLACES = "inputs_embeds", "deepstack_visual_embeds", "visual_pos_masks"
+# The encoder's thread and the engine's run the same model.
+_visitor: ContextVar[Callable[[DecoderInputs], None] | None] = ContextVar("decoder visitor", default=None)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -54,31 +45,88 @@ class Piece(NamedTuple):
     token_ids: list[int]
 
 
-def placeholder_ids(config: Any) -> dict[str, int]:
-    found = {modality: getattr(config, f"{modality}_token_id", None) for modality in ("image", "video")}
-    return {modality: token_id for modality, token_id in found.items() if token_id is not None}
+class _EncodedError(Exception):
+    """This ends a forward pass once the features have reached the decoder."""
 
 
-def row_inputs(model: Any, device: torch.device, pieces: list[Piece]) -> dict[str, Any]:
-    """Return the model's keyword arguments for pieces that are packed into one row."""
+def placeholder_ids(config: Any) -> set[int]:
+    found = (getattr(config, f"{modality}_token_id", None) for modality in ("image", "video"))
+    return {token_id for token_id in found if token_id is not None}
+
+
+def hook_decoder(model: Any) -> None:
+    """Let `encode` and `run_row` reach the inputs of the model's decoder."""
+
+    def hook(_module: nn.Module, _args: object, inputs: DecoderInputs) -> None:
+        if visit := _visitor.get():
+            visit(inputs)
+
+    model.get_decoder().register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def encode(model: Any, inputs: dict[str, Any], *, with_logits: bool = False) -> tuple[Features, Any]:
+    """Run the library's own pass on a processor's inputs, and return the features of its placeholders.
+
+    The pass ends before the decoder, unless its logits are wanted too.
+    """
+    token_ids, features = inputs["input_ids"], Features()
+    is_placeholder = torch.isin(token_ids, token_ids.new_tensor(list(placeholder_ids(model.config))))
+
+    def take(given: DecoderInputs) -> None:
+        embeddings = given[_EMBEDDINGS][is_placeholder.to(given[_EMBEDDINGS].device)]
+        features.extend(rows.cpu() for rows in (embeddings, *(given.get(_DEEPER) or ())))
+        if not with_logits:
+            raise _EncodedError
+
+    with _visiting(take), suppress(_EncodedError):
+        return features, model(**inputs, use_cache=False).logits[0]
+    return features, None
+
+
+def run_row(model: Any, device: torch.device, pieces: list[Piece], **arguments: Any) -> Any:
+    """Run the model on pieces that are packed into one row. `arguments` may replace the position ids."""
     token_ids = [token_id for piece in pieces for token_id in piece.token_ids]
-    inputs: dict[str, Any] = {"input_ids": torch.tensor([token_ids], device=device)}
+    inputs = {
+        "input_ids": torch.tensor([token_ids], device=device),
+        "position_ids": _positions(pieces, device),
+    }
+    places, shares = _features_in(pieces)
+
+    def put(given: DecoderInputs) -> None:
+        embeddings = given[_EMBEDDINGS]
+        first, *deeper = (torch.cat(layer).to(embeddings) for layer in zip(*shares, strict=True))
+        embeddings[0, places] = first
+        if deeper:
+            given[_DEEPER], given[_DEEPER_PLACES] = (
+                deeper,
+                torch.zeros_like(embeddings[..., 0], dtype=torch.bool),
+            )
+            given[_DEEPER_PLACES][0, places] = True
+
+    with _visiting(put if places else None):
+        return model(**{name: value for name, value in (inputs | arguments).items() if value is not None})
+
+
+@contextmanager
+def _visiting(visit: Callable[[DecoderInputs], None] | None) -> Iterator[None]:
+    token = _visitor.set(visit)
+    try:
+        yield
+    finally:
+        _visitor.reset(token)
+
+
+def _positions(pieces: list[Piece], device: torch.device) -> Tensor:
     if not any(piece.sequence.mm_inputs for piece in pieces):
         positions = [piece.start + at for piece in pieces for at in range(len(piece.token_ids))]
-        return inputs | {"position_ids": torch.tensor([positions], device=device)}
-    by_piece = list(map(_positions, pieces))
+        return torch.tensor([positions], device=device)
+    by_piece = list(map(_positions_by_axis, pieces))
     num_axes = max(map(len, by_piece))
     by_axis = torch.cat([own.expand(num_axes, -1) for own in by_piece], dim=1).to(device)
-    inputs["position_ids"] = by_axis[:, None] if num_axes > 1 else by_axis
-    outputs = {
-        modality: output
-        for modality, token_id in placeholder_ids(model.config).items()
-        if (output := _gather(model, pieces, modality, token_id, token_ids))
-    }
-    return inputs | ({"mm_encoder_outputs": outputs} if outputs else {})
+    return by_axis[:, None] if num_axes > 1 else by_axis
 
 
-def _positions(piece: Piece) -> Tensor:
+def _positions_by_axis(piece: Piece) -> Tensor:
     plain = torch.arange(piece.start, piece.start + len(piece.token_ids), device="cpu")
     mm_inputs = piece.sequence.mm_inputs
     if not isinstance(mm_inputs, TensorInputs):
@@ -87,29 +135,20 @@ def _positions(piece: Piece) -> Tensor:
     return mm_inputs.positions[:, within] + (plain - within)
 
 
-def _gather(model: Any, pieces: list[Piece], modality: str, token_id: int, token_ids: list[int]) -> Any:
-    """Return the encoder output of one modality for a packed row, or None if it has none.
+def _features_in(pieces: list[Piece]) -> tuple[list[int], list[Features]]:
+    """Return the places of a row's image tokens, and each image's features for them.
 
-    The model substitutes the given features for all placeholder tokens of the row, in order.
+    A placeholder that the model wrote itself, or that a raw prompt holds, stays a token as any other.
     """
-    shares: list[tuple[int, Features, slice]] = []
+    places: list[int] = []
+    shares: list[Features] = []
     offset = 0
     for sequence, start, own in pieces:
         if isinstance(mm_inputs := sequence.mm_inputs, TensorInputs):
             for placeholder in mm_inputs.placeholders:
                 low, high = (bisect_left(placeholder.positions, end) for end in (start, start + len(own)))
-                if low < high and (features := mm_inputs.features[placeholder.key]).modality == modality:
-                    shares.append((offset + placeholder.positions[low] - start, features, slice(low, high)))
+                if low < high:
+                    places += (offset + position - start for position in placeholder.positions[low:high])
+                    shares.append([rows[low:high] for rows in mm_inputs.features[placeholder.key]])
         offset += len(own)
-    if not shares:
-        return None
-    places, form = [at for at, other in enumerate(token_ids) if other == token_id], shares[0][1]
-    layers = [rows.new_zeros((len(places), rows.shape[1])) for rows in form.layers]
-    if sum(rows.stop - rows.start for *_, rows in shares) < len(places):
-        # A model may write the placeholder itself, and a raw prompt may hold it. Then it is a token as any.
-        layers[0][:] = model.get_input_embeddings()(torch.tensor(token_id, device=model.device)).cpu()
-    for first, features, rows in shares:
-        at = bisect_left(places, first)
-        for layer, own_layer in zip(layers, features.layers, strict=True):
-            layer[at : at + rows.stop - rows.start] = own_layer[rows]
-    return form.output_with([layer.to(model.device) for layer in layers])
+    return places, shares

@@ -47,8 +47,6 @@ class VisionLoader:
             if not hasattr(model.config, "vision_config"):
                 raise ValueError("only its text model could be loaded; the log says why")
             processor = Processor(self._plan, tokenizer)
-            if not model._supports_mm_encoder_outputs():
-                raise ValueError("its encoder cannot run apart from its decoder")
             self.mm_encoder = TransformersEncoder(model, processor, self._plan.context)
             self.max_frames = processor.max_frames
             self._check = VisionCheck(model, self.mm_encoder, self._plan.quantization or self._plan.dtype)

@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import _get_template_variables
 from transformers.video_utils import VideoMetadata
 
 from workbench.engines.media import images, videos
-from workbench.engines.runners.library_tokenizer import LibraryTokenizer
+from workbench.engines.runners.library_tokenizer import LibraryTokenizer, controls_of
 from workbench.engines.text.tokenizer import Conversation, Variables
 from workbench.types.errors import InputError, LaunchError, innermost, suggest
 from workbench.types.media import DEFAULT_FRAMES, Media, split_at_marks
@@ -60,9 +60,7 @@ class Processor:
         # Any other would be taken for a setting of the processor, and some of those name files to read.
         reserved = inspect.signature(transformers.ProcessorMixin.apply_chat_template).parameters
         self._variables = set(_get_template_variables(source)) - reserved.keys() | {"tools"}
-        added = library.tokenizer.added_tokens_decoder.values()
-        controls = {t.content for t in added if t.special or (t.content.strip() and t.content in source)}
-        controls |= set(library.all_special_multimodal_tokens)
+        controls = controls_of(library.tokenizer, source) | set(library.all_special_multimodal_tokens)
         starts = (f"{re.escape(c[0])}(?={re.escape(c[1:])})" for c in sorted(controls) if c[1:])
         self._control_starts = re.compile("|".join(starts) or "(?!)")
         self._lock = threading.Lock()  # some set their tokenizer's padding on each call
@@ -137,7 +135,7 @@ class Processor:
     def _escape_controls(self, value: Any) -> Any:
         """Escape control tokens in the user's text with a zero-width space, so that they stay ordinary text.
 
-        The library's own way to do that breaks the processors that count their tokens in the text.
+        A processor tokenizes the whole text itself, so it cannot be given that in pieces.
         """
         if isinstance(value, dict):
             return {self._escape_controls(key): self._escape_controls(item) for key, item in value.items()}

@@ -1,0 +1,71 @@
+"""Tokenize a chat, so that only its template can write a control token."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from uuid import uuid4
+
+from workbench.engines.text.tokenizer import Conversation, Variables
+
+_MARK = uuid4().hex  # no message holds it, and tojson leaves it as it is
+
+
+def control_spellings(special: Iterable[str], added: Iterable[str], template: str) -> set[str]:
+    """Return the special tokens, and those of the added ones that the template writes."""
+    return {text for text in (*special, *(text for text in added if text in template)) if text[1:].strip()}
+
+
+class ChatEncoder:
+    """A ChatEncoder keeps a control token in a message as ordinary text, character for character.
+
+    Each one is marked before the template runs, and the prompt is tokenized in pieces that part within it.
+    `tokenize` adds no start token, and reads control tokens.
+    """
+
+    def __init__(
+        self,
+        controls: set[str],
+        render: Callable[[Conversation, Variables], str],
+        tokenize: Callable[[str], list[int]],
+    ) -> None:
+        # A cut in the shortest also cuts the longer ones that begin with it.
+        self._controls = re.compile("|".join(map(re.escape, sorted(controls, key=len))) or "(?!)")
+        self._render, self._tokenize = render, tokenize
+
+    def encode(self, conversation: Conversation, variables: Variables) -> list[int]:
+        first, *others = self._pieces(self._render(self._marked(conversation), self._marked(variables)))
+        return self._tokenize(first) + [
+            token_id for piece in others for token_id in self._continuation(piece)
+        ]
+
+    def _marked(self, value: Any) -> Any:
+        """Put the mark before each control token. The token stays whole, since templates look for some."""
+        if isinstance(value, dict):
+            return {self._marked(key): self._marked(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._marked, value))
+        if not isinstance(value, str):
+            return value
+        starts = [0]
+        found = self._controls.search(value)
+        while found:
+            starts.append(found.start())
+            found = self._controls.search(value, found.start() + 1)  # they may overlap
+        return _MARK.join(value[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True))
+
+    def _pieces(self, prompt: str) -> Iterator[str]:
+        """Cut the prompt before the last character of each marked token.
+
+        A mark whose token the template removed is a cut too, or its two sides could join into another.
+        """
+        piece, *marked = prompt.split(_MARK)
+        for part in marked:
+            cut = found.end() - 1 if (found := self._controls.match(part)) else 0
+            yield piece + part[:cut]
+            piece = part[cut:]
+        yield piece
+
+    def _continuation(self, piece: str) -> list[int]:
+        """Tokenize a piece from within a text, without the space that SentencePiece puts before a text."""
+        newline, behind_it = self._tokenize("\n"), self._tokenize(f"\n{piece}")
+        return behind_it[len(newline) :] if behind_it[: len(newline)] == newline else self._tokenize(piece)
