@@ -169,7 +169,9 @@ def test_several_models_show_side_by_side(launch, scripted_folder, panels):
     panels.append(panel := workbench.dashboard())
     first._deployment.send_command(EngineCommand.PAUSE)
     first.stream("Hi")
-    eventually(lambda: {"name": "first", "doing": "paused, 1 open"} in panel._updates.state.get("overview", ()))
+    eventually(
+        lambda: {"name": "first", "doing": "paused, 1 open"} in panel._updates.state.get("overview", ())
+    )
     assert (panel._updates.state["lanes"], len(command(panel, "pick", model="first")["lanes"])) == ([], 1)
 
 
@@ -193,7 +195,10 @@ def test_a_dashboard_that_looks_back_follows_a_new_launch(launch, scripted_folde
     panels.append(panel := workbench.dashboard("tiny"))
     assert command(panel, "scrub", index=999)["scrub"]["index"]
     launch(scripted_folder, kv_tokens=64)
-    assert (command(panel, "peek", cell=None)["scrub"]["index"], panel._updates.state["problem"]) == (None, "")
+    assert (command(panel, "peek", cell=None)["scrub"]["index"], panel._updates.state["problem"]) == (
+        None,
+        "",
+    )
 
 
 def test_the_wait_for_a_model_to_wake_is_in_the_record_and_an_idle_cache_is_empty(launch, scripted_folder):

@@ -2,9 +2,6 @@
 
 import json
 import os
-import socket
-import subprocess
-from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
@@ -30,24 +27,9 @@ def llama_server(tmp_path_factory):
         yield url
 
 
-@contextmanager
 def running(path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = servers.llama_server_command(path, port, context=512)
-    with subprocess.Popen(
-        command, env=os.environ | {"LLAMA_API_KEY": KEY}, stderr=subprocess.DEVNULL
-    ) as server:
-
-        def is_up():
-            with suppress(httpx.TransportError):
-                return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
-
-        try:
-            eventually(is_up, seconds=60)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    command = servers.llama_server_command(path, port := servers.free_port(), context=512)
+    return servers.running(command, port, os.environ | {"LLAMA_API_KEY": KEY})
 
 
 def test_llama_server_answers_like_our_own_engine_and_outlives_stop(llama_server, smol):
@@ -68,6 +50,11 @@ def test_llama_server_answers_like_our_own_engine_and_outlives_stop(llama_server
     assert model.requests().dtypes.equals(smol.requests().dtypes)
     model.stop()
     assert workbench.attach(llama_server, api_key=KEY).ask("Hi", max_tokens=1).text
+
+
+def test_the_metrics_that_we_read_are_llama_servers(llama_server):
+    gauges = servers.busy_gauges(workbench.attach(llama_server, api_key=KEY), num_at_once=2)
+    assert (gauges.running, gauges.waiting, gauges.generated_tokens is not None) == (2, 1, True)
 
 
 def test_llama_server_reads_a_control_token_in_a_message_as_text(llama_server):

@@ -64,6 +64,22 @@ if VLLM_PYTHON:
         assert len(pids) > 2
         assert all(map(is_gone, pids))
 
+    def test_the_metrics_that_we_read_are_vllms(launch_server):
+        model = launch_server(SMOL, "vllm", python=VLLM_PYTHON, engine_arg="--enforce-eager", max_batch=2)
+        for _ in range(2):
+            model.ask("Say it. " * 60, max_tokens=2)
+        gauges = servers.busy_gauges(model, num_at_once=2)
+        assert (gauges.waiting, gauges.preemptions, 0 < gauges.kv_usage < 1) == (1, 0, True)
+        assert 0 < gauges.cached_tokens < gauges.prompt_tokens
+        assert gauges.generated_tokens >= 4
+
+    def test_real_vllm_starts_a_hybrid_in_the_planned_cache(launch_server, tmp_path):
+        sizes = {"hidden_size": 256, "head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        folder = tiny.save("qwen3-next-hybrid", tmp_path, sizes=sizes | {"num_attention_heads": 4})
+        options = {"python": VLLM_PYTHON, "engine_arg": "--enforce-eager", "dtype": "bfloat16"}
+        model = launch_server(folder, "vllm", kv_tokens=4096, max_batch=2, **options)
+        assert model._deployment.info.context >= model._deployment.plan.context == 4096
+
     def test_real_vllm_names_a_flag_that_it_lacks(launch_server, tiny_folder):
         with pytest.raises(workbench.WorkbenchError, match="unrecognized arguments: --no-such-flag"):
             launch_server(tiny_folder, "vllm", python=VLLM_PYTHON, engine_arg="--no-such-flag")

@@ -36,5 +36,7 @@ def test_five_launches_return_their_memory_with_handles_and_panels_left(kernel, 
         kernel.value("[m.status for m in Out.values() if getattr(m, 'name', '') == 'wide']")
         == ["stopped"] * 5
     )
-    assert eventually(lambda: kernel.value("{panel._sent.get('status') for panel in panels}") == {"stopped"})
+    assert eventually(
+        lambda: kernel.value("{panel._updates.state.get('status') for panel in panels}") == {"stopped"}
+    )
     kernel.ok("for panel in panels: panel.close()")

@@ -7,7 +7,7 @@ import workbench
 from tests.support import VLLM_PYTHON, gguf_files, servers, tiny
 from tests.support.checkpoints import edit_weights
 from workbench.engines.runners.transformers import runner
-from workbench.planning.sizing import sizes
+from workbench.planning.sizing import precision
 from workbench.types.errors import NumericsError
 
 
@@ -61,7 +61,9 @@ def test_an_automatic_dtype_that_overflows_is_widened_and_a_chosen_one_is_not(la
     with pytest.raises(NumericsError, match=r"in float16\)\. Try --dtype bfloat16 or float32"):
         launch(folder, dtype="float16")
 
-    monkeypatch.setattr(sizes, "_choose_dtype", lambda *_: "float16")  # as on a T4
+    monkeypatch.setattr(
+        precision, "choose_dtype", lambda *given, **_: given[3].dtype or "float16"
+    )  # as on a T4
     model = launch(folder)
     assert model._deployment.info.dtype == "float32"
     assert "It runs in float32, because float16 failed" in model._repr_mimebundle_()["text/plain"]

@@ -131,7 +131,7 @@ def test_a_chat_keeps_its_images_through_editing_saving_and_loading(model, answe
     state = command(panel, "send", text="Well?")
     assert state["tray"] == []
     command(panel, "resend", exchange=state["exchanges"][0], text="Well?", without=[tray[0]["id"]])
-    eventually(lambda: not panel._sent["busy"])
+    eventually(lambda: not panel._updates.state["busy"])
     assert panel.messages == [
         {"role": "user", "content": [part_of(IMAGE), QUESTION]},
         {"role": "assistant", "content": answers[0]},
@@ -142,9 +142,9 @@ def test_a_chat_keeps_its_images_through_editing_saving_and_loading(model, answe
     panels.append(loaded := workbench.chat(load=path))
     [exchange] = command(loaded, "watch", watching=True)["exchanges"]
     assert loaded.messages == panel.messages
-    assert loaded._sent[f"exchange:{exchange}"]["question"] == "Well?"
+    assert loaded._updates.state[f"exchange:{exchange}"]["question"] == "Well?"
     command(loaded, "resend", exchange=exchange, text="Well?")
-    eventually(lambda: not loaded._sent["busy"])
+    eventually(lambda: not loaded._updates.state["busy"])
     assert loaded.messages == panel.messages
 
 

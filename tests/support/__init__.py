@@ -59,10 +59,10 @@ def arriving_together(model, count):
 
 def command(panel, do, **fields):
     """Send a panel a command as a page does, and return the state that it then sends."""
-    serial = panel._sent.get("handled", {}).get("test", -1) + 1
+    serial = panel._updates.state.get("handled", {}).get("test", -1) + 1
     panel._commands.put({"do": do, "page": "test", "serial": serial, **fields})
-    eventually(lambda: panel._sent.get("handled", {}).get("test") == serial)
-    return panel._sent
+    eventually(lambda: panel._updates.state.get("handled", {}).get("test") == serial)
+    return panel._updates.state
 
 
 def replica_states(model):

@@ -9,6 +9,7 @@ import transformers
 
 from tests.support import arriving_together, eventually, held_blocks
 from workbench.api.stream import Stream
+from workbench.engines.runners.transformers.layers.long_rope import long_rope_threshold
 
 TOLERANCE = 1e-3  # on log-probabilities
 
@@ -38,6 +39,7 @@ class Library:
             **inputs,
             max_new_tokens=num_tokens,
             do_sample=False,
+            use_cache=not long_rope_threshold(self.model),  # transformers 5.15 loses the prompt there
             eos_token_id=-1,
             output_logits=True,
             return_dict_in_generate=True,

@@ -44,19 +44,14 @@ def on_three_gpus(engine, folder, **options):
     return command_of(make_plan(checkpoint, THREE_B, machine, asked, registry.find(engine)))
 
 
+def server_launch(plan, path):
+    given = {"python": sys.executable, "name": "m", "port": 1234, "api_key": "KEY", "options": {}}
+    return ServerLaunch(**given, path=path, folder=plan.checkpoint.path, _plan=plan)
+
+
 def command_of(plan):
     """Return the flags of the plan's server, each with the word after it, and its environment."""
-    folder = plan.checkpoint.path
-    launch = ServerLaunch(
-        python=sys.executable,
-        path="/m",
-        name="m",
-        port=1234,
-        api_key="KEY",
-        folder=folder,
-        options={},
-        _plan=plan,
-    )
+    launch = server_launch(plan, "/m")
     server = registry.find(plan.engine).server
     command = server.command(launch)
     assert "KEY" not in command

@@ -1,14 +1,20 @@
 """This module has engines as another package would add them, and a server that sends what it is told to."""
 
 import json
+import os
 import shutil
+import signal
+import socket
+import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
+
 import workbench
-from tests.support import ROOT
+from tests.support import ROOT, eventually
 from workbench.engines.environments import is_importable
 
 
@@ -17,10 +23,49 @@ def need(name):
     module = {"llama.cpp": "llama_cpp", "mlx": "mlx_lm", "bitsandbytes": "bitsandbytes", "ray": "ray"}.get(
         name
     )
-    if (module and not is_importable(module)) or (name == "llama-server" and not shutil.which(name)):
+    if (module and not is_importable(module)) or (
+        name in ("llama-server", "ollama") and not shutil.which(name)
+    ):
         import pytest  # Servers import this module too.
 
         pytest.skip(f"{name} is not installed")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, port, environment, route="health"):
+    """Run a real server that listens on this port of loopback, and yield its address once it answers."""
+    url, quiet = f"http://127.0.0.1:{port}", {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=environment, start_new_session=True, **quiet) as server:
+
+        def is_up():
+            assert server.poll() is None, "the server has ended"
+            with suppress(httpx.TransportError):
+                return httpx.get(f"{url}/{route}", trust_env=False).is_success
+
+        try:
+            eventually(is_up, seconds=60)
+            yield url
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def busy_gauges(model, num_at_once):
+    """Return a server's gauges while it runs all the requests that it can, and one more waits."""
+    options = {"max_tokens": 400, "ignore_eos": True}
+    streams = [model.stream(f"Story {index}", **options) for index in range(num_at_once + 1)]
+    try:
+        snapshot = model._deployment.telemetry.snapshot
+        return eventually(lambda: [g for g in snapshot().gauges if g.waiting and g.running == num_at_once])[
+            -1
+        ]
+    finally:
+        for stream in streams:
+            stream.cancel()
 
 
 def llama_server_command(path, port, num_slots=2, context=8192):

@@ -1,5 +1,7 @@
 """This module writes real two-layer models with random weights, and small tokenizers."""
 
+import string
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -110,6 +112,16 @@ def save(
     model.generation_config.update(**generation)
     model.to(dtype).save_pretrained(folder)
     byte_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def save_ascii(folder):
+    """Save a Llama whose likeliest tokens are all printable ASCII, for servers that drop broken UTF-8."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(save("llama", folder, dtype=torch.float32))
+    printable = byte_tokenizer().encode(string.ascii_letters + string.punctuation)
+    with torch.no_grad():
+        model.lm_head.weight[sorted(set(range(VOCAB_SIZE)) - set(printable))] = 0
+    model.save_pretrained(folder)
     return folder
 
 

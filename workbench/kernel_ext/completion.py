@@ -4,21 +4,41 @@ import re
 from pathlib import Path
 from typing import Any
 
+from IPython import get_ipython
+from IPython.core import completer
+
 import workbench
 from workbench.kernel_ext.commands import COMMANDS, Command
 
-LINE = re.compile(r"\s*(?:[\w.]+\s*=\s*)?(%%?)llm\s(.*)")
+_LINE = re.compile(r"\s*(?:[\w.]+\s*=\s*)?(%%?)llm\s(.*)")
 
 
-def complete(_shell: object, event: Any) -> list[str]:
-    """Complete a %llm line. This is IPython's hook `complete_command`, for lines that match `LINE`."""
-    line = LINE.fullmatch(event.text_until_cursor)
+def match(context: Any) -> Any:
+    """Complete a %llm line. This is an IPython matcher, and offers nothing on other lines."""
+    if isinstance(context, str):  # IPython 7 gives the line, and replaces what follows its last delimiter
+        shell_completer = get_ipython().Completer
+        word, options = _complete(typed := shell_completer.text_until_cursor)
+        start = len(word) - len(shell_completer.splitter.split_line(typed))
+        return [option[start:] for option in options or ()]
+    word, options = _complete(context.text_until_cursor)
+    if options is None:
+        return {"completions": []}
+    completions = [completer.SimpleCompletion(option, type="keyword") for option in options]
+    return {"completions": completions, "matched_fragment": word, "suppress": True}
+
+
+# As IPython's `context_matcher` sets them, which version 7 lacks.
+vars(match).update(matcher_api_version=2, matcher_priority=100, matcher_identifier="workbench")
+
+
+def _complete(typed: str) -> tuple[str, list[str] | None]:
+    """Return the word before the cursor, and what may stand for it. None leaves the line to IPython."""
+    line = _LINE.fullmatch(typed)
     if line is None or re.search(r"\{[\w.]*$", line[2]):  # in braces, IPython completes variables
-        return []
+        return "", None
     *before, word = re.split(r"\s+", ("ask " if line[1] == "%%" else "") + line[2].lstrip())
     found = [option for option in _candidates(before, word) if option.casefold().startswith(word.casefold())]
-    # IPython replaces only what follows the word's last delimiter, such as a colon.
-    return [option[len(word) - len(event.symbol) :] for option in dict.fromkeys(found)]
+    return word, list(dict.fromkeys(found))
 
 
 def _candidates(before: list[str], word: str) -> list[str]:

@@ -14,6 +14,7 @@ def _hooks(shell: Any) -> list[tuple[list[Any], object]]:
     return [
         (manager.token_transformers, syntax.LlmLine),
         (manager.cleanup_transforms, syntax.llm_cell),
+        (shell.Completer.magic_arg_matchers, completion.match),
     ]
 
 
@@ -26,7 +27,6 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", magic.result_display.reset)
     for hooks, hook in _hooks(shell):
         hooks.insert(0, hook)
-    shell.set_hook("complete_command", completion.complete, re_key=completion.LINE)
     syntax.rescue_questions(shell, magic.llm)
 
 
@@ -34,7 +34,6 @@ def unload(shell: Any) -> None:
     for hooks, hook in _hooks(shell):
         with suppress(ValueError):
             hooks.remove(hook)
-    shell.strdispatchers["complete_command"].regexs.pop(completion.LINE, None)
     magic = getattr(shell.find_line_magic("llm"), "__self__", None)
     if isinstance(magic, LlmMagic):
         shell.events.unregister("post_run_cell", magic.result_display.reset)

@@ -58,6 +58,7 @@ class ResultDisplay:
 
     def __init__(self, shell: Any) -> None:
         self._formatter = shell.display_formatter.ipython_display_formatter
+        self._formatter.enabled = True  # the terminal of IPython 7 turns it off
         self._shown: object = None
 
     def skip(self, value: object) -> None:

@@ -1,6 +1,7 @@
 """Assemble the ASGI application from its routes and its middleware."""
 
 from fastapi import FastAPI
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
@@ -25,11 +26,11 @@ def make_app(
         title="Workbench",
         docs_url=None,  # these pages load scripts from a CDN
         redoc_url=None,
-        max_body_size=MAX_BODY_BYTES,  # for bodies that state no length
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.tracker, app.state.responses = tracker, ResponseStore()
     app.state.media_hosts = media_hosts
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)  # if it states no length
     install_handlers(app)
     for module in (completions, responses, messages, pooling, tokens, metrics, status):
         app.include_router(module.router)

@@ -183,6 +183,7 @@ class RemoteModel(Struct, frozen=True):
     dialect: str
     context: int | None
     version: str | None = None
+    owner: str = "other"  # the dialect that its list of models names, which is part of a table's keys
     # These two are known for a server of ours.
     special_ids: dict[str, int] = {}
     end_of_turn: tuple[str, int | None] | None = None  # the template's text and token, if its config lacks it

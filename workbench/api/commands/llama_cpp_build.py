@@ -21,6 +21,7 @@ from workbench.types.errors import LaunchError
 from workbench.types.records import Progress
 
 _INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
+_CUDA_HOME = "/usr/local/cuda"
 _CUDA_WHEELS = {13: ("cu130", "cu132"), 12: ("cu124", "cu125", "cu123", "cu122", "cu121"), 11: ("cu118",)}
 _CAPABILITIES = {13: range(75, 1000), 12: range(60, 1000), 11: range(60, 90)}  # that those wheels cover
 _BUILD_STEP = re.compile(r"\[ *(\d+)(?:/(\d+)|%)\]")  # as ninja and make count
@@ -57,7 +58,7 @@ def suitable_build() -> Build:
             "CUDA",
             tuple(name for major in majors for name in _CUDA_WHEELS[major]),
             f"-DGGML_CUDA=on -DCMAKE_CUDA_ARCHITECTURES={architectures}",
-            (os.environ.get("CUDACXX", "nvcc"), "/usr/local/cuda/bin/nvcc"),
+            (os.environ.get("CUDACXX", "nvcc"), f"{_CUDA_HOME}/bin/nvcc"),
         )
     if hardware.has_amd_driver():
         return Build("ROCm", ("rocm72",), "-DGGML_HIP=on", ("hipcc", "/opt/rocm/bin/hipcc"))
@@ -137,7 +138,7 @@ def _problem(build: Build, folder: Path | None = None) -> str | None:
 def _compile(build: Build, on_progress: OnProgress) -> str:
     if not any(map(shutil.which, (*os.environ.get("CXX", "").split()[:1], "c++", "g++", "clang++"))):
         raise LaunchError(
-            "No wheel of llama.cpp is to be had for this machine, and building it needs a C++ compiler.",
+            "llama.cpp must be built from source here, which needs a C++ compiler.",
             "Install one: xcode-select --install on a Mac, or the package build-essential on Linux.",
         )
     progress = Progress(f"Building for {build.device}")

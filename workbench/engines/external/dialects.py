@@ -31,7 +31,7 @@ class Dialect:
     )
     spelling: Literal["vllm", "sglang", "llamacpp"] | None = None  # of what OpenAI's protocol lacks
     text_field: str = "prompt"  # in /tokenize and /detokenize
-    info_route: Literal["version", "props"] | None = None  # where it reports its version
+    info_route: Literal["version", "api/version", "props"] | None = None  # where it reports its version
     reads_messages_whole: bool = False  # whatever the template, and with control tokens as text
     cuts_prompts: bool = False  # on OpenAI's routes, so Ollama's own are needed
     needs_strict_calls: bool = False  # or it enforces only the name of a required call
@@ -46,7 +46,7 @@ class Dialect:
         return frozenset(_ALL.keys() - self.options.keys() | fields)
 
 
-# By the owner that a server names in its list of models.
+# By the owner that a server names in its list of models, where it names one of its own.
 DIALECTS = {
     "vllm": Dialect(
         title="vLLM",
@@ -114,9 +114,18 @@ DIALECTS = {
     ),
     "library": Dialect(
         title="Ollama",
-        options={name: name for name in _PORTABLE},
+        options={name: name for name in (*_PORTABLE, "logprobs")},
+        info_route="api/version",
         abilities=frozenset({"schema", "suffix", "truncate", "dimensions"}),
         cuts_prompts=True,
+    ),
+    "mlx_lm": Dialect(
+        title="mlx_lm.server",
+        options={name: name for name in (*_PORTABLE, "logit_bias", "top_k", "min_p", "repetition_penalty")},
+        no_top_k=0,
+        # Its penalties would look only at the last 20 tokens.
+        extras={f"{kind}_context_size": 2**30 for kind in ("repetition", "presence", "frequency")},
+        abilities=frozenset({"chat_template_kwargs"}),
     ),
     "other": Dialect(title="an OpenAI-compatible server", options=_OPENAI),
 }

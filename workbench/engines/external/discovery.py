@@ -83,7 +83,7 @@ def discover(address: Address, model: str | None, *, first: bool = False) -> Rem
 
     Without `model`, the server must have only one, unless `first` is set.
     """
-    cards = _list_models(address)
+    cards = _list_models(address, listing := get(address, "models"))
     if model is None and len(cards) > 1 and not first:
         raise InputError(
             f"The server has {len(cards)} models.", f"Choose one with --model: {', '.join(cards)}."
@@ -91,24 +91,34 @@ def discover(address: Address, model: str | None, *, first: bool = False) -> Rem
     if model is not None and model not in cards:
         raise InputError(f"The server has no model {model!r}.", suggest(model, cards))
     card = cards[model or next(iter(cards))]
-    dialect = str(card.get("owned_by")) if str(card.get("owned_by")) in DIALECTS else "other"
+    owner = str(card.get("owned_by")) if str(card.get("owned_by")) in DIALECTS else "other"
+    dialect = _recognize(address, card, listing) if owner == "other" else owner
     context = card.get("max_model_len") or cards.get(str(card.get("parent")), {}).get("max_model_len")
     version = None
-    if DIALECTS[dialect].info_route == "version":
+    if (route := DIALECTS[dialect].info_route) and route.endswith("version"):
         with suppress(ValueError, KeyError, TypeError):
-            version = str(get(address, beside(address, "version")).json()["version"])
-    if DIALECTS[dialect].info_route == "props":
+            version = str(get(address, beside(address, route)).json()["version"])
+    if route == "props":
         with suppress(ValueError, KeyError, TypeError):
             properties = get(address, beside(address, "props")).json()
             context = properties["default_generation_settings"]["n_ctx"]
             version = str(properties["build_info"])
     return RemoteModel(
-        address, str(card["id"]), dialect, context if isinstance(context, int) else None, version
+        address, str(card["id"]), dialect, context if isinstance(context, int) else None, version, owner
     )
 
 
-def _list_models(address: Address) -> dict[str, dict[str, Any]]:
-    response = get(address, "models")
+def _recognize(address: Address, card: dict[str, Any], listing: httpx.Response) -> str:
+    """Return the dialect of a server that does not name itself as its model's owner."""
+    with suppress(UnavailableError, ValueError):
+        if "owned_by" in card:  # Ollama names whoever published the model
+            return "library" if get(address, beside(address, "")).text == "Ollama is running" else "other"
+        if listing.headers.get("Server", "").startswith("BaseHTTP/"):
+            return "mlx_lm" if get(address, beside(address, "health")).json() == {"status": "ok"} else "other"
+    return "other"
+
+
+def _list_models(address: Address, response: httpx.Response) -> dict[str, dict[str, Any]]:
     if response.is_error and response.status_code != 404:
         raise without_key(error_of(response.status_code, response.text), address.api_key).error()
     try:

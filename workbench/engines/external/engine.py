@@ -200,7 +200,7 @@ class ExternalEngine:
                     capabilities | (info.capabilities if "chat" in capabilities else set())
                 ),
                 dimensions=dimensions,
-                unsupported=dialect.unsupported | info.unsupported,
+                unsupported=dialect.unsupported | info.unsupported | ollama.unsupported(remote),
                 context=remote.context,
                 notes=(*info.notes, *([] if capabilities else [NO_TEMPLATE])),
             )

@@ -4,6 +4,7 @@ Those cut whatever exceeds the context without a word, and put the chat template
 """
 
 import json
+import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,7 @@ from workbench.engines.external.wire import Json, error_of
 from workbench.types.plan import RemoteModel
 
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop")
+_FIRST_WITH_LOGPROBS = (0, 12, 11)
 _WHOLE = {"truncate": False, "shift": False}
 
 
@@ -23,8 +25,23 @@ async def read_context(http: httpx.AsyncClient, remote: RemoteModel) -> int | No
     """Return the context with which the model is loaded, which is mostly far below the model's own."""
     with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
         running = (await http.get(beside(remote.address, "api/ps"))).json()["models"]
-        return next((int(card["context_length"]) for card in running if card["name"] == remote.model), None)
+        if not (cards := [card for card in running if card["name"] == remote.model]):
+            # Models with the same weights share a runner, which keeps the name that loaded it.
+            stored = (await http.get(beside(remote.address, "api/tags"))).json()["models"]
+            own = [_weights_of(card) for card in stored if card["name"] == remote.model]
+            cards = [card for card in running if _weights_of(card) in own]
+        return min(int(card["context_length"]) for card in cards)
     return None
+
+
+def unsupported(remote: RemoteModel) -> frozenset[str]:
+    """Return the options that this version of Ollama would pass over."""
+    release = tuple(map(int, re.findall(r"\d+", remote.version or "")[:3]))
+    return frozenset(
+        {"logprobs"}
+        if DIALECTS[remote.dialect].cuts_prompts and (0, 0, 0) < release < _FIRST_WITH_LOGPROBS
+        else ()
+    )
 
 
 def read_digest(remote: RemoteModel) -> str | None:
@@ -37,22 +54,21 @@ def read_digest(remote: RemoteModel) -> str | None:
     return None
 
 
-async def room_after(http: httpx.AsyncClient, remote: RemoteModel, body: Json) -> int:
-    """Return how many tokens the context leaves after a chat. Raise ContextLengthError if it does not fit.
+async def room_after(http: httpx.AsyncClient, remote: RemoteModel, body: Json) -> int | None:
+    """Return how many tokens a known context leaves after a chat. Raise ContextLengthError if it is too long.
 
     A chat that may be long is first read whole. The request that follows finds it in Ollama's cache.
     """
-    assert remote.context
     chat = {"messages": list(map(_message, body["messages"])), "tools": body.get("tools")}
     # No token is shorter than a byte, and the punctuation of the JSON stands in for the template's tokens.
     num_tokens = len(json.dumps(chat, ensure_ascii=False).encode())
-    if num_tokens > remote.context // 4:
+    if num_tokens > (remote.context or 0) // 4:
         asked = {"model": remote.model, "stream": False, "options": {"num_predict": 1}, **chat, **_WHOLE}
         response = await http.post(beside(remote.address, "api/chat"), json=asked)
         if not response.is_success:
             raise error_of(response.status_code, response.text)
         num_tokens = int(response.json()["prompt_eval_count"])
-    return max(1, remote.context - num_tokens)
+    return remote.context and max(1, remote.context - num_tokens)
 
 
 def completion_body(body: Json) -> Json:
@@ -60,7 +76,9 @@ def completion_body(body: Json) -> Json:
     options = {name: body[name] for name in _SAMPLING if name in body}
     if "max_tokens" in body:
         options["num_predict"] = body["max_tokens"]
-    prompt = {name: body[name] for name in ("model", "prompt", "suffix") if name in body}
+    prompt: Json = {name: body[name] for name in ("model", "prompt", "suffix") if name in body}
+    if "logprobs" in body:
+        prompt |= {"logprobs": True, "top_logprobs": body["logprobs"]}
     return prompt | {"raw": "suffix" not in body, "options": options} | _WHOLE
 
 
@@ -69,8 +87,13 @@ async def chunks(lines: AsyncIterator[bytes]) -> AsyncIterator[Json]:
     async for line in lines:
         part = json.loads(line or b"{}")
         choice = {"text": part.get("response"), "finish_reason": part.get("done_reason")}
+        choice["logprobs"] = {"content": part.get("logprobs")}
         counts = {"prompt_tokens": part.get("prompt_eval_count"), "completion_tokens": part.get("eval_count")}
         yield {"choices": [choice], "usage": counts if part.get("done") else None, "error": part.get("error")}
+
+
+def _weights_of(card: Json) -> list[object]:
+    return [card["details"][key] for key in ("family", "parameter_size", "quantization_level")]
 
 
 def _message(message: Json) -> Json:

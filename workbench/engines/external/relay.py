@@ -22,7 +22,14 @@ from workbench.engines.stream import EventStream
 from workbench.engines.telemetry.history import pool_trace
 from workbench.engines.telemetry.store import Telemetry
 from workbench.engines.text.reply_parser import Parts
-from workbench.types.errors import ContextLengthError, EngineError, Failure, WorkbenchError, innermost
+from workbench.types.errors import (
+    ContextLengthError,
+    EngineError,
+    Failure,
+    InputError,
+    WorkbenchError,
+    innermost,
+)
 from workbench.types.events import Accepted, Delta, Echo, Failed, Finished, FinishReason, Token, Usage
 from workbench.types.plan import RemoteModel
 from workbench.types.records import EngineReport, Phase, RequestRecord, Trace
@@ -126,14 +133,17 @@ class Relay:
         return await self._ask(http.streams, body)
 
     async def _ask_ollama(self, http: httpx.AsyncClient, remote: RemoteModel, body: Json) -> FinishReason:
+        if name := min(ollama.unsupported(remote) & body.keys(), default=None):
+            raise InputError(
+                f"Ollama {remote.version} has no {name}.", "Upgrade it, or leave that out.", option=name
+            )
         try:
             if "prompt" in body:
                 url = beside(remote.address, "api/generate")
                 return await self._read(http, url, ollama.completion_body(body), ollama.chunks)
-            if remote.context:  # beyond it, Ollama would go on without the start of the prompt
-                body["max_tokens"] = min(
-                    body.get("max_tokens", inf), await ollama.room_after(http, remote, body)
-                )
+            # Beyond the context, Ollama would go on without the start of the prompt.
+            if room := await ollama.room_after(http, remote, body):
+                body["max_tokens"] = min(body.get("max_tokens", inf), room)
             return await self._ask(http, body)
         except ContextLengthError as error:
             remedy = "Shorten the prompt, or start Ollama with a larger OLLAMA_CONTEXT_LENGTH."

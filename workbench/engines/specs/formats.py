@@ -32,7 +32,7 @@ _HALF: tuple[DType, ...] = ("bfloat16", "float16")
 
 OF_TRANSFORMERS = {
     "bitsandbytes": WeightFormat(extra="bitsandbytes"),
-    "awq": WeightFormat(extra="gptqmodel", gpu_dtypes=("float16",)),
+    "awq": WeightFormat(extra="gptqmodel", gpu_dtypes=("float16", "float32")),
     "gptq": WeightFormat(extra="gptqmodel"),
     "fp8": WeightFormat(stays_packed=_from_capability(89), packed_extra="kernels"),
     "mxfp4": WeightFormat(

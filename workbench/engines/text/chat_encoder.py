@@ -1,7 +1,8 @@
 """Tokenize a chat, so that only its template can write a control token."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from itertools import accumulate, pairwise
 from typing import Any
 from uuid import uuid4
 
@@ -46,26 +47,28 @@ class ChatEncoder:
             return list(map(self._marked, value))
         if not isinstance(value, str):
             return value
-        starts = [0]
+        starts = []
         found = self._controls.search(value)
         while found:
             starts.append(found.start())
             found = self._controls.search(value, found.start() + 1)  # they may overlap
-        return _MARK.join(value[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True))
+        return _MARK.join(_split(value, starts))
 
-    def _pieces(self, prompt: str) -> Iterator[str]:
+    def _pieces(self, prompt: str) -> list[str]:
         """Cut the prompt before the last character of each marked token.
 
         A mark whose token the template removed is a cut too, or its two sides could join into another.
         """
-        piece, *marked = prompt.split(_MARK)
-        for part in marked:
-            cut = found.end() - 1 if (found := self._controls.match(part)) else 0
-            yield piece + part[:cut]
-            piece = part[cut:]
-        yield piece
+        parts = prompt.split(_MARK)
+        text, marks = "".join(parts), accumulate(map(len, parts[:-1]))
+        cuts = {found.end() - 1 if (found := self._controls.match(text, at)) else at for at in marks}
+        return _split(text, sorted(cuts))
 
     def _continuation(self, piece: str) -> list[int]:
         """Tokenize a piece from within a text, without the space that SentencePiece puts before a text."""
         newline, behind_it = self._tokenize("\n"), self._tokenize(f"\n{piece}")
         return behind_it[len(newline) :] if behind_it[: len(newline)] == newline else self._tokenize(piece)
+
+
+def _split(text: str, places: list[int]) -> list[str]:
+    return [text[start:end] for start, end in pairwise([0, *places, len(text)])]

@@ -100,7 +100,7 @@ def split_layers(
     where = " and ".join(device.id for device in devices)
     notes.append(f"{on_gpu} of its {num_layers} layers are on {where}, and the rest on the CPU.")
     if device.id == "mps":  # one memory
-        return on_gpu, hardware.cpu.free_bytes
+        return on_gpu, max(usable, hardware.cpu.free_bytes)
     by_cpu = hardware.cpu.free_bytes * num_layers // (num_layers - on_gpu)
     return on_gpu, min(by_cpu, usable * num_layers // on_gpu) if on_gpu else by_cpu
 

@@ -76,7 +76,6 @@ class HuggingFace(Hub):
     def _list(self, repo_id: str, revision: str | None, can_wait: bool) -> Repository:
         # The client's own resolving would move the cache's branch to files that are not there, and would
         # hide a lost network, which the listing then retries for half a minute.
-        api = huggingface_hub.HfApi(endpoint=self.endpoint)
         url = f"{self.endpoint}/api/models/{repo_id}" + (
             f"/revision/{quote(revision, safe='')}" if revision else ""
         )
@@ -86,8 +85,10 @@ class HuggingFace(Hub):
         commit = str(answer.get("sha"))
         if not re.fullmatch(r"[0-9a-f]{40}", commit):  # it becomes part of a path
             raise ValueError("the hub named no commit")
-        listing = api.list_repo_tree(repo_id, revision=commit, recursive=True)
-        files = [entry for entry in listing if isinstance(entry, RepoFile)]
+        files, page = [], f"{self.endpoint}/api/models/{repo_id}/tree/{commit}?recursive=true"
+        while page:  # some versions of the client would not wait out a passing error here
+            entries, page = _get(page, {}, 10, _read_page, can_wait=can_wait)
+            files += [RepoFile(**entry) for entry in entries if entry["type"] == "file"]
         return _Snapshot(self, repo_id, revision or "main", commit, files)
 
     def _snapshots(self, repo_id: str, revision: str | None) -> list[Path]:
@@ -187,6 +188,11 @@ def _get(
             raise
         time.sleep(_wait_s(error) or _FIRST_WAIT_S)
     return attempt(_NUM_RETRIES)
+
+
+def _read_page(reply: Any) -> tuple[list[dict[str, Any]], str]:
+    """Return the entries of one page of a listing, and the address of the next page, or ""."""
+    return json.loads(reply.read()), reply.links.get("next", {}).get("url", "")
 
 
 def _wait_s(error: errors.HfHubHTTPError) -> int:

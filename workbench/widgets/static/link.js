@@ -48,9 +48,6 @@ export class Link {
         this.#receive(message);
       }
     });
-    // An old one is from a saved notebook, whose static copy knows better.
-    const first = model.get("_first_state");
-    if (Math.abs(Date.now() / 1000 - first?.time) < FRESH_S) this.state = first.state;
   }
 
   /**
@@ -77,6 +74,9 @@ export class Link {
     addEventListener("pagehide", leave);
     this.#views.add(draw);
     this.#announce();
+    // An old first state is from a saved notebook, whose static copy knows better.
+    const first = this.#model.get("_first_state");
+    if (Math.abs(Date.now() / 1000 - first?.time) < FRESH_S) this.state ??= first.state;
     if (this.state) draw();
     return () => {
       removeEventListener("pagehide", leave);

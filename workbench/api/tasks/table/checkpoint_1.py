@@ -136,7 +136,7 @@ def model_key(deployment: Deployment) -> str:
     plan, info = deployment.plan, deployment.info
     assert info
     if remote := plan.remote:
-        return digest(remote.address.url, remote.model, remote.dialect)
+        return digest(remote.address.url, remote.model, remote.owner)
     if plan.live_model:
         files = [plan.live_model.settings_fingerprint]
     else:

@@ -43,7 +43,7 @@ def model_key(deployment: Deployment) -> str:
     plan, info = deployment.plan, deployment.info
     assert info
     if remote := plan.remote:
-        return digest(remote.address.url, remote.model, remote.dialect)
+        return digest(remote.address.url, remote.model, remote.owner)
     files = [] if plan.live_model else [identity(part) for part in plan.checkpoints]
     return digest(files, plan.engine, info.dtype, info.quantization, _keyed(plan.options))
 

@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,14 +64,20 @@ class SerialForward:
             "logits_to_keep": num_logits,
         }
         accepted = inspect.signature(model.forward).parameters
-        inputs: dict[str, Any] = model.prepare_inputs_for_generation(
+        prepare = partial(
+            model.prepare_inputs_for_generation,
             torch.tensor([chunk.sequence.token_ids[: chunk.end]], device=model.device),
-            next_sequence_length=chunk.num_tokens if chunk.start and self._cache is not None else None,
             is_first_iteration=not chunk.start,
             use_cache=use_cache,
-            **{cache_name(model): self._cache},
             **{name: value for name, value in optional.items() if name in accepted},
         )
+        name, is_continued = cache_name(model), bool(chunk.start) and self._cache is not None
+        inputs: dict[str, Any] = prepare(
+            next_sequence_length=chunk.num_tokens if is_continued else None, **{name: self._cache}
+        )
+        # At LongRoPE's threshold the model drops its cache, and older versions forget to start over.
+        if is_continued and inputs.get(name) is None:
+            inputs = prepare()
         return inputs
 
 
