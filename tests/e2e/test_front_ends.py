@@ -36,7 +36,7 @@ def test_every_panel_works_when_nothing_from_a_thread_arrives(notebook, scripted
     book.python("faults.script('word ' * 500, delay=0.02).start()\nNone")
     chat.send("Go on")
     expect(chat.replies.last).to_contain_text("word")
-    expect(chat.replies.last).to_contain_text(chat.replies.last.inner_text().strip() + " word")
+    expect(chat.replies.last).to_contain_text("word " * (chat.replies.last.inner_text().count("word") + 2))
     expect(book.page.locator(".wb-lanes .wb-origin", has_text="chat")).to_have_count(2)
     chat.button("Stop").click()
     expect(chat.button("Regenerate")).to_be_visible()

@@ -181,6 +181,13 @@ def test_a_hook_from_before_the_launch_follows_its_strength_and_survives_a_pause
     assert check(served, yardstick)[1] == 3
 
 
+@pytest.mark.colab
+def test_under_a_hook_a_reply_crosses_long_ropes_threshold(serve, tmp_path):
+    yardstick = library.Library(tiny.save("phi3-longrope", tmp_path))
+    yardstick.model.lm_head.register_forward_hook(lambda *_: None)
+    library.run(serve(yardstick.model), yardstick, [PROMPT[:50]], 12)
+
+
 def test_a_continuation_is_scored_as_a_steered_model_would_write_it(serve, yardstick, tokenizer):
     yardstick.model.model.layers[0].register_forward_hook(steer)
     prompt, continuation = tokenizer.encode("The sky is"), tokenizer.encode(" blue")

@@ -10,7 +10,7 @@ from itertools import product
 
 import pytest
 
-from tests.support import ROOT, described_models
+from tests.support import ROOT, described_models, tiny
 from tests.support.described_machines import EVERYTHING, MACHINES, on
 from tests.support.plans import server_launch
 from workbench.engines import registry
@@ -35,6 +35,8 @@ OPTIONS = [
 
 def cases(server, folder):
     """Yield a case for each launch that the plan accepts."""
+    (tokenizer := tiny.byte_tokenizer()).add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder)  # vLLM looks its reasoning parser's tokens up
     gpus = ("Kaggle 2 T4", "L4", "A100", "H100")
     launches = [
         *product(gpus, described_models.CONFIGS, described_models.FORMATS, [{}]),
@@ -48,6 +50,7 @@ def cases(server, folder):
             except WorkbenchError:
                 continue
         command = registry.find(server).server.command(server_launch(plan, str(source)))
+        command += ["--tokenizer", str(folder)] if server == "vllm" else []
         yield vars(MACHINES[machine].cards[0]) | {
             "arguments": command[4:],
             "label": (machine, kind, stored, options),

@@ -68,7 +68,11 @@ def on(machine, installed):
     replacements = [
         (nvidia, "cards", lambda: list(machine.cards)),
         (hardware, "probe", machine.probe),
-        (hardware, "sys", SimpleNamespace(platform="darwin" if machine.is_mac else "linux")),
+        (
+            hardware,
+            "sys",
+            SimpleNamespace(platform="darwin" if machine.is_mac else "linux", executable="python"),
+        ),
         (hardware, "is_apple_silicon", lambda: machine.is_mac),
         (hardware, "has_gpu_driver", lambda: bool(machine.cards)),
         (hardware.psutil, "virtual_memory", lambda: memory),

@@ -13,6 +13,8 @@ from workbench.engines.runners.transformers.layers.long_rope import long_rope_th
 
 TOLERANCE = 1e-3  # on log-probabilities
 
+LOSES_PROMPTS = transformers.__version__.startswith("5.15.")  # in `generate`, at LongRoPE's threshold
+
 
 def prompt_of(length, seed):
     return random.Random(seed).choices(range(2, 258), k=length)
@@ -39,7 +41,7 @@ class Library:
             **inputs,
             max_new_tokens=num_tokens,
             do_sample=False,
-            use_cache=not long_rope_threshold(self.model),  # transformers 5.15 loses the prompt there
+            use_cache=not (LOSES_PROMPTS and long_rope_threshold(self.model)),
             eos_token_id=-1,
             output_logits=True,
             return_dict_in_generate=True,

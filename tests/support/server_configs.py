@@ -7,6 +7,7 @@ with `arguments` and the card's `name`, `capability` and `total_bytes`, and writ
 import json
 import sys
 from functools import cache
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +17,23 @@ import torch
 card = SimpleNamespace()
 
 
+class Kernels:
+    """This importer stands in for the packages of GPU kernels, which need the driver."""
+
+    def find_spec(self, name, *_):
+        is_kernels = name.startswith(("vllm._C", "vllm.vllm_flash_attn", "sgl_kernel", "sgl_fa"))
+        return ModuleSpec(name, self, is_package=True) if is_kernels else None
+
+    def create_module(self, _spec):
+        return mock.MagicMock()
+
+    def exec_module(self, _module):
+        pass
+
+
 def fake_cuda():
+    sys.meta_path.insert(0, Kernels())
+
     def properties(*_):
         major, minor = divmod(card.capability, 10)
         sizes = {"total_memory": card.total_bytes, "multi_processor_count": 40}
@@ -26,11 +43,11 @@ def fake_cuda():
     torch.cuda.get_device_capability = lambda *_: divmod(card.capability, 10)
     torch.cuda.get_device_name = lambda *_: card.name
     torch.cuda.device_count = lambda: 2
+    torch.cuda.mem_get_info = lambda *_: (card.total_bytes, card.total_bytes)
 
 
 @cache
 def vllm_parser():
-    sys.modules["vllm._C_stable_libtorch"] = mock.MagicMock()  # it needs the driver
     for name in ("fp8", "block_fp8"):
         setattr(torch.ops._C, f"cutlass_scaled_mm_supports_{name}", lambda capability: capability >= 90)
     import vllm.platforms
@@ -70,6 +87,7 @@ def check_vllm(arguments):
 
 
 def check_sglang(arguments):
+    torch.cuda.is_available, torch.cuda.current_device = lambda: True, lambda: 0
     from sglang.srt.server_args import prepare_server_args
 
     parsed = prepare_server_args(arguments)
@@ -82,9 +100,6 @@ def error_of(check, case):
     try:
         check(case["arguments"])
     except (Exception, SystemExit) as error:
-        import traceback
-
-        traceback.print_exc()
         return f"{type(error).__name__}: {error}"
     return None
 

@@ -84,6 +84,26 @@ FAMILIES = {
     ),
 }
 
+_MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 24, "mamba_d_state": 8, "mamba_n_groups": 2}
+MAMBA_HYBRIDS = {
+    "granite-hybrid": (
+        "granitemoehybrid",
+        _COMMON | _MAMBA_2 | {"layer_types": ["mamba", "attention"]},
+        "native",
+    ),
+    "falcon-h1": ("falcon_h1", _COMMON | _MAMBA_2 | {"mamba_d_ssm": 96, "head_dim": 8}, "native"),
+    "nemotron-h": (
+        "nemotron_h",
+        _COMMON
+        | {"hybrid_override_pattern": "M-*", "num_hidden_layers": 3, "head_dim": 8}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2},
+        "native",
+    ),
+}
+_GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": VOCAB_SIZE}
+# Only their sizes are tested.
+_OTHERS = MAMBA_HYBRIDS | {"gemma4": ("gemma4_text", _COMMON | _MIXED | _GEMMA_4, "paged")}
+
 
 def save(
     family,
@@ -96,7 +116,7 @@ def save(
     sizes=None,
     **generation,
 ):
-    model_type, settings, _ = FAMILIES[family]
+    model_type, settings, _ = (FAMILIES | _OTHERS)[family]
     settings = settings | (sizes or {})
     config = transformers.AutoConfig.for_model(
         model_type, bos_token_id=None, eos_token_id=END, pad_token_id=END, vocab_size=vocab_size, **settings

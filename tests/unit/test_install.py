@@ -3,6 +3,8 @@
 import tomllib
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import workbench
 from tests.support import ROOT
@@ -37,3 +39,15 @@ def test_the_vision_extra_leaves_torch_alone_and_adds_no_torchvision_that_would_
     with pytest.raises(workbench.WorkbenchError, match="from the index that your torch came from"):
         workbench.install("vision")
     assert installed == [("torchvision>=0.24,<1", "av>=18.1.1,<20", "torch==2.14.1"), ("av>=18.1.1,<20",)]
+
+
+def test_installing_on_colab_upgrades_nothing():
+    lines = (ROOT / "tests" / "colab-pins.txt").read_text().splitlines()
+    pins = {canonicalize_name(name): version for name, _, version in (line.partition("==") for line in lines)}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = {
+        canonicalize_name(each.name): each.specifier for each in map(Requirement, project["dependencies"])
+    }
+    assert [name for name in needed.keys() & pins.keys() if pins[name] not in needed[name]] == []
+    assert needed.keys() - pins.keys() == {"llguidance", "mlx-lm", "msgspec", "packaging", "torch", "uv"}
+    assert "2.11.0" in needed["torch"]

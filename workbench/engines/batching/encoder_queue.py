@@ -11,7 +11,7 @@ from functools import partial
 
 from workbench.engines.batching.multimodal import MultiModalEncoder, MultiModalInputs
 from workbench.engines.batching.request_state import AnyState
-from workbench.engines.diagnosis import diagnose, is_fatal
+from workbench.engines.diagnosis import SEE_THE_LOG, diagnose, is_fatal
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import EngineError, Failure, UnavailableError, WorkbenchError
 from workbench.types.plan import Plan
@@ -99,7 +99,9 @@ class EncoderQueue:
             failure = Failure.of(error)
         except Exception as error:
             self._telemetry.log(traceback.format_exc())
-            failure = Failure.of(diagnose(EngineError, "The vision encoder failed", error, self._plan.engine))
+            engine = self._plan.engine
+            remedy = f"{SEE_THE_LOG} The encoder is the library's, so try: %llm install {engine} --upgrade"
+            failure = Failure.of(diagnose(EngineError, "The vision encoder failed", error, engine, remedy))
             if is_fatal(error):
                 return self._post(partial(_raise, failure))
         return self._post(partial(self._finish, state, failure))

@@ -64,6 +64,7 @@ TRANSFORMERS = EngineSpec(
     multi_gpu="layers",
     emulates_bfloat16=True,
     cpu_runtime_bytes=440 * _MB,
+    cuda_library_bytes=500 * _MB,
     packs_weights=True,
     allocates_kv_lazily=True,
     quantizer=Quantizer(

@@ -53,7 +53,7 @@ OF_VLLM = {
     "compressed-tensors": WeightFormat(gpu_dtypes=_HALF),
 }
 OF_SGLANG = {
-    **dict.fromkeys(("gptq", "compressed-tensors"), WeightFormat(gpu_dtypes=_HALF)),
-    **dict.fromkeys(("awq", "fp8"), WeightFormat(min_capability=80, gpu_dtypes=_HALF)),
+    **dict.fromkeys(("awq", "compressed-tensors"), WeightFormat(gpu_dtypes=_HALF)),
+    **dict.fromkeys(("gptq", "fp8"), WeightFormat(min_capability=80, gpu_dtypes=_HALF)),
     "mxfp4": WeightFormat(min_capability=80, gpu_dtypes=("bfloat16",)),
 }

@@ -85,6 +85,7 @@ class EngineSpec:
     # How it is sized.
     is_sized: bool = True  # another package's server makes its own choices
     cpu_runtime_bytes: int = 0  # the libraries, and a step's activations
+    cuda_library_bytes: int = 0  # what a build for CUDA adds to that, even on a CPU
     packs_weights: bool = False  # on a CPU, in float32
     allocates_kv_lazily: bool = False  # on a CPU, only the part that has been used takes memory
     kv_layout: KVLayout = field(default_factory=KVLayout)

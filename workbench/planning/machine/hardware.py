@@ -13,6 +13,7 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
+from workbench.engines import environments
 from workbench.engines.diagnosis import diagnose
 from workbench.engines.specs.spec import EngineSpec
 from workbench.planning.machine import limits, nvidia
@@ -48,7 +49,10 @@ def has_amd_driver() -> bool:
 
 def detect(spec: EngineSpec, python: str, *, cpu_only: bool = False) -> Hardware:
     machine = Hardware(
-        Device("cpu", _free_memory()), _num_cores(), packs_weights=platform.machine() == "x86_64"
+        Device("cpu", _free_memory()),
+        _num_cores(),
+        packs_weights=platform.machine() == "x86_64",
+        is_cuda_build="torch" in spec.libraries and _has_cuda_torch(),
     )
     has_own_driver = any(Path(file).exists() for file in spec.gpu_driver_files)
     if cpu_only or not (sys.platform == "darwin" or has_gpu_driver() or has_own_driver):
@@ -130,6 +134,12 @@ def _why_unused(spec: EngineSpec, found: Probed, card: nvidia.Card | None) -> tu
             "Launch a GGUF version of the model, or install an older torch.",
         )
     return "CUDA does not start", "See what nvidia-smi says, and check CUDA_VISIBLE_DEVICES."
+
+
+def _has_cuda_torch() -> bool:
+    """Return whether this interpreter's torch is built for CUDA, without importing it."""
+    package = environments.locate("torch", sys.executable)
+    return package is not None and (package / "lib" / "libtorch_cuda.so").exists()
 
 
 def _free_memory() -> int:

@@ -3,7 +3,7 @@
 from workbench.engines.specs.spec import EngineSpec
 from workbench.planning.sizing.precision import weight_format
 from workbench.types.options import DType, LaunchOptions
-from workbench.types.plan import LEAN_FAMILIES, Device, ModelMetadata
+from workbench.types.plan import LEAN_FAMILIES, Device, Hardware, ModelMetadata
 
 _GPU_RUNTIME_BYTES = 10**9
 
@@ -13,9 +13,11 @@ def width(dtype: DType) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def runtime_bytes(spec: EngineSpec, device: Device) -> int:
+def runtime_bytes(spec: EngineSpec, hardware: Hardware, device: Device) -> int:
     """Return the memory for the libraries themselves, and a step's activations."""
-    return spec.cpu_runtime_bytes if device.id == "cpu" else _GPU_RUNTIME_BYTES
+    if device.id != "cpu":
+        return _GPU_RUNTIME_BYTES
+    return spec.cpu_runtime_bytes + (spec.cuda_library_bytes if hardware.is_cuda_build else 0)
 
 
 def loading_bytes(

@@ -65,7 +65,7 @@ def make_plan(
     quantization = options.quantize or metadata.quantization
     can_pack = tune and hardware.packs_weights and not (quantization or metadata.pooling)
     can_pack &= spec.packs_weights and device.id == "cpu" and options.dtype in (None, "float32")
-    runtime_bytes = memory.runtime_bytes(spec, device)
+    runtime_bytes = memory.runtime_bytes(spec, hardware, device)
     if can_pack:
         runtime_bytes += memory.slack_bytes(metadata, options)
     free = len(devices) * max(0, devices[-1].free_bytes - runtime_bytes)
