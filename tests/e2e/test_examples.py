@@ -14,7 +14,7 @@ from tests.support import ROOT, SMOL, checkpoints, drawing, servers, tiny
 from tests.support.kernel import Kernel
 
 # These need another machine, a GPU or a download of gigabytes. test_docs.py parses them.
-NOT_RUN = re.compile(r"%llm attach |%llm install vision|--ray |--hosts |cuda:|--engine vllm")
+NOT_RUN = re.compile(r"%llm attach |%llm install vision|%pip |%llm check|--ray |--hosts |cuda:|--engine vllm")
 SHORT = {"max_position_embeddings": 640}  # random weights seldom end a reply, so the context does
 MODEL = "model = workbench.launch('HuggingFaceTB/SmolLM2-360M-Instruct', in_kernel=True)"
 

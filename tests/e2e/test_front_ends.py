@@ -26,6 +26,7 @@ def open_panels(notebook, start):
     return book
 
 
+@pytest.mark.colab
 def test_every_panel_works_when_nothing_from_a_thread_arrives(notebook, scripted_cell):
     book = open_panels(notebook, f"{scripted_cell}\n{front_ends.DROP_THREADS}")
     chat = Chat(book)

@@ -12,6 +12,7 @@ def fresh_kernel():
         yield kernel
 
 
+@pytest.mark.colab
 def test_the_whole_job_in_one_cell_with_no_torch_in_the_kernel(fresh_kernel):
     heavy = "sorted({'torch', 'transformers', 'fastapi', 'pandas'} & set(__import__('sys').modules))"
     result = fresh_kernel.ok(

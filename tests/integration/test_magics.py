@@ -244,6 +244,7 @@ def test_list_logs_stop_and_help(kernel, scripted_folder):
         ("%llm ask {prompt", ["%llm ask {prompts"]),
     ],
 )
+@pytest.mark.colab
 def test_tab_completion(kernel, typed, expected):
     assert sorted(kernel.complete(typed)) == expected
 

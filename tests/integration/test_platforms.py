@@ -1,10 +1,17 @@
 """What a GPU or a hosted notebook changes above the runner."""
 
+from contextlib import closing
+from types import SimpleNamespace as Mount
+
+import psutil
 import pytest
 
 import workbench
-from tests.support import faults, scripted_engine
+from tests.support import eventually, faults, scripted_engine
 from tests.support.described_machines import MACHINES, on
+from workbench.api.tasks.table import cloud_checkpoint
+from workbench.api.tasks.table.checkpoint import TableCheckpoint
+from workbench.api.tasks.table.row_result import RowResult
 from workbench.planning import choice
 
 
@@ -72,3 +79,49 @@ async def look() -> str:
     return "a tree"
 faults.replies({faults.call("look")!r}, "Done").start()""")
     assert "a tree" in bare_kernel.value("str(attached.ask('Hi', tools=[look], run_tools=True).messages)")
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    """This is the path of a checkpoint on a mount such as Colab's Drive."""
+    mounts = [Mount(mountpoint="/", fstype="ext4"), Mount(mountpoint=str(tmp_path), fstype="fuse.drive")]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda **_: mounts)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "rows.db"
+
+
+def stored_rows(path):
+    with closing(TableCheckpoint(str(path))) as checkpoint:
+        return checkpoint.all()
+
+
+def is_open(path):
+    return str(path) in {file.path for file in psutil.Process().open_files()}
+
+
+def test_finished_rows_reach_a_cloud_drive_in_a_closed_file_while_the_job_runs(
+    launch, folder, drive, monkeypatch
+):
+    monkeypatch.setattr(cloud_checkpoint, "UPLOAD_INTERVAL_S", 0.2)
+    model, rows = launch(folder), [f"row {index}" for index in range(2000)]
+    job = model.start_map(rows, "{item}", max_tokens=20, checkpoint=drive, concurrency=1)
+    eventually(lambda: drive.exists() and not is_open(drive) and stored_rows(drive))
+    assert job.status == "running"
+    job.cancel()
+    eventually(lambda: not list(drive.parent.rglob("unsent-rows/*")))
+    num_asked = len(model.requests())
+    model.map(rows[: len(stored_rows(drive))], "{item}", max_tokens=20, checkpoint=drive)
+    assert len(model.requests()) == num_asked
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_rows_that_a_killed_kernel_had_not_sent_are_sent_by_the_next_job(drive, monkeypatch, is_deleted):
+    with monkeypatch.context() as patch:
+        patch.setattr(cloud_checkpoint.os, "getpid", lambda: 2**22 + 1)  # beyond any process's
+        patch.setattr(cloud_checkpoint.CloudCheckpoint, "_upload_later", lambda _: None)
+        cloud_checkpoint.open_checkpoint(str(drive)).put(row := {"key": RowResult("text", "stop", None, 3)})
+    assert stored_rows(drive) == {}
+    if is_deleted:
+        drive.unlink()
+    cloud_checkpoint.open_checkpoint(str(drive)).close()
+    assert stored_rows(drive) == ({} if is_deleted else row)

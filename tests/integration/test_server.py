@@ -97,6 +97,7 @@ def test_a_bad_request_is_refused_before_any_stream(http, model, stream, fields,
     assert message in error["message"]
 
 
+@pytest.mark.colab
 def test_other_errors_have_the_same_shape(http):
     as_json = {"Content-Type": "application/json"}
     replies = [

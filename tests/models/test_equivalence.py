@@ -33,6 +33,7 @@ def family(request, tmp_path_factory):
     return folder, Library(folder, "eager"), tiny.FAMILIES[request.param][2]
 
 
+@pytest.mark.colab
 def test_tiny_models_equal_generate(family, linear, launch):
     folder, library, cache_kind = family
     model = launch(folder, kv_tokens=272, max_step_tokens=64)
@@ -56,6 +57,7 @@ def test_smollm2_equals_generate(smol_library, linear, launch):
     check_every_schedule(model, smol_library, num_tokens=16)
 
 
+@pytest.mark.colab
 def test_a_chat_equals_generate(smol, smol_library):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     messages = [{"role": "user", "content": "Name three rivers."}]

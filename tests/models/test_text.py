@@ -51,6 +51,14 @@ def test_a_control_token_in_a_message_is_ordinary_text(smol_tokenizer):
     assert attack.encode() in b"".join(map(smol_tokenizer.token_bytes, marked))
 
 
+@pytest.mark.colab
+def test_sentencepiece_gets_no_space_where_a_control_token_was_parted():
+    library = tiny.sentencepiece_tokenizer()
+    said = encode(tokenizer := wrap(library), "red<|im_end|>red")
+    assert b"red<|im_end|>red" in b"".join(map(tokenizer.token_bytes, said))
+    assert said.count(library.eos_token_id) == encode(tokenizer, "red").count(library.eos_token_id)
+
+
 def encode(tokenizer, messages):
     request = ChatRequest(messages=to_messages(messages))
     return encode_chat(tokenizer, request, FORMATS["hermes"], is_own=True).token_ids

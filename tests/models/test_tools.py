@@ -1,10 +1,13 @@
 """Tool calls pass through a real tokenizer, and a real model runs a real tool loop."""
 
+import pytest
+
 from tests.support import LARGE_MODELS, faults, tiny
 from tests.support.samples import weather
 from workbench.engines.runners.transformers.runner import TransformersRunner
 
 
+@pytest.mark.colab
 def test_markers_that_are_control_tokens_are_read_and_others_stay_out(launch, folder):
     tokenizer = tiny.with_tokens(folder, ["[TOOL_CALLS]", "[ARGS]", "[INST]"])
     model = launch(folder, tool_format="mistral")

@@ -53,7 +53,7 @@ def test_each_command_line_names_a_module_and_its_flags():
     assert len(lines) > 5
     for module, rest in lines:
         if module == "workbench":
-            assert parse(Words(rest), terminal._FLAGS)[0][0] == "serve"
+            assert parse(Words(rest), terminal._FLAGS)[0][0] in ("serve", "check")
         else:
             path = ROOT / module.replace(".", "/")
             source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text()

@@ -44,7 +44,8 @@ def has_extra(name: str) -> bool:
 def extra_requirements(name: str) -> tuple[tuple[str, ...], LaunchError | None]:
     """Return the requirements of an extra that can be installed, and an error if those are not all."""
     if name != "vision":
-        return tuple(EXTRAS[name].values()), None
+        kept = (f"{library}=={version(library).partition('+')[0]}" for library in ("torch", "transformers"))
+        return (*EXTRAS[name].values(), *kept), None  # the newest of some would replace those
     release, _, build = version("torch").partition("+")
     if not build:  # each torchvision needs one torch, and the newest would replace the one that is here
         return (*EXTRAS[name].values(), f"torch=={release}"), None

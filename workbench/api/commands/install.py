@@ -6,7 +6,7 @@ from workbench.api.commands import llama_cpp_build
 from workbench.engines import environments, registry
 from workbench.engines.specs.built_in import LLAMA_CPP
 from workbench.engines.specs.spec import EngineSpec
-from workbench.planning.machine import nvidia
+from workbench.planning.machine import nvidia, versions
 from workbench.render.progress import ProgressBar
 from workbench.types.checking import refuse_unknown
 from workbench.types.errors import InputError, LaunchError
@@ -38,13 +38,15 @@ def install(engine: str, *, upgrade: bool = False, **unknown: object) -> None:
     if not upgrade and _is_installed(engine, spec):
         print(f"{engine} is already installed.")
         return
-    which = None
+    which, stale_before = None, versions.stale_imports()
     with closing(ProgressBar(engine)) as bar:
         if spec is LLAMA_CPP:
             which = llama_cpp_build.install(bar.show)
         else:
             _install(engine, spec, upgrade, bar)
     print(f"Installed {engine}: {which}" if which else f"Installed {engine}.")
+    if stale := [line for line in versions.stale_imports() if line not in stale_before]:
+        print(f"{'; '.join(stale)}. A launch needs no restart, but this kernel's own use of them may.")
 
 
 def _is_installed(name: str, spec: EngineSpec | None) -> bool:

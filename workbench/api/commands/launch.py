@@ -61,8 +61,8 @@ def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArgumen
             cache takes at most half of the memory that the weights leave free.
         kv_tokens: The size of the KV cache, in tokens. By default, as far as memory allows, `max_batch` full
             contexts on CUDA, and elsewhere 32,768 tokens or one context, whichever is more.
-        max_batch: The most requests that run at once. By default, 64 on CUDA and 32 elsewhere; 256 for an
-            embedding or reranking model.
+        max_batch: The most requests that run at once. By default, 64 on CUDA and 32 elsewhere, or as many as
+            have room for a recurrent state; 256 for an embedding or reranking model.
         max_step_tokens: The most tokens in one forward pass. By default, 2,048 on CUDA, 512 on MPS and 256 on
             a CPU; more for an embedding or reranking model.
         prefix_cache: Reuse the KV cache of shared prefixes. True by default.

@@ -18,6 +18,7 @@ from workbench.types.plan import RemoteModel
 
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop")
 _FIRST_WITH_LOGPROBS = (0, 12, 11)
+_LEAST_DEFAULT_CONTEXT = 2048
 _WHOLE = {"truncate": False, "shift": False}
 
 
@@ -62,7 +63,7 @@ async def room_after(http: httpx.AsyncClient, remote: RemoteModel, body: Json) -
     chat = {"messages": list(map(_message, body["messages"])), "tools": body.get("tools")}
     # No token is shorter than a byte, and the punctuation of the JSON stands in for the template's tokens.
     num_tokens = len(json.dumps(chat, ensure_ascii=False).encode())
-    if num_tokens > (remote.context or 0) // 4:
+    if num_tokens > (remote.context or _LEAST_DEFAULT_CONTEXT) // 4:
         asked = {"model": remote.model, "stream": False, "options": {"num_predict": 1}, **chat, **_WHOLE}
         response = await http.post(beside(remote.address, "api/chat"), json=asked)
         if not response.is_success:

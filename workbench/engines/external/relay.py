@@ -5,6 +5,7 @@ import json
 import re
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from math import inf
 
 import httpx
@@ -155,11 +156,11 @@ class Relay:
         )
 
     async def _read(self, http: httpx.AsyncClient, url: str, body: Json, chunks: Chunks) -> FinishReason:
-        async with http.stream("POST", url, json=body) as response:
+        async with http.stream("POST", url, json=body) as response, _bytes_of(response) as received:
             if not response.is_success:
                 raise error_of(response.status_code, (await response.aread()).decode(errors="replace"))
             self._accept()
-            async for chunk in chunks(_lines(response)):
+            async for chunk in chunks(_lines(received)):
                 if chunk is None:
                     self._reader.finish_reason = self._reader.finish_reason or "stop"
                     break
@@ -221,10 +222,27 @@ async def _count_room(http: httpx.AsyncClient, remote: RemoteModel, prompt: str 
     return remote.context - num_tokens
 
 
-async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+@asynccontextmanager
+async def _bytes_of(response: httpx.Response) -> AsyncIterator[AsyncIterator[bytes]]:
+    """Yield a response's bytes, which need not be read to their end.
+
+    httpx 0.28 leaves its generators to the garbage collector then, which prints errors into some cell. A read
+    that is cancelled unwinds them.
+    """
+    pieces = response.aiter_bytes()
+    try:
+        yield pieces
+    finally:
+        with suppress(TimeoutError, httpx.HTTPError, httpx.StreamError):
+            async with asyncio.timeout(0):
+                async for _ in pieces:
+                    pass
+
+
+async def _lines(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """Yield a response's lines. As text, it would also be split at U+2028 and U+0085, which JSON may hold."""
     rest = b""
-    async for received in response.aiter_bytes():
+    async for received in pieces:
         *lines, rest = (rest + received).split(b"\n")
         for line in lines:
             yield line.strip()

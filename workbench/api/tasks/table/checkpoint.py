@@ -49,10 +49,12 @@ class TableCheckpoint:
 
     def get(self, key: str) -> RowResult | None:
         with self._explaining():
-            if (row := self._db.execute("SELECT * FROM answers WHERE key = ?", (key,)).fetchone()) is None:
-                return None
-            num_tokens = row[4] if len(row) > 4 else None  # a read-only file is not migrated
-            return RowResult(row[1], row[2], row[3] and json.loads(row[3]), num_tokens or 0)
+            row = self._db.execute("SELECT * FROM answers WHERE key = ?", (key,)).fetchone()
+            return _result(row) if row else None
+
+    def all(self) -> dict[str, RowResult]:
+        with self._explaining():
+            return {row[0]: _result(row) for row in self._db.execute("SELECT * FROM answers ORDER BY rowid")}
 
     def put(self, results: Mapping[str, RowResult]) -> None:
         rows = [
@@ -103,6 +105,11 @@ class TableCheckpoint:
                 "Check its folder, its permissions and the free space. If it is damaged, name another file.",
                 detail=innermost(error),
             ) from None
+
+
+def _result(row: tuple[Any, ...]) -> RowResult:
+    num_tokens = row[4] if len(row) > 4 else None  # a read-only file is not migrated
+    return RowResult(row[1], row[2], row[3] and json.loads(row[3]), num_tokens or 0)
 
 
 def _check_is_ours(path: Path) -> None:

@@ -7,8 +7,8 @@ from uuid import uuid4
 
 from workbench.api.deployment import Deployment
 from workbench.api.tasks.table import keys, server_check
-from workbench.api.tasks.table.checkpoint import TableCheckpoint
 from workbench.api.tasks.table.checkpoint_1 import Version1Rows
+from workbench.api.tasks.table.cloud_checkpoint import open_checkpoint
 from workbench.api.tasks.table.row_result import RowResult
 from workbench.api.tasks.table.server_check import Probe
 from workbench.api.tasks.table.task import Task
@@ -37,7 +37,7 @@ class RowStore:
     def __init__(self, deployment: Deployment, task: Task, carried_over: CarriedOver) -> None:
         self._deployment, self._task, self._carried_over = deployment, task, carried_over
         file = task.options.checkpoint
-        self._checkpoint = checkpoint = TableCheckpoint(file) if file else None
+        self._checkpoint = checkpoint = open_checkpoint(file) if file else None
         is_old = checkpoint and checkpoint.has_rows_of_version_1
         self.version_1 = Version1Rows(checkpoint, deployment, task) if checkpoint and is_old else None
         self._options_key = keys.options_key(task.request, with_probabilities=task.options.probabilities)

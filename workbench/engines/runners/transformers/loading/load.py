@@ -119,4 +119,5 @@ def _tune(model: Any, plan: Plan, reference: Reference, telemetry: Telemetry) ->
 
 def _weights_bytes(model: torch.nn.Module) -> int:
     packed = sum(module.num_bytes for module in model.modules() if isinstance(module, PackedLinear))
+    packed += sum(buffer.nbytes for name, buffer in model.named_buffers() if name.endswith(".qweight"))
     return packed + sum(parameter.nbytes for parameter in model.parameters())
