@@ -1,5 +1,7 @@
 """A running server as a model: a real llama-server, our own endpoint, and scripted oddities."""
 
+import gc
+
 import pytest
 
 import workbench
@@ -218,3 +220,15 @@ def test_a_server_with_metrics_is_missed_without_a_request():
     eventually(lambda: model.status == "failed")
     with servers.scripted(server.server_port, owned_by="vllm"):
         assert (workbench.attach(server.url), model.status) == (model, "ready")
+
+
+@pytest.mark.colab
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_stream_that_ends_at_done_gives_its_connection_back_and_leaves_no_garbage(launch, folder, endpoint):
+    launch(folder)
+    model = workbench.attach(endpoint.url, api_key=endpoint.api_key, name="attached")
+    pool = model._deployment._service._engine._http.streams._transport._pool
+    model.map([str(row) for row in range(60)], "{item}", max_tokens=2)
+    assert eventually(lambda: not (pool.connections or pool._requests), seconds=3)
+    model.stop()
+    gc.collect()

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import ROOT, servers
 from workbench.device_checks.equality import check_equality
+from workbench.device_checks.models import KINDS
 from workbench.device_checks.target import CheckFailedError, Target
 from workbench.engines.runners.transformers.attention import sdpa
 from workbench.engines.runners.transformers.loading.reference import Reference
@@ -28,6 +29,7 @@ def test_a_window_that_is_too_wide_fails_the_check(dtype, tmp_path, monkeypatch)
         check_equality(Target("transformers", "cpu", tmp_path), "windowed", dtype)
 
 
-def test_mlx_passes_as_it_must_on_a_mac(tmp_path):
+@pytest.mark.parametrize("kind", KINDS)
+def test_mlx_passes_as_it_must_on_a_mac(tmp_path, kind):
     servers.need("mlx")
-    assert check_equality(Target("mlx", "cpu", tmp_path), "dense", "float32").startswith("off by")
+    assert check_equality(Target("mlx", "cpu", tmp_path), kind, "float32").startswith("off by")

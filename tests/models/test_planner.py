@@ -2,14 +2,17 @@
 
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+from transformers.quantizers import quantizer_finegrained_fp8
 
 import workbench
 from tests.support import servers, tiny
-from tests.support.checkpoints import metadata_of
+from tests.support.checkpoints import edit_config, metadata_of
 from workbench.engines.runners.transformers.forward import cache_name
 from workbench.engines.specs.built_in import TRANSFORMERS
 from workbench.planning.machine import hardware, nvidia
@@ -53,6 +56,22 @@ def test_a_quantized_models_parameters_are_counted_unpacked(tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(plain, quantization_config=settings)
     model.save_pretrained(tmp_path / "packed")
     assert metadata_of(tmp_path / "packed").num_parameters == metadata_of(plain).num_parameters
+
+
+def test_fp8_is_unpacked_on_a_cpu_as_planned_even_beside_a_capable_gpu(launch, tmp_path, monkeypatch):
+    folder = tiny.save("llama", tmp_path, sizes={"hidden_size": 96, "intermediate_size": 96})
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        tensors[f"{name}_scale_inv"] = torch.ones([size // 32 for size in tensors[name].shape])
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    capable = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: (9, 0))
+    monkeypatch.setattr(
+        quantizer_finegrained_fp8, "torch", SimpleNamespace(**vars(torch) | {"cuda": capable})
+    )
+    deployment = launch(folder)._deployment
+    assert deployment.info.weights_bytes == deployment.plan.weights_bytes
 
 
 def test_the_probe_finds_what_torch_finds():

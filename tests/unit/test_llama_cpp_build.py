@@ -33,7 +33,7 @@ class Index(BaseHTTPRequestHandler):
         self.send_response(self.server.status if folder in self.server.builds else 404)
         self.end_headers()
         if name:
-            self.wfile.write(wheel_of(self.server.builds[folder], folder))
+            self.wfile.write(wheel_of(code, folder) if (code := self.server.builds[folder]) else b"damaged")
             return
         for end in (
             "0.3.2-py3-none-any",
@@ -122,6 +122,7 @@ def test_a_wheel_that_does_not_load_is_never_installed(machine):
     ("builds", "status", "why"),
     [
         ({}, 200, "no wheel for CUDA"),
+        ({"cu130": None}, 200, "cu130 wheel is damaged"),
         ({"cu130": CPU}, 200, "cu130 wheel finds no GPU"),
         ({"cu130": GPU}, 503, "503"),
     ],
@@ -162,9 +163,10 @@ def test_with_no_wheel_and_no_toolkit_it_says_that_the_gpu_stays_unused(machine,
 
 def test_the_users_own_flags_are_built_and_a_missing_compiler_is_named(machine, monkeypatch):
     machine.index.builds = {"cpu": CPU}
-    monkeypatch.setenv("CMAKE_ARGS", "-DGGML_VULKAN=on")
-    workbench.install("llama.cpp")
-    assert machine.installed == ["-DGGML_VULKAN=on"]
+    for flags in ("-DCMAKE_AR=ar", "-DGGML_VULKAN=on"):
+        monkeypatch.setenv("CMAKE_ARGS", flags)
+        workbench.install("llama.cpp")
+    assert machine.installed == [("0.3.40", "cpu"), "-DGGML_VULKAN=on"]
     (machine.programs / "c++").unlink()
     with pytest.raises(workbench.WorkbenchError, match=r"needs a C\+\+ compiler"):
         workbench.install("llama.cpp")

@@ -50,7 +50,7 @@ class _Yardstick:
 
 
 def check_equality(target: Target, kind: str, dtype: str) -> str:
-    source = tiny_model(kind, target.folder)
+    source = tiny_model(kind, target.engine, target.folder)
     yardstick = _Yardstick(source, target.device, dtype)
     options = {"dtype": dtype, "kv_tokens": _KV_TOKENS, "max_step_tokens": 48, "in_kernel": True}
     with target.launched(source, **options) as model:

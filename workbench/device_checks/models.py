@@ -25,6 +25,7 @@ _TWO_LAYERS = {
     "tie_word_embeddings": False,
 }
 _WINDOW = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _LATENT = {
     **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"), 32),
     **dict.fromkeys(("qk_rope_head_dim", "head_dim"), 16),
@@ -40,9 +41,20 @@ _DELTA_NET = {
 KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("qwen3", _TWO_LAYERS),
     "windowed": ("gemma3_text", _TWO_LAYERS | _WINDOW | {"sliding_window_pattern": 2}),
-    "experts": ("gpt_oss", _TWO_LAYERS | _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "experts": ("gpt_oss", _TWO_LAYERS | _WINDOW | _EXPERTS),
     "latent": ("deepseek_v3", _TWO_LAYERS | _LATENT),
     "hybrid": ("qwen3_5_text", _TWO_LAYERS | _DELTA_NET),
+}
+# mlx-lm reads the others of these kinds only in the form in which they were published.
+_NEXT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+_FOR_MLX: dict[str, tuple[str, dict[str, Any]]] = {
+    "experts": ("mixtral", _TWO_LAYERS | _EXPERTS | {"head_dim": 32}),
+    "hybrid": ("qwen3_next", _TWO_LAYERS | _DELTA_NET | _NEXT),
 }
 _FULL_SIZE = {  # that of Qwen3-0.6B
     "vocab_size": 151_936,
@@ -65,9 +77,10 @@ _CPU_SIZE = _FULL_SIZE | {
 }
 
 
-def tiny_model(kind: str, folder: Path) -> Path:
+def tiny_model(kind: str, engine: str, folder: Path) -> Path:
     """Return the folder of a two-layer model of this kind. It is written once."""
-    return _saved(*KINDS[kind], folder / kind, "cpu")
+    model_type, settings = (KINDS | _FOR_MLX if engine == "mlx" else KINDS)[kind]
+    return _saved(model_type, settings, folder / model_type, "cpu")
 
 
 def sized_model(device: str, folder: Path) -> Path:

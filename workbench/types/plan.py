@@ -217,6 +217,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     options: LaunchOptions = LaunchOptions()  # as they were asked for
     quantization: str | None = None  # as stored, or as asked for
+    is_unpacked: bool = False  # the engine widens the stored weights to `dtype`
     gpu_layers: int | None = None  # None stands for all
     devices: tuple[Device, ...] = ()  # all that it runs on; the sizes above are their sum
     python: str | None = None  # a server's interpreter

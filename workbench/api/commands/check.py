@@ -26,7 +26,8 @@ DEVICE_CHECK = "the device is found"
 _LINE_START = "workbench check result: "
 _CHECK_S = 180
 _ALL_S = 460
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# MLX would round float32 on GPUs that have TF32.
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "MLX_ENABLE_TF32": "0"}
 
 
 class CheckResult(msgspec.Struct, frozen=True):
@@ -124,7 +125,7 @@ def _run_process(
             results[result.name], heard_at = result, time.monotonic()
 
     done = results.keys() - {result.name for result in _open(results)}
-    child = Child(entrypoint_command("check", device or "", folder, *done), os.environ | _OFFLINE, read)
+    child = Child(entrypoint_command("check", device or "", folder, *done), os.environ | _ENVIRONMENT, read)
     try:
         while (status := child.wait(0.1)) is None and time.monotonic() < min(deadline, heard_at + _CHECK_S):
             left = _open(results)

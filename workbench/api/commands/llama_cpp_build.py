@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import distributions
@@ -72,8 +73,8 @@ def is_suitable() -> bool:
 
 def install(on_progress: OnProgress) -> str:
     """Install llama.cpp, and return the words that say which build it is."""
-    if flags := os.environ.get("CMAKE_ARGS"):
-        return _compile(Build(f"CMAKE_ARGS={flags}", (), flags), on_progress)
+    if "GGML_" in (flags := os.environ.get("CMAKE_ARGS", "")):  # conda's compilers set others there
+        return _compile(Build(f"CMAKE_ARGS={flags}", ()), on_progress)
     build, problems = suitable_build(), list[str]()
     if words := _install_wheel(build, problems, on_progress):
         return words
@@ -105,8 +106,8 @@ def _install_wheel(build: Build, problems: list[str], on_progress: OnProgress) -
                 problems.append(error.cause.removesuffix("."))
                 return None
             tried.add(name[:4])
-            _unpack(wheel, unpacked := Path(folder, "unpacked"), on_progress)
-            if problem := _problem(build, unpacked):
+            unpacked = Path(folder, "unpacked")
+            if problem := _unpack(wheel, unpacked, on_progress) or _problem(build, unpacked):
                 problems.append(f"Its author's {name} wheel {problem}")
                 continue
             environments.install_here((str(wheel),), False, _installing(on_progress), replacing=True)
@@ -114,13 +115,17 @@ def _install_wheel(build: Build, problems: list[str], on_progress: OnProgress) -
     return None
 
 
-def _unpack(wheel: Path, folder: Path, on_progress: OnProgress) -> None:
-    """Unpack a wheel, and install what it needs to be imported from there."""
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(folder)
+def _unpack(wheel: Path, folder: Path, on_progress: OnProgress) -> str | None:
+    """Unpack a wheel, and install what it needs to be imported from there. Return what is wrong with it."""
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder)
+    except (zipfile.BadZipFile, zlib.error, EOFError):
+        return "is damaged"
     [found] = distributions(path=[str(folder)])
     if needed := tuple(line for line in found.requires or () if "extra ==" not in line):
         environments.install_here(needed, False, _installing(on_progress))
+    return None
 
 
 def _problem(build: Build, folder: Path | None = None) -> str | None:
@@ -149,7 +154,7 @@ def _compile(build: Build, on_progress: OnProgress) -> str:
             progress = Progress(progress.stage, int(step[1]), int(step[2] or 100))
         on_progress(Progress(progress.stage, progress.done, progress.total, detail=line))
 
-    variables = {"CMAKE_ARGS": build.cmake_args}
+    variables = {"CMAKE_ARGS": f"{os.environ.get('CMAKE_ARGS', '')} {build.cmake_args}".strip()}
     if build.device == "CUDA":
         variables["CUDACXX"] = next(filter(None, map(shutil.which, build.compilers)))
     environments.install_here(LLAMA_CPP.requirements, False, show, replacing=True, build_variables=variables)

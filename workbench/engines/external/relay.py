@@ -227,16 +227,16 @@ async def _bytes_of(response: httpx.Response) -> AsyncIterator[AsyncIterator[byt
     """Yield a response's bytes, which need not be read to their end.
 
     httpx 0.28 leaves its generators to the garbage collector then, which prints errors into some cell. A read
-    that is cancelled unwinds them.
+    of the closed response unwinds them.
     """
     pieces = response.aiter_bytes()
     try:
         yield pieces
     finally:
-        with suppress(TimeoutError, httpx.HTTPError, httpx.StreamError):
-            async with asyncio.timeout(0):
-                async for _ in pieces:
-                    pass
+        await response.aclose()
+        with suppress(Exception):  # whatever reading a closed connection raises
+            async for _ in pieces:
+                pass
 
 
 async def _lines(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -135,7 +135,9 @@ def _cache_fields(size: Callable[[str], Any], num_blocks: int) -> dict[str, Any]
     channels = inner + 2 * (size("ssm.group_count") or 0) * state_size
     state = inner * state_size + channels * ((size("ssm.conv_kernel") or 1) - 1)
     state += hidden * ((size("shortconv.l_cache") or 1) - 1)
-    num_layers = num_blocks - (size("nextn_predict_layers") or 0) - (size("attention.shared_kv_layers") or 0)
+    num_layers = (
+        num_blocks - (size("nextn_predict_layers") or 0) - int(size("attention.shared_kv_layers") or 0)
+    )
     num_values = num_states = 0
     for layer in range(num_layers):
         heads = of_layer("attention.head_count", layer) or 0

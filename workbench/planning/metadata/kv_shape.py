@@ -60,6 +60,8 @@ def _layer_kinds(config: Config) -> list[str]:
     if model_type == "falcon_h1":
         return [_BOTH for _ in layers]
     attending = first(config, "full_attn_idxs", "attn_layer_indices")
+    if counted_from_1 := (config.get("linear_attn_config") or {}).get("full_attn_layers"):
+        attending = [number - 1 for number in counted_from_1]
     if period := first(config, "full_attention_interval", "attn_layer_period"):
         attending = layers[config.get("attn_layer_offset", period - 1) :: period]
     if attending or "mamba" in model_type:
@@ -95,6 +97,8 @@ def _state_values(config: Config) -> int:
         key_size, inner = config["linear_key_head_dim"], value_heads * config["linear_value_head_dim"]
         channels = 2 * config["linear_num_key_heads"] * key_size + inner
         return int(inner * key_size + channels * config.get("linear_conv_kernel_dim", 4))
+    if delta := config.get("linear_attn_config"):
+        return int(delta["num_heads"] * delta["head_dim"] * (delta["head_dim"] + 3 * 4))
     if state_size := first(config, "mamba_d_state", "ssm_state_size", "state_size"):
         by_heads = (first(config, "mamba_n_heads", "mamba_num_heads") or 0) * (
             config.get("mamba_head_dim") or 0

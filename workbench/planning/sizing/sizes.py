@@ -81,7 +81,9 @@ def make_plan(
         fits = wide_bytes < 0.9 * room.budget
         dtype = precision.choose_dtype(spec, metadata, device, options, notes, float32_fits=fits)
     weights_bytes = loading_bytes = memory.loading_bytes(spec, metadata, device, options, dtype)
-    if metadata.packing and not precision.weight_format(spec, metadata).stays_packed(device):
+    if is_unpacked := bool(metadata.packing) and not precision.weight_format(spec, metadata).stays_packed(
+        device
+    ):
         notes.append(f"{spec.name} unpacks its {quantization} weights to {dtype} on {device.id}.")
     if packs := can_pack and dtype == "float32":
         weights_bytes, loading_bytes = memory.packed_bytes(metadata, options), wide_bytes
@@ -101,6 +103,7 @@ def make_plan(
         notes=tuple(notes),
         options=options,
         quantization=quantization,
+        is_unpacked=is_unpacked,
         gpu_layers=gpu_layers,
         devices=devices,
         generation=metadata.generation,
@@ -134,9 +137,7 @@ def _without_cache(
 ) -> tuple[Plan, TooLargeError | None]:
     """Size a pooling model's batches. Also return an error if its weights do not fit."""
     assert metadata.pooling
-    shortage = TooLargeError(
-        f"{_weights_need(plan, metadata, loading_bytes)}, and {room.describe(plan.devices)}."
-    )
+    shortage = TooLargeError(f"{_weights_need(plan, loading_bytes)}, and {room.describe(plan.devices)}.")
     sized = replace(
         plan,
         max_batch=plan.options.max_batch or _POOLED_REQUESTS,
@@ -147,9 +148,9 @@ def _without_cache(
     return sized, shortage if loading_bytes > room.budget else None
 
 
-def _weights_need(plan: Plan, metadata: ModelMetadata, loading_bytes: int) -> str:
+def _weights_need(plan: Plan, loading_bytes: int) -> str:
     size = format_bytes(max(loading_bytes, plan.weights_bytes))
-    if metadata.packing and loading_bytes != metadata.stored_bytes:
+    if plan.is_unpacked:
         return f"{plan.engine} unpacks {plan.quantization} weights here, so they need {size} in {plan.dtype}"
     return f"The weights need {size} in {plan.quantization or plan.dtype}"
 
@@ -167,7 +168,7 @@ def _with_cache(
     affordable = size.tokens_in(left - all_states)
     shortage = None
     if loading_bytes > room.budget or affordable < least:
-        weights = _weights_need(plan, metadata, loading_bytes)
+        weights = _weights_need(plan, loading_bytes)
         cache = ""
         if loading_bytes <= room.budget:
             cache = f" and the smallest cache {format_bytes(size.bytes_of(least) + all_states)}"

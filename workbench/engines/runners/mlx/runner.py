@@ -36,6 +36,7 @@ from workbench.types.records import Progress
 
 _GROUP_SIZES = (64, 32)
 _STEPS_BETWEEN_CLEARS = 256
+_CACHE_BYTES = 2**29  # of freed buffers, within the plan's working memory
 
 
 class MlxRunner(Runner):
@@ -63,6 +64,7 @@ class MlxRunner(Runner):
             is_batched = _can_batch(model, parity.token_ids(self.tokenizer), plan.dtype, notes)
         # Or macOS pages the weights out, and reads them back in every step.
         self._old_wired_limit = None if plan.device == "cpu" else maybe_set_recommended_wired_limit()
+        self._old_cache_limit = mx.set_cache_limit(_CACHE_BYTES)
         self._forward = (
             LeadingForward(model, followers, batched=is_batched)
             if followers
@@ -104,6 +106,7 @@ class MlxRunner(Runner):
         del self._forward, self.cache
         gc.collect()
         mx.clear_cache()
+        mx.set_cache_limit(self._old_cache_limit)
         if self._old_wired_limit is not None:
             mx.set_wired_limit(self._old_wired_limit)
 

@@ -70,5 +70,9 @@ def return_freed_memory(device: str | None = "cpu") -> None:
     gc.collect()
     with suppress(AttributeError):  # other C libraries
         ctypes.CDLL(None).malloc_trim(0)
-    if device != "cpu":
-        torch.accelerator.empty_cache()
+    empty_device_cache(device)
+
+
+def empty_device_cache(device: str | None) -> None:
+    if device and device != "cpu":  # before torch 2.13, torch.accelerator cannot do that on MPS
+        (torch.mps if device == "mps" else torch.cuda).empty_cache()

@@ -23,7 +23,7 @@ from workbench.engines.runners.transformers.live.monitor import Monitor, patient
 from workbench.engines.runners.transformers.live.serial_forward import SerialForward
 from workbench.engines.runners.transformers.loading.caches import choose_cache, paged_forward
 from workbench.engines.runners.transformers.loading.reference import Reference
-from workbench.engines.runners.transformers.runner import TransformersRunner
+from workbench.engines.runners.transformers.runner import TransformersRunner, empty_device_cache
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import EngineError, Failure, WorkbenchError
 from workbench.types.live_model import LiveModel
@@ -104,8 +104,8 @@ class SharedWeightsRunner(TransformersRunner):
             forward.close()
         had_forward = forward is not None
         del forward
-        if had_forward and self._plan.device != "cpu":
-            torch.accelerator.empty_cache()
+        if had_forward:
+            empty_device_cache(self._plan.device)
 
     def refresh_info(self) -> None:
         with self._info_lock:

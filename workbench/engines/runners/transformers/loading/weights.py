@@ -35,7 +35,7 @@ def load_model(
     then still mapped from their file: pack them, and call `own_weights`. `adjustments` gains the adapter's.
     """
     model = _load_with_adapter(plan, telemetry, read_as, set() if adjustments is None else adjustments)
-    model = model.eval().requires_grad_(False)
+    model = (model if _placement(plan) else model.to(plan.device)).eval().requires_grad_(False)
     if not read_as:
         own_weights(model)
     return model
@@ -63,6 +63,10 @@ def _load_with_adapter(
 
     overrides = plan.pooling.config_kwargs if plan.pooling else {}
     config = _load_config(plan.checkpoint.path, plan.options.trust_remote_code, **overrides)
+    if plan.is_unpacked and plan.quantization in ("fp8", "mxfp4"):
+        # The library would go by the machine's first GPU, wherever the model is to run.
+        owner = config if hasattr(config, "quantization_config") else config.get_text_config()
+        owner.quantization_config["dequantize"] = True
     auto = _auto_class(plan, config)
     if auto is transformers.AutoModelForImageTextToText and type(config) in _CAUSAL:
         whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
@@ -135,12 +139,13 @@ def _key_mapping(names: list[str]) -> dict[str, str] | None:
 def _placement(plan: Plan) -> dict[str, Any]:
     """Return the arguments that load the weights straight onto their devices.
 
-    The host may have less memory than its GPU, and quantized weights cannot be moved.
+    The host may have less memory than its GPU, and quantized weights cannot be moved. A Mac has one memory,
+    and the library's loading threads can crash when they convert a dtype on MPS.
     """
     if len(plan.devices) > 1:  # in equal shares, as the plan has counted them: a layer's KV lies beside it
         cards = {int(device.id.partition(":")[2]): plan.devices[-1].free_bytes for device in plan.devices}
         return {"device_map": "balanced", "max_memory": cards}
-    return {"device_map": plan.device} if plan.quantization or plan.device != "cpu" else {}
+    return {"device_map": plan.device} if plan.quantization or plan.device.startswith("cuda") else {}
 
 
 def _quantization(plan: Plan) -> dict[str, Any]:
