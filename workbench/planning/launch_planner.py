@@ -127,7 +127,9 @@ class LaunchPlanner:
                 continue
             for other, refusal in refusals.items():
                 why = self._explain({other: refusal})
-                notes.append(f"{other.name} is passed over. {why.cause} {why.remedy}".strip())
+                notes.append(
+                    f"{other.name} is passed over. {why if isinstance(why, TooLargeError) else why.cause}"
+                )
             return _apply_to_all(plan, lambda p: replace(p, notes=(*notes, *p.notes))), reason
         raise self._explain(refusals)
 
@@ -155,8 +157,9 @@ class LaunchPlanner:
     def _explain(self, refusals: Mapping[EngineSpec, WorkbenchError]) -> WorkbenchError:
         """Return the one error for these engines' refusals. A lack of memory comes with what would fit."""
         too_large = {spec: error for spec, error in refusals.items() if isinstance(error, TooLargeError)}
-        if not too_large:
-            return list(refusals.values())[-1]
+        last = list(refusals.values())[-1]
+        if not too_large or "%llm install" in last.remedy:  # that engine lacks only a package
+            return last
         spec, error = next(iter(too_large.items()))
         files = self._files_for(spec.name)
         return with_remedies(
