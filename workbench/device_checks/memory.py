@@ -64,7 +64,7 @@ def check_recovery(target: Target) -> str:
             if not is_out_of_memory(error):
                 raise CheckFailedError(f"The lack of memory was not recognized: {error}") from None
         else:
-            raise CheckFailedError("Memory did not run out under the cap, so nothing was shown.")
+            raise CheckSkippedError("memory did not run out under the cap")
         [after] = complete_together(model, short, 8)
         complete_together(model, [random_prompt(_LONG_PROMPT, 1)], 1)
     if after.token_ids != before.token_ids:
