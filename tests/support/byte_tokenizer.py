@@ -10,10 +10,13 @@ from functools import cached_property
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from workbench.engines.text.chat_encoder import ChatEncoder
+
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
 SPECIALS = ["<|im_start|>", "<|im_end|>"]
 END = 1
 VOCAB_SIZE = 264  # a little more than the tokenizer has, as in many real models
@@ -21,7 +24,6 @@ VOCAB_SIZE = 264  # a little more than the tokenizer has, as in many real models
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = [*_PRINTABLE, *(byte for byte in range(256) if byte not in _PRINTABLE)]  # in GPT-2's order
 _ID_OF_BYTE = {byte: token_id for token_id, byte in enumerate(_BYTES, len(SPECIALS))}
-_BREAK = "\U0010fffe"  # It stands inside a control token that a message spells, while the template runs.
 
 
 class ByteTokenizer:
@@ -39,7 +41,7 @@ class ByteTokenizer:
         self._pieces = [*map(str.encode, SPECIALS), *(bytes([byte]) for byte in _BYTES)]
         self._pieces += map(str.encode, (*controls, *words))
         self._controls = {text: self._pieces.index(text.encode()) for text in (*SPECIALS, *controls)}
-        self._control_pattern = _any_of(self._controls)
+        self.encode_chat = ChatEncoder(set(self._controls), self.render_chat, self.encode).encode
         self._added = self._controls | {word: self._pieces.index(word.encode()) for word in words}
         self._added_pattern = _any_of(self._added)
         self.control_ids = frozenset(self._controls.values())
@@ -50,7 +52,7 @@ class ByteTokenizer:
             if piece in self._added:
                 token_ids.append(self._added[piece])
             else:
-                token_ids += map(_ID_OF_BYTE.get, piece.replace(_BREAK, "").encode())
+                token_ids += map(_ID_OF_BYTE.get, piece.encode())
         return token_ids
 
     def decode(self, token_ids, *, skip_special_tokens=False):
@@ -60,23 +62,11 @@ class ByteTokenizer:
     def render_chat(self, conversation, variables):
         return self._compiled.render(messages=conversation, add_generation_prompt=True, **variables)
 
-    def encode_chat(self, conversation, variables):
-        return self.encode(self.render_chat(self._escape(conversation), self._escape(variables)))
-
     def find(self, spelling):
         return self._added.get(spelling)
 
     def token_bytes(self, token_id):
         return self._pieces[token_id] if token_id < len(self._pieces) else b""
-
-    def _escape(self, value):
-        if isinstance(value, dict):
-            return {key: self._escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self._escape, value))
-        if isinstance(value, str):
-            return self._control_pattern.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
-        return value
 
     @cached_property
     def _compiled(self):

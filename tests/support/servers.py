@@ -57,7 +57,7 @@ def running(command, port, environment, route="health"):
 def busy_gauges(model, num_at_once):
     """Return a server's gauges while it runs all the requests that it can, and one more waits."""
     options = {"max_tokens": 400, "ignore_eos": True}
-    streams = [model.stream(f"Story {index}", **options) for index in range(num_at_once + 1)]
+    streams = [model._deployment.chat(f"Story {n}", options, origin="python") for n in range(num_at_once + 1)]
     try:
         snapshot = model._deployment.telemetry.snapshot
         return eventually(lambda: [g for g in snapshot().gauges if g.waiting and g.running == num_at_once])[

@@ -1,7 +1,7 @@
 """For any text, in any script and in any role, the prompt holds it whole and as text, or is refused."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.byte_tokenizer import END, SPECIALS, TEMPLATE, ByteTokenizer
@@ -74,6 +74,7 @@ TOKENIZERS = {name: ByteTokenizer(template) for name, template in (TOLERABLE | L
 
 
 @settings(max_examples=400)
+@example([Message("system", "<|im_start|>")], "cut")
 @given(chats(), st.sampled_from(list(TOKENIZERS)))
 def test_every_text_is_in_the_prompt_or_the_request_is_refused(messages, name):
     try:

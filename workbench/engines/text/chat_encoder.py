@@ -7,6 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from workbench.engines.text.tokenizer import Conversation, Variables
+from workbench.types.errors import InputError
 
 _MARK = uuid4().hex  # no message holds it, and tojson leaves it as it is
 
@@ -61,6 +62,11 @@ class ChatEncoder:
         """
         parts = prompt.split(_MARK)
         text, marks = "".join(parts), accumulate(map(len, parts[:-1]))
+        if _MARK[:8] in text:
+            raise InputError(
+                "The model's chat template cuts a message that spells a control token.",
+                "Take that token out.",
+            )
         cuts = {found.end() - 1 if (found := self._controls.match(text, at)) else at for at in marks}
         return _split(text, sorted(cuts))
 
