@@ -24,11 +24,11 @@ _LONG_PROMPT = 4000
 def check_plan(target: Target) -> str:
     """Fill the cache, and compare the memory with the plan's. Then stop the model, which must free it."""
     source, kv_tokens = sized_model(target.device, target.folder), 2048 if target.device == "cpu" else 8192
-    before = _used_bytes(target)
+    before = _baseline(target)
     # A Mac tells only a process's own use of the GPU.
     with target.launched(source, kv_tokens=kv_tokens, in_kernel=target.device == "mps") as model:
         complete_together(model, [random_prompt(kv_tokens // 8 - 8, seed) for seed in range(8)], 8)
-        taken = _used_bytes(target, is_running=True) - before
+        taken = _measure(target) - before
         planned = model._deployment.plan.memory_bytes
     figures = f"{format_bytes(taken)} with a full cache, and {format_bytes(planned)} planned"
     if taken > _ABOVE_THE_PLAN * planned:
@@ -42,10 +42,10 @@ def check_stop(target: Target) -> str:
     source, options = sized_model(target.device, target.folder), {"kv_tokens": 4096, "in_kernel": True}
     with target.launched(source, **options) as model:  # the libraries load their code at its first use
         complete_together(model, [random_prompt(500, seed) for seed in range(2)], 4)
-    before = _used_bytes(target)
+    before = _baseline(target)
     with target.launched(source, **options) as model:
         complete_together(model, [random_prompt(500, seed) for seed in range(8)], 4)
-        taken = _used_bytes(target, is_running=True) - before
+        taken = _measure(target) - before
     return f"of {format_bytes(taken)}, {format_bytes(_await_freed(target, before, taken))} stay"
 
 
@@ -72,10 +72,9 @@ def check_recovery(target: Target) -> str:
     return "the request failed with its cause, and the next ones were answered"
 
 
-def _used_bytes(target: Target, *, is_running: bool = False) -> int:
-    """Return the device's memory that is in use. Caches of freed memory count only beside a running model."""
-    if not is_running:
-        return_freed_memory(target.device)
+def _baseline(target: Target) -> int:
+    """Return the device's memory that is in use, without caches of freed memory."""
+    return_freed_memory(target.device)
     return _measure(target)
 
 
