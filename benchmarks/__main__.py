@@ -27,6 +27,7 @@ from benchmarks import (
     speculation,
     suggest,
     tables,
+    traffic,
     vision,
 )
 from benchmarks.results import SMOL, Result, show
@@ -62,6 +63,9 @@ def _measure(
     yield from host.measure()
     yield from scaling.measure()
     yield from tables.measure()
+    yield from traffic.measure()
+    if vllm:
+        yield from traffic.measure_against(vllm)
     yield from vision.measure()
     yield from replicas.measure()
     if is_importable("lm_eval"):

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from workbench.api.commands.attach import attach
-    from workbench.api.commands.bench import Benchmark, bench
     from workbench.api.commands.cache import cache
     from workbench.api.commands.check import CheckReport, check
     from workbench.api.commands.compare import compare
@@ -31,9 +30,12 @@ if TYPE_CHECKING:
     from workbench.api.running import get, models
     from workbench.api.stream import Stream
     from workbench.api.tasks.table.job import MapJob
+    from workbench.benchmarking.bench import bench
+    from workbench.benchmarking.result import Benchmark
     from workbench.engines.external.server_engine import ServerEngine, ServerLaunch
     from workbench.kernel_ext.control import control_panel
-    from workbench.server.endpoint import Endpoint, serve
+    from workbench.server.endpoint import Endpoint
+    from workbench.server.serving import serve
     from workbench.types.errors import WorkbenchError
     from workbench.widgets.chat import chat
     from workbench.widgets.dashboard.panel import dashboard
@@ -79,7 +81,7 @@ __all__ = [
 
 # Loaded on first use, so that %load_ext is instant and a worker imports no front end.
 _HOMES = {
-    "Benchmark": "api.commands.bench",
+    "Benchmark": "benchmarking.result",
     "CheckReport": "api.commands.check",
     "Endpoint": "server.endpoint",
     "LaunchPlan": "api.commands.plan",
@@ -92,7 +94,7 @@ _HOMES = {
     "Stream": "api.stream",
     "WorkbenchError": "types.errors",
     "attach": "api.commands.attach",
-    "bench": "api.commands.bench",
+    "bench": "benchmarking.bench",
     "cache": "api.commands.cache",
     "chat": "widgets.chat",
     "check": "api.commands.check",
@@ -106,7 +108,7 @@ _HOMES = {
     "launch": "api.commands.launch",
     "models": "api.running",
     "plan": "api.commands.plan",
-    "serve": "server.endpoint",
+    "serve": "server.serving",
     "suggest": "api.commands.suggest",
 }
 

@@ -1,41 +1,34 @@
-"""The command line, `python -m workbench`, serves one model or checks the machine."""
+"""The command line, `python -m workbench`, serves models or checks the machine."""
 
 import shlex
 import signal
 import sys
-import time
 
 import workbench
 from workbench.kernel_ext.commands import CHECK_FLAGS, LAUNCH_FLAGS, SERVE_FLAGS
 from workbench.kernel_ext.flags import Words, describe_flags, in_flag_terms, parse
 from workbench.kernel_ext.look_ups import look_up
 from workbench.render.page import printable
-from workbench.types.errors import InputError, UnavailableError, WorkbenchError
+from workbench.types.checking import as_flag
+from workbench.types.errors import InputError, WorkbenchError
 
 _FLAGS = [*SERVE_FLAGS, *LAUNCH_FLAGS]
 _USAGE = "python -m workbench serve SOURCE [FLAGS]"
+_CONFIG_USAGE = "python -m workbench serve --config FILE"
 _CHECK_USAGE = "python -m workbench check [--device cuda|mps|cpu]"
 
 
 def _serve(argv: list[str]) -> None:
-    """Serve until interrupted. Raise UnavailableError if the model stops or fails."""
+    from workbench.kernel_ext.terminal_server import serve_until_stopped
+
     arguments, options = parse(Words(shlex.join(argv)), _FLAGS)
     options = look_up(_FLAGS, options, {})
-    if len(arguments) != 2 or arguments[0] != "serve":
-        raise InputError(f"Use it as: {_USAGE}.", "--help lists the flags.")
-    # The port comes first: finding it busy after minutes of loading would waste them.
-    endpoint = workbench.serve(
-        **{flag.name: options.pop(flag.name) for flag in SERVE_FLAGS if flag.name in options}
-    )
-    try:
-        model = workbench.launch(arguments[1], **options)
-        print(printable(model._repr_mimebundle_()["text/plain"]))
-        print(f"Serving at {endpoint.url} (key: {endpoint._key_place})", flush=True)
-        while model._deployment.takes_requests:
-            time.sleep(0.2)
-        raise UnavailableError(model._deployment.problem or "The model was stopped.")
-    finally:
-        endpoint.stop()
+    settings = {flag.name: options.pop(flag.name) for flag in SERVE_FLAGS if flag.name in options}
+    if arguments[:1] != ["serve"] or len(arguments) != (1 if "config" in settings else 2):
+        raise InputError(f"Use it as: {_USAGE}, or {_CONFIG_USAGE}.", "--help lists the flags.")
+    if "config" in settings and options:
+        raise InputError(f"{as_flag(min(options))} is an option of one model.", "Set it in the config.")
+    serve_until_stopped(settings, arguments[1] if arguments[1:] else None, options)
 
 
 def _check(argv: list[str]) -> int:
@@ -49,7 +42,7 @@ def _check(argv: list[str]) -> int:
 def main(argv: list[str]) -> int:
     """Run the command line, and return its exit status."""
     if not argv or {"-h", "--help"} & set(argv):
-        print(f"{_USAGE}\n{_CHECK_USAGE}\npython -m workbench --version\n")
+        print(f"{_USAGE}\n{_CONFIG_USAGE}\n{_CHECK_USAGE}\npython -m workbench --version\n")
         print("check proves that this machine runs models rightly, and exits with 1 if it does not.")
         print(f"serve launches a model and serves it on an OpenAI endpoint.\n\n{describe_flags(_FLAGS)}")
         return 0

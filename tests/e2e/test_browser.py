@@ -271,6 +271,28 @@ def test_the_serve_card_counts_and_copies_a_key_that_is_never_saved(notebook, sc
     assert key not in book.save() + book.page.content()
 
 
+def test_the_serve_card_shows_a_call_and_its_replay_side_by_side(notebook, scripted_cell):
+    book = notebook(scripted_cell, "endpoint = %llm serve --port 0")
+    book.run(1)
+    book.run(2)
+    book.python("""import contextlib
+faults.replies("Old <b>answer</b>", "New answer").start()
+for top_p in (1, 7):
+    with contextlib.suppress(Exception):
+        endpoint.client().completions.create(model="tiny", prompt="My <i>question</i>", top_p=top_p)
+None""")
+    card = book.page.locator(".wb-endpoint")
+    card.locator(".wb-call.wb-failed").click()
+    expect(card.locator(".wb-error")).to_contain_text("top_p must be")
+    card.locator(".wb-call:not(.wb-failed)").click()
+    expect(card.locator(".wb-text").nth(1)).to_contain_text("My <i>question</i>")
+    card.get_by_role("button", name="Replay").click()
+    expect(card.locator(".wb-columns").last.locator(".wb-text")).to_have_text(
+        ["Old <b>answer</b>", "New answer"]
+    )
+    assert "My <i>" not in book.save()
+
+
 def test_the_dashboard_shows_accepted_draft_tokens_and_a_sweep_draws_its_curve(notebook, scripted_cell):
     book = notebook(
         f"{scripted_cell} --speculate", "%llm dashboard", "%llm bench --concurrency 1,2 --max-tokens 4"

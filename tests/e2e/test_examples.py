@@ -57,10 +57,13 @@ trainer = transformers.Trainer(model, settings, train_dataset=rows)
         f"workbench.launch('MODEL', name='SmolLM2-135M', in_kernel=True)\n{MODEL}",
         "table.temperature.tolist() == [0, 1] and table.error.isna().all()",
     ),
-    "docs/performance.md": (MODEL, "model.steps().num_requests.max() > 8"),
     "docs/python.md": (
         "",
         "all(reply.text for reply in replies) and reply.messages[-1]['role'] == 'assistant'",
+    ),
+    "docs/traffic.md": (
+        MODEL,
+        "len(result.frame) == 4 and len(endpoint.requests()) == 2 and model.status == 'ready'",
     ),
     "docs/records.md": (
         f"{MODEL}\nmodel.ask('Hi', max_tokens=8)",

@@ -1,5 +1,10 @@
 """The shipped notebooks. Each cell runs twice in a row, and after each run its text must be true."""
 
+import json
+import subprocess
+import sys
+
+import httpx
 import nbformat
 from nbclient import NotebookClient
 
@@ -45,6 +50,13 @@ CLAIMS = {
         ],
         "largest planet": ["'Jupiter' in answer.choices[0].message.content"],
     },
+    "service": {
+        "def answer": ["'7' in answer(questions[0])"],
+        "failed = ": ["'temperature' in _.error"],
+        "fixed = ": ["fixed['usage']['completion_tokens']"],
+        "result = ": ["result.best.name >= 1 and not result.frame.errors.any()"],
+        "endpoint.save": ["writer.info.revision in Path('serve.toml').read_text()"],
+    },
     "retrieval": {
         "vectors = ": ["len(vectors) == 8 and abs((vectors**2).sum(axis=1) - 1).max() < 1e-4"],
         "nearest = ": ["'9 pm' in _.document.iloc[0]"],
@@ -53,7 +65,7 @@ CLAIMS = {
 }
 
 
-def run_each_cell_twice(name):
+def run_each_cell_twice(name, folder=ROOT / "notebooks"):
     """Return the notebook as it is afterwards, and the text of its outputs."""
     notebook, unused = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4), set(CLAIMS[name])
     cells = []
@@ -63,7 +75,7 @@ def run_each_cell_twice(name):
         unused -= set(parts)
     assert not unused
     notebook.cells = list(map(nbformat.v4.new_code_cell, cells))
-    NotebookClient(notebook, timeout=280, resources={"metadata": {"path": ROOT / "notebooks"}}).execute()
+    NotebookClient(notebook, timeout=280, resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.outputs]
     warnings = [output.text for output in outputs if output.get("name") == "stderr"]
     assert [text for text in warnings if "gemm_4bit" not in text] == []  # bitsandbytes says that on some CPUs
@@ -101,3 +113,23 @@ def test_the_quickstart_runs_from_top_to_bottom():
 def test_three_models_on_one_endpoint_answer_from_the_passages():
     _, text = run_each_cell_twice("retrieval")
     assert text.count("embedder, reranker, writer") == 2
+
+
+def test_a_fresh_process_serves_the_saved_config_with_the_same_answers(tmp_path):
+    run_each_cell_twice("service", tmp_path)
+    calls = map(json.loads, (tmp_path / "traffic.jsonl").read_text().splitlines())
+    answered = {json.dumps(call["body"]): call for call in calls if call["status"] == 200}.values()
+    command = [sys.executable, "-m", "workbench", "serve", "--config", tmp_path / "serve.toml", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stdout if "Serving at" in line).split()[2]
+            with httpx.Client(
+                base_url=url, headers={"X-Api-Key": resolve_key(None)[0]}, trust_env=False
+            ) as http:
+                for call in answered:
+                    again = http.post(call["url"], json=call["body"], timeout=60).json()
+                    [field] = again.keys() & {"choices", "data", "results"}
+                    assert again[field] == call["response"][field]
+        finally:
+            server.terminate()
+    assert {call["model"] for call in answered} == {"embedder", "reranker", "writer"}

@@ -87,6 +87,20 @@ def test_what_cannot_fit_is_refused_before_the_download_unless_forced(hub, launc
     assert "It is forced" in launch("org/tiny", memory="1MB", force=True)._repr_mimebundle_()["text/plain"]
 
 
+def test_a_saved_config_pins_the_commit(hub, launch, versions, endpoint, tmp_path):
+    model = launch("org/tiny")
+    answer, commit = model.complete("Hi", max_tokens=8).token_ids, model.info.revision
+    assert commit[:12] in model._repr_mimebundle_()["text/plain"]
+    endpoint.save(path := tmp_path / "serve.toml")
+    workbench.serve(config=path)
+    assert model.status == "ready"
+    model.stop()
+    hub.repos["org/tiny"] = {"main": versions[1], "old": versions[0]}
+    workbench.serve(config=path)
+    again = workbench.get("tiny")
+    assert (again.info.revision, again.complete("Hi", max_tokens=8).token_ids) == (commit, answer)
+
+
 def test_a_revision_is_another_model_and_a_moved_branch_replaces(hub, name, launch, versions):
     def answer(**options):
         return launch("org/tiny", hub=name, **options).complete("Hi", max_tokens=8).token_ids

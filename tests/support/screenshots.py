@@ -7,7 +7,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.support import SMOL, VLLM_PYTHON, screenshots_inside, screenshots_media
+from tests.support import SMOL, VLLM_PYTHON, screenshots_inside, screenshots_media, screenshots_work
 from tests.support.lab import open_lab
 
 CELLS = [
@@ -102,6 +102,7 @@ def main(out, only):
                 "replicas": (take_replicas, REPLICA_CELLS),
                 **screenshots_inside.SCENES,
                 **screenshots_media.SCENES,
+                **screenshots_work.SCENES,
                 **({"vllm": (take_vllm, VLLM_CELLS)} if VLLM_PYTHON else {}),
             }
             for name in only or scenes:

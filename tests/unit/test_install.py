@@ -50,7 +50,7 @@ def test_installing_on_colab_upgrades_nothing():
     }
     assert [name for name in needed.keys() & pins.keys() if pins[name] not in needed[name]] == []
     absent, of_any_version = (
-        {"httpx-sse", "llguidance", "mlx-lm", "msgspec", "uv"},
+        {"httpx-sse", "llguidance", "mlx-lm", "msgspec", "tomli-w", "uv"},
         {"anyio", "filelock", "packaging"},
     )
     assert needed.keys() - pins.keys() == absent | of_any_version | {"torch"}

@@ -34,7 +34,7 @@ def test_flags_and_python_arguments_have_the_same_names(command):
     keywords = {line.split()[1][:-1] for line in lines if line.endswith("=")}
     positional = {name for line in lines if "(" in line for name in re.findall(r"\w+", line)}
     flags = {flag.name for flag in COMMANDS[command].flags}
-    assert flags - keywords - positional <= ONLY_IN_A_MAGIC
+    assert flags - keywords - positional <= ONLY_IN_A_MAGIC | ({"models"} if command == "bench" else set())
     assert keywords - flags == ({"api_key"} if command == "attach" else set())  # a cell would keep the key
 
 

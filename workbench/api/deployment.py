@@ -246,7 +246,7 @@ class Deployment:
             raise UnavailableError(
                 f"{self.name} is paused for the notebook's own use.", "Its paused() block must end first."
             )
-        if command is not EngineCommand.RESTART and not self.has_steps:
+        if command in (EngineCommand.PAUSE, EngineCommand.STEP, EngineCommand.RESUME) and not self.has_steps:
             raise InputError(f"{self.name} runs in a server, which cannot be paused.")
         if self._service is None or self.state not in ("ready", "stalled"):
             raise UnavailableError(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 from workbench.api.deployment import Deployment
 from workbench.api.inputs.arguments import ChatOptions, ConstraintOptions, MapArguments, PromptOptions
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
+from workbench.api.model_info import ModelInfo, info_of
 from workbench.api.records import frames
 from workbench.api.records.report import Report
 from workbench.api.reply import Reply
@@ -56,6 +57,11 @@ class Model:
         "failed" for as long as its server cannot be reached, or its requests get no further.
         """
         return self._deployment.status
+
+    @property
+    def info(self) -> ModelInfo:
+        """Return what the model is and how it runs, with its commit as `revision`."""
+        return info_of(self._deployment)
 
     @property
     def pid(self) -> int | None:
@@ -496,4 +502,6 @@ def model_card(deployment: Deployment) -> Bundle:
     if info.tokens_per_s:
         facts["Speed"] = f"{info.tokens_per_s:.0f} tokens/s for one request"
     facts["Runs"] = deployment.place
+    if commit := deployment.plan.checkpoint.commit:
+        facts["Commit"] = commit[:12]
     return cards.card(deployment.name, state, facts, [*problems, *deployment.notes, *info.notes])

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from workbench.api.deployment import Deployment
 from workbench.api.model import Model
 from workbench.engines.daemon import discovery, sockets
-from workbench.types.errors import UnknownModelError, suggest
+from workbench.types.errors import InputError, UnknownModelError, suggest
 from workbench.types.forks import inherited_error
 from workbench.types.hosts import is_loopback
 from workbench.types.interrupts import uninterrupted
@@ -75,6 +75,14 @@ def find(name: str | Model | None, purpose: Purpose = "any") -> Deployment:
     return find_model(name, purpose)._deployment
 
 
+def find_several(given: object, purpose: Purpose) -> list[Deployment]:
+    """Look up one model or a list of them, each once."""
+    names: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not names or not all(isinstance(name, str | Model | None) for name in names):
+        raise InputError("A model, its name or a list of them is needed.", option="model")
+    return list(dict.fromkeys(find(name, purpose) for name in names))
+
+
 def find_model(name: str | Model | None, purpose: Purpose = "any") -> Model:
     """Look up a model as `get` does, and claim it for this kernel if it is kept.
 
@@ -101,6 +109,13 @@ def find_exactly(name: str) -> Deployment:
     if matches := by_source + [found for found in known if found.name == name]:
         return matches[-1]
     raise _unknown(name, [found.name for found in known])
+
+
+def may_record(name: str | None) -> bool:
+    """Return whether texts that were meant for this model may be kept. An unknown name may mean any model."""
+    known = [model._deployment for model in _models.copy().values()]
+    meant = [each for each in known if name in (each.name, each.source)] or deployments()
+    return all(each.plan.options.record for each in meant)
 
 
 def named(name: str) -> Model | None:

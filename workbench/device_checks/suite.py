@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from workbench.api.commands.bench import bench
+from workbench.benchmarking.bench import bench
 from workbench.device_checks import memory
 from workbench.device_checks.equality import check_equality
 from workbench.device_checks.fast_paths import check_parts, parts_for

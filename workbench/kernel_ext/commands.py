@@ -68,6 +68,7 @@ _MODELS = "Models to compare, with commas between, or {variable}"
 LAUNCH_FLAGS = flags_of(LaunchOptions)
 SERVE_FLAGS = [
     *flags_of(ServeOptions),
+    Flag("config", "A file that endpoint.save() wrote: launch its models, and serve them"),
     Flag("api_key", "By default WORKBENCH_API_KEY, or else a stored key"),
     Flag("api_key", "Serve without a key, on loopback only", "off"),
 ]
@@ -180,9 +181,17 @@ COMMANDS = {
     ),
     "bench": Command(
         "Measure throughput and latency as clients are added",
-        lambda **options: show(workbench.bench(**options)),
+        managing.bench,
         "model",
-        [MODEL, *flags_of(BenchOptions), INTO],
+        [
+            MODEL,
+            Flag("models", _MODELS, "list"),
+            Flag("requests", "A traffic log or a batch file, or {variable} for a list of bodies", "source"),
+            *flags_of(BenchOptions),
+            Flag("target", "A column and its bound, as first_token_p95_s=1; may be repeated", "settings"),
+            Flag("vary", "A launch option and its values, as max_batch=4,8; may be repeated", "settings"),
+            INTO,
+        ],
     ),
     "serve": Command(
         "Serve every model on an OpenAI endpoint",

@@ -16,7 +16,8 @@ from workbench.kernel_ext.launcher import Form, FormPlanner, Launch
 from workbench.kernel_ext.picker import Picker
 from workbench.render.cards import card
 from workbench.render.page import Bundle
-from workbench.server import endpoint
+from workbench.server import serving
+from workbench.server.endpoint import Endpoint
 from workbench.types.checking import changed
 from workbench.types.errors import InputError, UnknownModelError
 from workbench.types.plan import Plan
@@ -36,9 +37,7 @@ class ControlPanel(Panel):
 
     _esm = assets.script("control.js")
     _css = assets.styles("control.css")
-    _switched_off: ClassVar[endpoint.Endpoint | None] = (
-        None  # by any control panel, since a cell is run again
-    )
+    _switched_off: ClassVar[Endpoint | None] = None  # by any control panel, since a cell is run again
 
     def __init__(self) -> None:
         self._form, self._planner = Form(), FormPlanner()
@@ -86,16 +85,16 @@ class ControlPanel(Panel):
 
     def _switch_endpoint(self, *, is_on: bool) -> None:
         """Start or stop the endpoint. One that the switch has stopped comes back with all its settings."""
-        serving, switched_off = endpoint.current(), ControlPanel._switched_off
-        if serving and not is_on:
-            serving.stop()
-            ControlPanel._switched_off = serving
+        endpoint, switched_off = serving.current(), ControlPanel._switched_off
+        if endpoint and not is_on:
+            endpoint.stop()
+            ControlPanel._switched_off = endpoint
             self._script.append(_STOP_ENDPOINT)
-        elif is_on and not serving:
-            if switched_off and endpoint.resume(switched_off):
+        elif is_on and not endpoint:
+            if switched_off and serving.resume(switched_off):
                 self._take_back(_STOP_ENDPOINT)
             else:
-                endpoint.serve()
+                serving.serve()
                 self._script.append("%llm serve")
             ControlPanel._switched_off = None
 
@@ -142,7 +141,7 @@ class ControlPanel(Panel):
             m._deployment for m in self._models if m._deployment.is_unclaimed and m.status != "stopped"
         ]
         deployments = sorted([*own, *unclaimed], key=lambda deployment: deployment.name)
-        launch, serving = self._launch, endpoint.current()
+        launch, endpoint = self._launch, serving.current()
         is_launching = launch is not None and not launch.is_over
         stopped = self._stopped and self._stopped.options.name
         is_current = is_launching or self._planner.follow(self._form, [(d, d.status) for d in deployments])
@@ -171,7 +170,7 @@ class ControlPanel(Panel):
                 for d in deployments
             ],
             "logs": self._logs(),
-            "url": serving and serving.url,
+            "url": endpoint and endpoint.url,
             "script": list(self._script),
         }
 

@@ -41,6 +41,7 @@ class Flag:
         "list",
         "settings",
         "media",
+        "source",
     ] = "text"
     choices: tuple[str, ...] = ()
 
@@ -173,7 +174,7 @@ def _read_flag(
 
 
 def read_value(text: str) -> object:
-    """Parse a boolean, a number, a list of integers, or a JSON mapping of token ids.
+    """Parse a boolean, a number, a list of numbers, or a JSON mapping of token ids.
 
     Any other text is returned as it is, for the option's own check to judge.
     """
@@ -184,6 +185,8 @@ def read_value(text: str) -> object:
             return convert(text)
     with suppress(ValueError):
         return [int(part) for part in text.split(",")]
+    with suppress(ValueError):
+        return [float(part) for part in text.split(",")]
     with suppress(ValueError, AttributeError):
         return {int(key): value for key, value in json.loads(text).items()}
     return text

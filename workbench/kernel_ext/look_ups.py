@@ -28,6 +28,13 @@ def look_up(flags: list[Flag], options: dict[str, Any], variables: Mapping[str, 
             )
         elif flag.kind == "settings":
             found[flag.name] = _settings(flag, given, variables)
+        elif flag.kind == "source":  # a file's path, or else a variable
+            is_variable = _BRACED.fullmatch(given) or (given.isidentifier() and given in variables)
+            found[flag.name] = (
+                _objects(replace(flag, kind="variable"), given, variables)
+                if is_variable
+                else Variables(variables, warn).fill(given)
+            )
         elif flag.kind in ("variable", "object", "objects", "list"):
             found[flag.name] = _objects(flag, given, variables)
     return found

@@ -3,7 +3,7 @@
 from typing import Any
 
 import workbench
-from workbench.kernel_ext.output import show_bundle
+from workbench.kernel_ext.output import show, show_bundle
 from workbench.render import cards
 from workbench.render.page import printable
 from workbench.types.errors import InputError
@@ -12,7 +12,7 @@ from workbench.types.units import format_bytes
 
 def list_models() -> None:
     from workbench.api import running
-    from workbench.server import endpoint
+    from workbench.server import serving
 
     rows = []
     for deployment in (model._deployment for model in running.models()):
@@ -27,15 +27,15 @@ def list_models() -> None:
         show_bundle(cards.table(["Name", "Status", "Engine", "Device", "Type", "Context", "Runs"], rows))
     else:
         print("No model is running. Start one with %llm launch.")
-    if serving := endpoint.current():
-        print(f"Serving at {serving.url}")
+    if endpoint := serving.current():
+        print(f"Serving at {endpoint.url}")
 
 
 def _running_endpoint() -> "workbench.Endpoint":
-    from workbench.server import endpoint
+    from workbench.server import serving
 
-    if serving := endpoint.current():
-        return serving
+    if endpoint := serving.current():
+        return endpoint
     raise InputError("No endpoint is running.", "Start one with %llm serve.")
 
 
@@ -61,6 +61,15 @@ def logs(model: str | None = None, endpoint: bool = False) -> None:
     print(
         printable((_running_endpoint() if endpoint else workbench.get(model)).logs()) or "The log is empty."
     )
+
+
+def bench(models: object = None, target: dict[str, list[object]] | None = None, **options: Any) -> object:
+    if models is not None and "model" in options:
+        raise InputError("A model's name and --models contradict each other.", "Keep one of the two.")
+    bounds: Any = target and {
+        name: values[0] if len(values) == 1 else values for name, values in target.items()
+    }
+    return show(workbench.bench(options.pop("model", models), target=bounds, **options))
 
 
 def suggest(**options: Any) -> object:

@@ -72,7 +72,9 @@ class LaunchPlanner:
         with_code = options.trust_remote_code or has_flag(options.engine_arg, "--trust-remote-code")
         found = Source(source, options.hub, options.revision, with_code=with_code, can_wait=can_wait)
         self._adapter = (
-            open_adapter(options.adapter, options.hub, can_wait=can_wait) if options.adapter else None
+            open_adapter(options.adapter, options.hub, options.adapter_revision, can_wait=can_wait)
+            if options.adapter
+            else None
         )
         self._draft = Draft(options.draft, options, can_wait=can_wait) if options.draft else None
         self._files = cache(lambda prefer_gguf: found.files(prefer_gguf=prefer_gguf))

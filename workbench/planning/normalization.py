@@ -18,7 +18,9 @@ def normalize_launch(given: object, options: LaunchOptions) -> tuple[str, Launch
                 f"The address names the {name} {value}, and --{name} another.", "Keep one of the two."
             )
     options = replace(options, **pasted)
-    adapter = _second_source(options.adapter, "adapter", options)
+    if in_address := pasted_options(options.adapter).get("revision"):
+        options = replace(options, adapter_revision=options.adapter_revision or in_address)
+    adapter = _second_source(options.adapter, "adapter", options, options.adapter_revision)
     draft = _second_source(options.draft, "draft model", options)
     if draft and options.speculate:
         raise InputError("--draft and --speculate are two sources of draft tokens.", "Keep one of the two.")
@@ -46,13 +48,18 @@ def normalize_launch(given: object, options: LaunchOptions) -> tuple[str, Launch
     )
 
 
-def _second_source(given: str | None, what: str, options: LaunchOptions) -> str | None:
+def _second_source(
+    given: str | None, what: str, options: LaunchOptions, revision: str | None = None
+) -> str | None:
+    if revision and not (given and not is_local(normalize(given))):
+        raise InputError("--adapter-revision needs an adapter from a hub.", "Leave it out.")
     if not given:
         return None
     source, pasted = normalize(given), pasted_options(given)
-    if pasted.get("revision"):
+    if pasted.get("revision", revision) != revision:
         raise InputError(
-            f"The {what} is taken from its main branch.", "Download that revision, and give the folder."
+            f"The {what} is taken from {revision or 'its main branch'}.",
+            "Download that revision, and give the folder.",
         )
     if pasted.get("hub", options.hub) != options.hub:
         raise InputError(f"The {what} is on another hub than the model.", "Give both from one, with --hub.")

@@ -5,6 +5,7 @@ from typing import Any
 
 # Okabe and Ito's color-blind-safe palette, as in the panels.
 BLUE, ORANGE, GREEN, GRAY = "#2378c9", "#e69f00", "#009e73", "#a8a8a8"
+SERIES_COLORS = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", "#d55e00")
 PHASE_COLORS = {
     "queued": GRAY,
     "sent": ORANGE,

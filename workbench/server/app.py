@@ -17,6 +17,9 @@ from workbench.server.http.paths import PathMiddleware
 from workbench.server.http.tracker import RequestTracker
 from workbench.server.openai import completions, pooling, responses
 from workbench.server.openai.response_store import ResponseStore
+from workbench.server.settings import Settings
+from workbench.server.traffic.call import Call
+from workbench.server.traffic.middleware import RecordingMiddleware
 
 ROUTERS = [
     module.router for module in (completions, responses, messages, pooling, rerank, tokens, metrics, status)
@@ -24,13 +27,11 @@ ROUTERS = [
 
 
 def make_app(
-    host: str,
-    api_key: str | None,
-    origins: tuple[str, ...],
-    media_hosts: tuple[str, ...],
+    settings: Settings,
     tracker: RequestTracker,
     fetching_threads: Executor,
     log_once: Callable[[str], None],
+    on_call: Callable[[Call], None],
 ) -> ASGIApp:
     app = FastAPI(
         title="Workbench",
@@ -39,13 +40,15 @@ def make_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.tracker, app.state.responses = tracker, ResponseStore()
-    app.state.media_hosts, app.state.fetching_threads = media_hosts, fetching_threads
+    app.state.media_hosts, app.state.fetching_threads = settings.media_hosts, fetching_threads
     app.state.log_once = log_once
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)  # if it states no length
     install_handlers(app)
     for router in ROUTERS:
         app.include_router(router)
     routes = [route for router in ROUTERS for route in router.routes]
-    guarded = PathMiddleware(AuthMiddleware(app, api_key, TrustedHosts(host, origins), tracker), routes)
+    origins = settings.origins
+    checked = AuthMiddleware(app, settings.api_key, TrustedHosts(settings.host, origins), tracker)
+    guarded = PathMiddleware(RecordingMiddleware(checked, on_call), routes)
     # Outside the key check, since a browser's preflight carries no key.
     return CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"]) if origins else guarded

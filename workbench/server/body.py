@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from workbench.server.chat import Chat
 from workbench.types.errors import InputError
@@ -89,6 +89,7 @@ class Common(BaseModel):
     model: str
     stream: bool | None = None
     logit_bias: dict[int, float] | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
     def common_options(self, unsupported: dict[str, list[object]]) -> dict[str, Any]:
         """Return the sampling options. Refuse unsupported fields, and ignore other unknown ones.
@@ -143,6 +144,7 @@ class ChatCommon(Common):
             messages,
             options,
             reasoning_budget=_budget(budgets),
+            cache_salt=self.cache_salt,
             refuses_unreadable=bool(self.refuse_unreadable),
         )
 

@@ -37,6 +37,7 @@ class Chat:
     options: dict[str, Any]
     is_lenient: bool = False  # about its schema
     reasoning_budget: int | None = None
+    cache_salt: str | None = None
     refuses_unreadable: bool = False  # even for an agent
     left_out: list[str] = field(default_factory=list)  # a sentence for the log on each
 
@@ -84,7 +85,7 @@ async def _read_chat(http: HttpRequest, deployment: Deployment, chat: Chat) -> C
     """
     state = http.app.state
     threads = state.fetching_threads if state.media_hosts and has_media_urls(chat.messages) else None
-    build = partial(_build, chat, deployment, state.media_hosts)
+    build = partial(build_request, chat, deployment, state.media_hosts)
     request = await asyncio.get_running_loop().run_in_executor(threads, build)
     for line in chat.left_out:
         state.log_once(line)
@@ -116,7 +117,7 @@ async def submit_chat(
             request = replace(adapted, id=new_request_id())
 
 
-def _build(chat: Chat, deployment: Deployment, hosts: tuple[str, ...]) -> ChatRequest:
+def build_request(chat: Chat, deployment: Deployment, hosts: tuple[str, ...]) -> ChatRequest:
     info = deployment.info
     takes_media = info is None or deployment.takes_media
     messages = with_notes(
@@ -131,7 +132,7 @@ def _build(chat: Chat, deployment: Deployment, hosts: tuple[str, ...]) -> ChatRe
         )
         budget = None
     constraint = request.constraint and replace(request.constraint, is_lenient=chat.is_lenient)
-    return replace(request, constraint=constraint, reasoning_budget=budget)
+    return replace(request, constraint=constraint, reasoning_budget=budget, cache_salt=chat.cache_salt)
 
 
 def _without_billing_line(messages: list[Any]) -> list[Any]:

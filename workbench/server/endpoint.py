@@ -1,41 +1,47 @@
-"""`workbench.serve` runs the HTTP server on a thread, and Endpoint is the handle to it."""
+"""An Endpoint runs the HTTP server on a thread, and is the user's handle to it."""
 
 import asyncio
 import errno
 import logging
+import math
 import os
-import re
+import reprlib
 import socket
 import textwrap
 import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
 from workbench.api import running
-from workbench.api.inputs.fetching import check_hosts
+from workbench.api.model import Model
 from workbench.render import cards
 from workbench.render.hosting import reach_note
 from workbench.render.page import Bundle, in_notebook
 from workbench.server.app import make_app
 from workbench.server.card import snippets
+from workbench.server.config import write_config
 from workbench.server.http import listener
-from workbench.server.http.keys import resolve_key
 from workbench.server.http.tracker import RequestTracker
-from workbench.types.checking import check_options, one_or_several
+from workbench.server.settings import Settings
+from workbench.server.traffic import replay, views
+from workbench.server.traffic.call import Call
+from workbench.server.traffic.log import TrafficLog
+from workbench.server.traffic.reading import read_entries
+from workbench.server.traffic.store import CallStore
 from workbench.types.errors import InputError, WorkbenchError
 from workbench.types.event_loop import run_on_own_loop
 from workbench.types.forks import check_owner
 from workbench.types.hosts import connectable
-from workbench.types.interrupts import uninterrupted
-from workbench.types.options import ServeOptions
+from workbench.types.interrupts import Flag, uninterrupted
 
 if TYPE_CHECKING:
     import openai
+    import pandas as pd
 
     from workbench.widgets.serving import ServePanel
 
@@ -43,6 +49,8 @@ _UVICORN_LOGGERS = ("uvicorn.error", "uvicorn.access")
 _MAX_LOG_LINES = 500
 _MAX_LINE_CHARS = 400
 _MAX_FETCHES = 32
+_CLOSING_S = 2
+_LISTED_CALLS = 50
 _OUT_OF_FILES = (
     "New connections wait until others end: the process is near its limit on open files (ulimit -n)."
 )
@@ -58,21 +66,11 @@ class Endpoint:
         api_key: The key that clients must send, or None if it is turned off.
     """
 
-    def __init__(
-        self,
-        connection: socket.socket,
-        host: str,
-        api_key: str | None,
-        key_place: str,
-        origins: tuple[str, ...],
-        media_hosts: tuple[str, ...],
-    ) -> None:
+    def __init__(self, connection: socket.socket, settings: Settings, calls: CallStore) -> None:
         address, self._port = connection.getsockname()[:2]
         address = connectable(address)
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{self._port}/v1"
-        self.api_key = api_key
-        self._host, self._key_place, self._origins = host, key_place, origins
-        self._media_hosts = media_hosts
+        self.api_key, self._settings, self._calls = settings.api_key, settings, calls
         self._tracker, self._owner_pid = RequestTracker(), os.getpid()
         self._panel: ServePanel | None = None
         self._log: deque[str] = deque(maxlen=_MAX_LOG_LINES)
@@ -80,20 +78,13 @@ class Endpoint:
 
     def _start(self, connection: socket.socket) -> None:
         self._fetching_threads = ThreadPoolExecutor(_MAX_FETCHES, "workbench-fetch")
+        self._traffic_log = TrafficLog(self._settings.log, self._log_once) if self._settings.log else None
         config = uvicorn.Config(
-            make_app(
-                self._host,
-                self.api_key,
-                self._origins,
-                self._media_hosts,
-                self._tracker,
-                self._fetching_threads,
-                self._log_once,
-            ),
+            make_app(self._settings, self._tracker, self._fetching_threads, self._log_once, self._record),
             log_config=None,
             lifespan="off",
             ws="none",
-            timeout_graceful_shutdown=2,
+            timeout_graceful_shutdown=_CLOSING_S,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(
@@ -108,8 +99,13 @@ class Endpoint:
     def _log_once(self, line: str) -> None:
         """Log a warning that each of an agent's requests would repeat."""
         line = textwrap.shorten(line[: 2 * _MAX_LINE_CHARS], _MAX_LINE_CHARS, placeholder="…")
-        if not any(earlier.endswith(line) for earlier in self._log):
-            logging.getLogger(_UVICORN_LOGGERS[0]).warning("%s", line)
+        if not any(earlier.endswith(line) for earlier in self._log.copy()):
+            self._log.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}")
+
+    def _record(self, call: Call) -> None:
+        self._calls.add(call)
+        if self._traffic_log:
+            self._traffic_log.add(call)
 
     def client(self) -> "openai.OpenAI":
         """Return an `openai.OpenAI` client that has this endpoint's address and key."""
@@ -118,17 +114,99 @@ class Endpoint:
         direct = openai.DefaultHttpxClient(trust_env=False)  # a proxy has no business with local traffic
         return openai.OpenAI(base_url=self.url, api_key=self.api_key or "none", http_client=direct)
 
+    def requests(self) -> "pd.DataFrame":
+        """List the last 10,000 finished calls to the models' routes, refused ones too.
+
+        Returns:
+            A DataFrame with a row for each call, oldest first: `id` (as the client saw it), `request_id` (as
+            in `Model.requests`), `time`, `route`, `model`, `status`, `error`, `body`, `response` and
+            `latency_s`. A streamed response is put together. `body` and `response` are None if the model was
+            launched with `record=False`, or if they have been dropped for newer ones.
+        """
+        self._catch_up()
+        return views.calls_frame(self._calls.all())
+
+    def replay(self, id: str, model: "str | Model | None" = None, **changes: object) -> dict[str, Any]:
+        """Send a recorded call again, and wait for its whole response.
+
+        Args:
+            id: The call's `id` in `requests`, or in the endpoint's log.
+            model: Another model to send it to, or its name.
+            **changes: Fields of the body to set, such as `temperature=0`. None removes a field.
+
+        Returns:
+            The response's body.
+
+        Raises:
+            WorkbenchError: There is no such call, its body was not recorded, or the endpoint refuses it.
+
+        Example:
+            >>> failed = endpoint.requests().query("status >= 400")
+            >>> endpoint.replay(failed["id"].iloc[-1], max_tokens=100)
+        """
+        route, body = self._find(id)
+        if model is not None:
+            changes["model"] = running.find(model).name
+        return replay.send(
+            self.url.removesuffix("/v1"), self.api_key, route, replay.changed_body(route, body, changes)
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a TOML file from which `workbench.serve(config=path)` brings this service up again.
+
+        It has the endpoint's settings, and each served model with its options and its commit. It has no key.
+
+        Raises:
+            WorkbenchError: A model was launched from an object, or the file cannot be written.
+        """
+        served = [deployment for deployment in running.deployments() if deployment.state != "failed"]
+        write_config(path, self._settings, served)
+
+    def _find(self, call_id: object) -> tuple[str, object]:
+        """Return a call's route and body, from memory or else from the log."""
+        self._catch_up()
+        call = self._calls.find(call_id) if isinstance(call_id, str) else None
+        if call and call.raw_body is not None:
+            return call.route, call.body
+        log = self._settings.log
+        for entry in read_entries(log) if log and log.is_file() else ():
+            if entry.id == call_id and entry.body is not None:
+                return entry.route, entry.body
+        if call:
+            raise InputError(
+                f"The body of {call.id} was not recorded.",
+                "None is kept for a model with record=False, or of a call without the key. "
+                "Old ones are dropped "
+                "unless serve has a log.",
+            )
+        raise InputError(
+            f"No recorded call has the id {reprlib.repr(call_id)}.", "endpoint.requests() lists them."
+        )
+
+    def _catch_up(self) -> None:
+        """Wait until the calls whose answers have reached their clients are in the store and in the log."""
+        check_owner(self._owner_pid, "The endpoint")
+        has_turned = Flag()
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(has_turned.set)
+            has_turned.wait(_CLOSING_S)
+        if self._traffic_log:
+            self._traffic_log.flush()
+
     def logs(self) -> str:
         """Return the last 500 lines of the server's warnings and errors, and of what it left out."""
-        return "\n".join(self._log)
+        return "\n".join(self._log.copy())
 
     def stop(self) -> None:
         """Cancel the open requests and free the port. The models keep running."""
         check_owner(self._owner_pid, "The endpoint")
         uninterrupted(self._stop)
 
-    def _stop(self) -> None:
+    def _stop(self, drain_s: float = 0) -> None:
+        """Take no more connections, give the open requests `drain_s` to finish, and cancel the rest."""
+        self._server.config.timeout_graceful_shutdown = math.ceil(drain_s + _CLOSING_S)
         self._server.should_exit = True
+        self._thread.join(drain_s)
         self._tracker.cancel_all()
         self._thread.join()
 
@@ -143,13 +221,22 @@ class Endpoint:
             return
         from workbench.widgets.serving import ServePanel
 
-        self._panel = self._panel or ServePanel(self._describe, lambda: self._card("saved"))
+        self._panel = self._panel or ServePanel(
+            self._describe, lambda: self._card("saved"), self._details, self._replayed
+        )
         display(self._panel)
+
+    def _details(self, call_id: str) -> dict[str, Any] | None:
+        return views.details_of(call) if (call := self._calls.find(call_id)) else None
+
+    def _replayed(self, call_id: str, model: str) -> str:
+        return views.answer_text(self.replay(call_id, model))
 
     def _card(self, status: str = "serving") -> Bundle:
         if (state := self._describe())["status"] == "stopped":
             return cards.card(self.url, "stopped", {}, [])
-        facts = {"Models": state["served"], "Key": self._key_place}
+        facts = {"Models": state["served"], "Key": self._settings.key_place}
+        facts |= {"Log": state["log"]} if state["log"] else {}
         return cards.card(self.url, status, facts, state["notes"], "\n\n".join(state["snippets"].values()))
 
     def _describe(self) -> dict[str, Any]:
@@ -159,23 +246,29 @@ class Endpoint:
         shown = max(reversed(served), key=lambda deployment: deployment.generates, default=None)
         statuses, is_serving = dict(self._tracker.statuses), self._status == "serving"
         num_refused = sum(count for status, count in statuses.items() if status >= 400)
-        is_loopback = listener.resolves_to_loopback(self._host)
+        is_loopback = listener.resolves_to_loopback(self._settings.host)
         notes = list(
-            filter(None, [reach_note(self._host, is_loopback=is_loopback, has_key=bool(self.api_key))])
+            filter(
+                None, [reach_note(self._settings.host, is_loopback=is_loopback, has_key=bool(self.api_key))]
+            )
         )
-        notes += [f"Clients may have it fetch images from {host}." for host in self._media_hosts]
+        notes += [f"Clients may have it fetch images from {host}." for host in self._settings.media_hosts]
+        notes += self._traffic_log.notes if self._traffic_log else []
         return {
             "status": self._status,
+            "names": names,
+            "calls": [views.row_of(call) for call in reversed(self._calls.latest(_LISTED_CALLS))],
+            "log": self._settings.log.name if self._settings.log else "",
             "url": self.url,
             "served": (", ".join(names) or "none yet") if is_serving else "none",
             "key": self.api_key if is_serving else None,
-            "keyPlace": self._key_place,
+            "keyPlace": self._settings.key_place,
             "requests": {
                 "open": self._tracker.num_open,
                 "answered": sum(statuses.values()) - num_refused,
                 "refused": num_refused,
             },
-            "notes": notes + [f"Web pages of {origin} may call it." for origin in self._origins],
+            "notes": notes + [f"Web pages of {origin} may call it." for origin in self._settings.origins],
             "snippets": snippets(
                 self.url,
                 shown.name if shown else "NAME",
@@ -206,6 +299,8 @@ class Endpoint:
             for name in _UVICORN_LOGGERS:
                 logging.getLogger(name).removeFilter(divert)
             self._fetching_threads.shutdown(wait=False, cancel_futures=True)
+            if self._traffic_log:
+                self._traffic_log.close()
 
     async def _serve(self, connection: socket.socket) -> None:
         def log(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -215,110 +310,6 @@ class Endpoint:
             elif not (self._log and self._log[-1].endswith(_OUT_OF_FILES)):
                 logger.warning(_OUT_OF_FILES)
 
-        asyncio.get_running_loop().set_exception_handler(log)
+        self._loop = asyncio.get_running_loop()
+        self._loop.set_exception_handler(log)
         await self._server.serve([connection])
-
-
-_endpoint: Endpoint | None = None
-_changing = threading.Lock()
-
-
-def _forget_in_child() -> None:
-    global _changing
-    _changing = threading.Lock()  # the endpoint's thread is gone, so it reads as stopped
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
-
-
-def current() -> Endpoint | None:
-    """Return the running endpoint, if there is one."""
-    return _endpoint if _endpoint and _endpoint._status == "serving" else None
-
-
-def resume(stopped: Endpoint) -> bool:
-    """Start a stopped endpoint again as it was, unless a later one replaced it. Return whether it runs."""
-    with _changing:
-        if stopped is _endpoint and not current():
-            stopped._start(listener.bind(stopped._host, stopped._port))
-        return stopped is _endpoint
-
-
-def _check_origins(given: str | list[str] | None) -> tuple[str, ...]:
-    origins = tuple(origin.rstrip("/") for origin in one_or_several(given))
-    for origin in origins:
-        if not re.fullmatch(r"\*|[a-z-]+://[^/\s]+", origin):
-            raise InputError(
-                f"{origin!r} is no origin.", "One looks like http://localhost:3000.", option="cors"
-            )
-    return origins
-
-
-def serve(
-    *,
-    port: int | None = None,
-    host: str | None = None,
-    api_key: str | Literal[False] | None = None,
-    cors: str | list[str] | None = None,
-    media_hosts: str | list[str] | None = None,
-    **unknown: object,
-) -> Endpoint:
-    """Serve the launched models over OpenAI's and Anthropic's HTTP APIs, from a background thread.
-
-    Models that are launched later are served too. If an endpoint is running, it is returned; if an argument
-    differs from its settings, it is restarted with that change.
-
-    Args:
-        port: The port to listen on. By default 8000, or a free one if that is taken.
-        host: The address to listen on. By default 127.0.0.1. Any address but loopback needs a key.
-        api_key: The key that clients must send. By default WORKBENCH_API_KEY, or else one that is generated
-            once and stored. False turns the key off, on loopback only.
-        cors: The origin of a web page that may call the endpoint, or a list of them. "*" needs a key. By
-            default none may.
-        media_hosts: A host from which a request may have images and videos fetched, or a list of them. By
-            default nothing is fetched.
-
-    Returns:
-        The running `Endpoint`.
-
-    Raises:
-        WorkbenchError: An argument is wrong, the named port is taken, the settings need a key, or the key
-            file cannot be used.
-
-    Example:
-        >>> client = workbench.serve().client()
-        >>> client.chat.completions.create(model=model.name, messages=[{"role": "user", "content": "Hi"}])
-    """
-    given = {"port": port, "cors": cors, "media_hosts": media_hosts} | (
-        {} if host is None else {"host": host}
-    )
-    options = check_options(ServeOptions, given | unknown)
-    return uninterrupted(partial(_start_or_change, options, api_key, keeps_host=host is None))
-
-
-def _start_or_change(options: ServeOptions, api_key: object, *, keeps_host: bool) -> Endpoint:
-    global _endpoint
-    with _changing:
-        old = current()
-        host = old._host if old and keeps_host else options.host
-        port = old._port if old and not options.port else options.port
-        key, key_place = (old.api_key, old._key_place) if old and api_key is None else resolve_key(api_key)
-        origins = old._origins if old and options.cors is None else _check_origins(options.cors)
-        hosts = old._media_hosts if old and options.media_hosts is None else check_hosts(options.media_hosts)
-        settings = (host, port, key, origins, hosts)
-        if old and (old._host, old._port, old.api_key, old._origins, old._media_hosts) == settings:
-            return old
-        if key is None and "*" in origins:
-            raise InputError(
-                "With no key, cors='*' would let any web page use the models.", "Name the origins."
-            )
-        if key is None and not listener.resolves_to_loopback(host):
-            raise InputError(f"Serving on {host} needs a key.", "Only a loopback address may go without one.")
-        if old and port == old._port:
-            listener.bind(host, 0).close()  # a wrong host must not cost the running endpoint
-            old.stop()
-        connection = listener.bind(host, port)
-        if old:
-            old.stop()
-        _endpoint = Endpoint(connection, host, key, key_place, origins, hosts)
-        return _endpoint

@@ -3,9 +3,9 @@
 import asyncio
 import json
 import time
-from itertools import groupby
+from itertools import accumulate, groupby, starmap
+from operator import itemgetter
 from typing import Any, Literal
-from uuid import uuid4
 
 import numpy as np
 from fastapi import Request as HttpRequest
@@ -19,6 +19,7 @@ from workbench.api.tasks.pooling import best_first
 from workbench.server.http.routing import json_response, new_router
 from workbench.server.openai.formats import Json
 from workbench.server.openai.pooling import PoolingBody, check_count, respond, run, usage_of
+from workbench.server.traffic.call import call_of
 from workbench.types.errors import ContextLengthError, InputError
 from workbench.types.events import Usage
 from workbench.types.requests import PoolRequest
@@ -95,6 +96,13 @@ class RerankBody(_ScoringBody):
     rank_fields: list[str] | None = None
     return_documents: bool | None = None
 
+    def requests(self) -> list[PoolRequest]:
+        self.check_supported()
+        [query] = _read([self.query], "query")
+        return [
+            self.request(query, _read(_listed(self.documents, "documents"), "documents", self.rank_fields))
+        ]
+
 
 class ScoreBody(_ScoringBody):
     """This is a request to score one query with each document, or each query with the document beside it."""
@@ -102,16 +110,30 @@ class ScoreBody(_ScoringBody):
     queries: Any = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
     documents: Any = Field(validation_alias=AliasChoices("documents", "items", "text_2", "data_2"))
 
+    def requests(self) -> list[PoolRequest]:
+        """Return a request for each run of pairs that have the same query."""
+        self.check_supported()
+        queries = _read(_listed(self.queries, "queries"), "queries")
+        texts = _read(_listed(self.documents, "documents"), "documents")
+        if len(queries) not in (1, len(texts)):
+            raise InputError(
+                f"There are {len(queries)} queries and {len(texts)} documents.",
+                "Send one query, or one for each document.",
+                option="queries",
+            )
+        pairs = zip(queries * (len(texts) // len(queries)), texts, strict=True)
+        return [
+            self.request(query, [text for _, text in run]) for query, run in groupby(pairs, itemgetter(0))
+        ]
+
 
 @router.post("/v1/rerank")
 @router.post("/v2/rerank")
 async def rerank(body: RerankBody, http: HttpRequest) -> Response:
-    body.check_supported()
-    [query] = _read([body.query], "query")
-    documents = _listed(body.documents, "documents")
-    texts = await asyncio.to_thread(_read, documents, "documents", body.rank_fields)
-    deployment = _find_reranker(body.model)
-    scores, usage = await _score(http, body, deployment, query, texts)
+    [request] = await asyncio.to_thread(body.requests)
+    documents, texts = _listed(body.documents, "documents"), request.texts
+    deployment = call_of(http).deployment = _find_reranker(body.model)
+    scores, usage = await _score(http, body, deployment, request)
     relevance = body.on_scale(scores)
     results = [
         {"index": at, "relevance_score": relevance[at]}
@@ -119,40 +141,31 @@ async def rerank(body: RerankBody, http: HttpRequest) -> Response:
         for at in best_first(scores, body.top_n or None)
     ]
     counted = {"tokens": {"input_tokens": usage.prompt_tokens}, "cached_tokens": usage.cached_tokens}
-    head = {"id": f"rerank-{uuid4().hex}", "object": "list", "model": deployment.name}
+    head = {"id": call_of(http).id, "object": "list", "model": deployment.name}
     return json_response(head | {"results": results, "usage": usage_of([usage]), "meta": counted})
 
 
 @router.post("/v1/score")
 async def score(body: ScoreBody, http: HttpRequest) -> Response:
-    body.check_supported()
-    queries = await asyncio.to_thread(_read, _listed(body.queries, "queries"), "queries")
-    texts = await asyncio.to_thread(_read, _listed(body.documents, "documents"), "documents")
-    if len(queries) not in (1, len(texts)):
-        raise InputError(
-            f"There are {len(queries)} queries and {len(texts)} documents.",
-            "Send one query, or one for each document.",
-            option="queries",
-        )
-    deployment = _find_reranker(body.model)
-    queries *= len(texts) // len(queries)
+    requests = await asyncio.to_thread(body.requests)
+    deployment = call_of(http).deployment = _find_reranker(body.model)
 
-    async def score_run(pairs: list[int]) -> tuple[Any, Usage]:
+    async def score_run(request: PoolRequest, first_pair: int) -> tuple[Any, Usage]:
         try:
-            return await _score(http, body, deployment, queries[pairs[0]], [texts[at] for at in pairs])
+            return await _score(http, body, deployment, request)
         except ContextLengthError as error:
-            where = f"Documents are counted from pair {pairs[0]}. " if pairs[0] else ""
+            where = f"Documents are counted from pair {first_pair}. " if first_pair else ""
             raise ContextLengthError(where + error.cause, error.remedy) from None
 
-    runs = [list(pairs) for _, pairs in groupby(range(len(texts)), queries.__getitem__)]
+    runs = list(zip(requests, accumulate((len(each.texts) for each in requests), initial=0), strict=False))
     results: list[tuple[Any, Usage]] = []
     for start in range(0, len(runs), _QUERIES_AT_ONCE):
-        results += await asyncio.gather(*map(score_run, runs[start : start + _QUERIES_AT_ONCE]))
+        results += await asyncio.gather(*starmap(score_run, runs[start : start + _QUERIES_AT_ONCE]))
     scores = body.on_scale(np.concatenate([own for own, _ in results]))
     usage = usage_of([own for _, own in results])
     return respond(
         {
-            "id": f"score-{uuid4().hex}",
+            "id": call_of(http).id,
             "object": "list",
             "created": int(time.time()),
             "model": deployment.name,
@@ -163,10 +176,10 @@ async def score(body: ScoreBody, http: HttpRequest) -> Response:
 
 
 async def _score(
-    http: HttpRequest, body: _ScoringBody, deployment: Deployment, query: str, texts: list[str]
+    http: HttpRequest, body: _ScoringBody, deployment: Deployment, request: PoolRequest
 ) -> tuple[Any, Usage]:
     try:
-        rows, usage = await run(http, deployment, body.request(query, texts))
+        rows, usage = await run(http, deployment, request)
     except ContextLengthError as error:
         if not body.allows_chunks:
             raise

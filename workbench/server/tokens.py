@@ -8,7 +8,6 @@ from fastapi.responses import Response
 from msgspec.structs import replace
 from pydantic import BaseModel, Field
 
-from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.inputs.requests import prepare_completion
 from workbench.api.tasks.answer_start import echo_in, only_tokenizing
@@ -16,6 +15,7 @@ from workbench.server.chat import Chat, submit_chat
 from workbench.server.http.routing import json_response, new_router
 from workbench.server.http.tracker import tracker_of
 from workbench.server.openai.schemas import ChatBody
+from workbench.server.traffic.call import model_of
 from workbench.types.errors import InputError
 from workbench.types.events import Echo
 from workbench.types.requests import Request
@@ -53,7 +53,7 @@ async def tokenize_chat(http: HttpRequest, deployment: Deployment, chat: Chat) -
 async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
     if (body.prompt is None) != bool(body.messages):
         raise InputError("Give either prompt or messages.", option="prompt")
-    deployment = running.find_exactly(body.model)
+    deployment = model_of(http, body.model)
     if body.messages:
         token_ids = await tokenize_chat(http, deployment, (await asyncio.to_thread(body.chat))[0])
     else:
@@ -67,5 +67,5 @@ async def tokenize(body: TokenizeBody, http: HttpRequest) -> Response:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, http: HttpRequest) -> Response:
     prepared = await asyncio.to_thread(prepare_completion, body.tokens, {}, origin="http")
-    echo = await fetch_echo(http, running.find_exactly(body.model), only_tokenizing(prepared.request))
+    echo = await fetch_echo(http, model_of(http, body.model), only_tokenizing(prepared.request))
     return json_response({"prompt": echo.text})

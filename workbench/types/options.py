@@ -55,7 +55,19 @@ ToolFormatName = Literal[
     "hunyuan3",
     "k2-horizon",
 ]
-_FOR_ANY_ENGINE = ("name", "engine", "revision", "hub", "force", "keep", "idle", "record", "replicas", "ray")
+_FOR_ANY_ENGINE = (
+    "name",
+    "engine",
+    "revision",
+    "adapter_revision",
+    "hub",
+    "force",
+    "keep",
+    "idle",
+    "record",
+    "replicas",
+    "ray",
+)
 MAX_ALTERNATIVES = 20
 _COUNT = "a whole number of at least 1"
 
@@ -239,6 +251,7 @@ class LaunchOptions(Struct, frozen=True, kw_only=True):
     revision: Annotated[Word | None, about("A branch, tag or commit of the repository", "a text")] = None
     hub: Annotated[HubName, about("Where an id is looked up", "huggingface or modelscope")] = "huggingface"
     adapter: Annotated[Word | None, about("A PEFT LoRA: a folder or an id", "a path or an id")] = None
+    adapter_revision: Annotated[Word | None, about("A branch, tag or commit of the adapter", "a text")] = None
     trust_remote_code: Annotated[
         bool, about("Run the Python code that comes with the model", "True or False")
     ] = False
@@ -302,6 +315,7 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
         Word | list[Word] | None,
         about("A host from which clients may have images fetched", "a host or a list of them"),
     ] = None
+    log: Annotated[Word | None, about("A file to which each call is appended", "a path")] = None
 
 
 class AttachOptions(Struct, frozen=True, kw_only=True):
@@ -316,17 +330,34 @@ class AttachOptions(Struct, frozen=True, kw_only=True):
 
 
 _Level = Annotated[int, Meta(ge=1, le=512)]
+_Rate = Annotated[float, Meta(ge=0.001, le=100_000)]
 
 
 class BenchOptions(Struct, frozen=True, kw_only=True):
     """These options set the load of a benchmark sweep."""
 
     concurrency: Annotated[
-        _Level | Annotated[tuple[_Level, ...], Meta(min_length=1)],
-        about("Numbers of clients, with commas between", "a number or a list of numbers from 1 to 512"),
-    ] = (1, 2, 4, 8, 16)
-    prompt_words: Annotated[Annotated[int, Meta(ge=1, le=10**6)], about("Length of each prompt", _COUNT)] = 64
-    max_tokens: Annotated[Count, about("Length of each reply", _COUNT)] = 64
+        _Level | Annotated[tuple[_Level, ...], Meta(min_length=1)] | None,
+        about(
+            "Numbers of clients, with commas between; by default 1,2,4,8,16",
+            "a number or a list of numbers from 1 to 512",
+        ),
+    ] = None
+    rate: Annotated[
+        _Rate | Annotated[tuple[_Rate, ...], Meta(min_length=1)] | None,
+        about(
+            "Requests per second, in place of clients; several with commas between",
+            "a number or a list of numbers from 0.001 to 100,000",
+        ),
+    ] = None
+    seed: Annotated[int, about("Seed of the arrival times", "a whole number")] = 0
+    prompt_words: Annotated[
+        Annotated[int, Meta(ge=1, le=10**6)] | None,
+        about("Length of each random prompt; by default 64", _COUNT),
+    ] = None
+    max_tokens: Annotated[
+        Count | None, about("Length of each reply; by default 64, or as the request says", _COUNT)
+    ] = None
 
 
 class CheckOptions(Struct, frozen=True, kw_only=True):

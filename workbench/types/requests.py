@@ -88,6 +88,7 @@ class _Request(Struct, frozen=True, kw_only=True):
     priority: int = 0  # a higher one is admitted sooner, and may preempt a lower one; below 0 is background
     submitted: float | None = None  # if it had to wait for an engine
     reuse_prefix: bool = True
+    cache_salt: str | None = None  # only requests with the same salt share a prefix
     constraint: Constraint | None = None
     echo: bool = False  # return the prompt's tokens, and with `logprobs` score them
     generate: bool = True  # with only `echo`, a request tokenizes or detokenizes
@@ -259,6 +260,8 @@ class EngineCommand(Enum):
     STEP = "step"
     RESUME = "resume"
     RESTART = "restart"
+    UNLOAD = "unload"  # once no request is open, and until the next one
+    STAY_LOADED = "stay loaded"  # withdraws that
     # The notebook takes its live model back, and only EXIT_PAUSED ends that pause.
     ENTER_PAUSED = "enter_paused"
     EXIT_PAUSED = "exit_paused"

@@ -1,6 +1,7 @@
 """`workbench.launch` resolves a source, plans it, downloads it and starts its engine."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, Unpack
@@ -13,6 +14,7 @@ from workbench.api.deployment import Deployment
 from workbench.api.inputs.arguments import LaunchArguments
 from workbench.api.inputs.files import translate_os_errors
 from workbench.api.model import Model
+from workbench.api.model_info import pinned_options
 from workbench.engines import registry
 from workbench.engines.base import STOPPED
 from workbench.engines.daemon import discovery
@@ -28,6 +30,8 @@ from workbench.types.live_model import LiveModel
 from workbench.types.options import LaunchOptions
 from workbench.types.plan import Hardware, Plan
 from workbench.types.records import Progress
+
+_NOTHING: Mapping[str, int] = {}
 
 
 def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArguments]) -> Model:
@@ -80,6 +84,7 @@ def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArgumen
         revision: A branch, tag or commit of the repository. By default, its main branch.
         hub: Where an id is looked up: "huggingface" (the default) or "modelscope".
         adapter: A PEFT LoRA adapter to apply, as a folder or a Hub id.
+        adapter_revision: A branch, tag or commit of the adapter's repository.
         trust_remote_code: Download and run the Python code that comes with the model. False by default.
         tool_format: How the model writes tool calls, such as "hermes", "llama3" or "mistral". By default it
             is recognized from the chat template.
@@ -110,17 +115,21 @@ def launch(source: str | os.PathLike[str] | Any, **options: Unpack[LaunchArgumen
 
 
 def launch_with_progress(
-    source: object, options: Mapping[str, object], make_display: Callable[[str], ProgressDisplay]
+    source: object,
+    options: Mapping[str, object],
+    make_display: Callable[[str], ProgressDisplay],
+    reserved: Mapping[str, int] = _NOTHING,
 ) -> Model:
     """Launch as `launch` does, and report the progress to the display that `make_display(name)` returns.
 
-    The display may raise KeyboardInterrupt to abandon the launch.
+    The display may raise KeyboardInterrupt to abandon the launch. `reserved` has the bytes of each device
+    that it leaves to other models.
     """
     with translate_os_errors():
         model = None
         while model is None:
             try:
-                request = LaunchRequest(source, options)
+                request = LaunchRequest(source, options, reserved)
             except InputError:
                 running.note_launch(source if isinstance(source, str) else type(source).__name__)
                 raise
@@ -164,8 +173,10 @@ class LaunchRequest:
     `plan` and `launch` both decide through it, so they cannot disagree.
     """
 
-    def __init__(self, source: object, options: Mapping[str, object]) -> None:
-        given = dict(options)
+    def __init__(
+        self, source: object, options: Mapping[str, object], reserved: Mapping[str, int] = _NOTHING
+    ) -> None:
+        given, self._reserved = dict(options), reserved
         tokenizer = given.pop("tokenizer", None)
         for name in ("device", "hosts"):
             if isinstance(several := given.get(name), list | tuple):
@@ -197,12 +208,24 @@ class LaunchRequest:
 
     @cached_property
     def planner(self) -> LaunchPlanner | LiveModelPlanner:
-        old = self._previous._deployment if self._previous else None
         if self._live_model:
-            return LiveModelPlanner(self._live_model, self.options, partial(_after_stopping, old))
-        return LaunchPlanner(
-            self.source, self.options, partial(_after_stopping, old), can_wait=not self._same_plan
+            return LiveModelPlanner(self._live_model, self.options, self._as_it_will_be)
+        return LaunchPlanner(self.source, self.options, self._as_it_will_be, can_wait=not self._same_plan)
+
+    def _as_it_will_be(self, machine: Hardware) -> Hardware:
+        """Return the hardware once the model of this name has stopped, less what is reserved."""
+        changes = Counter(_freed_by(self._previous._deployment) if self._previous else {})
+        changes.subtract(self._reserved)
+        cpu, *gpus = (
+            replace(
+                device,
+                free_bytes=max(0, min(device.free_bytes + changes[device.id], device.total_bytes or 2**63)),
+            )
+            if changes[device.id]
+            else device
+            for device in (machine.cpu, *machine.accelerators)
         )
+        return replace(machine, cpu=cpu, accelerators=tuple(gpus))
 
     @cached_property
     def reusable(self) -> Model | None:
@@ -216,8 +239,9 @@ class LaunchRequest:
         if model and model.status != "failed" and not (plan := model._deployment.plan).remote:
             if any(replica.engine_status.state == "failed" for replica in model._deployment.replicas):
                 return None
-            asked = (plan.checkpoint.source, replace(plan.options, force=self.options.force))
-            return plan if asked == (self.source, self.options) else None
+            asked = replace(plan.options, force=self.options.force)
+            is_same = self.options in (asked, replace(asked, **pinned_options(replace(plan, options=asked))))
+            return plan if is_same and plan.checkpoint.source == self.source else None
         return None
 
     def choose(self) -> tuple[Plan, str]:
@@ -286,22 +310,15 @@ def _other_model(old: Plan, new: Plan) -> str | None:
     return None if describe(old) == describe(new) else describe(old)
 
 
-def _after_stopping(old: Deployment | None, machine: Hardware) -> Hardware:
-    """Estimate the hardware's free memory once `old`, the model being replaced, has stopped."""
-    if not (old and old.pids and old.info and (plan := old.plan).devices):
-        return machine
-    if old.is_used_elsewhere:  # it keeps running, so nothing is freed
-        return machine
+def _freed_by(old: Deployment) -> dict[str, int]:
+    """Estimate the bytes of each device that come free when a model stops."""
+    if not (old.pids and old.info and (plan := old.plan).devices):
+        return {}
+    if old.is_used_elsewhere:  # it keeps running
+        return {}
     # On a CPU, only the part of our own KV cache that has been used takes memory.
     is_lazy = plan.device == "cpu" and registry.find(plan.engine).allocates_kv_lazily
     weights = 0 if plan.live_model else old.info.weights_bytes or plan.weights_bytes
     held = weights + (0 if is_lazy else plan.cache_bytes)
     freed = (held + (0 if plan.in_kernel else plan.runtime_bytes)) // len(plan.devices)
-    used = {device.id for device in plan.devices}
-    cpu, *gpus = (
-        replace(device, free_bytes=min(device.free_bytes + freed, device.total_bytes or 2**63))
-        if device.id in used
-        else device
-        for device in (machine.cpu, *machine.accelerators)
-    )
-    return replace(machine, cpu=cpu, accelerators=tuple(gpus))
+    return {device.id: freed for device in plan.devices}

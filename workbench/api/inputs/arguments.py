@@ -108,6 +108,7 @@ class LaunchArguments(TypedDict, total=False):
     revision: str | None
     hub: HubName
     adapter: str | os.PathLike[str] | None
+    adapter_revision: str | None
     trust_remote_code: bool
     tool_format: ToolFormatName | None
     processor_kwargs: Mapping[str, Any] | None

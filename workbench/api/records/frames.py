@@ -30,7 +30,7 @@ def requests_frame(records: list[RequestRecord], traces: dict[str, Trace] | None
         times = [s.get(phase, None if "sent" in s and phase != "decode" else 0) for s in spent]
         frame[f"{phase}_s"] = pd.Series(times, dtype=float)
     if traces is not None:
-        texts = [_texts(traces.get(record.request_id)) for record in records]
+        texts = [texts_of(traces.get(record.request_id)) for record in records]
         frame[["prompt", "output"]] = pd.DataFrame(texts, columns=["prompt", "output"], dtype=object)
     return frame
 
@@ -39,7 +39,8 @@ def steps_frame(records: list[StepRecord]) -> "pd.DataFrame":
     return _frame(StepRecord, records)
 
 
-def _texts(trace: Trace | None) -> tuple[str | None, str | None]:
+def texts_of(trace: Trace | None) -> tuple[str | None, str | None]:
+    """Return a request's prompt and output, as far as they were recorded."""
     if trace and trace.prompt:
         return b"".join(trace.prompt).decode(errors="replace"), b"".join(trace.output).decode(
             errors="replace"

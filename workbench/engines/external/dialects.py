@@ -43,7 +43,7 @@ class Dialect:
     def unsupported(self) -> frozenset[str]:
         """Return the sampling options and request fields that this server cannot take."""
         fields = {"priority"} if self.no_reuse else {"priority", "reuse_prefix"}
-        fields |= {"prefill", "reasoning_budget"} - self.abilities
+        fields |= {"prefill", "reasoning_budget", "cache_salt"} - self.abilities
         fields |= {"return_token_ids"} - self.extras.keys()
         return frozenset(_ALL.keys() - self.options.keys() | fields)
 
@@ -52,7 +52,7 @@ class Dialect:
 DIALECTS = {
     "vllm": Dialect(
         title="vLLM",
-        abilities=_COMMON | {"regex", "scoring", "truncate", "dimensions", "prefill"},
+        abilities=_COMMON | {"regex", "scoring", "truncate", "dimensions", "prefill", "cache_salt"},
         spelling="vllm",
         options=_ALL,
         info_route="version",
@@ -74,7 +74,7 @@ DIALECTS = {
     ),
     "sglang": Dialect(
         title="SGLang",
-        abilities=_COMMON | {"regex", "scoring", "prefill"},
+        abilities=_COMMON | {"regex", "scoring", "prefill", "cache_salt"},
         spelling="sglang",
         plain_all_reduce_flag=PLAIN_ALL_REDUCE_FLAG,
         options={name: name for name in _ALL if name != "seed"},  # ignored outside its deterministic mode
@@ -122,6 +122,7 @@ DIALECTS = {
             *("instruction", "max_tokens_per_doc", "max_tokens_per_query", "score_scale"),
             "prefill",
             "reasoning_budget",
+            "cache_salt",
         },
         spelling="vllm",
         reads_messages_whole=True,

@@ -60,6 +60,8 @@ def request_body(request: Request, model: str, dialect: Dialect) -> Json:
     body = {"model": model, **dialect.extras, **{dialect.options[name]: options[name] for name in options}}
     counting = {"continuous_usage_stats": True} if dialect.counts_as_it_streams else {}
     body |= {"stream": True, "stream_options": {"include_usage": True, **counting}}
+    if request.cache_salt and "cache_salt" in dialect.abilities:
+        body["cache_salt"] = request.cache_salt
     if not request.reuse_prefix and dialect.no_reuse:
         body |= {name: uuid4().hex if value is None else value for name, value in dialect.no_reuse.items()}
     if "logprobs" in body:

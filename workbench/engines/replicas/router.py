@@ -52,7 +52,7 @@ def _pieces(request: AnyRequest) -> list[int]:
     else:
         token_ids = prompt[: _MAX_PIECES * _PIECE_CHARS // _CHARS_PER_TOKEN]
         text = "".join(f"{token_id & 0xFFFF:04x}" for token_id in token_ids)
-    hashes = [0]
+    hashes = [hash(request.cache_salt or 0)]
     for end in range(_PIECE_CHARS, min(len(text), _MAX_PIECES * _PIECE_CHARS) + 1, _PIECE_CHARS):
         hashes.append(hash((hashes[-1], text[end - _PIECE_CHARS : end])))
     return hashes[1:]

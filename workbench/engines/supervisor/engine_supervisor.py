@@ -62,7 +62,7 @@ class EngineSupervisor:
         self._notes: tuple[str, ...] = ()
         self._num_restarts, self._restarted_at = 0, 0.0
         self._is_closed = self._is_paused = self._in_paused_block = self._should_restart = False
-        self._is_stalled = False
+        self._is_stalled = self._should_unload = False
         self._woken = threading.Event()
         self._changing = threading.RLock()  # of the engine and the state, against `close`
         limit = plan.max_batch + plan.max_queue
@@ -80,6 +80,9 @@ class EngineSupervisor:
     def send_command(self, command: EngineCommand) -> None:
         with self._changing:
             if self._engine is None or self._telemetry.engine_status.state != "ready":
+                return
+            if command in (EngineCommand.UNLOAD, EngineCommand.STAY_LOADED):
+                self._should_unload = command is EngineCommand.UNLOAD
                 return
             if command is EngineCommand.RESTART:
                 self._queue.pause()  # what is sent from now on waits for the next engine
@@ -260,9 +263,9 @@ class EngineSupervisor:
     def _serve(self) -> None:
         """Watch the current engine, and return once it has been replaced."""
         plan, engine = self._plan, self._engine
-        idle_s = parse_seconds(plan.options.idle) if plan.options.idle else None
+        unused_s = 0.0
         try:
-            while engine and not (idle_s and not self._is_paused and self._queue.pause(if_unused_for=idle_s)):
+            while engine and not (unused_s := self._pause_if_unused()):
                 if not self._sleep(_TICK_S):
                     self._queue.age(_TICK_S)
                     is_paused = self._is_paused or self._in_paused_block
@@ -276,8 +279,16 @@ class EngineSupervisor:
         except WorkbenchError as error:
             self._restart(error)
         else:
-            if idle_s and not self._is_closed:
-                self._unload_until_needed(idle_s)
+            if unused_s and not self._is_closed:
+                self._unload_until_needed(unused_s)
+
+    def _pause_if_unused(self) -> float:
+        """Pause the queue if the engine is to be unloaded. Return for how long it was unused, or else 0."""
+        idle = _TICK_S if self._should_unload else self._plan.options.idle
+        if not (idle and not self._is_paused and self._queue.pause(if_unused_for=parse_seconds(idle))):
+            return 0
+        self._should_unload = False
+        return parse_seconds(idle)
 
     def _reload(self) -> None:
         """Replace the engine at the user's request."""

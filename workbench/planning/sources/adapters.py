@@ -13,8 +13,8 @@ def is_adapter(names: list[str]) -> bool:
     return CONFIG in names and any(name in names for name in _WEIGHTS)
 
 
-def open_adapter(source: str, hub: HubName, *, can_wait: bool) -> Files:
-    repository = open_repository(source, hub, None, lambda copy: is_adapter(list(copy.sizes)), can_wait)
+def open_adapter(source: str, hub: HubName, revision: str | None, *, can_wait: bool) -> Files:
+    repository = open_repository(source, hub, revision, lambda copy: is_adapter(list(copy.sizes)), can_wait)
     if not is_adapter(names := list(repository.sizes)):
         raise LaunchError(
             f"{source} is no PEFT adapter: it needs {CONFIG} and adapter_model.safetensors.",

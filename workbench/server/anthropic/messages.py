@@ -3,13 +3,11 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
-from uuid import uuid4
 
 from fastapi import Request as HttpRequest
 from fastapi.responses import Response
 from msgspec.structs import replace
 
-from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.stream import EventStream
 from workbench.server.anthropic.client_tools import ACTION
@@ -20,6 +18,7 @@ from workbench.server.http.errors import describe, in_anthropic_format, raise_un
 from workbench.server.http.routing import event, event_response, json_response, new_router
 from workbench.server.openai.formats import Json
 from workbench.server.tokens import tokenize_chat
+from workbench.server.traffic.call import call_of, model_of
 from workbench.types.errors import WorkbenchError
 from workbench.types.events import Finished, Usage
 from workbench.types.requests import Request
@@ -34,20 +33,21 @@ _DELTAS = {
 
 @router.post("/v1/messages")
 async def create(body: MessagesBody, http: HttpRequest) -> Response:
-    deployment = running.find_exactly(body.model)
+    deployment = model_of(http, body.model)
     [request], [stream] = await submit_chat(http, deployment, await asyncio.to_thread(body.chat))
     if body.only_warms_cache:
         stream = await _without_reply(stream)
-    message = _Message(deployment, request, stream, body.toolsets)
+    message = _Message(call_of(http).id, deployment, request, stream, body.toolsets)
     if body.stream:
-        return event_response(event(payload, is_named=True) async for payload in message.events())
+        events = (event(payload, is_named=True) async for payload in message.events())
+        return event_response(http, events, message.so_far)
     return json_response(await message.whole())
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: MessagesBody, http: HttpRequest) -> Response:
     token_ids = await tokenize_chat(
-        http, running.find_exactly(body.model), await asyncio.to_thread(body.chat, is_counted=True)
+        http, model_of(http, body.model), await asyncio.to_thread(body.chat, is_counted=True)
     )
     return json_response({"input_tokens": len(token_ids)})
 
@@ -66,13 +66,18 @@ class _Message:
     """A _Message builds the reply to one request, whole or as events."""
 
     def __init__(
-        self, deployment: Deployment, request: Request, stream: EventStream, toolsets: set[str]
+        self,
+        message_id: str,
+        deployment: Deployment,
+        request: Request,
+        stream: EventStream,
+        toolsets: set[str],
     ) -> None:
         self._blocks, self._toolsets = ContentBlocks(stream), toolsets
         self._max_tokens = request.sampling.max_tokens
         self._context = deployment.info.context if deployment.info else None
         self._start: Json = {
-            "id": f"msg_{uuid4().hex}",
+            "id": message_id,
             "type": "message",
             "role": "assistant",
             "model": deployment.name,
@@ -84,10 +89,13 @@ class _Message:
 
     async def whole(self) -> Json:
         await self._blocks.complete()
-        finished = self._blocks.finished
-        assert finished
-        content = list(map(self._content, self._blocks.all))
-        return self._start | {"content": content, "usage": _usage(finished.usage)} | self._ending(finished)
+        return self.so_far()
+
+    def so_far(self) -> Json:
+        message = self._start | {"content": list(map(self._content, self._blocks.all))}
+        if finished := self._blocks.finished:
+            message |= {"usage": _usage(finished.usage)} | self._ending(finished)
+        return message
 
     async def events(self) -> AsyncIterator[Json]:
         yield {"type": "message_start", "message": self._start}

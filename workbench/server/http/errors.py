@@ -47,6 +47,16 @@ def error_body(status: int, message: str, *, code: str | None = None, param: str
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def status_of(error: WorkbenchError) -> int:
+    return _STATUSES.get(type(error), (500, None))[0]
+
+
+def error_for(status: int, message: str) -> WorkbenchError:
+    """Return the error that one of our own responses stands for."""
+    kinds = (kind for kind, (own, _) in _STATUSES.items() if own == status)
+    return next(kinds, WorkbenchError)(message)
+
+
 def describe(error: WorkbenchError, path: str = "") -> tuple[int, Json]:
     """Return an error's HTTP status, and its body in OpenAI's format."""
     status, code = _STATUSES.get(type(error), (500, None))

@@ -12,6 +12,7 @@ from fastapi.routing import APIRoute
 from starlette.types import Message, Send
 
 from workbench.api.inputs.json_values import is_deeper
+from workbench.server.traffic.call import call_of
 from workbench.types.errors import InputError
 
 KEEP_ALIVE_S = 10
@@ -98,6 +99,10 @@ def event(data: dict[str, Any], *, is_named: bool = False) -> bytes:
     return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
 
 
-def event_response(events: AsyncIterator[bytes]) -> Response:
+def event_response(
+    http: Request, events: AsyncIterator[bytes], whole: Callable[[], dict[str, Any]]
+) -> Response:
+    """Stream these events. `whole` returns the response that they add up to, for the call's record."""
+    call_of(http).whole_response = whole
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return _EventResponse(events, media_type="text/event-stream", headers=headers)

@@ -9,6 +9,7 @@ from starlette.types import Scope
 
 from workbench.api.deployment import Deployment
 from workbench.api.stream import EventStream, raise_if_failed
+from workbench.server.traffic.call import call_of
 from workbench.types.requests import AnyRequest
 
 _WATCHERS = "workbench.watchers"
@@ -56,6 +57,9 @@ class RequestTracker:
         self._streams.update(streams)
         for stream in streams:
             raise_if_failed((await stream.read_async(0))[0])
+        call = call_of(http)
+        call.request_id = call.request_id or requests[0].id
+        call.streams += streams
         return streams
 
     def _cancel(self, streams: list[EventStream]) -> None:

@@ -9,7 +9,6 @@ from workbench.types.requests import ToolCall, call_as_dict
 class ChatFormat:
     """This is the format of /v1/chat/completions."""
 
-    id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     has_prompt_per_choice = False

@@ -5,11 +5,8 @@ from functools import partial
 
 from fastapi import Request as HttpRequest
 from fastapi.responses import Response
-from msgspec.structs import replace
 
-from workbench.api import running
 from workbench.api.deployment import Deployment
-from workbench.api.inputs.requests import prepare_completion
 from workbench.api.stream import EventStream
 from workbench.api.tasks.batch import draws
 from workbench.server.chat import submit_chat
@@ -19,8 +16,8 @@ from workbench.server.openai.chat_format import ChatFormat
 from workbench.server.openai.formats import CompletionFormat, ResponseFormat
 from workbench.server.openai.prompt_details import check_prompt_details, prompt_details
 from workbench.server.openai.response_builder import ResponseBuilder
-from workbench.server.openai.schemas import MAX_CHOICES, Body, ChatBody, CompletionBody
-from workbench.types.errors import InputError
+from workbench.server.openai.schemas import Body, ChatBody, CompletionBody
+from workbench.server.traffic.call import call_of, model_of
 from workbench.types.requests import Request
 
 router = new_router()
@@ -29,7 +26,7 @@ router = new_router()
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatBody, http: HttpRequest) -> Response:
     chat, toolbox = await asyncio.to_thread(body.chat)
-    deployment = running.find_exactly(body.model)
+    deployment = model_of(http, body.model)
     check_prompt_details(deployment, body)
     requests, streams = await submit_chat(http, deployment, chat, partial(draws, n=body.n or 1))
     response_format = ChatFormat(toolbox, has_old_functions=body.has_old_functions)
@@ -38,30 +35,7 @@ async def chat_completions(body: ChatBody, http: HttpRequest) -> Response:
 
 @router.post("/v1/completions")
 async def completions(body: CompletionBody, http: HttpRequest) -> Response:
-    prompts, options = body.prompts(), body.options()
-    if (body.n or 1) * len(prompts) > MAX_CHOICES:
-        raise InputError(f"One request may ask for at most {MAX_CHOICES} choices.", option="n")
-    if body.echo and body.suffix:
-        raise InputError("echo and suffix cannot be combined.", option="echo")
-    generates = not (body.echo and options.get("max_tokens") == 0)
-    if not generates:
-        options["max_tokens"] = None
-
-    def build() -> list[Request]:
-        requests: list[Request] = []
-        for prompt in prompts:
-            request = prepare_completion(prompt, options, origin="http").request
-            request = replace(
-                request,
-                echo=bool(body.echo),
-                generate=generates,
-                add_special_tokens=body.add_special_tokens is not False,
-                constraint=request.constraint and replace(request.constraint, is_lenient=body.is_lenient),
-            )
-            requests += draws(request, body.n or 1)
-        return requests
-
-    requests, deployment = await asyncio.to_thread(build), running.find_exactly(body.model)
+    requests, deployment = await asyncio.to_thread(body.requests), model_of(http, body.model)
     check_prompt_details(deployment, body)
     streams = await tracker_of(http).submit(http, deployment, requests)
     return await _respond(http, deployment, body, CompletionFormat(), requests, streams)
@@ -78,8 +52,8 @@ async def _respond(
     details = await asyncio.gather(
         *(prompt_details(http, deployment, body, request) for request in requests[:: body.n or 1])
     )
-    builder = ResponseBuilder(response_format, deployment.name, requests, streams, details)
+    builder = ResponseBuilder(response_format, call_of(http).id, deployment.name, requests, streams, details)
     if not body.stream:
         return json_response(await builder.whole())
     include_usage = bool(body.stream_options and body.stream_options.include_usage)
-    return event_response(builder.chunks(include_usage=include_usage))
+    return event_response(http, builder.chunks(include_usage=include_usage), builder.so_far)

@@ -10,7 +10,6 @@ Json = dict[str, Any]
 class ResponseFormat(Protocol):
     """A ResponseFormat supplies the parts of a response that differ between the two routes."""
 
-    id_prefix: str
     whole_object: str
     chunk_object: str
     calls_reason: str  # the finish reason of a reply that calls tools
@@ -29,7 +28,6 @@ class ResponseFormat(Protocol):
 class CompletionFormat:
     """This is the format of /v1/completions."""
 
-    id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     calls_reason = "stop"
     has_prompt_per_choice = True

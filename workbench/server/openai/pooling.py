@@ -9,13 +9,13 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import Response
 from pydantic import BaseModel, ConfigDict
 
-from workbench.api import running
 from workbench.api.deployment import Deployment
 from workbench.api.tasks import pooling
 from workbench.server.http.errors import raise_unless_whole
 from workbench.server.http.routing import new_router
 from workbench.server.http.tracker import tracker_of
 from workbench.server.openai.formats import Json
+from workbench.server.traffic.call import model_of
 from workbench.types.errors import InputError
 from workbench.types.events import Finished, Usage
 from workbench.types.requests import PoolRequest
@@ -64,22 +64,24 @@ class EmbeddingsBody(PoolingBody):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
 
+    def requests(self) -> list[PoolRequest]:
+        self.check_supported()
+        if isinstance(self.input, list) and any(isinstance(item, int | list) for item in self.input):
+            raise InputError(
+                "input has token ids, which clients make with another model's tokenizer.",
+                "Send texts. In LangChain, set check_embedding_ctx_length=False.",
+                option="input",
+            )
+        options = {"truncate": self.truncates, "dimensions": self.dimensions, "prompt_name": self.prompt_name}
+        request = pooling.embed_request(self.input, options, origin="http", where="input")
+        check_count(len(request.texts), "input")
+        return [request]
+
 
 @router.post("/v1/embeddings")
 async def embeddings(body: EmbeddingsBody, http: HttpRequest) -> Response:
-    body.check_supported()
-    if isinstance(body.input, list) and any(isinstance(item, int | list) for item in body.input):
-        raise InputError(
-            "input has token ids, which clients make with another model's tokenizer.",
-            "Send texts. In LangChain, set check_embedding_ctx_length=False.",
-            option="input",
-        )
-    options = {"truncate": body.truncates, "dimensions": body.dimensions, "prompt_name": body.prompt_name}
-    request = await asyncio.to_thread(
-        pooling.embed_request, body.input, options, origin="http", where="input"
-    )
-    check_count(len(request.texts), "input")
-    deployment = running.find_exactly(body.model)
+    [request] = await asyncio.to_thread(body.requests)
+    deployment = model_of(http, body.model)
     rows, usage = await run(http, deployment, request)
 
     def write() -> Response:

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from uuid import uuid4
 
 from workbench.api.stream import EventStream
 from workbench.server.http.errors import describe, raise_unless_whole
@@ -61,6 +60,7 @@ class ResponseBuilder:
     def __init__(
         self,
         response_format: ResponseFormat,
+        response_id: str,
         model: str,
         requests: list[Request],
         streams: list[EventStream],
@@ -69,19 +69,17 @@ class ResponseBuilder:
         """Create a builder. `prompt_details` has each prompt's extra fields. Its choices are adjacent."""
         self._format, self._streams = response_format, streams
         self._head = {
-            "id": f"{response_format.id_prefix}-{uuid4().hex}",
+            "id": response_id,
             "created": int(time.time()),
             "model": model,
         }
-        self._choices_per_prompt = n = len(requests) // len(prompt_details)
+        self._choices_per_prompt = len(requests) // len(prompt_details)
         self._has_token_ids = "prompt_token_ids" in prompt_details[0]
         is_own = response_format.has_prompt_per_choice
         self._shared_details = {} if is_own else prompt_details[0]
         self._logprobs = requests[0].sampling.num_alternatives is not None
-        self._choices = [
-            _Choice(index, request, prompt_details[index // n] if is_own else {})
-            for index, request in enumerate(requests)
-        ]
+        self._requests, self._own_details = requests, prompt_details if is_own else [{}] * len(prompt_details)
+        self._choices = self._new_choices()
         self._arrivals: asyncio.Queue[tuple[_Choice, Event]] = asyncio.Queue()
         for choice, stream in zip(self._choices, streams, strict=True):
             stream.listen(partial(self._enqueue, asyncio.get_running_loop(), choice))
@@ -89,9 +87,15 @@ class ResponseBuilder:
     async def whole(self) -> Json:
         async for _ in self._updated_choices():
             pass
-        choices = [self._take(choice, streaming=False) for choice in self._choices]
-        body = {"object": self._format.whole_object, "choices": choices, "usage": self._usage()}
-        return self._head | body | self._shared_details
+        return self._response(self._choices)
+
+    def so_far(self) -> Json:
+        """Return the response that the chunks so far add up to."""
+        choices = self._new_choices()
+        for choice, stream in zip(choices, self._streams, strict=True):
+            for event in stream.read(0, 0):
+                choice.add(event)
+        return self._response(choices)
 
     async def chunks(self, *, include_usage: bool) -> AsyncIterator[bytes]:
         head = self._head | {"object": self._format.chunk_object} | ({"usage": None} if include_usage else {})
@@ -104,10 +108,21 @@ class ResponseBuilder:
                 if choice.finish_reason or choice.pending != Round():
                     yield frame(head | {"choices": [self._take(choice, streaming=True)]})
             if include_usage:
-                yield frame(head | {"choices": [], "usage": self._usage()})
+                yield frame(head | {"choices": [], "usage": self._usage(self._choices)})
         except WorkbenchError as error:
             yield frame(describe(error, "/completions")[1])
         yield b"data: [DONE]\n\n"
+
+    def _new_choices(self) -> list[_Choice]:
+        return [
+            _Choice(index, request, self._own_details[index // self._choices_per_prompt])
+            for index, request in enumerate(self._requests)
+        ]
+
+    def _response(self, choices: list[_Choice]) -> Json:
+        taken = [self._take(choice, streaming=False) for choice in choices]
+        body = {"object": self._format.whole_object, "choices": taken, "usage": self._usage(choices)}
+        return self._head | body | self._shared_details
 
     def _enqueue(self, loop: asyncio.AbstractEventLoop, choice: _Choice, event: Event) -> None:
         with suppress(RuntimeError):  # the endpoint has stopped
@@ -140,5 +155,5 @@ class ResponseBuilder:
         choice.pending, choice.tokens, choice.token_ids, choice.prompt_details = Round(), [], [], {}
         return taken
 
-    def _usage(self) -> Json | None:
-        return formats.usage([choice.usage for choice in self._choices], self._choices_per_prompt)
+    def _usage(self, choices: list[_Choice]) -> Json | None:
+        return formats.usage([choice.usage for choice in choices], self._choices_per_prompt)

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from uuid import uuid4
 
 from workbench.server.content_blocks import Change, ContentBlock, ContentBlocks
 from workbench.server.http.errors import describe
@@ -32,12 +31,17 @@ class ResponseOutput:
     """A ResponseOutput turns content blocks into a response, and gives it to `on_finished`."""
 
     def __init__(
-        self, body: ResponsesBody, model: str, toolbox: Toolbox, on_finished: Callable[[Json], None]
+        self,
+        body: ResponsesBody,
+        response_id: str,
+        model: str,
+        toolbox: Toolbox,
+        on_finished: Callable[[Json], None],
     ) -> None:
         self._toolbox, self._on_finished = toolbox, on_finished
         extra = body.model_extra or {}
         self._start: Json = {
-            "id": f"resp_{uuid4().hex}",
+            "id": response_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -56,16 +60,18 @@ class ResponseOutput:
         }
 
     def finish(self, blocks: ContentBlocks) -> Json:
-        assert blocks.finished
-        is_cut = blocks.finished.reason == "length"
-        response = self._start | {
-            "status": "incomplete" if is_cut else "completed",
+        self._on_finished(response := self.so_far(blocks))
+        return response
+
+    def so_far(self, blocks: ContentBlocks) -> Json:
+        """Return the response that the blocks so far add up to."""
+        is_cut = blocks.finished and blocks.finished.reason == "length"
+        return self._start | {
+            "status": "completed" if blocks.finished and not is_cut else "incomplete",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [self._item(block, "completed") for block in blocks.all],
-            "usage": _usage(blocks.finished.usage),
+            "usage": _usage(blocks.finished.usage) if blocks.finished else None,
         }
-        self._on_finished(response)
-        return response
 
     async def events(self, blocks: ContentBlocks) -> AsyncIterator[bytes]:
         number = 0

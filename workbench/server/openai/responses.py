@@ -5,7 +5,6 @@ import asyncio
 from fastapi import HTTPException, Request
 from fastapi.responses import Response
 
-from workbench.api import running
 from workbench.server.chat import submit_chat
 from workbench.server.content_blocks import ContentBlocks
 from workbench.server.http.routing import event_response, json_response, new_router
@@ -14,6 +13,7 @@ from workbench.server.openai.response_input import ResponsesBody
 from workbench.server.openai.response_output import ResponseOutput
 from workbench.server.openai.response_store import MAX_RESPONSES, ResponseStore, Stored
 from workbench.server.tokens import tokenize_chat
+from workbench.server.traffic.call import call_of, model_of
 from workbench.types.errors import InputError
 
 router = new_router()
@@ -22,8 +22,8 @@ _GONE = f"Only the last {MAX_RESPONSES} are kept, and only while the endpoint ru
 
 @router.post("/v1/responses")
 async def create(body: ResponsesBody, http: Request) -> Response:
-    deployment, store = running.find_exactly(body.model), http.app.state.responses
-    items = _items(body, store)
+    deployment, store = model_of(http, body.model), http.app.state.responses
+    items = items_of(body, store)
     chat, toolbox = await asyncio.to_thread(body.chat, items)
     _, [stream] = await submit_chat(http, deployment, chat)
 
@@ -31,17 +31,20 @@ async def create(body: ResponsesBody, http: Request) -> Response:
         if response["store"]:
             store.put(response, [*items, *(response["output"] or [{"role": "assistant"}])])
 
-    output, blocks = ResponseOutput(body, deployment.name, toolbox, keep), ContentBlocks(stream)
+    output, blocks = (
+        ResponseOutput(body, call_of(http).id, deployment.name, toolbox, keep),
+        ContentBlocks(stream),
+    )
     if body.stream:
-        return event_response(output.events(blocks))
+        return event_response(http, output.events(blocks), lambda: output.so_far(blocks))
     await blocks.complete()
     return json_response(output.finish(blocks))
 
 
 @router.post("/v1/responses/input_tokens")
 async def count_tokens(body: ResponsesBody, http: Request) -> Response:
-    chat, _ = await asyncio.to_thread(body.chat, _items(body, http.app.state.responses))
-    token_ids = await tokenize_chat(http, running.find_exactly(body.model), chat)
+    chat, _ = await asyncio.to_thread(body.chat, items_of(body, http.app.state.responses))
+    token_ids = await tokenize_chat(http, model_of(http, body.model), chat)
     return json_response({"object": "response.input_tokens", "input_tokens": len(token_ids)})
 
 
@@ -69,7 +72,7 @@ def _stored(http: Request, response_id: str) -> Stored:
     raise HTTPException(404, f"There is no such response. {_GONE}")
 
 
-def _items(body: ResponsesBody, store: ResponseStore) -> list[Json]:
+def items_of(body: ResponsesBody, store: ResponseStore) -> list[Json]:
     """Return the items of any previous response, and then the body's own."""
     own = list(map(store.resolve, body.items()))
     if not body.previous_response_id:

@@ -2,13 +2,17 @@
 
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
+from workbench.api.inputs.requests import prepare_completion
+from workbench.api.tasks.batch import draws
 from workbench.server.body import ChatCommon, Common, apply_verbosity, constraint_of, is_strict
 from workbench.server.chat import Chat
 from workbench.server.openai.chat_input import is_partial, to_messages
 from workbench.server.openai.toolbox import Toolbox
 from workbench.types.errors import InputError
+from workbench.types.requests import Request
 
 MAX_CHOICES = 128
 
@@ -115,6 +119,27 @@ class CompletionBody(Body):
     def options(self) -> dict[str, Any]:
         return super().options() | {"suffix": self.suffix or None}  # some clients always send an empty one
 
-    def prompts(self) -> list[object]:
+    def requests(self) -> list[Request]:
+        """Return a request for each choice. Those of one prompt are adjacent."""
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        return list(self.prompt) if several else [self.prompt]
+        prompts, options = list(self.prompt) if several else [self.prompt], self.options()
+        if (self.n or 1) * len(prompts) > MAX_CHOICES:
+            raise InputError(f"One request may ask for at most {MAX_CHOICES} choices.", option="n")
+        if self.echo and self.suffix:
+            raise InputError("echo and suffix cannot be combined.", option="echo")
+        generates = not (self.echo and options.get("max_tokens") == 0)
+        if not generates:
+            options["max_tokens"] = None
+        requests: list[Request] = []
+        for prompt in prompts:
+            request = prepare_completion(prompt, options, origin="http").request
+            request = replace(
+                request,
+                echo=bool(self.echo),
+                generate=generates,
+                add_special_tokens=self.add_special_tokens is not False,
+                constraint=request.constraint and replace(request.constraint, is_lenient=self.is_lenient),
+                cache_salt=self.cache_salt,
+            )
+            requests += draws(request, self.n or 1)
+        return requests

@@ -118,3 +118,13 @@ export function copyButton(label, read) {
   element.classList.add("wb-local");
   return element;
 }
+
+/**
+ * Create a labeled box of text, which shows `empty` if there is none.
+ * @param {string} label
+ * @param {string} text
+ */
+export function textPane(label, text, empty = "") {
+  const pane = h("div", { class: `wb-text${text ? "" : " wb-muted"}`, tabindex: "0" }, text || empty);
+  return h("div", {}, h("div", { class: "wb-label" }, label), pane);
+}

@@ -1,5 +1,6 @@
 // This is the entry module of the endpoint's panel.
 
+import { callList } from "./calls.js";
 import { button, copyButton, count, h, setText } from "./dom.js";
 import { definePanel } from "./frame.js";
 
@@ -9,10 +10,11 @@ export default definePanel("Endpoint", (link) => {
   /** @type {Record<string, HTMLElement>} */
   const facts = {};
   const row = h("div", { class: "wb-facts" });
-  for (const label of ["Models", "Requests", "Key"]) {
+  for (const label of ["Models", "Requests", "Key", "Log"]) {
     facts[label] = h("div", { "data-fact": label });
     row.append(h("div", {}, h("div", { class: "wb-label" }, label), facts[label]));
   }
+  const calls = callList(link);
   const note = h("div", { class: "wb-note" });
   const snippet = h("div", { class: "wb-snippet" });
   let shown = "openai";
@@ -40,6 +42,9 @@ export default definePanel("Endpoint", (link) => {
       `${count(link.isGone ? 0 : open)} open, ${count(answered)} answered, ${count(refused)} failed`,
     );
     setText(facts.Key, state.keyPlace);
+    setText(facts.Log, state.log);
+    /** @type {HTMLElement} */ (facts.Log.parentElement).hidden = !state.log;
+    calls.draw(state);
     setText(note, state.notes.join(" "));
     setText(snippet, state.snippets[shown]);
     note.hidden = !state.notes.length || link.isGone;
@@ -49,7 +54,7 @@ export default definePanel("Endpoint", (link) => {
   }
   return {
     tools: [copyButton("Copy URL", () => link.state?.url), copyKey],
-    body: [url, row, note, example],
+    body: [url, row, note, ...calls.elements, example],
     draw,
   };
 });

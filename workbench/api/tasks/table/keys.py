@@ -16,14 +16,21 @@ from workbench.engines.identity import identity
 from workbench.types.options import LaunchOptions, Sampling
 from workbench.types.requests import ChatRequest, CompletionRequest, Message, Request
 
-_OF_ANY_REQUEST = {"id", "origin", "priority", "submitted", "reuse_prefix"}  # they only schedule it
+_OF_ANY_REQUEST = {
+    "id",
+    "origin",
+    "priority",
+    "submitted",
+    "reuse_prefix",
+    "cache_salt",
+}  # they only schedule it
 EXEMPT: dict[type, set[str]] = {
     ChatRequest: _OF_ANY_REQUEST,
     CompletionRequest: _OF_ANY_REQUEST,
     Sampling: {"max_tokens"},  # the store compares it with the length of each answer
     Message: {"media"},  # the content has each one's hash
     LaunchOptions: {
-        *("revision", "hub", "adapter"),  # the files are known by their content
+        *("revision", "hub", "adapter", "adapter_revision"),  # the files are known by their content
         *("engine", "dtype", "quantize"),  # the engine reports what it really runs
         *("name", "force", "keep", "idle", "record", "in_kernel", "python"),
         *("device", "gpu_layers", "threads"),

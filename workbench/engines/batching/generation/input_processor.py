@@ -90,9 +90,7 @@ class GenerationInputProcessor(InputProcessor):
             end_ids=frozenset(i for i in rendered.end_ids if 0 <= i < tokenizer.vocab_size),
             priority=request.priority,
             reuse_prefix=request.reuse_prefix and self._plan.prefix_cache,
-            cache_keys=[(placeholder.positions[0], placeholder.key) for placeholder in mm_inputs.placeholders]
-            if mm_inputs
-            else [],
+            cache_keys=_cache_keys(request, mm_inputs),
             mm_inputs=mm_inputs,
             score_from=first_scored if is_scored and first_scored < len(token_ids) else None,
         )
@@ -141,6 +139,13 @@ class GenerationInputProcessor(InputProcessor):
 def _renderer_for(runner: Runner) -> PromptRenderer:
     tokenizer, info = runner.tokenizer, runner.info
     return PromptRenderer(tokenizer, info.tool_format, info.reply_prefix)
+
+
+def _cache_keys(request: Request, mm_inputs: MultiModalInputs | None) -> list[tuple[int, bytes]]:
+    keys = [(each.positions[0], each.key) for each in mm_inputs.placeholders] if mm_inputs else []
+    if request.cache_salt:
+        keys.append((0, f"salt {request.cache_salt}".encode()))
+    return keys
 
 
 def _with_defaults(asked: Sampling, defaults: Sampling, room: int) -> Sampling:

@@ -1,0 +1,1 @@
+"""Measure a model under load, on random prompts or on recorded calls."""
