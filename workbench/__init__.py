@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from workbench.api.commands.launch import launch
     from workbench.api.commands.plan import LaunchPlan, plan
     from workbench.api.commands.suggest import suggest
+    from workbench.api.inputs.steering import Steering
     from workbench.api.model import Model
     from workbench.api.records.report import Report
     from workbench.api.reply import Reply
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from workbench.benchmarking.bench import bench
     from workbench.benchmarking.result import Benchmark
     from workbench.engines.external.server_engine import ServerEngine, ServerLaunch
+    from workbench.evaluation.evaluate import evaluate
+    from workbench.evaluation.result import Evaluation
     from workbench.kernel_ext.control import control_panel
     from workbench.server.endpoint import Endpoint
     from workbench.server.serving import serve
@@ -51,6 +54,7 @@ __all__ = [
     "Benchmark",
     "CheckReport",
     "Endpoint",
+    "Evaluation",
     "LaunchPlan",
     "MapJob",
     "Model",
@@ -58,6 +62,7 @@ __all__ = [
     "Report",
     "ServerEngine",
     "ServerLaunch",
+    "Steering",
     "Stream",
     "WorkbenchError",
     "attach",
@@ -69,6 +74,7 @@ __all__ = [
     "control_panel",
     "dashboard",
     "doctor",
+    "evaluate",
     "get",
     "inspect",
     "install",
@@ -84,6 +90,7 @@ _HOMES = {
     "Benchmark": "benchmarking.result",
     "CheckReport": "api.commands.check",
     "Endpoint": "server.endpoint",
+    "Evaluation": "evaluation.result",
     "LaunchPlan": "api.commands.plan",
     "MapJob": "api.tasks.table.job",
     "Model": "api.model",
@@ -91,6 +98,7 @@ _HOMES = {
     "Report": "api.records.report",
     "ServerEngine": "engines.external.server_engine",
     "ServerLaunch": "engines.external.server_engine",
+    "Steering": "api.inputs.steering",
     "Stream": "api.stream",
     "WorkbenchError": "types.errors",
     "attach": "api.commands.attach",
@@ -102,6 +110,7 @@ _HOMES = {
     "control_panel": "kernel_ext.control",
     "dashboard": "widgets.dashboard.panel",
     "doctor": "api.commands.doctor",
+    "evaluate": "evaluation.evaluate",
     "get": "api.running",
     "inspect": "widgets.inspector",
     "install": "api.commands.install",

@@ -17,7 +17,8 @@ SCRIPT = """
 import sys, workbench
 from dataclasses import replace
 from workbench.engines import registry
-registry.BUILT_IN["mlx"] = replace(registry.BUILT_IN["mlx"], module="tomli_w", requirements=("tomli-w",))
+mlx = registry.BUILT_IN["mlx"]
+registry.BUILT_IN["mlx"] = replace(mlx, module="inflection", requirements=("inflection",))
 from workbench.engines import environments
 real = environments.is_importable
 environments.is_importable = lambda module: module not in sys.argv[2:] and real(module)
@@ -64,4 +65,4 @@ def test_a_library_installed_here_is_found_without_a_restart(tmp_path, has_pip):
     lines = subprocess.check_output(command, text=True).splitlines()
     assert lines[:2] == ["mlx is not installed. Run: %llm install mlx", "Installed mlx."]
     assert "has no config.json" in lines[2]  # the next thing that is wrong
-    assert (packages / "tomli_w").is_dir()
+    assert (packages / "inflection").is_dir()

@@ -57,6 +57,18 @@ CLAIMS = {
         "result = ": ["result.best.name >= 1 and not result.frame.errors.any()"],
         "endpoint.save": ["writer.info.revision in Path('serve.toml').read_text()"],
     },
+    "best-prompt": {
+        "result = ": ["result.summary.left_out.tolist() == [6] * 3 and result.best.score > 0.6"],
+        "mistakes = ": ["len(mistakes) == round(42 * (1 - result.best.score))"],
+        "labelled = ": ["len(labelled) == 48 and labelled.guess.notna().all()"],
+    },
+    "look-inside": {
+        "along = ": ["along[0] > along[1]"],
+        "steered = ": ["steered.text.nunique() == 3"],
+        "preference = ": ["preference.is_monotonic_increasing and preference.is_unique"],
+        "reply = ": ["len(reply.captured['resid_post.16']) == reply.usage.prompt_tokens + len(reply.token_ids)"],
+        "lens = ": ["'Paris' in lens.text"],
+    },
     "retrieval": {
         "vectors = ": ["len(vectors) == 8 and abs((vectors**2).sum(axis=1) - 1).max() < 1e-4"],
         "nearest = ": ["'9 pm' in _.document.iloc[0]"],
@@ -113,6 +125,16 @@ def test_the_quickstart_runs_from_top_to_bottom():
 def test_three_models_on_one_endpoint_answer_from_the_passages():
     _, text = run_each_cell_twice("retrieval")
     assert text.count("embedder, reranker, writer") == 2
+
+
+def test_three_prompts_are_compared_and_the_winner_labels_the_table():
+    _, text = run_each_cell_twice("best-prompt")
+    assert text.count("Rows without a gold label are left out: 6.") == 2
+
+
+def test_a_direction_steers_and_the_lens_opens():
+    _, text = run_each_cell_twice("look-inside")
+    assert text.count("Tokens of") == 2
 
 
 def test_a_fresh_process_serves_the_saved_config_with_the_same_answers(tmp_path):

@@ -63,7 +63,7 @@ def rows_of(model):
         (None, "{review}", {"schema": {"type": "object", "properties": {"error": {}}}}, "Rename the field"),
         (None, "{review}", {"concurrency": 0}, "from 1 to 512"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "{a}", {}, "2 columns are called a"),
-        ("text", "{item}", {}, "a DataFrame, a Series or a list"),
+        ("text", "{item}", {}, "a DataFrame, a Series, a Dataset or a list"),
     ],
 )
 def test_a_mistake_is_refused_before_any_work(model, data, template, options, message):

@@ -11,7 +11,8 @@ import torch
 import transformers
 import trl
 
-from tests.support import library, tiny
+import workbench
+from tests.support import eventually, library, tiny
 
 PROMPTS = [library.prompt_of(40, 0), library.prompt_of(9, 1)]
 TEXTS = ["One two", "Three four", "Five six", "Seven eight"]
@@ -165,3 +166,59 @@ def test_a_request_under_user_code_leaves_no_cast_weights_for_the_trainer(launch
         has_trained.set()
     assert stream.wait()[-1].reason == "length"
     assert torch.equal(during, model(torch.tensor(PROMPTS[:1])).logits)
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
+def test_rollouts_have_the_trainers_logprobs_at_every_step(launch, tiny_folder, tmp_path, has_lora):
+    model, tokenizer = library.Library(tiny_folder).model, tiny.byte_tokenizer()
+    served, gaps = launch(model, tokenizer=tokenizer), []
+
+    def checked(prompts, trainer):
+        found = served.rollouts(prompts, trainer)
+        assert len(set(map(tuple, found["completion_ids"]))) == len(prompts) == 4
+        for head, reply, logprobs in zip(*found.values(), strict=True):
+            with torch.no_grad():
+                logits = trainer.model(torch.tensor([head + reply])).logits[0, len(head) - 1 : -1]
+            expected = (logits / 0.7).log_softmax(-1)[range(len(reply)), reply]
+            gaps.append((expected - torch.tensor(logprobs)).abs().max().item())
+        return found
+
+    settings = SETTINGS | {"per_device_train_batch_size": 4, "max_steps": 3, "bf16": False}
+    trainer = trl.GRPOTrainer(
+        model,
+        lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+        args=trl.GRPOConfig(tmp_path, num_generations=4, max_completion_length=6, temperature=0.7, **settings),
+        train_dataset=datasets.Dataset.from_dict({"prompt": [[{"role": "user", "content": text * 9}] for text in TEXTS]}),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(target_modules=["q_proj", "v_proj"]) if has_lora else None,
+        rollout_func=checked,
+        callbacks=[served.callback()],
+    )
+    trainer.train()
+    assert len(gaps) == 12 and max(gaps) < 1e-4
+    assert (served.requests().query("origin == 'rollout'").cached_tokens >= 48).sum() == 9
+    with pytest.raises(workbench.WorkbenchError, match="would be stale"):
+        launch(tiny_folder, name="files").rollouts(TEXTS, trainer)
+
+
+def test_clients_are_answered_between_steps_and_after_a_failed_training(launch, tiny_folder, tmp_path, client):
+    model, tokenizer = load(tiny_folder)
+    served, trainer = launch(model, tokenizer=tokenizer), plain(model, tokenizer, None, tmp_path)
+    trainer.args.max_steps, calls, num_answered = 5, [], []
+
+    class Meanwhile(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            num_answered.append(len(served.requests().query("origin == 'http'").finish_reason.dropna()))
+            if state.global_step == 2:
+                raise MemoryError
+            calls.append(pool.submit(client.completions.create, model=served.name, prompt="Hi", max_tokens=9))
+            eventually(lambda: (served.requests().origin == "http").sum() == len(calls))
+            assert not wait(calls[-1:], timeout=0.2).done
+
+    trainer.add_callback(served.callback())
+    trainer.add_callback(Meanwhile())
+    with ThreadPoolExecutor(2) as pool, pytest.raises(MemoryError):
+        trainer.train()
+    assert num_answered == [0, 1, 2] and all(call.result().usage.completion_tokens for call in calls)
+    assert served.ask("Hi", max_tokens=2).usage.completion_tokens

@@ -46,9 +46,12 @@ class Kernel:
     def __exit__(self, *_):
         self.close()
 
-    def run(self, code, interrupt_when=None):
+    def run(self, code, interrupt_when=None, cell_id=None):
         """Run a cell. It is interrupted once `interrupt_when` is true of the text of one of its outputs."""
-        request_id = self.client.execute(code, allow_stdin=False, stop_on_error=False)
+        content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
+        request = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id} if cell_id else {})
+        self.client.shell_channel.send(request)
+        request_id = request["msg_id"]
         result = self._results[request_id] = Result()
         deadline = time.monotonic() + _CELL_TIMEOUT_S
         while True:
@@ -63,8 +66,8 @@ class Kernel:
             pass
         return result
 
-    def ok(self, code):
-        result = self.run(code)
+    def ok(self, code, cell_id=None):
+        result = self.run(code, cell_id=cell_id)
         assert not result.error, result.error
         return result
 

@@ -1,8 +1,9 @@
 """These scenes show a day's work: a service's traffic, an evaluation, and a look inside the model."""
 
+import nbformat
 from playwright.sync_api import expect
 
-from tests.support import SMOL
+from tests.support import ROOT, SMOL
 from tests.support.screenshots_inside import run_all
 
 TRAFFIC_CELLS = [
@@ -40,4 +41,50 @@ def take_traffic(notebook, out):
         notebook.cell(3).screenshot(path=out / f"sizing-{theme.lower()}.png")
 
 
-SCENES = {"traffic": (take_traffic, TRAFFIC_CELLS)}
+def cells_of(name):
+    cells = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4).cells
+    path = repr(str(ROOT / "notebooks" / "messages.csv"))
+    return [cell.source.replace('"messages.csv"', path) for cell in cells if cell.cell_type == "code"]
+
+
+def in_both_themes(notebook, out, **parts):
+    for theme in ("Light", "Dark"):
+        notebook.set_theme(theme)
+        for name, part in parts.items():
+            part.screenshot(path=out / f"{name}-{theme.lower()}.png")
+
+
+def take_evaluation(notebook, out):
+    run_all(notebook, 4)
+    panel = notebook.page.locator(".wb-evaluation")
+    panel.get_by_label("Rows", exact=True).first.select_option("0")
+    panel.locator(".wb-rows tr").nth(2).click()
+    expect(panel).to_contain_text("perplexity")
+    in_both_themes(notebook, out, evaluation=panel)
+
+
+def take_lens(notebook, out):
+    run_all(notebook, 8)
+    expect(notebook.page.locator(".wb-lens-body:not(.wb-stale)")).to_be_visible()
+    in_both_themes(notebook, out, lens=notebook.cell(7), steering=notebook.cell(3), slider=notebook.cell(5))
+
+
+FIX_CELLS = [
+    "%load_ext workbench\n%llm launch HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "import pandas as pd\nsales = pd.DataFrame({'Price': [3, 5]})\nsales['price'].sum()",
+    "%llm fix --temperature 0 --max-tokens 120",
+]
+
+
+def take_fix(notebook, out):
+    run_all(notebook, 3)
+    notebook.cell(2).get_by_text("Sent", exact=True).click()
+    in_both_themes(notebook, out, fix=notebook.cell(2))
+
+
+SCENES = {
+    "traffic": (take_traffic, TRAFFIC_CELLS),
+    "evaluation": (take_evaluation, cells_of("best-prompt")),
+    "lens": (take_lens, cells_of("look-inside")),
+    "fix": (take_fix, FIX_CELLS),
+}

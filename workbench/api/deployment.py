@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
 
@@ -23,6 +23,9 @@ from workbench.types.interrupts import uninterrupted
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo, EngineReport, EngineStatus, Progress, Replica, State
 from workbench.types.requests import AnyRequest, EngineCommand
+
+if TYPE_CHECKING:
+    from workbench.api.adapter_deployment import AdapterDeployment
 
 __all__ = ["MAX_CONNECTIONS", "Deployment"]
 
@@ -44,6 +47,8 @@ class Deployment:
     The engine can be restarted or replaced, while the name and the telemetry stay.
     """
 
+    has_own_engine = True
+
     def __init__(self, name: str, plan: Plan, daemon: DaemonClient | None = None) -> None:
         self.name = name
         self.plan = plan
@@ -56,7 +61,9 @@ class Deployment:
         self._stopped, self._owner_pid = False, os.getpid()
         self._changing = threading.Lock()  # the start against a stop, and the paused blocks
         self.live_model = plan.live_model
+        self.adapters: list[AdapterDeployment] = []  # that run on its engine
         self._paused_threads: dict[object, int] = {}  # the thread of each open `paused` block
+        self.pause_checks: set[Callable[[], object]] = set()  # each ends a block whose owner has gone
 
     @property
     def state(self) -> State:
@@ -205,16 +212,36 @@ class Deployment:
         end = partial(self._end_pause, block := object())
         try:
             self._paused_threads[block] = threading.get_ident()
-            while self.state not in ("failed", "stopped"):
-                # A loading engine would miss the command, and `is_released` may be its predecessor's.
-                if self.status != "loading" and uninterrupted(self._ask_for_weights):
-                    break
-                time.sleep(0.01)
+            self._take_weights()
             yield
             uninterrupted(end)
         except BaseException:  # also if that was interrupted
             uninterrupted(end)
             raise
+
+    @contextmanager
+    def unpaused(self) -> Iterator[None]:
+        """Lift this thread's `paused` blocks for a while, as a trainer does to generate within its step."""
+        own = {
+            block: thread
+            for block, thread in self._paused_threads.copy().items()
+            if thread == threading.get_ident()
+        }
+        try:
+            for block in own:
+                uninterrupted(partial(self._end_pause, block))
+            yield
+        finally:
+            if own:
+                self._paused_threads.update(own)
+                self._take_weights()
+
+    def _take_weights(self) -> None:
+        while self.state not in ("failed", "stopped"):
+            # A loading engine would miss the command, and `is_released` may be its predecessor's.
+            if self.status != "loading" and uninterrupted(self._ask_for_weights):
+                break
+            time.sleep(0.01)
 
     def _ask_for_weights(self) -> bool:
         assert self._service
@@ -226,12 +253,15 @@ class Deployment:
     def _end_pause(self, block: object) -> None:
         with self._changing:
             self._paused_threads.pop(block, None)
-            if self._service and not self._paused_threads:
+            if self._service and self.live_model and not self._paused_threads:
+                self.live_model.is_released.clear()  # the next block must wait for the engine anew
                 self._service.send_command(EngineCommand.EXIT_PAUSED)
 
     def check_can_wait(self) -> None:
         """Raise InputError if this thread is in a `paused` block, where waiting would deadlock."""
         self.check_owner()
+        for check in self.pause_checks.copy():
+            check()
         if threading.get_ident() in self._paused_threads.copy().values() and self.takes_requests:
             raise InputError(
                 f"{self.name} answers only after this paused() block, so a wait in it would never end.",
@@ -291,6 +321,8 @@ class Deployment:
     def _stop(self) -> None:
         with self._changing:
             self._stopped = True
+        for adapter in list(self.adapters):
+            adapter._stop()
         if self._service:
             self._service.close()
         if self.live_model:

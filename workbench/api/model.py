@@ -1,25 +1,31 @@
 """Model is the user's handle to a launched or attached model."""
 
+import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
+from workbench.api.adapter_deployment import AdapterDeployment
 from workbench.api.deployment import Deployment
-from workbench.api.inputs.arguments import ChatOptions, ConstraintOptions, MapArguments, PromptOptions
+from workbench.api.inputs.arguments import ChatOptions, CompletionOptions, MapArguments, PromptOptions
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
+from workbench.api.inputs.steering import Steering
 from workbench.api.model_info import ModelInfo, info_of
 from workbench.api.records import frames
 from workbench.api.records.report import Report
 from workbench.api.reply import Reply
 from workbench.api.stream import Stream
-from workbench.api.tasks import pooling, tokens
+from workbench.api.tasks import activations, pooling, tokens
 from workbench.api.tasks.batch import batch
+from workbench.api.tasks.rollouts import rollouts
 from workbench.api.tasks.scoring import score
+from workbench.api.tasks.splitting import split
 from workbench.api.tasks.tool_loop import ToolLoop
 from workbench.render import cards
 from workbench.render.page import Bundle
 from workbench.types.checking import refuse_unknown
+from workbench.types.units import format_bytes
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,7 +34,8 @@ if TYPE_CHECKING:
     from workbench.api.tasks.table.prompts import LookUp
 
 Prompt = str | Reply | Sequence[Any]
-Table: TypeAlias = "pd.DataFrame | pd.Series[Any] | Sequence[Any]"
+Table: TypeAlias = Any  # frames of other libraries share no class
+Template = str | Sequence[Any]
 
 
 class Model:
@@ -127,6 +134,9 @@ class Model:
             reasoning_effort: "none", "minimal", "low", "medium", "high", "xhigh" or "max". It has an effect
                 only if the chat template has a switch for reasoning.
             chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+            steer: A `Steering` to add to the hidden states of this request alone.
+            capture: A point such as "resid_post.12", or a list of them. `Reply.captured` has their values for
+                each token.
 
         Returns:
             The finished `Reply`.
@@ -216,7 +226,7 @@ class Model:
         prompt: str | Reply | Sequence[int],
         *,
         suffix: str | None = None,
-        **options: Unpack[ConstraintOptions],
+        **options: Unpack[CompletionOptions],
     ) -> Reply:
         """Continue a raw prompt, with no chat template.
 
@@ -224,7 +234,8 @@ class Model:
             prompt: A text or a list of token ids. A control token in the text, such as "<|im_end|>", is read
                 as that token.
             suffix: For a model with fill-in-the-middle tokens, the text after the gap that it is to fill.
-            **options: The sampling options of `ask`, and its `schema`, `choices` or `regex`.
+            **options: The sampling options of `ask`, and its `schema`, `choices`, `regex`, `steer` and
+                `capture`.
 
         Returns:
             The finished `Reply`, whose text is only the continuation.
@@ -236,7 +247,12 @@ class Model:
         return ToolLoop(self._deployment, prepared).reply()
 
     def score(
-        self, texts: str | Sequence[str], prompt: Prompt | None = None, **unknown: object
+        self,
+        texts: str | Sequence[str],
+        prompt: Prompt | None = None,
+        *,
+        steer: Steering | None = None,
+        **unknown: object,
     ) -> "pd.DataFrame":
         """Compute how likely the model finds each text.
 
@@ -245,6 +261,7 @@ class Model:
             prompt: What comes before each text. A text is continued with no chat template; after a list of
                 messages, each text is scored as the answer, with thinking off. With nothing before it, a
                 text's first token cannot be scored.
+            steer: A `Steering` to score under. The texts count as its reply.
 
         Returns:
             A DataFrame with a row for each text, on a Series' own index. Its columns are `text`, `logprob`
@@ -255,8 +272,8 @@ class Model:
             WorkbenchError: An argument is wrong, a text is too long, the model is not ready, or its engine
                 cannot score a prompt.
         """
-        refuse_unknown(unknown, ["texts", "prompt"])
-        return score(self._deployment, texts, prompt)
+        refuse_unknown(unknown, ["texts", "prompt", "steer"])
+        return score(self._deployment, texts, prompt, steer)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> list[int]:
         """Return the token ids that the model would read.
@@ -279,6 +296,143 @@ class Model:
             WorkbenchError: An id is not the model's, the model is not ready, or its server cannot tokenize.
         """
         return tokens.detokenize(self._deployment, token_ids)
+
+    def split(
+        self,
+        texts: "str | Sequence[str] | pd.Series[str]",
+        *,
+        tokens: int = 1000,
+        overlap: int = 0,
+        **unknown: object,
+    ) -> "pd.DataFrame":
+        """Cut texts into chunks of at most so many tokens, at the ends of paragraphs or sentences if it can.
+
+        Args:
+            texts: A text, or a list or a Series of them.
+            tokens: The most tokens in a chunk. For an embedding model, its special tokens and its prompt
+                count.
+            overlap: Start each later chunk with up to this many tokens of the one before. Without that, a
+                text's chunks join to exactly that text.
+
+        Returns:
+            A DataFrame of `text` and `tokens`, on the texts' own index with a last level `chunk`.
+
+        Raises:
+            WorkbenchError: An argument is wrong, the model is not ready, or its server cannot tokenize.
+        """
+        return split(self._deployment, texts, {"tokens": tokens, "overlap": overlap} | unknown)
+
+    def activations(
+        self,
+        texts: str | Iterable[Prompt],
+        *,
+        at: str,
+        tokens: Literal["last", "mean", "all"] = "last",
+        **unknown: object,
+    ) -> Any:
+        """Read the hidden states of many texts at one point, in shared batches.
+
+        Args:
+            texts: A text, or any number of them. A text is read as by `complete`, and a list of messages as
+                by `ask`.
+            at: "resid_pre.N", "attn_out.N", "mlp_out.N" or "resid_post.N", with a layer N counted from 0.
+            tokens: Take each text's "last" token, the "mean" over its tokens, or "all".
+
+        Returns:
+            A float32 array with a row for each text. With "all", a list of arrays with a row for each token.
+
+        Raises:
+            WorkbenchError: An argument is wrong, a text is too long, the result would not fit the memory, or
+                the model does not run on the transformers engine.
+        """
+        refuse_unknown(unknown, ["at", "tokens"])
+        return activations.activations(self._deployment, texts, at, tokens)
+
+    def direction(
+        self,
+        positive: Iterable[Prompt],
+        negative: Iterable[Prompt],
+        *,
+        at: str,
+        tokens: Literal["last", "mean"] = "last",
+        **unknown: object,
+    ) -> Steering:
+        """Find the direction from some examples to others: the difference of their mean activations.
+
+        Args:
+            positive: Texts or conversations that show what to steer toward.
+            negative: Others that show the opposite.
+            at: The point to read, and later to steer, as for `activations`.
+            tokens: Take each example's "last" token, or the "mean" over its tokens.
+
+        Returns:
+            A `Steering` for `steer=`.
+
+        Raises:
+            WorkbenchError: As for `activations`.
+
+        Example:
+            >>> calm = model.direction(["I am at peace"], ["I am furious"], at="resid_post.12")
+            >>> model.ask("How was your day?", steer=2 * calm)
+        """
+        refuse_unknown(unknown, ["at", "tokens"])
+        return activations.direction(self._deployment, positive, negative, at, tokens)
+
+    def with_adapter(
+        self, adapter: str | os.PathLike[str], *, name: str | None = None, **unknown: object
+    ) -> "Model":
+        """Add a PEFT LoRA that shares this model's engine, weights and batch.
+
+        Args:
+            adapter: A folder or a Hub id. Its weights are copied, so the folder may then change.
+            name: What commands and HTTP clients call the result. By default, this model's name, a plus, and
+                the adapter's. An adapter of that name is replaced.
+
+        Returns:
+            A `Model`. Its `stop` drops only the adapter.
+
+        Raises:
+            WorkbenchError: The adapter cannot be found, does not fit, or cannot be applied unmerged; or the
+                model does not run on the transformers engine.
+        """
+        from workbench.api.commands.adapters import with_adapter
+
+        refuse_unknown(unknown, ["name"])
+        return with_adapter(self._deployment, adapter, name)
+
+    def rollouts(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        """Generate for TRL's `GRPOTrainer`, which takes this method as its `rollout_func`.
+
+        Args:
+            prompts: Texts or conversations. The trainer repeats each for its group, which shares its prompt's
+                KV.
+            trainer: The trainer, whose tokenizer and sampling settings apply.
+
+        Returns:
+            `prompt_ids`, `completion_ids` and `logprobs` (after the temperature), each with an entry for a
+            prompt.
+
+        Raises:
+            WorkbenchError: The model was not launched from the object that is trained, or a request fails.
+        """
+        return rollouts(self._deployment, prompts, trainer)
+
+    def callback(self, *, wait: float = 30, **unknown: object) -> Any:
+        """Make a callback for transformers' `Trainer`, with which requests are answered between its steps.
+
+        Args:
+            wait: The most seconds that a step waits for the requests that are open. They go on after it.
+
+        Returns:
+            A `TrainerCallback`.
+
+        Raises:
+            WorkbenchError: The model was not launched from an object.
+        """
+        from workbench.api.tasks.trainer_callback import make_callback
+
+        refuse_unknown(unknown, ["wait"])
+        return make_callback(self._deployment, wait)
 
     def embed(
         self,
@@ -342,27 +496,31 @@ class Model:
             self._deployment, query, documents, {"top_n": top_n, "truncate": truncate} | unknown
         )
 
-    def map(self, data: Table, template: str, **options: Unpack[MapArguments]) -> "pd.DataFrame":
+    def map(self, data: Table, template: Template, **options: Unpack[MapArguments]) -> "pd.DataFrame":
         """Fill in a template for each row of a table, and generate a reply to each.
 
         A row that fails spares the others. After an interrupt the finished rows are in `last_map.frame`, and
         the same call computes only the rest.
 
         Args:
-            data: A DataFrame, a Series or a list.
-            template: The prompt, with `{column}` for a row's cell, or `{item}` for an element of a Series or
-                a list. Put what all rows share first, so that it is computed once. A cell that holds a list
-                of messages, and is the whole template, is sent as that conversation.
+            data: A DataFrame or a Series of pandas, polars or another library, a `datasets.Dataset`, or a
+                list. The keys of a list of dicts are its columns.
+            template: The prompt, or a list of messages, with `{column}` for a row's cell, or `{item}` for an
+                element of a Series or a list. Put what all rows share first, so that it is computed once. A
+                cell that holds a list of messages, and is the whole template, is sent as that conversation.
             system: The system prompt, which is the same for every row.
             images: The name of a column of images or their paths, or a list of names. A column of PIL images
                 that the template uses needs no naming.
             videos: The same for columns of videos.
+            name: What to call the column `answer`. The other columns then start with it and an underscore.
+            n: Draw this many answers for each row, under a last index level `sample`. The temperature then
+                defaults to 1.
             probabilities: Score each of up to 256 `choices`, add a column `p_CHOICE` for each, and answer
                 with the likeliest. False by default.
             checkpoint: The path of an SQLite file that keeps finished rows, so that no later run computes
                 them again.
             concurrency: The most requests open at once, up to 512. By default, enough to fill the batch.
-            **options: The `schema`, `choices`, `regex`, `prefill`, `reasoning_effort`,
+            **options: The `schema`, `choices`, `regex`, `steer`, `prefill`, `reasoning_effort`,
                 `chat_template_kwargs` and sampling options of `ask`, except `logprobs`. By default
                 `max_tokens` is 512, and `temperature` is 0 unless `top_k`, `top_p` or `min_p` is given. A
                 `seed` gives each row a seed of its own.
@@ -381,11 +539,11 @@ class Model:
         """
         return self._new_map(data, template, options)._run_in_view()
 
-    def start_map(self, data: Table, template: str, **options: Unpack[MapArguments]) -> "MapJob":
+    def start_map(self, data: Table, template: Template, **options: Unpack[MapArguments]) -> "MapJob":
         """Start a `map` in the background, and return at once. Other requests go ahead of its rows.
 
         Args:
-            data: A DataFrame, a Series or a list.
+            data: A table, as for `map`.
             template: The prompt for each row, as for `map`.
             **options: Any option of `map`.
 
@@ -433,7 +591,10 @@ class Model:
         refuse_unknown(unknown, ["texts"])
         self._deployment.check_owner()
         telemetry = self._deployment.telemetry
-        return frames.requests_frame(telemetry.snapshot().requests, telemetry.traces() if texts else None)
+        records = telemetry.snapshot().requests
+        if isinstance(self._deployment, AdapterDeployment):
+            records = [record for record in records if record.adapter == self.name]
+        return frames.requests_frame(records, telemetry.traces() if texts else None)
 
     def steps(self) -> "pd.DataFrame":
         """List the last 10,000 forward passes.
@@ -478,11 +639,17 @@ class Model:
     ) -> "MapJob":
         """Make a job that does not run yet. `look_up` gives the text of names that are not columns."""
         from workbench.api.tasks.table.job import MapJob
+        from workbench.api.tasks.table.prompts import Prompts
+        from workbench.api.tasks.table.store import CarriedOver
+        from workbench.api.tasks.table.task import Task
 
         def register(job: MapJob) -> None:
             self._last_map = job
 
-        return MapJob(self._deployment, data, template, options, self._last_map, look_up, register)
+        self._deployment.check_takes_requests()
+        prompts, task = Prompts(data, template, options, look_up), Task(self._deployment, options)
+        carried_over = self._last_map._carried_over if self._last_map else CarriedOver()
+        return MapJob(self._deployment, prompts, task, carried_over, register)
 
     def __repr__(self) -> str:
         return f"<Model {self.name}: {self.status}>"
@@ -502,6 +669,10 @@ def model_card(deployment: Deployment) -> Bundle:
     if info.tokens_per_s:
         facts["Speed"] = f"{info.tokens_per_s:.0f} tokens/s for one request"
     facts["Runs"] = deployment.place
+    if adapters := deployment.adapters:
+        facts["Adapters"] = f"{len(adapters)}, {format_bytes(sum(each.num_bytes for each in adapters))}"
+    if isinstance(deployment, AdapterDeployment):
+        facts["Adapter"] = format_bytes(deployment.num_bytes)
     if commit := deployment.plan.checkpoint.commit:
         facts["Commit"] = commit[:12]
     return cards.card(deployment.name, state, facts, [*problems, *deployment.notes, *info.notes])

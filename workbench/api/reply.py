@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from workbench.api.records.captures import captured_in
 from workbench.render.page import Bundle
 from workbench.render.reply import reply_bundle
 from workbench.types.errors import WorkbenchError
@@ -44,6 +45,8 @@ class Reply:
         tool_calls: The calls that were not run, each with `id`, `name`, and `arguments` as a dict.
         finish_reason: "stop", "length", "tool_calls" or "cancelled".
         token_ids: The generated tokens, the end token included. None if a server does not report them.
+        captured: For each point of `capture`, a float32 array with a row for each token of the prompt and
+            the reply. A pattern is indexed by head, token, and the token that it attends to.
         usage: The counts `prompt_tokens`, `completion_tokens`, `cached_tokens`, `reasoning_tokens` and
             `total_tokens`. A count that a server does not report is None.
     """
@@ -63,6 +66,7 @@ class Reply:
         ids = [token.id for delta in self._deltas for token in delta.tokens if token.id is not None]
         # Not every server reports token ids.
         self.token_ids = ids if len(ids) == finished.usage.completion_tokens else None
+        self.captured = captured_in(events)
         self.finish_reason = finished.reason
         self.usage = finished.usage
         self._note = ""  # a magic's, on the variables in its prompt

@@ -7,10 +7,10 @@ from workbench.api import waiting
 from workbench.api.deployment import Deployment
 from workbench.api.reply import Reply
 from workbench.engines.stream import EventStream
-from workbench.types.errors import WorkbenchError
-from workbench.types.events import Delta, Event, Failed, Round
+from workbench.types.errors import UnavailableError, WorkbenchError
+from workbench.types.events import Delta, Event, Failed, Finished, Round
 
-__all__ = ["EventStream", "Stream", "raise_if_failed"]
+__all__ = ["EventStream", "Stream", "raise_if_failed", "raise_unless_finished"]
 
 
 class Stream:
@@ -113,6 +113,12 @@ def _pieces(events: list[Event]) -> Iterator[str]:
         raise_if_failed(event)
         if isinstance(event, Delta) and event.text:
             yield event.text
+
+
+def raise_unless_finished(event: Event) -> None:
+    raise_if_failed(event)
+    if isinstance(event, Finished) and event.reason == "cancelled":
+        raise UnavailableError("The request was cancelled.")
 
 
 def raise_if_failed(event: Event) -> None:

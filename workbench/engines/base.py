@@ -4,6 +4,7 @@ import os
 from concurrent.futures import Future
 from typing import Protocol
 
+from workbench.engines.internals import check_interventions
 from workbench.engines.stream import EventStream
 from workbench.types.errors import ContextLengthError, Failure, InputError, UnavailableError
 from workbench.types.records import EngineInfo
@@ -42,6 +43,7 @@ def check_task(request: AnyRequest, info: EngineInfo) -> None:
         )
     if request.media and "media" not in info.capabilities:
         raise media_refusal(info)
+    check_interventions(request, info)
 
 
 def media_refusal(info: EngineInfo) -> InputError:

@@ -48,6 +48,13 @@ class EventStream:
             self.cancelled = True
             on_cancel()
 
+    def fail(self, failure: Failure) -> None:
+        """End the stream with an error now, and have the engine cancel its request."""
+        on_cancel = self._on_cancel
+        self.put(Failed(failure))
+        if on_cancel:
+            on_cancel()
+
     def listen(self, listener: Callable[[Event], None]) -> None:
         """Call `listener` with every event, past and future. It must not block."""
         with self._writing:

@@ -3,7 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from workbench.kernel_ext.output import Interrupted, filled_note, note_filled, show
+import workbench
+from workbench.kernel_ext.notebook import Notebook
+from workbench.kernel_ext.output import Interrupted, note_filled, show
 from workbench.render.page import in_notebook, printable
 from workbench.types.checking import describe
 from workbench.types.errors import InputError
@@ -11,6 +13,7 @@ from workbench.types.options import MapOptions
 
 
 def ask(
+    notebook: Notebook,
     prompt: str,
     model: str | None = None,
     system: str | None = None,
@@ -21,6 +24,12 @@ def ask(
 
     `filled` names the variables that have gone into the prompt.
     """
+    if (own := options.keys() & {"chat", "cells"}) and (
+        several := options.keys() & {"over", "compare", "vary"}
+    ):
+        raise InputError(
+            f"--{min(own)} is for one reply, and --{min(several)} gives several.", "Keep one of the two."
+        )
     if "over" in options:
         return _over(prompt, model, filled, system=system, **options)
     if name := min(options.keys() & {*describe(MapOptions), "background"}, default=None):
@@ -30,15 +39,35 @@ def ask(
             raise InputError("--model and --compare contradict each other.", "Keep one of the two.")
         note_filled(filled)
         return compare(prompt, options.pop("compare", model), system=system, **options)
-    from workbench.api import running
-    from workbench.api.inputs.requests import prepare_chat
-    from workbench.api.tasks.tool_loop import ToolLoop
-    from workbench.kernel_ext.streaming import stream_into_cell
+    from workbench.kernel_ext.context import Context
+    from workbench.kernel_ext.replying import reply_in_cell
 
-    deployment = running.find(model, running.purpose_of(options))
-    deployment.check_can_wait()
-    tool_loop = ToolLoop(deployment, prepare_chat(prompt, options, system=system, origin="cell"))
-    return stream_into_cell(tool_loop, deployment, filled_note(filled))
+    return reply_in_cell(notebook, prompt, Context(), filled, model=model, system=system, **options)
+
+
+def fix(notebook: Notebook, prompt: str = "", filled: Collection[str] = (), **options: Any) -> object:
+    """Run `%llm fix`. A prompt adds to the usual question."""
+    from workbench.kernel_ext import last_error
+    from workbench.kernel_ext.context import Context
+    from workbench.kernel_ext.replying import reply_in_cell
+
+    if notebook.history.last_error is None:
+        raise InputError(
+            "No cell has failed, so there is nothing to fix.",
+            "To ask about a cell, use %llm ask --cells NUMBER.",
+        )
+    last_error.add_error(context := Context(), *notebook.history.last_error, notebook.namespace)
+    return reply_in_cell(
+        notebook, f"{last_error.QUESTION} {prompt}".strip(), context, filled, can_copy_code=True, **options
+    )
+
+
+def evaluate(over: object = None, requests: object = None, **options: Any) -> object:
+    if (over is None) == (requests is None):
+        raise InputError(
+            "%llm evaluate needs either --over or --requests.", "%llm help evaluate lists its flags."
+        )
+    return show(workbench.evaluate(requests if over is None else over, **options))
 
 
 def compare(

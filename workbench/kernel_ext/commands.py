@@ -34,13 +34,23 @@ MEDIA_FLAGS = [
     Flag("images", "An image's file or URL, a variable, or with --over a column; may be repeated", "media"),
     Flag("videos", "The same, for a video", "media"),
 ]
-PROMPT_FLAGS = [
+STEER = Flag("steer", "A variable that holds a Steering", "variable")
+NOTEBOOK_FLAGS = [
+    Flag("chat", "Go on with the conversation in this variable"),
+    Flag("cells", "Add the source and the text output of these cells, as 3,5-7"),
+]
+ANSWER_FLAGS = [
     SYSTEM,
     *MEDIA_FLAGS,
     *flags_of(Sampling),
+    STEER,
     Flag("schema", "A variable that holds a class or a JSON Schema, or the schema itself", "object"),
     Flag("choices", "The only answers, with commas between, or {variable}", "list"),
     Flag("regex", "A pattern that the answer must match", "verbatim"),
+]
+PROMPT_FLAGS = [
+    *ANSWER_FLAGS,
+    Flag("capture", "Points whose values the reply keeps, such as resid_post.12", "list"),
     Flag("tools", "Functions of the notebook, with commas between", "objects"),
     Flag("tool_choice", "auto, none, required, or a tool's name"),
     *flags_of(ToolOptions),
@@ -145,13 +155,50 @@ COMMANDS = {
         "Stream an answer into the cell; flags go before the prompt",
         asking.ask,
         "prompt",
-        [MODEL, *PROMPT_FLAGS, Flag("compare", _MODELS, "list"), *COMPARE_FLAGS, *TABLE_FLAGS],
+        [
+            MODEL,
+            *NOTEBOOK_FLAGS,
+            *PROMPT_FLAGS,
+            Flag("compare", _MODELS, "list"),
+            *COMPARE_FLAGS,
+            *TABLE_FLAGS,
+        ],
+    ),
+    "fix": Command(
+        "Explain the last error, and propose code that is never run",
+        asking.fix,
+        "prompt",
+        [MODEL, *NOTEBOOK_FLAGS, SYSTEM, *flags_of(Sampling), INTO],
+        is_argument_optional=True,
+    ),
+    "evaluate": Command(
+        "Score prompts, models and settings against gold labels, or against a reference model",
+        asking.evaluate,
+        flags=[
+            Flag("over", "The table", "variable"),
+            Flag("requests", "A traffic log or a batch file, in place of the table", "source"),
+            Flag("prompts", "A variable that holds the templates, by their names", "variable"),
+            Flag("gold", "The column of gold labels, or with a schema several, with commas between", "list"),
+            Flag("models", f"{_MODELS}; by default the latest", "list"),
+            Flag("reference", "The model whose answers the others should give"),
+            Flag("metric", "A function of an answer and its gold label", "variable"),
+            COMPARE_FLAGS[0],
+            *(flag for flag in ANSWER_FLAGS if flag.name != "logprobs"),
+            *(flag for flag in flags_of(ToolOptions) if flag.name in ("prefill", "reasoning_effort")),
+            Flag("chat_template_kwargs", "Variables for the template, as JSON", "object"),
+            *(flag for flag in flags_of(MapOptions) if flag.name not in ("name", "n")),
+            INTO,
+        ],
     ),
     "chat": Command(
         "Open a chat panel",
         lambda **options: show(workbench.chat(**options)),
         "model",
-        [MODEL, *PROMPT_FLAGS, Flag("load", "A saved conversation's file, to go on with")],
+        [
+            MODEL,
+            *PROMPT_FLAGS,
+            Flag("load", "A saved conversation's file, or a variable of messages, to go on with", "source"),
+        ],
     ),
     "compare": Command(
         "Stream one prompt's answers from several models or settings",
@@ -169,6 +216,8 @@ COMMANDS = {
             SYSTEM,
             *MEDIA_FLAGS,
             *flags_of(Sampling),
+            STEER,
+            Flag("lens", "Show what each layer would predict, and what a head attends to", "on"),
             INTO,
         ],
         is_argument_optional=True,

@@ -25,6 +25,7 @@ def load(shell: Any) -> None:
     magic = LlmMagic(shell)
     shell.register_magic_function(magic.llm, "line_cell", "llm")
     shell.events.register("post_run_cell", magic.after_cell)
+    magic.notebook.history.start()
     for hooks, hook in _hooks(shell):
         hooks.insert(0, hook)
     syntax.rescue_questions(shell, magic.llm)
@@ -37,5 +38,6 @@ def unload(shell: Any) -> None:
     magic = getattr(shell.find_line_magic("llm"), "__self__", None)
     if isinstance(magic, LlmMagic):
         shell.events.unregister("post_run_cell", magic.after_cell)
+        magic.notebook.history.stop()
         for kind in ("line", "cell"):
             shell.magics_manager.magics[kind].pop("llm", None)

@@ -11,6 +11,7 @@ from workbench.kernel_ext import object_watch
 from workbench.kernel_ext.commands import COMMANDS, Command, find_command
 from workbench.kernel_ext.flags import Words, in_flag_terms, parse
 from workbench.kernel_ext.look_ups import look_up
+from workbench.kernel_ext.notebook import Notebook
 from workbench.kernel_ext.output import Interrupted, ResultDisplay, note_filled, warn
 from workbench.kernel_ext.variables import Variables
 from workbench.render.page import in_notebook
@@ -25,7 +26,7 @@ class LlmMagic:
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self.result_display = ResultDisplay(shell)
+        self.result_display, self.notebook = ResultDisplay(shell), Notebook.of(shell)
 
     def llm(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> object:
         """Launch, chat with, watch and serve language models. `%llm help` lists the commands."""
@@ -42,6 +43,8 @@ class LlmMagic:
         object_variables = options.pop("object_variables", None)
         if into is not None and (not into.isidentifier() or keyword.iskeyword(into)):
             raise InputError(f"--into needs the name of a variable, not {into!r}.")
+        if into is not None and into == options.get("chat"):
+            raise InputError("--into would overwrite the conversation of --chat.", "Give it another name.")
         try:
             result = command.run(**options)
         except InputError as error:
@@ -100,12 +103,12 @@ class LlmMagic:
                     "The first line of %%llm takes only flags.", "Put the prompt on the lines below."
                 )
             arguments = [cell.removesuffix("\n")]
-        if "over" in options:  # the table's columns come first
+        if "over" in options and name == "ask":  # the table's columns come first
             options["look_up"] = variables
         elif command.argument == "prompt":
             arguments = list(map(variables.fill, arguments))
-        if name == "ask":  # it shows them with its result
-            options["filled"] = variables.filled
+        if name in ("ask", "fix"):  # they show them with their result
+            options |= {"filled": variables.filled, "notebook": self.notebook}
         else:
             note_filled(variables.filled)
         return name, _name_argument(name, command, arguments, options) | options

@@ -8,17 +8,19 @@ from workbench.api.tasks.tool_loop import ToolLoop
 from workbench.kernel_ext.output import Interrupted
 from workbench.render.live import LiveOutput
 from workbench.render.page import in_notebook, printable
-from workbench.render.reply import reply_bundle, reply_text
+from workbench.render.reply import reply_bundle, reply_text, with_copy_buttons
 from workbench.types.events import Finished, rounds_of
 
 _INTERVAL_S = 0.08
 _REFUSAL_S = 2
 
 
-def stream_into_cell(tool_loop: ToolLoop, deployment: Deployment, note: str) -> Reply:
+def stream_into_cell(
+    tool_loop: ToolLoop, deployment: Deployment, note: str, *, can_copy_code: bool = False
+) -> Reply:
     """Start a reply, show it, run its tools on this thread, and return it. `note` goes below it."""
     events = tool_loop.events
-    view = _Cell(tool_loop, note) if in_notebook() else _Terminal(tool_loop, note)
+    view = _Cell(tool_loop, note, can_copy_code) if in_notebook() else _Terminal(tool_loop, note)
     try:
         tool_loop.start()
         if deployment.state == "ready":
@@ -48,14 +50,16 @@ def _is_finished(tool_loop: ToolLoop) -> bool:
 class _Cell:
     """A _Cell redraws the reply in one notebook output."""
 
-    def __init__(self, tool_loop: ToolLoop, note: str) -> None:
+    def __init__(self, tool_loop: ToolLoop, note: str, can_copy_code: bool) -> None:
         self._tool_loop, self._note, self._output = tool_loop, note, LiveOutput()
+        self._can_copy_code = can_copy_code
 
     def paint(self, footer: str, *, is_live: bool = True) -> None:
         rounds = rounds_of(self._tool_loop.events.read(0, 0), self._tool_loop.prepared.prefill)
         is_data = self._tool_loop.prepared.parse is not None
         footer = " · ".join(filter(None, (footer, self._note)))
-        self._output.show(reply_bundle(rounds, footer, is_data=is_data, is_live=is_live))
+        shown = reply_bundle(rounds, footer, is_data=is_data, is_live=is_live)
+        self._output.show(with_copy_buttons(shown) if self._can_copy_code and not is_live else shown)
 
     def close(self) -> None:
         if _is_finished(self._tool_loop):

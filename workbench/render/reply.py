@@ -10,11 +10,22 @@ from workbench.types.events import Round, ToolResult
 from workbench.types.requests import ToolCall
 
 _EXCERPT_CHARS = 90
+# It selects the code, so that the keyboard can copy it where a page may not.
+_COPY = (
+    '<button type="button" class="wb-copy" '
+    'onclick="getSelection().selectAllChildren(this.nextElementSibling);'
+    "if (document.execCommand('copy')) this.textContent = 'Copied'\">Copy</button>"
+)
 
 
 def reply_bundle(rounds: list[Round], footer: str, *, is_data: bool = False, is_live: bool = False) -> Bundle:
     html = reply_html(rounds, is_data=is_data, is_live=is_live)
     return bundle(reply_text(rounds), f'{html}<div class="wb-label">{escape(footer)}</div>', "prose")
+
+
+def with_copy_buttons(shown: Bundle) -> Bundle:
+    """Give each block of code a button. A model's own tags are escaped, so only the renderer's match."""
+    return shown | {"text/html": shown["text/html"].replace("<pre><code", f"<pre>{_COPY}<code")}
 
 
 def reply_text(rounds: list[Round]) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from workbench.server.settings import Settings
 from workbench.types.checking import changed, check_options, describe, one_or_several, refuse_unknown
 from workbench.types.errors import InputError
 from workbench.types.options import AttachOptions, LaunchOptions, ServeOptions
+from workbench.types.plan import Checkpoint
 
 VERSION = 1
 _HEADER = "# Start this service with: python -m workbench serve --config THIS_FILE\n"
@@ -48,7 +49,11 @@ def write_config(given: object, settings: Settings, served: list[Deployment]) ->
     with users_file(given) as path:
         folder = path.absolute().parent
         # Each model is written apart, since the library would put short ones on one line.
-        models = [{"models": _relative(_entry_of(deployment), folder)} for deployment in served]
+        models = [
+            {"models": _relative(_entry_of(deployment), folder)}
+            for deployment in served
+            if deployment.has_own_engine
+        ]
         try:
             tables = [tomli_w.dumps(model).replace("[models]", "[[models]]", 1) for model in models]
         except TypeError as error:
@@ -114,7 +119,17 @@ def _entry_of(deployment: Deployment) -> dict[str, Any]:
         )
     options = pinned_options(plan)
     options.pop("keep", None)  # a service ends its models with it
-    return {"name": name, "source": plan.checkpoint.source} | options
+    adapters = {each.name: _pinned(each.plan.adapter) for each in deployment.adapters if each.plan.adapter}
+    return (
+        {"name": name, "source": plan.checkpoint.source}
+        | options
+        | ({"adapters": adapters} if adapters else {})
+    )
+
+
+def _pinned(adapter: Checkpoint) -> str:
+    is_on_hub = adapter.commit and not Path(adapter.source).is_absolute()
+    return f"https://huggingface.co/{adapter.source}/tree/{adapter.commit}" if is_on_hub else adapter.source
 
 
 def _model_of(entry: dict[str, Any]) -> Launch | Attachment:
@@ -127,7 +142,9 @@ def _model_of(entry: dict[str, Any]) -> Launch | Attachment:
             )
         check_options(AttachOptions, entry)
         return Attachment(url, entry | {"api_key": variable and os.environ[str(variable)]})
-    refuse_unknown(entry, ["source", "url", *describe(LaunchOptions)])
+    refuse_unknown(entry, ["source", "url", "adapters", *describe(LaunchOptions)])
+    if not isinstance(adapters := entry.pop("adapters", {}), dict):
+        raise InputError("adapters must be a table of names and their sources.")
     if not isinstance(source := entry.pop("source", None), str):
         raise InputError(
             "It has no source.", "Give a Hub id or a path as source, or a server's address as url."
@@ -135,24 +152,33 @@ def _model_of(entry: dict[str, Any]) -> Launch | Attachment:
     check_options(
         LaunchOptions, {name: value for name, value in entry.items() if name not in ("device", "hosts")}
     )
-    return Launch(source, entry)
+    return Launch(source, entry, adapters)
 
 
 def _relative(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Write the paths within the config's folder from there, so that the folder can be moved."""
-    paths = {name: Path(entry[name]) for name in _PATHS if name in entry}
-    return entry | {
-        name: f"./{path.relative_to(folder)}" for name, path in paths.items() if path.is_relative_to(folder)
-    }
+    return _with_paths(
+        entry,
+        lambda _, text: f"./{Path(text).relative_to(folder)}" if Path(text).is_relative_to(folder) else text,
+    )
 
 
 def _absolute(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Read relative paths from the config's folder. Without a dot, a source may also be a Hub id."""
-    texts = {name: entry[name] for name in _PATHS if isinstance(entry.get(name), str)}
-    return entry | {
-        name: str(folder / text)
-        for name, text in texts.items()
-        if text
-        and not text.startswith("~")
-        and (name == "log" or text.startswith(".") or (folder / text).exists())
+
+    def resolve(name: str, text: str) -> str:
+        is_path = name == "log" or text.startswith(".") or (folder / text).exists()
+        return str(folder / text) if text and is_path and not text.startswith("~") else text
+
+    return _with_paths(entry, resolve)
+
+
+def _with_paths(entry: dict[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+    changed_paths: dict[str, Any] = {
+        name: change(name, entry[name]) for name in _PATHS if isinstance(entry.get(name), str)
     }
+    if isinstance(adapters := entry.get("adapters"), dict):
+        changed_paths["adapters"] = {
+            name: change("adapter", str(source)) for name, source in adapters.items()
+        }
+    return entry | changed_paths

@@ -42,7 +42,7 @@ class _Collector(Collector):
         for status, count in self._tracker.statuses.items():
             responses.add_metric([str(status)], count)
         yield responses
-        deployments = running.deployments()
+        deployments = [deployment for deployment in running.deployments() if deployment.has_own_engine]
         readings = {deployment.name: _gauges(deployment) for deployment in deployments}
         for name, about in _GAUGES.items():
             gauge = GaugeMetricFamily(f"workbench_{name}", about, labels=["model"])

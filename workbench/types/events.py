@@ -1,7 +1,7 @@
 """An engine answers a request with a stream of these events.
 
-A request gets Accepted, an Echo if it asked, any Deltas or Pooled, then Finished; Failed may take the place
-of any of these, and ends the stream.
+A request gets Accepted, an Echo if it asked, any Deltas, Pooled or Captured, then Finished; Failed may take
+the place of any of these, and ends the stream.
 """
 
 from dataclasses import dataclass, field
@@ -84,6 +84,15 @@ class Pooled(Struct, frozen=True, tag=True):
     values: bytes  # a row of float32 for each
 
 
+class Captured(Struct, frozen=True, tag=True):
+    """This event holds a point's values for the tokens from `start` on. It replaces any earlier for them."""
+
+    point: str
+    start: int
+    shape: tuple[int, ...]  # tokens by values, or for a pattern, heads by tokens by the tokens that they see
+    values: bytes  # float32
+
+
 class Finished(Struct, frozen=True, tag=True):
     """The request has ended without an error. No event follows."""
 
@@ -109,7 +118,7 @@ class ToolResult(Struct, frozen=True, tag=True):
     is_error: bool = False
 
 
-Event = Accepted | Echo | Delta | Pooled | ToolResult | Finished | Failed
+Event = Accepted | Echo | Delta | Pooled | Captured | ToolResult | Finished | Failed
 
 
 @dataclass

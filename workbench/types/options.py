@@ -381,6 +381,13 @@ class BatchOptions(Struct, frozen=True, kw_only=True):
 class MapOptions(Struct, frozen=True, kw_only=True):
     """These options control how `map` runs over a table."""
 
+    name: Annotated[
+        Word | None, about("What to call the answer's column, and to put before the others", "a text")
+    ] = None
+    n: Annotated[
+        Annotated[int, Meta(ge=1, le=100_000)] | None,
+        about("Draws for each row", "a whole number from 1 to 100,000"),
+    ] = None
     probabilities: Annotated[bool, about("Add each choice's probability", "True or False")] = False
     checkpoint: Annotated[
         Word | None, about("A file that keeps finished rows, so that none is computed twice", "a path")
@@ -389,6 +396,13 @@ class MapOptions(Struct, frozen=True, kw_only=True):
         _Level | None,
         about("Most requests open at once; by default enough to fill the batch", "a number from 1 to 512"),
     ] = None
+
+
+class SplitOptions(Struct, frozen=True, kw_only=True):
+    """These options size the chunks of a text."""
+
+    tokens: Annotated[Count, about("Most tokens in a chunk", _COUNT)] = 1000
+    overlap: Annotated[Annotated[int, Meta(ge=0)], about("Tokens that a chunk repeats", "a whole number")] = 0
 
 
 class RerankOptions(Struct, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from workbench.types.errors import Failure
 from workbench.types.generation import TokenRules
+from workbench.types.internals import Internals
 from workbench.types.options import FastPath, Sampling, ToolFormatName
 from workbench.types.requests import ToolCall
 
@@ -58,6 +59,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     tokens_per_s: float | None = None  # for one request, in the self-test
     reply_prefix: str = ""  # a space, if the model writes one that its template would add again
     adjustments: frozenset[Adjustment] = frozenset()
+    internals: Internals | None = None  # if it takes captures, steering and adapters
     node: str | None = None  # of a Ray cluster
     dimensions: int | None = None  # of an embedding
     max_frames: int | None = None  # of a video
@@ -148,6 +150,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     num_preemptions: int | None
     finish_reason: str | None
     phases: tuple[tuple[Phase, float], ...] = ()  # each with its start
+    adapter: str | None = None  # the name of the adapter that answered
 
     @property
     def first_token_s(self) -> float | None:

@@ -10,6 +10,7 @@ from uuid import uuid4
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from workbench.types.internals import Adapter, Capture, SteeringVector
 from workbench.types.media import Media, split_at_marks
 from workbench.types.options import Sampling
 
@@ -92,6 +93,10 @@ class _Request(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
     echo: bool = False  # return the prompt's tokens, and with `logprobs` score them
     generate: bool = True  # with only `echo`, a request tokenizes or detokenizes
+    capture: Capture | None = None
+    steering: tuple[SteeringVector, ...] = ()
+    adapter: Adapter | None = None
+    has_tempered_logprobs: bool = False  # they are taken after the temperature, as a trainer takes them
 
     @property
     def media(self) -> list[Media]:
@@ -215,7 +220,10 @@ class CompletionRequest(_Request, frozen=True, kw_only=True, tag="completion"):
 
 
 class PoolRequest(_Request, frozen=True, kw_only=True, tag="pool"):
-    """A pooling request asks for a vector for each text, or with a query for a score."""
+    """A pooling request asks for a vector for each text, or with a query for a score.
+
+    Without `generate`, it asks for each text's number of tokens.
+    """
 
     is_chat: ClassVar[Literal[False]] = False
 
@@ -250,7 +258,8 @@ def input_bytes(request: AnyRequest) -> int:
 
 def needs_model(request: AnyRequest) -> bool:
     """Return whether a request takes a forward pass. One that only tokenizes takes none."""
-    return request.generate or (request.echo and request.sampling.num_alternatives is not None)
+    is_scored = request.echo and request.sampling.num_alternatives is not None
+    return request.generate or is_scored or request.capture is not None
 
 
 class EngineCommand(Enum):

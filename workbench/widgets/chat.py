@@ -54,6 +54,7 @@ class ChatPanel(ModelPanel):
     ) -> None:
         self._history = ChatHistory(first)
         self._options = options  # those that Settings has no control for
+        self._strength = 1.0  # of the steering, if there is one
         self._attachments = PendingAttachments(media_items)
         self._upload = Upload(_MAX_FILE_BYTES, "Use: %llm chat --load FILE")
         self._downloads = MediaDownloads()
@@ -121,6 +122,8 @@ class ChatPanel(ModelPanel):
             case {"do": "restore"} if earlier := self._restorable():
                 exchanges, settings = list(earlier.exchanges), deepcopy(earlier.settings)
                 history.add(Version(exchanges, settings, earlier.stored_states, made_by="restore"))
+            case {"do": "steer", "strength": int(strength) | float(strength)}:
+                self._strength = strength
             case {"do": "set", "name": name, "value": value}:
                 version.settings.set(name, value)
             case _:
@@ -178,7 +181,10 @@ class ChatPanel(ModelPanel):
         version = self._history.current
         earlier = [message for exchange in exchanges for message in exchange.prompt_messages]
         messages = [*version.system_messages, *earlier, *more]
-        return prepare_chat(messages, self._options | version.settings.sampling, origin="chat")
+        options = self._options | version.settings.sampling
+        if steering := options.get("steer"):
+            options["steer"] = self._strength * steering
+        return prepare_chat(messages, options, origin="chat")
 
     def _count_loaded(self, version: Version) -> int | None:
         """Return the tokens of a conversation that has had no reply since it was loaded, once they are known.
@@ -214,6 +220,9 @@ class ChatPanel(ModelPanel):
             "savedSystem": [json.dumps(message, ensure_ascii=False) for message in version.system_messages],
             "restorable": len(earlier.exchanges) if earlier else 0,
             "tray": [attachment.view for attachment in self._attachments.items],
+            "steering": {"label": repr(steering), "strength": self._strength}
+            if (steering := self._options.get("steer"))
+            else None,
             "takesMedia": self._deployment.takes_media,
             "context": {"used": used if counts else 0, "size": info and info.context},
             "defaults": {name: defaults.get(name) for name in SETTINGS},

@@ -12,18 +12,21 @@ from workbench.api.inputs import media
 from workbench.api.inputs.arguments import SamplingOptions
 from workbench.api.inputs.prompts import to_messages, to_text
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
+from workbench.api.inputs.steering import Steering
 from workbench.api.model import Model, Prompt
 from workbench.api.reply import Reply
-from workbench.api.tasks.branches import ORIGIN, Branch, token_bytes
+from workbench.api.tasks.branches import ORIGIN, Branch
+from workbench.api.tasks.lens import check_has_lens
 from workbench.render.cards import card
-from workbench.render.labels import short_labels
 from workbench.render.page import Bundle
 from workbench.types.checking import check_options
 from workbench.types.errors import InputError
 from workbench.types.events import Token
 from workbench.types.options import Sampling
-from workbench.types.token_texts import token_rows, token_texts
+from workbench.types.token_texts import token_rows
 from workbench.widgets import assets
+from workbench.widgets.branch_set import BranchSet, footer_of, texts_of
+from workbench.widgets.lens_view import LensView
 from workbench.widgets.model_panel import ModelPanel
 from workbench.widgets.panel import require_notebook
 from workbench.widgets.updates import PanelState
@@ -32,8 +35,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _DEFAULTS = {"max_tokens": 200, "logprobs": 5}
-_PAGE_TOKENS = 32  # only the pages that have changed are sent
-_ENDINGS = {"length": "cut off at the token limit", "cancelled": "stopped", "": "still being written"}
 
 
 class InspectorPanel(ModelPanel):
@@ -44,18 +45,20 @@ class InspectorPanel(ModelPanel):
     """
 
     _esm = assets.script("inspector.js")
-    _css = assets.styles("inspector.css")
+    _css = assets.styles("inspector.css", "lens.css")
     _is_for_generators = True
 
     def __init__(
-        self, deployment: Deployment, prompt: object, score: str, system: object, options: dict[str, Any]
+        self,
+        deployment: Deployment,
+        prompt: object,
+        score: str,
+        system: object,
+        options: dict[str, Any],
+        lens: bool = False,
     ) -> None:
         self._picked, self._system, self._options = deployment, system, options
-        self._branches: list[Branch] = []
-        self._forms: list[dict[str, str]] = []  # each branch's prompt and text to score
-        self._labels: list[str] = []
-        self._shown: int | None = None
-        self._pages_of: tuple[object, PanelState] = (None, {})
+        self._branches, self._lens = BranchSet(), LensView() if lens else None
         self._messages = None if isinstance(prompt, str | Reply | None) else prompt
         typed = to_messages(prompt)[-1].text if self._messages is not None else str(prompt or "")
         if prompt or score:
@@ -77,16 +80,12 @@ class InspectorPanel(ModelPanel):
 
     def close(self) -> None:
         """Cancel all running branches, and remove the live panel. Its static copy stays."""
-        for branch in getattr(self, "_branches", ()):
-            branch.cancel()
+        if hasattr(self, "_branches"):
+            self._branches.cancel()
         super().close()
 
-    @property
-    def _branch(self) -> Branch | None:
-        return None if self._shown is None else self._branches[self._shown]
-
     def _ended_branch(self) -> Branch | None:
-        if branch := self._branch:
+        if branch := self._branches.current:
             branch.wait()
         return branch
 
@@ -94,13 +93,10 @@ class InspectorPanel(ModelPanel):
         match command:
             case {"do": "start", "prompt": str(prompt), "score": str(score)}:
                 self._start(prompt, score)
-            case {"do": "branch", "from": int(index), "position": int(position), "rank": int(rank)}:
-                self._branch_off(index, position, rank)
-            case {"do": "show", "branch": int(index)} if 0 <= index < len(self._branches):
-                self._shown = index
-            case {"do": "stop"} if self._branch:
-                self._branch.cancel()
+            case {"do": "lens"} if self._lens:
+                self._lens.choose(command)
             case _:
+                self._branches.handle(command)
                 super()._handle(command)
 
     def _start(self, typed: str, score: str) -> None:
@@ -124,70 +120,25 @@ class InspectorPanel(ModelPanel):
             if score
             else Branch.generating(deployment, request)
         )
-        self._add(branch, {"prompt": typed, "score": score})
-
-    def _branch_off(self, index: int, position: int, rank: int) -> None:
-        """Show the branch with that alternative. An existing one is reused."""
-        parent = self._branches[index]
-        start = parent.with_alternative(position, rank)
-        for known, other in [(index, parent), *enumerate(self._branches)]:
-            is_usable = other.prefix is parent.prefix and other.ending not in ("error", "cancelled")
-            if is_usable and token_bytes(other.tokens[: len(start)]) == token_bytes(start):
-                self._shown = known
-                return
-        if parent.deployment.state == "stopped" and self._deployment.takes_requests:
-            raise InputError("This reply is of an earlier launch of the model.", "Generate it again.")
-        self._add(parent.branch_off(start), self._forms[index])
-
-    def _add(self, branch: Branch, form: dict[str, str]) -> None:
-        self._branches.append(branch)
-        self._forms.append(form)
-        excerpts = short_labels([" ".join((each["score"] or each["prompt"]).split()) for each in self._forms])
-        self._labels = [self._label(index, excerpt) for index, excerpt in enumerate(excerpts)]
-        self._shown = len(self._branches) - 1
+        self._branches.add(branch, {"prompt": typed, "score": score})
 
     def _build(self) -> PanelState:
-        branch = self._branch
-        ending, tokens = (branch.ending, list(branch.tokens)) if branch else ("", [])
-        if (key := (branch, len(tokens))) != self._pages_of[0]:
-            views = [_view(token, text) for token, text in zip(tokens, _texts(tokens), strict=True)]
-            starts = range(0, len(views), _PAGE_TOKENS)
-            pages: PanelState = {
-                f"page:{page}": views[at : at + _PAGE_TOKENS] for page, at in enumerate(starts)
-            }
-            self._pages_of = key, pages | {"numPages": len(starts)}
-        return self._pages_of[1] | {
-            "shown": self._shown,
-            "form": None if self._shown is None else self._forms[self._shown],
-            "branches": self._labels,
-            "forks": _forks(branch),
-            "busy": branch is not None and not ending,
-            "footer": _footer(branch) if branch else "",
-            "error": branch.error if branch else "",
-        }
-
-    def _label(self, index: int, excerpt: str) -> str:
-        branch, form = self._branches[index], self._forms[index]
-        if branch.parent and branch.fork is not None:
-            parent = self._branches.index(branch.parent) + 1
-            word = _visible_text(branch.tokens[branch.fork])
-            return f"“{word.lstrip('·') or word}” at token {branch.fork + 1}, off {parent}"
-        return f"Score of {excerpt}" if form["score"] else excerpt
+        return self._branches.state() | (self._lens.state(self._branches.current) if self._lens else {})
 
     def _static(self) -> Bundle:
-        title, shown = f"Tokens of {self._picked.name}", self._shown
+        title, shown = f"Tokens of {self._picked.name}", self._branches.shown
         if shown is None:
             return card(title, "saved", {}, [])
-        branch, prompt = self._branches[shown], self._forms[shown]["prompt"]
+        branch, prompt = self._branches.all[shown], self._branches.forms[shown]["prompt"]
         tokens = list(branch.tokens)
         spans = "".join(
             f'<span style="background-color:{_tint(token)}">{escape(text)}</span>'
-            for token, text in zip(tokens, _texts(tokens), strict=True)
+            for token, text in zip(tokens, texts_of(tokens), strict=True)
         )
         html = (
             f'<div class="wb-muted" style="margin-top:8px;white-space:pre-wrap">{escape(prompt)}</div>'
             f'<div style="margin:8px 0;white-space:pre-wrap">{spans}</div>'
-            f'<div class="wb-label">Stronger colour is less likely · {escape(_footer(branch))}</div>'
+            f'<div class="wb-label">Stronger colour is less likely · {escape(footer_of(branch))}</div>'
         )
         notes = [branch.error] if branch.error else []
         saved = card(
@@ -198,63 +149,14 @@ class InspectorPanel(ModelPanel):
             more_html=html,
         )
         return saved | {
-            "text/plain": "\n".join(filter(None, (saved["text/plain"], prompt, branch.text, _footer(branch))))
+            "text/plain": "\n".join(
+                filter(None, (saved["text/plain"], prompt, branch.text, footer_of(branch)))
+            )
         }
-
-
-def _texts(tokens: list[Token]) -> list[str]:
-    return token_texts(token.utf8 for token in tokens)
 
 
 def _tint(token: Token) -> str:
     return f"rgba(230,159,0,{0.65 * (1 - math.exp(min(0, token.logprob or 0))):.2f})"
-
-
-def _visible_text(token: Token) -> str:
-    """Return a token's text with its whitespace made visible."""
-    text = token.utf8.decode(errors="backslashreplace")
-    return text.replace(" ", "·").replace("\n", "↵").replace("\t", "⇥") or "(empty)"
-
-
-def _view(token: Token, text: str) -> dict[str, Any]:
-    def probability(of: Token) -> float | None:
-        return None if of.logprob is None else float(f"{math.exp(min(0, of.logprob)):.4g}")
-
-    others = [
-        (_visible_text(other), probability(other), other.utf8 == token.utf8) for other in token.alternatives
-    ]
-    return {
-        "text": text,
-        "label": _visible_text(token),
-        "p": probability(token),
-        "others": others,
-        "control": token.is_control,
-    }
-
-
-def _forks(branch: Branch | None) -> list[int]:
-    """Return the positions of the tokens that the user picked."""
-    forks: list[int] = []
-    while branch and branch.fork is not None:
-        if not forks or branch.fork < forks[-1]:
-            forks.append(branch.fork)
-        branch = branch.parent
-    return forks
-
-
-def _footer(branch: Branch) -> str:
-    usage, perplexity, count = branch.usage, branch.perplexity, len(branch.tokens)
-    is_reused = branch.parent and usage.prompt_tokens and usage.cached_tokens is not None
-    parts = (
-        branch.deployment.name,
-        f"{count:,} token{'' if count == 1 else 's'}",
-        "" if math.isnan(perplexity) else f"perplexity {perplexity:,.2f}",
-        f"{usage.cached_tokens:,} of the {usage.prompt_tokens:,} up to the branch were cached"
-        if is_reused
-        else "",
-        _ENDINGS.get(branch.ending, ""),
-    )
-    return " · ".join(filter(None, parts))
 
 
 def inspect(
@@ -265,6 +167,8 @@ def inspect(
     system: str | None = None,
     images: Any = None,
     videos: Any = None,
+    steer: Steering | None = None,
+    lens: bool = False,
     **options: Unpack[SamplingOptions],
 ) -> InspectorPanel:
     """Show a reply in a notebook as tokens colored by probability. Clicking an alternative branches off.
@@ -276,6 +180,8 @@ def inspect(
         system: The system prompt.
         images: Images for a vision model, as for `Model.ask`.
         videos: Videos for a vision model, as for `Model.ask`.
+        steer: A `Steering` to generate and to score under.
+        lens: Also show what each layer would predict at each token, and what a head attends to.
         **options: The sampling options of `Model.ask`. `logprobs` is the number of alternatives, from 1 to 20
             and by default 5. `max_tokens` is by default 200.
 
@@ -302,4 +208,7 @@ def inspect(
         "videos": media.to_media_list(videos, "video"),
     }
     settings |= {name: items for name, items in media_items.items() if items}
-    return InspectorPanel(running.find(model, running.purpose_of(settings)), prompt, text, system, settings)
+    deployment = running.find(model, running.purpose_of(settings))
+    if lens:
+        check_has_lens(deployment)
+    return InspectorPanel(deployment, prompt, text, system, settings | {"steer": steer}, lens)

@@ -84,7 +84,11 @@ class Claim:
 
 
 def _loaded_models() -> list[Deployment]:
-    return [deployment for deployment in running.deployments() if deployment.takes_requests]
+    return [
+        deployment
+        for deployment in running.deployments()
+        if deployment.takes_requests and deployment.has_own_engine
+    ]
 
 
 def _fits_beside(plan: Plan, others: list[Plan]) -> bool:

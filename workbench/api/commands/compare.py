@@ -1,9 +1,10 @@
 """`workbench.compare` sends one prompt to several models or settings."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import product
 from typing import TYPE_CHECKING, Any, Unpack
 
 from workbench.api import running
@@ -103,7 +104,8 @@ class Comparison:
     """A Comparison runs the requests of one `compare` call. It checks all options before it sends any."""
 
     def __init__(self, prompt: object, models: object, vary: object, options: Mapping[str, object]) -> None:
-        variations = _variations(vary, options)
+        labelled = labelled_variations(vary, options, MAX_ANSWERS)
+        variations = [settings for settings, _ in labelled]
         given = {name: value for each in variations for name, value in each.items() if value is not None}
         deployments = _deployments(
             models, running.purpose_of({**options, **given}), is_varied=len(variations) > 1
@@ -114,7 +116,6 @@ class Comparison:
         if count > MAX_ANSWERS:
             raise InputError(f"A comparison takes at most {MAX_ANSWERS} answers.", "Vary fewer values.")
         self._entries = []
-        labelled = zip(variations, _labels(variations), strict=True)
         for deployment, (settings, label) in product(deployments, labelled):
             deployment.check_can_wait()
             given = {**options, **settings}
@@ -153,8 +154,10 @@ class Comparison:
                 output.show(self.bundle())
 
 
-def _variations(vary: object, options: Mapping[str, object]) -> list[dict[str, Any]]:
-    """Return each combination of the values in `vary`, but at most one more than MAX_ANSWERS."""
+def labelled_variations(
+    vary: object, options: Mapping[str, object], most: int
+) -> list[tuple[dict[str, Any], str]]:
+    """Return each combination of the values in `vary`, with its label."""
     if not isinstance(vary, Mapping | None):
         raise InputError("vary must map options to their values, as {'temperature': [0, 1]}.", option="vary")
     lists = {
@@ -162,12 +165,17 @@ def _variations(vary: object, options: Mapping[str, object]) -> list[dict[str, A
         for name, given in (vary or {}).items()
     }
     for name, values in lists.items():
-        if not isinstance(values, list) or not 0 < len(values) <= MAX_ANSWERS:
-            raise InputError(f"vary must give {name} a list of 1 to {MAX_ANSWERS} values.", option="vary")
+        if not isinstance(values, list) or not 0 < len(values) <= most:
+            raise InputError(f"vary must give {name} a list of 1 to {most} values.", option="vary")
         if options.get(name) is not None:
             raise InputError(f"{name} is both set and varied.", "Keep one of the two.", option=name)
     choices: list[Any] = list(lists.values())
-    return [dict(zip(lists, values, strict=True)) for values in islice(product(*choices), MAX_ANSWERS + 1)]
+    if math.prod(map(len, choices)) > most:
+        raise InputError(
+            f"vary may give at most {most} answers to one prompt.", "Vary fewer values.", option="vary"
+        )
+    variations = [dict(zip(lists, values, strict=True)) for values in product(*choices)]
+    return list(zip(variations, _labels(variations), strict=True))
 
 
 def _labels(variations: list[dict[str, Any]]) -> list[str]:

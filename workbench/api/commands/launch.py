@@ -236,7 +236,12 @@ class LaunchRequest:
     def _same_plan(self) -> Plan | None:
         """Return the running model's plan, if it is healthy and had the same source and options."""
         model = self._previous
-        if model and model.status != "failed" and not (plan := model._deployment.plan).remote:
+        if (
+            model
+            and model.status != "failed"
+            and model._deployment.has_own_engine
+            and not (plan := model._deployment.plan).remote
+        ):
             if any(replica.engine_status.state == "failed" for replica in model._deployment.replicas):
                 return None
             asked = replace(plan.options, force=self.options.force)

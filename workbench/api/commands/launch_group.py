@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from workbench.api.commands.attach import attach
 from workbench.api.commands.launch import LaunchRequest, launch_with_progress
 from workbench.api.inputs.files import translate_os_errors
-from workbench.api.model import Model
 from workbench.planning.launch_planner import check_early
 from workbench.render.progress import ProgressBar
 from workbench.types.errors import Failure, InputError, TooLargeError, WorkbenchError
@@ -20,10 +19,11 @@ _LEAST_KV_TOKENS = 4096
 
 @dataclass(frozen=True)
 class Launch:
-    """A Launch holds the arguments of `workbench.launch`."""
+    """A Launch holds the arguments of `workbench.launch`, and the sources of its adapters by their names."""
 
     source: str
     options: dict[str, Any]
+    adapters: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,15 @@ class LaunchGroup:
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise InputError(f"Two models are called {twice[0]}.", "Give each a name of its own.")
 
-    def launch(self) -> list[Model]:
-        launched = []
+    def launch(self) -> None:
         for index, model in enumerate(self._models):
             if isinstance(model, Attachment):
-                launched.append(attach(model.url, **model.options))
+                attach(model.url, **model.options)
                 continue
             later = sum(self._needs[index + 1 :], Counter[str]())
-            launched.append(launch_with_progress(model.source, model.options, ProgressBar, later))
-        return launched
+            launched = launch_with_progress(model.source, model.options, ProgressBar, later)
+            for name, source in model.adapters.items():
+                launched.with_adapter(source, name=name)
 
     def _plan(self, model: Launch) -> Counter[str]:
         taken = sum(self._needs, Counter[str]())
@@ -70,7 +70,7 @@ class LaunchGroup:
             )
             name = model.options.get("name", model.source)
             raise replace(Failure.of(error), cause=f"{name}{beside}: {error.cause}").error() from None
-        self._names.append(request.name)
+        self._names += [request.name, *model.adapters]
         return Counter() if request.reusable else _least_memory(plan)
 
 

@@ -51,8 +51,14 @@ class Variants:
     """
 
     def __init__(self, original: Deployment, settings: list[dict[str, Any]], bar: ProgressDisplay) -> None:
-        if original.plan.remote or original.plan.live_model:
-            what = "attached" if original.plan.remote else "a model object"
+        if original.plan.remote or original.plan.live_model or not original.has_own_engine:
+            what = (
+                "attached"
+                if original.plan.remote
+                else "a model object"
+                if original.has_own_engine
+                else "an adapter"
+            )
             raise InputError(
                 f"vary launches a model's files anew, and {original.name} is {what}.",
                 "Launch the variants yourself, and give them as a list.",

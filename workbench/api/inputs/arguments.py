@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from workbench.api.inputs.steering import Steering
 from workbench.types.options import DType, HubName, ToolFormatName
 
 
@@ -31,14 +32,21 @@ class SamplingOptions(TypedDict, total=False):
 
 
 class ConstraintOptions(SamplingOptions, total=False):
-    """These options add structured output to sampling, as `Model.complete` takes them."""
+    """These options add structured output and steering to sampling."""
 
     schema: Any
     choices: Sequence[str] | None
     regex: str | None
+    steer: Steering | None
 
 
-class ChatOptions(ConstraintOptions, total=False):
+class CompletionOptions(ConstraintOptions, total=False):
+    """These are the options of `Model.complete`."""
+
+    capture: str | Sequence[str] | None
+
+
+class ChatOptions(CompletionOptions, total=False):
     """These are the options of `Model.ask`."""
 
     images: Any
@@ -65,8 +73,8 @@ class PromptOptions(TypedDict, total=False):
     chat_template_kwargs: dict[str, Any] | None
 
 
-class MapArguments(ConstraintOptions, total=False):
-    """These are the options of `Model.map`."""
+class TableOptions(ConstraintOptions, total=False):
+    """These options of `Model.map` are also those of `workbench.evaluate`."""
 
     system: str | None
     images: str | Sequence[str] | None
@@ -77,6 +85,13 @@ class MapArguments(ConstraintOptions, total=False):
     prefill: str | None
     reasoning_effort: str | None
     chat_template_kwargs: dict[str, Any] | None
+
+
+class MapArguments(TableOptions, total=False):
+    """These are the options of `Model.map`."""
+
+    name: str | None
+    n: int | None
 
 
 class LaunchArguments(TypedDict, total=False):

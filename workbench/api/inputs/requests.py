@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from workbench.api.inputs.fetching import Hosts
 from workbench.api.inputs.json_values import MAX_SCHEMA_CHARS, object_text
 from workbench.api.inputs.prompts import to_messages, to_prompt, to_text, with_media
+from workbench.api.inputs.steering import to_capture, to_steering_vectors
 from workbench.api.inputs.tools import Function, to_tools
 from workbench.engines.text.prefill import start_of_reply
 from workbench.types.checking import check_options, describe, plain, refuse_unknown
@@ -58,6 +59,12 @@ def prepare_chat(
     tools, functions = to_tools(options.get("tools"))
     if settings.run_tools and (not tools or len(functions) < len(tools)):
         raise InputError("run_tools needs tools, and each must be a Python function.", option="run_tools")
+    if settings.run_tools and options.get("capture"):
+        raise InputError(
+            "capture covers one request, and run_tools makes several.",
+            "Keep one of the two.",
+            option="capture",
+        )
     if settings.run_tools and settings.prefill and constraint:
         cause = f"With a prefill, a reply that fits the {constraint.kind} cannot start with a call."
         raise InputError(cause, "Leave out prefill or run_tools.", option="prefill")
@@ -75,6 +82,7 @@ def prepare_chat(
         chat_template_kwargs=variables_text,
         reasoning_effort=settings.reasoning_effort,
         prefill=settings.prefill,
+        **_interventions(options),
         **_tool_choice(options.get("tool_choice"), tools),
     )
     if parse and settings.prefill:
@@ -87,7 +95,12 @@ def prepare_completion(prompt: object, options: Mapping[str, object], *, origin:
     sampling, constraint, parse = _common(options, ("suffix",))
     suffix = None if options.get("suffix") is None else to_text(options["suffix"], "suffix")
     request = CompletionRequest(
-        prompt=to_prompt(prompt), sampling=sampling, origin=origin, constraint=constraint, suffix=suffix
+        prompt=to_prompt(prompt),
+        sampling=sampling,
+        origin=origin,
+        constraint=constraint,
+        suffix=suffix,
+        **_interventions(options),
     )
     return PreparedRequest(request, parse)
 
@@ -96,7 +109,7 @@ def _common(
     options: Mapping[str, object], others: tuple[str, ...]
 ) -> tuple[Sampling, Constraint | None, Parse | None]:
     """Check the sampling and constraint options. Refuse any further option that is not in `others`."""
-    refuse_unknown(options, (*describe(Sampling), *_CONSTRAINTS, *others))
+    refuse_unknown(options, (*describe(Sampling), *_CONSTRAINTS, "steer", "capture", *others))
     given = {
         name: value for name, value in options.items() if name in describe(Sampling) and value is not None
     }
@@ -113,6 +126,13 @@ def _common(
         )
         raise InputError(cause, "Lower the one, or raise the other.", option="min_tokens")
     return replace(sampling, stop_token_ids=sampling.stop_ids or None), constraint, parse
+
+
+def _interventions(options: Mapping[str, object]) -> dict[str, Any]:
+    return {
+        "steering": to_steering_vectors(options.get("steer")),
+        "capture": to_capture(options.get("capture")),
+    }
 
 
 def _parse_after(prefill: str, parse: Parse, text: str) -> Any:

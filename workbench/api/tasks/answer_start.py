@@ -32,7 +32,7 @@ _ENDING_TOKENS = 20  # enough for a tag that is spelled in bytes
 
 def only_tokenizing(request: Request) -> Request:
     """Return a copy of a request that only echoes its prompt's tokens, and generates nothing."""
-    return replace(request, echo=True, generate=False, constraint=None, sampling=Sampling())
+    return replace(request, echo=True, generate=False, constraint=None, capture=None, sampling=Sampling())
 
 
 def echo_in(events: list[Event]) -> Echo:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from workbench.api.deployment import Deployment
-from workbench.api.tasks.scoring import perplexity, scoring_requests, tokenize
+from workbench.api.tasks.scoring import perplexity, scoring_requests, steering_after, tokenize
 from workbench.engines.stream import EventStream
 from workbench.types.errors import InputError, WorkbenchError, innermost
 from workbench.types.events import Delta, Echo, Event, Failed, Finished, Token, Usage
@@ -49,7 +49,9 @@ class Branch:
         def prepare() -> tuple[Request, int]:
             count = request.sampling.num_alternatives or 0
             [(scoring, start)] = scoring_requests(deployment, [text], request, count)
-            branch.prefix = CompletionRequest(prompt=scoring.prompt[:start], media_chat=scoring.media_chat)
+            branch.prefix = CompletionRequest(
+                prompt=scoring.prompt[:start], media_chat=scoring.media_chat, steering=scoring.steering
+            )
             return scoring, start
 
         branch._grow(prepare)
@@ -105,7 +107,12 @@ class Branch:
         ]
         head, *tails = tokenize(self.deployment, requests)
         token_ids = [*head, *(token_id or 0 for token_id in known[:count]), *(tails[0] if tails else ())]
-        return CompletionRequest(prompt=token_ids, sampling=self.sampling, media_chat=self.prefix.media_chat)
+        return CompletionRequest(
+            prompt=token_ids,
+            sampling=self.sampling,
+            media_chat=self.prefix.media_chat,
+            steering=steering_after(self.prefix, len(head)),
+        )
 
     def _grow(self, prepare: Callable[[], tuple[Request, int]]) -> None:
         """Run a request on a thread. `prepare` returns it, and how many echoed tokens to skip."""

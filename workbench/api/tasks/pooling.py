@@ -11,12 +11,11 @@ from workbench.api import waiting
 from workbench.api.deployment import Deployment
 from workbench.api.inputs.prompts import to_text, to_texts
 from workbench.api.request_group import RequestGroup
-from workbench.api.stream import raise_if_failed
+from workbench.api.stream import raise_unless_finished
 from workbench.render.page import in_notebook
 from workbench.render.progress import ProgressBar
 from workbench.types.checking import check_options
-from workbench.types.errors import UnavailableError
-from workbench.types.events import Event, Finished, Pooled
+from workbench.types.events import Event, Pooled
 from workbench.types.interrupts import with_cleanup
 from workbench.types.options import EmbedOptions, RerankOptions
 from workbench.types.records import Progress
@@ -77,9 +76,7 @@ def best_first(scores: Any, top_n: int | None) -> list[int]:
 
 def rows_in(events: list[Event], deployment: Deployment, request: PoolRequest) -> Rows:
     """Assemble a finished request's events into an array with a row for each text, or raise its error."""
-    raise_if_failed(last := events[-1])
-    if isinstance(last, Finished) and last.reason == "cancelled":
-        raise UnavailableError("The request was cancelled.")
+    raise_unless_finished(events[-1])
     pieces = [event for event in events if isinstance(event, Pooled)]
     width = len(pieces[0].values) // (4 * len(pieces[0].indexes)) if pieces else request.dimensions
     rows = np.empty(

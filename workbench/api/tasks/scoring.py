@@ -1,11 +1,16 @@
 """Score given texts, and tokenize through a model's engine."""
 
 import math
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
 
 from workbench.api import waiting
 from workbench.api.deployment import Deployment
 from workbench.api.inputs.prompts import to_messages, to_text, to_texts
+from workbench.api.inputs.steering import to_steering_vectors
 from workbench.api.request_group import RequestGroup
 from workbench.api.tasks.answer_start import (
     AnswerStarts,
@@ -17,24 +22,28 @@ from workbench.api.tasks.answer_start import (
 )
 from workbench.engines.stream import EventStream
 from workbench.types.events import Event
+from workbench.types.internals import SteeringVector
 from workbench.types.options import Sampling
-from workbench.types.requests import ChatRequest, CompletionRequest, Request
+from workbench.types.requests import AnyRequest, ChatRequest, CompletionRequest, Request
 
 if TYPE_CHECKING:
     import pandas as pd
 
+Result = TypeVar("Result")
+
 _WINDOW = 64  # requests that are open at once
 
 
-def score(deployment: Deployment, given: object, prompt: object) -> "pd.DataFrame":
+def score(deployment: Deployment, given: object, prompt: object, steer: object) -> "pd.DataFrame":
     import pandas as pd
 
     texts = to_texts(given, "texts")
-    prefix = (
+    prefix: Request = (
         CompletionRequest(prompt=to_text(prompt or "", "prompt"))
         if prompt is None or isinstance(prompt, str)
         else ChatRequest(messages=to_messages(prompt))
     )
+    prefix = replace(prefix, steering=to_steering_vectors(steer))
     requests = [request for request, _ in scoring_requests(deployment, texts, prefix)]
     rows = []
     for text, request, echo in zip(
@@ -82,11 +91,19 @@ def scoring_requests(
                 generate=False,
                 sampling=sampling,
                 score_from=max(1, at),
+                steering=steering_after(prefix, at),
             ),
             at,
         )
         for token_ids, at, own in zip(token_lists, starts, prefixes, strict=True)
     ]
+
+
+def steering_after(request: Request, num_prompt_tokens: int) -> tuple[SteeringVector, ...]:
+    """Return a request's steering, for another whose prompt goes on into the reply."""
+    return tuple(
+        replace(own, start=num_prompt_tokens) if own.start is None else own for own in request.steering
+    )
 
 
 def answer_start(deployment: Deployment, request: Request) -> list[int]:
@@ -117,15 +134,32 @@ def tokenize(deployment: Deployment, requests: list[Request]) -> list[list[int]]
     ]
 
 
-def run_all(deployment: Deployment, requests: list[Request]) -> list[list[Event]]:
+def run_all(deployment: Deployment, requests: Sequence[Request]) -> list[list[Event]]:
+    return run_each(deployment, requests, _with_echo)
+
+
+def run_each(
+    deployment: Deployment,
+    requests: Sequence[AnyRequest],
+    read: Callable[[list[Event]], Result],
+    window: int = _WINDOW,
+) -> list[Result]:
+    """Run requests, `window` at once, and keep only what `read` makes of each one's events.
+
+    If `read` raises, the rest are not sent.
+    """
     deployment.check_can_wait()
-    group, streams, results = RequestGroup(deployment), list[EventStream](), []
+    group, streams, results = RequestGroup(deployment), deque[EventStream](), list[Result]()
     try:
         for index in range(len(requests)):
-            streams += map(group.submit, requests[len(streams) : index + _WINDOW])
-            results.append(waiting.wait(deployment, streams[index]))
-            echo_in(results[-1])  # after an error, the rest need not be sent
+            streams += map(group.submit, requests[index + len(streams) : index + window])
+            results.append(read(waiting.wait(deployment, streams.popleft())))
     except BaseException:
         group.close()
         raise
     return results
+
+
+def _with_echo(events: list[Event]) -> list[Event]:
+    echo_in(events)
+    return events

@@ -209,7 +209,7 @@ class HybridCache(PagedCache):
     def _shares(self, sequence: Sequence, later: Sequence, num_blocks: int) -> bool:
         """Return whether `later` could resume after so many blocks of `sequence`."""
         end = num_blocks * self.pool.block_tokens
-        if not (sequence.reuse_prefix and later.reuse_prefix) or end >= later.num_tokens:
+        if not (sequence.reuse_prefix and later.reuse_prefix) or end > later.num_reusable_tokens:
             return False
         own_keys, other_keys = (
             [key for key in each.cache_keys if key[0] < end] for each in (sequence, later)

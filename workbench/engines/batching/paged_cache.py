@@ -109,7 +109,7 @@ class PagedCache(KVCache):
         table = BlockTable()
         if not sequence.reuse_prefix:
             return table
-        for _ in range((sequence.num_tokens - 1) // self.pool.block_tokens):
+        for _ in range(sequence.num_reusable_tokens // self.pool.block_tokens):
             digest = self._next_hash(sequence, table.hashes)
             if digest not in self._block_by_hash:
                 break

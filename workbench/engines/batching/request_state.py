@@ -33,7 +33,7 @@ class RequestState(ABC, Generic[SequenceT, ChunkT, ResultT]):
     def __init__(self, submission: Submission, sequence: SequenceT, trace: Trace) -> None:
         request, self.stream, self._submitted, self._number = submission
         self.id, self.is_background, self._origin = request.id, request.priority < 0, request.origin
-        self.sequence = sequence
+        self.sequence, self._adapter_name = sequence, request.adapter.name if request.adapter else None
         self._trace = trace
         self._events: list[Event] = []
         self._phases: tuple[tuple[Phase, float], ...] = (("queued", self._submitted),)
@@ -109,6 +109,7 @@ class RequestState(ABC, Generic[SequenceT, ChunkT, ResultT]):
             num_preemptions=self.num_preemptions,
             finish_reason=self._finish_reason,
             phases=self._phases,
+            adapter=self._adapter_name,
         )
 
     def _finish(self, reason: FinishReason) -> Finished:

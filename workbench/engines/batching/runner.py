@@ -9,6 +9,8 @@ from workbench.engines.batching.interface import ModelRunner
 from workbench.engines.batching.sequence import Sequence
 from workbench.engines.text.tokenizer import Tokenizer
 from workbench.types.errors import Failure
+from workbench.types.events import Captured
+from workbench.types.internals import Adapter
 
 
 @dataclass(eq=False, slots=True)  # a frozen one takes several times as long to make, at each token
@@ -23,6 +25,7 @@ class Chunk:
     allowed_tokens: bytes | None = None  # a bit for each token id, the lowest bit first
     window_table: tuple[int, ...] = ()  # for layers with a window, if they have pages of their own
     states: States | None = None  # of the recurrent layers
+    captured: tuple[Captured, ...] = ()  # the runner adds these
 
     @property
     def num_tokens(self) -> int:
@@ -108,3 +111,7 @@ class Runner(ModelRunner[Chunk, list[Sampled]]):
 
     proposer: Proposer | None = None
     """It serves all sequences, if the runner has a draft model."""
+
+    def load_adapter(self, adapter: Adapter) -> object:
+        """Return a LoRA as a sequence is to carry it. Any thread may call it, if `info` has internals."""
+        raise NotImplementedError

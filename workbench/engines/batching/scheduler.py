@@ -158,6 +158,8 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         for sequence in self.waiting:
             if sequence.scoring:  # the weights may change, and all scores must come from the same
                 sequence.scoring.scores.clear()
+            if sequence.capture and not sequence.num_output_tokens:
+                sequence.capture.next_position = sequence.capture.start
         return preempted
 
     def adapt_to(self, runner: Runner) -> None:
@@ -199,7 +201,7 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         is_decoding = sequence.num_output_tokens and sequence.num_computed_tokens == sequence.num_tokens - 1
         if self._proposers is None or not self._cache.can_reject_draft:
             return
-        if not is_decoding or sequence.allowed_tokens or self.waiting:
+        if not is_decoding or sequence.allowed_tokens or sequence.capture or self.waiting:
             return
         limits = [
             min(_DRAFT_ROWS, self._step_limit.num_tokens) // len(self.running) - 1,

@@ -1,11 +1,23 @@
 """A Sequence is the scheduler's view of a generation request."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from workbench.engines.batching.multimodal import MultiModalInputs
 from workbench.engines.batching.prompt_scores import PromptScores
 from workbench.types.generation import TokenRules
+from workbench.types.internals import Capture, SteeringVector
 from workbench.types.options import Sampling
+
+
+@dataclass
+class CaptureState:
+    """A CaptureState says how far a sequence's capture has come."""
+
+    asked: Capture
+    start: int
+    next_position: int
+    keys: dict[int, Any] = field(default_factory=dict)  # so far, of each layer whose pattern is wanted
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,12 +33,17 @@ class Sequence:
     priority: int = 0
     reuse_prefix: bool = True
     cache_keys: list[tuple[int, bytes]] = field(default_factory=list)
-    """These name what else the KV depends on, each from a position on: a weights version, an image."""
+    """These name what else the KV depends on, each from a position on: an image, a steering, an adapter."""
 
     block_hashes: list[bytes] = field(default_factory=list)
     """The hashes of its leading blocks are kept, since a waiting sequence is matched at every step."""
 
     mm_inputs: MultiModalInputs | None = None
+
+    capture: CaptureState | None = None
+    steering: tuple[SteeringVector, ...] = ()  # each has its start
+    adapter: Any = None  # as the runner has loaded it
+    logprob_temperature: float = 1
 
     allowed_tokens: bytes | None = None  # for the next one, by its grammar
     score_from: int | None = None  # the first token of the prompt whose log-probability is wanted
@@ -50,6 +67,16 @@ class Sequence:
     @property
     def num_tokens(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def num_reusable_tokens(self) -> int:
+        """Return how many tokens may come from a cache: neither the last, nor any still to be captured."""
+        last = len(self.token_ids) - 1
+        return min(last, self.capture.next_position) if self.capture else last
+
+    @property
+    def has_interventions(self) -> bool:
+        return bool(self.capture or self.steering or self.adapter)
 
     @property
     def num_reserved_tokens(self) -> int:

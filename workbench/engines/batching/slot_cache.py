@@ -252,7 +252,7 @@ def _scores_as_much(holder: Sequence, sequence: Sequence) -> bool:
 def _common_length(sequence: Sequence, token_ids: list[int], cache_keys: list[tuple[int, bytes]]) -> int:
     """Return the length of the prefix over which the sequence's KV equals that of these tokens."""
     differing_keys = set(sequence.cache_keys) ^ set(cache_keys)
-    limits = [sequence.num_tokens - 1, len(token_ids), *(position for position, _ in differing_keys)]
+    limits = [sequence.num_reusable_tokens, len(token_ids), *(position for position, _ in differing_keys)]
     low, high = 0, min(limits) if sequence.reuse_prefix else 0
     while low < high:  # comparing slices is many times faster than a loop over tokens
         middle = (low + high + 1) // 2

@@ -15,6 +15,7 @@ from workbench.engines.batching.draft_length import DraftLength
 from workbench.engines.batching.runner import Chunk, Outcome, Runner
 from workbench.engines.batching.sequence import Sequence
 from workbench.types.errors import Failure, LaunchError
+from workbench.types.internals import Adapter
 from workbench.types.plan import BLOCK_TOKENS, Plan
 
 
@@ -53,6 +54,9 @@ class DraftingRunner(Runner):
             num_rows = sum(chunk.num_tokens for chunk in chunks)
             self._length.record_step(len(chunks), num_rows, time.perf_counter() - started)
         return results
+
+    def load_adapter(self, adapter: Adapter) -> object:
+        return self._model.load_adapter(adapter)
 
     def close(self) -> None:
         self._draft.close()
@@ -101,6 +105,7 @@ class DraftingRunner(Runner):
         own, size = copy(sequence), self._draft.tokenizer.vocab_size
         own.token_ids = np.minimum(sequence.token_ids, size - 1).tolist()
         own.draft, own.rules, own.mm_inputs = [], None, None
+        own.steering, own.adapter = (), None
         bias = {
             token_id: shift
             for token_id, shift in (sequence.sampling.logit_bias or {}).items()

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.engines.batching.runner import Chunk, Outcome, Sampled
+from workbench.engines.runners.interventions import keep_logits
 from workbench.engines.runners.sampling import (
     MIN_LOGPROB,
     NOISE_BITS,
@@ -24,10 +25,11 @@ _LIKELY_TOKENS = 512  # sorting a whole vocabulary is slow, and top-p seldom rea
 
 def sample_outcomes(rows: Iterable[Row], chunks: list[Chunk]) -> list[Outcome]:
     """Return each chunk's scored and sampled tokens. `rows` has one row for each logit position."""
-    tokens = [
-        sample(row, chunk) if known is None else _score(row, known, chunk)
-        for row, (chunk, known) in zip(rows, logit_rows(chunks), strict=True)
-    ]
+    positions = ((chunk, position) for chunk in chunks for position in chunk.logit_positions)
+    tokens = []
+    for row, (chunk, known), (own, position) in zip(rows, logit_rows(chunks), positions, strict=True):
+        keep_logits(own, position, row)
+        tokens.append(sample(row, chunk) if known is None else _score(row, known, chunk))
     return outcomes(chunks, tokens)
 
 
@@ -51,6 +53,8 @@ def sample(logits: Row, chunk: Chunk) -> Sampled | None:
 
 def _score(logits: Row, token_id: int, chunk: Chunk) -> Sampled | None:
     count = chunk.sequence.sampling.num_alternatives or 0
+    if (temperature := chunk.sequence.logprob_temperature) != 1:
+        logits = logits / np.float32(temperature)
     highest = logits.max()
     if not np.isfinite(highest):
         return None

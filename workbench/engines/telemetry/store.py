@@ -91,6 +91,10 @@ class Telemetry:
         with self._lock:
             return deepcopy(self._totals)
 
+    def open_requests(self, *, but_of: str) -> set[str]:
+        """Return the ids of the open requests, but for those of one origin."""
+        return {request_id for request_id, record in self._open.copy().items() if record.origin != but_of}
+
     def last_lines(self, count: int = MAX_LOG_LINES) -> list[str]:
         with self._lock:
             return list(islice(reversed(self._log), count))[::-1]

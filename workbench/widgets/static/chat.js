@@ -7,6 +7,7 @@ import { fileButtons } from "./files.js";
 import { definePanel } from "./frame.js";
 import { logView } from "./log.js";
 import { settingsView } from "./settings.js";
+import { strengthView } from "./strength.js";
 
 export default definePanel("Chat", (link) => {
   const settings = settingsView(link);
@@ -22,6 +23,7 @@ export default definePanel("Chat", (link) => {
   const undo = button("Undo", () => link.send({ do: "undo" }));
   const redo = button("Redo", () => link.send({ do: "redo" }));
   const files = fileButtons(link);
+  const strength = strengthView(link);
 
   const log = logView(link, request, () => box.focus());
   const refusal = h("div", { class: "wb-error", role: "alert" });
@@ -73,11 +75,13 @@ export default definePanel("Chat", (link) => {
     body: [
       ...files.elements,
       settings.element,
+      strength.element,
       zone,
       h("div", { class: "wb-status wb-label" }, hint, h("span", { class: "wb-end" }), used, meter),
     ],
     draw(state) {
       settings.draw(state);
+      strength.draw(state);
       files.draw(state);
       pending.draw(state);
       log.draw(state);

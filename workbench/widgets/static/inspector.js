@@ -3,6 +3,7 @@
 import { fitBox, textBox } from "./composer.js";
 import { button, h, onChange, setText } from "./dom.js";
 import { definePanel } from "./frame.js";
+import { lensView } from "./lens.js";
 import { tokensView } from "./tokens.js";
 
 export default definePanel("Inspector", (link) => {
@@ -15,6 +16,7 @@ export default definePanel("Inspector", (link) => {
   const stop = button("Stop", halt);
   const branches = h("div", { class: "wb-branches", role: "group", "aria-label": "Branches" });
   const tokens = tokensView(link);
+  const lens = lensView(link);
   const error = h("div", { class: "wb-error", role: "alert" });
   const footer = h("span", { class: "wb-summary" });
   const scale = h("span", { class: "wb-scale" }, "certain", h("i"), "unlikely");
@@ -54,6 +56,7 @@ export default definePanel("Inspector", (link) => {
       error,
       tokens.element,
       h("div", { class: "wb-foot wb-label" }, footer, scale),
+      lens.element,
     ],
     draw(state) {
       drawForm(state.form);
@@ -69,6 +72,7 @@ export default definePanel("Inspector", (link) => {
       }
       branches.hidden = state.branches.length < 2;
       tokens.draw(state);
+      lens.draw(state);
       scale.hidden = state.shown === null;
       setText(error, state.error);
       setText(footer, state.footer);

@@ -9,7 +9,7 @@ import { h, onChange } from "./dom.js";
  */
 
 /** @param {number | null} p */
-function formatProbability(p) {
+export function formatProbability(p) {
   if (p === null) return "not scored";
   if (p < 0.0001) return "<0.01%";
   return `${(100 * p).toFixed(p < 0.01 ? 2 : 1)}%`;

@@ -25,7 +25,10 @@ _DTYPES: dict[object, tuple[Any, tuple[type, ...]]] = {
 class Columns:
     """Columns derives the result's column names and dtypes from the request's constraint."""
 
-    def __init__(self, constraint: Constraint | None, *, with_probabilities: bool) -> None:
+    def __init__(
+        self, constraint: Constraint | None, *, with_probabilities: bool, name: str | None = None
+    ) -> None:
+        self._name = name
         kind, values = (constraint.kind, constraint.values) if constraint else (None, ())
         self._scored = values if with_probabilities else ()
         self._root: Json = {"enum": values} if kind == "choices" else _TEXT
@@ -37,8 +40,8 @@ class Columns:
             top.get("additionalProperties") or top.keys() & {"patternProperties", "anyOf", "oneOf", "allOf"}
         )
         fields = top.get("properties") if is_closed else None
-        self._fields: Json = fields if isinstance(fields, dict) else {}
-        if taken := [name for name in _OWN if name in self._fields]:
+        self.fields: Json = fields if isinstance(fields, dict) else {}
+        if taken := [name for name in _OWN if name in self.fields]:
             raise InputError(
                 f"The schema has a field {taken[0]}, and the result has such a column of its own.",
                 "Rename the field.",
@@ -49,13 +52,23 @@ class Columns:
         values = [result.value for result in results]
         columns = {
             name: self._typed([row.get(name) if isinstance(row, dict) else None for row in values], schema)
-            for name, schema in self._fields.items()
+            for name, schema in self.fields.items()
         } or {"answer": self._typed(values, self._root)}
         for at, choice in enumerate(self._scored):
             shares = [result.probabilities and result.probabilities[at] for result in results]
             columns[f"p_{choice}"] = pd.Series(shares, dtype="float64")
         columns |= {name: self._typed([getattr(result, name) for result in results], _TEXT) for name in _OWN}
+        if self._name:
+            columns = {
+                self._name if name == "answer" and not self.fields else f"{self._name}_{name}": column
+                for name, column in columns.items()
+            }
         return pd.DataFrame(columns).set_axis(index)
+
+    def choices_of(self, field: str | None) -> list[Any] | None:
+        """Return the only values that a field, or else the whole answer, can have, if they are listed."""
+        listed = self._resolved(self._root if field is None else self.fields[field]).get("enum")
+        return None if listed is None else list(listed)
 
     def _typed(self, values: list[Any], described: object) -> "pd.Series[Any]":
         """Build a typed column. If a value does not fit, such as a huge number, the dtype is object."""

@@ -216,7 +216,8 @@ class RowDispatcher:
         if self._num_lost == _MAX_CONSECUTIVE_LOSSES:
             raise error
         self.backoff.record_success()  # the job has got on
-        self._finish(opened, RowResult(error=str(error)))
+        hint = " model.split() cuts long texts into chunks." if isinstance(error, ContextLengthError) else ""
+        self._finish(opened, RowResult(error=f"{error}{hint}"))
 
     def _raise_if_of_all_rows(self, opened: _OpenRow, error: WorkbenchError) -> None:
         if self._first_errors is not None and not isinstance(error, ContextLengthError | UnavailableError):

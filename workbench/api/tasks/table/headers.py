@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
 
 import pandas as pd
 
 from workbench.types.errors import InputError, suggest
+
+Column = Callable[[], "pd.Series[Any]"]
 
 _MISREAD_BOM = "\xef\xbb\xbf"  # in Latin-1 or Windows-1252
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---")
@@ -18,8 +21,8 @@ _TITLE_ROWS = 20
 class Headers:
     """Headers finds the column that a name means: the one of that very name, or else the only one like it."""
 
-    def __init__(self, columns: list[tuple[object, "pd.Series[Any]"]]) -> None:
-        self._exact: dict[str, list[pd.Series[Any]]] = {}
+    def __init__(self, columns: list[tuple[object, Column]]) -> None:
+        self._exact: dict[str, list[Column]] = {}
         self._alike: dict[str, dict[str, None]] = {}
         for header, column in columns:
             self._exact.setdefault(name := unicodedata.normalize("NFC", str(header)), []).append(column)
@@ -52,7 +55,7 @@ class Headers:
         first, *others = self._exact[name]
         if others:
             raise InputError(f"{len(others) + 1} columns are called {name}.", "Rename or drop the others.")
-        return first
+        return first()
 
     def nearest(self, typed: str) -> str | None:
         """Return a header that the name nearly spells, or that begins with it if both are long."""
@@ -76,7 +79,7 @@ class Headers:
                     _folded(part.strip('"')) for part in name.split(separator)
                 ):
                     return f"It is part of the header {name!r}: read the file with sep={separator!r}."
-            for number, text in enumerate(column.iloc[:_TITLE_ROWS], 1):
+            for number, text in enumerate(column().iloc[:_TITLE_ROWS], 1):
                 if isinstance(text, str) and _folded(text) == folded:
                     return f"It stands in a row below the header: read the file with header={number}."
             if not name.isascii() and folded == _folded(

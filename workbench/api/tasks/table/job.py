@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -10,15 +10,16 @@ import pandas as pd
 from workbench.api.deployment import Deployment
 from workbench.api.request_group import RequestGroup
 from workbench.api.tasks.table.columns import Columns
-from workbench.api.tasks.table.prompts import LookUp, Prompts
+from workbench.api.tasks.table.prompts import Prompts
 from workbench.api.tasks.table.results import JobResults
 from workbench.api.tasks.table.run import TableRun
 from workbench.api.tasks.table.store import CarriedOver, RowStore
 from workbench.api.tasks.table.task import Task
 from workbench.render.job import JobProgress, JobView, ShownRow, job_bundle, summary
 from workbench.render.page import Bundle, in_notebook
-from workbench.types.errors import Failure, WorkbenchError, innermost
+from workbench.types.errors import Failure, InputError, WorkbenchError, innermost
 from workbench.types.interrupts import Flag, uninterrupted
+from workbench.types.requests import Request
 
 _INTERVAL_S = 0.25
 
@@ -37,21 +38,25 @@ class MapJob:
     def __init__(
         self,
         deployment: Deployment,
-        data: object,
-        template: object,
-        options: Mapping[str, object],
-        earlier: "MapJob | None",
-        look_up: LookUp | None,
-        on_start: Callable[["MapJob"], None],
+        prompts: Prompts,
+        task: Task,
+        carried_over: CarriedOver,
+        on_start: Callable[["MapJob"], None] = lambda _: None,
     ) -> None:
-        deployment.check_takes_requests()
-        self._deployment, self._prompts = deployment, Prompts(data, template, options, look_up)
-        if self._prompts.has_media:
+        self._deployment, self._prompts, self._task, options = deployment, prompts, task, task.options
+        if prompts.has_media:
             deployment.check_takes_media()
-        self._task = task = Task(deployment, options)
-        self._columns = Columns(task.request.constraint, with_probabilities=task.options.probabilities)
+        if prompts.is_conversation and not task.request.is_chat:
+            raise InputError(
+                f"{deployment.name} has no chat template, so it cannot read a list of messages.",
+                "Make the template one text.",
+                option="template",
+            )
+        self._columns = Columns(
+            task.request.constraint, with_probabilities=options.probabilities, name=options.name
+        )
         self._results, self._group = JobResults(len(self._prompts)), RequestGroup(deployment)
-        self._carried_over: CarriedOver = earlier._carried_over if earlier else CarriedOver()
+        self._carried_over = carried_over
         self._on_start = on_start
         self._run: TableRun | None = None
         self._store: RowStore | None = None
@@ -120,6 +125,16 @@ class MapJob:
             return
         (view := JobView()).show(self._progress())
         threading.Thread(target=self._follow, args=(view,), name="workbench-map-view", daemon=True).start()
+
+    def _request_of(self, row: int) -> Request:
+        """Return the request that asks a row. Raise InputError if the row has no prompt."""
+        key = self._results.keys.get(row, "")
+        spans = () if self._task.request.is_chat else self._prompts.cell_spans(row)
+        return self._task.request_of(self._prompts.messages(row), spans, key, "map")
+
+    def _raise_if_failed(self) -> None:
+        if self._failure:
+            raise self._failure.error()
 
     def _wait_for_frame(self, timeout: float | None, where: str) -> pd.DataFrame:
         if not self._ended.is_set:

@@ -52,7 +52,7 @@ def model_key(deployment: Deployment) -> str:
     assert info
     if remote := plan.remote:
         return digest(remote.address.url, remote.model, remote.owner)
-    files = [] if plan.live_model else [identity(part) for part in plan.checkpoints]
+    files = [identity(part) for part in plan.checkpoints[1 if plan.live_model else 0 :]]
     # bitsandbytes rounds to other weights.
     quantization = (
         f"{info.quantization} by the kernels" if plan.is_quantized_by_kernels else info.quantization
@@ -66,6 +66,10 @@ def options_key(request: Request, *, with_probabilities: bool) -> str:
     if request.is_chat:  # the order of the variables has no effect
         fields["chat_template_kwargs"] = json.loads(request.chat_template_kwargs)
     return digest(fields, with_probabilities)
+
+
+def request_key(request: Request) -> str:
+    return digest(_keyed(request), request.sampling.max_tokens)
 
 
 def prompt_key(messages: list[Message]) -> str:
@@ -87,4 +91,6 @@ def _keyed(value: Any) -> Any:
             if name not in exempt and (item := getattr(value, name)) != default
         }
         return {name: item for name, item in fields.items() if item != {}}
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
     return list(map(_keyed, value)) if isinstance(value, list | tuple) else value

@@ -4,18 +4,20 @@ import os
 import re
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Protocol, get_args
+from typing import Any, NamedTuple, Protocol, get_args
 
-import numpy as np
-import pandas as pd
+from msgspec.structs import replace
 
 from workbench.api.inputs import media, values
 from workbench.api.inputs.code import Code
 from workbench.api.inputs.fetching import is_url
 from workbench.api.inputs.prompts import to_messages, to_text
 from workbench.api.tasks.table.headers import Headers
+from workbench.api.tasks.table.tables import table_of, with_last_level
+from workbench.types.checking import check_options
 from workbench.types.errors import InputError, suggest
 from workbench.types.media import Media, MediaKind
+from workbench.types.options import MapOptions
 from workbench.types.requests import Message
 
 _BRACES = re.compile(r"\{\{([^{}\n]+)\}\}|\{([^{}]+)\}")
@@ -32,6 +34,21 @@ class LookUp(Protocol):
     def text_for(self, braces: re.Match[str], *, is_code: bool) -> str | None: ...
 
 
+class _Part(NamedTuple):
+    """A _Part is one message of a template, cut at the columns that it names."""
+
+    message: Message
+    texts: list[str]
+    names: list[str]
+
+    def filled(self, cells: dict[str, str], media_items: dict[str, list[Media]]) -> Message:
+        text = self.texts[0] + "".join(
+            cells[name] + after for name, after in zip(self.names, self.texts[1:], strict=True)
+        )
+        own = (item for name, items in media_items.items() if name in self.names for item in items)
+        return replace(self.message, content=text, media=(*self.message.media, *own))
+
+
 class Prompts:
     """Prompts builds each row's messages from a template and a table.
 
@@ -41,19 +58,37 @@ class Prompts:
     def __init__(
         self, data: object, template: object, options: Mapping[str, object], look_up: LookUp | None = None
     ) -> None:
-        self.index, headers = _table(data)
-        self._texts, self._names = _split(to_text(template, "template"), headers, look_up)
-        refuse_columns_in(options.get("system"), data)
+        table = table_of(data)
+        headers, num_draws = table.headers, check_options(MapOptions, {"n": options.get("n")}).n
+        self._num_draws = num_draws or 1
+        self.index = (
+            with_last_level(table.index, [num_draws] * len(table.index), "sample")
+            if num_draws
+            else table.index
+        )
+        self.is_conversation = isinstance(template, list | tuple)
+        messages = (
+            to_messages(template)
+            if self.is_conversation
+            else [Message("user", to_text(template, "template"))]
+        )
+        self._parts = [_Part(message, *_split(message.content, headers, look_up)) for message in messages]
+        refuse_columns_in(options.get("system"), table)
         self._kinds = _media_columns(options, headers)
-        unplaced = [name for name in self._kinds if name not in self._names]  # they go before the text
-        self._names, self._texts = unplaced + self._names, [""] * len(unplaced) + self._texts
+        placed = [name for part in self._parts for name in part.names]
+        unplaced = [name for name in self._kinds if name not in placed]  # they go before the last question
+        last = next((part for part in reversed(self._parts) if part.message.role == "user"), self._parts[-1])
+        last.names[:0], last.texts[:0] = unplaced, [""] * len(unplaced)
+        self._names = unplaced + placed
         if not self._names:
             raise InputError(
                 "The template names no column, so every row would get the same prompt.",
                 suggest("", map("{{{}}}".format, headers.names[:20])),
                 option="template",
             )
-        self._is_one_cell = len(self._names) == 1 and not "".join(self._texts).strip()
+        self._is_one_cell = len(self._names) == 1 and not (
+            self.is_conversation or "".join(last.texts).strip()
+        )
         self._cells = {name: values.cells_of(headers.column(name)) for name in self._names}
         for name, cells in self._cells.items():
             if _holds_images(cells):
@@ -64,34 +99,35 @@ class Prompts:
 
     @property
     def has_media(self) -> bool:
-        return bool(self._kinds)
+        return bool(self._kinds) or any(part.message.media for part in self._parts)
 
     def messages(self, row: int) -> list[Message]:
         """Build a row's messages, or raise an InputError that says why it has none.
 
         Its files are read on each call, so that no job holds them all in memory.
         """
+        row //= self._num_draws
         if self._is_one_cell and (conversation := _conversation(self._names[0], self._cells, row)):
             return conversation
         media_items = {
             name: _cell_media(name, self._cells[name][row], kind) for name, kind in self._kinds.items()
         }
         media.check_count(sum(map(len, media_items.values())))
-        cells = (
-            "".join(item.mark for item in media_items[name])
+        cells = {
+            name: "".join(item.mark for item in media_items[name])
             if name in media_items
-            else _cell_text(name, self._cells[name][row])
-            for name in self._names
-        )
-        text = self._texts[0] + "".join(map(str.__add__, cells, self._texts[1:]))
-        return [Message("user", text, media=tuple(item for items in media_items.values() for item in items))]
+            else _cell_text(name, own[row])
+            for name, own in self._cells.items()
+        }
+        return [part.filled(cells, media_items) for part in self._parts]
 
     def cell_spans(self, row: int) -> tuple[tuple[int, int], ...]:
         """Return where the cells stand in the prompt of a row without media. A conversation has none."""
+        row //= self._num_draws
         if self._is_one_cell and values.conversation_in(self._cells[self._names[0]][row]):
             return ()
         spans, at = [], 0
-        for before, name in zip(self._texts, self._names, strict=False):
+        for before, name in zip(self._parts[0].texts, self._names, strict=False):
             start = at + len(before)
             spans.append((start, at := start + len(_cell_text(name, self._cells[name][row]))))
         return tuple(spans)
@@ -105,21 +141,7 @@ class Prompts:
             except InputError:
                 return "\N{EN DASH}" if values.is_missing(cell) else str(cell)[:200]
 
-        return " · ".join(shown(name, cells[row]) for name, cells in self._cells.items())
-
-
-def _table(data: object) -> tuple["pd.Index[Any]", Headers]:
-    if isinstance(data, list | tuple | range | pd.Index) or (isinstance(data, np.ndarray) and data.ndim == 1):
-        data = pd.Series(np.fromiter(data, dtype=object, count=len(data)), dtype=object)
-    if isinstance(data, pd.Series):
-        names = {"item": None} | ({} if data.name is None else {data.name: None})
-        return data.index, Headers([(name, data) for name in names])
-    if not isinstance(data, pd.DataFrame):
-        how = "Convert it with .to_pandas()." if hasattr(data, "to_pandas") else ""
-        raise InputError(
-            f"The data must be a DataFrame, a Series or a list, not {reprlib.repr(data)}.", how, option="data"
-        )
-    return data.index, Headers(list(data.items()))
+        return " · ".join(shown(name, cells[row // self._num_draws]) for name, cells in self._cells.items())
 
 
 def _split(template: str, headers: Headers, look_up: LookUp | None) -> tuple[list[str], list[str]]:
@@ -169,7 +191,7 @@ def _text_for(match: re.Match[str], headers: Headers, look_up: LookUp | None, *,
 def refuse_columns_in(system: object, data: object) -> None:
     """Raise InputError if the system prompt names a column, since that would not be filled in."""
     matches = list(_BRACES.finditer(system if isinstance(system, str) else ""))
-    headers = _table(data)[1] if matches else Headers([])
+    headers = table_of(data).headers if matches else Headers([])
     for match in matches:
         if match[2] and headers.find(match[2]):
             raise InputError(

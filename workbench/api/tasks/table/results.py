@@ -17,6 +17,7 @@ class JobResults:
     def __init__(self, num_rows: int) -> None:
         self.by_row = [NOT_RUN] * num_rows
         self.rows: dict[str, list[int]] = {}  # by key
+        self.keys: dict[int, str] = {}  # by row
         self.counts = Counter[str]()
         self.latest: deque[int] = deque(maxlen=_NUM_LATEST)
         self.latest_version = ""  # of the weights
@@ -26,6 +27,7 @@ class JobResults:
         """Give a row its key, and return whether that is new."""
         rows = self.rows.setdefault(key, [])
         rows.append(row)
+        self.keys[row] = key
         if key in self._sources:
             self._fill([row], self.by_row[rows[0]], self._sources[key][0])
         return len(rows) == 1

@@ -12,6 +12,9 @@ class RowResult(NamedTuple):
     num_tokens: int = 0  # the lowest token limit that is known to give this result
     error: str | None = None
     value: Any = None  # the text, parsed if there is a schema
+    # No checkpoint holds these two.
+    prompt_tokens: int | None = None
+    token_ids: list[int] | None = None
 
 
 NOT_RUN = RowResult(finish_reason=None, error="Not run.")

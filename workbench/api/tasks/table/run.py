@@ -137,7 +137,7 @@ class TableRun:
             if any(m.media for m in messages) and not key.startswith(keys.prompt_key(messages)):
                 raise InputError("Its image changed while the job ran.", "Run it again.")
             spans = () if task.request.is_chat else self._prompts.cell_spans(row)
-            return (yield from task.requests_for(messages, spans, key, origin))
+            return (yield from task.requests_for(task.request_of(messages, spans, key, origin)))
 
         width = max(1, concurrency // task.num_requests)
         dispatcher = RowDispatcher(self._group, row_requests, width, lambda: store.version)

@@ -28,6 +28,7 @@ class CarriedOver:
 
     results: dict[str, RowResult] = field(default_factory=dict)
     probes: dict[str, Probe] = field(default_factory=dict)  # of an attached server, by version
+    keeps_finished_jobs: bool = False
 
 
 class RowStore:
@@ -108,7 +109,7 @@ class RowStore:
         if self._checkpoint:
             self._checkpoint.close()
             self.note = _STILL_LOCKED if self._checkpoint.has_unsent_rows else self.note
-        for key in self._own_keys if is_finished else ():
+        for key in self._own_keys if is_finished and not self._carried_over.keeps_finished_jobs else ():
             self._carried_over.results.pop(key, None)
         self._own_keys, self._unconfirmed, self.version_1 = set(), [], None
 

@@ -17,7 +17,7 @@ from workbench.api.deployment import Deployment
 from workbench.api.inputs.requests import prepare_chat, prepare_completion
 from workbench.api.reply import Reply
 from workbench.api.tasks.answer_start import AnswerStarts, echo_in, without_thinking
-from workbench.api.tasks.scoring import as_reply
+from workbench.api.tasks.scoring import as_reply, steering_after
 from workbench.api.tasks.table.keys import digest
 from workbench.api.tasks.table.row_result import RowResult
 from workbench.types.checking import changed, check_options, describe, refuse_unknown
@@ -33,7 +33,7 @@ _MAX_SEED = 2**31  # llama-server and Ollama keep only 32 bits
 _DEFAULTS = {"temperature": 0, "max_tokens": 512}
 _OF_A_REQUEST = (
     *(name for name in describe(Sampling) if name != "logprobs"),
-    *("schema", "choices", "regex", "prefill", "reasoning_effort", "chat_template_kwargs"),
+    *("schema", "choices", "regex", "prefill", "reasoning_effort", "chat_template_kwargs", "steer"),
 )
 
 
@@ -50,7 +50,8 @@ class Task:
         if deployment.live_model:  # its template or its generation config may have changed
             deployment.live_model.refresh_info()
         asked: dict[str, object] = {k: v for k, v in given.items() if k in _OF_A_REQUEST}
-        defaults = _DEFAULTS | ({"temperature": 1} if asked.keys() & {"top_p", "top_k", "min_p"} else {})
+        is_drawn = asked.keys() & {"top_p", "top_k", "min_p"} or (self.options.n or 1) > 1
+        defaults = _DEFAULTS | ({"temperature": 1} if is_drawn else {})
         if isinstance(least := asked.get("min_tokens"), int):
             defaults["max_tokens"] = max(defaults["max_tokens"], least)
         if deployment.can_chat or given.keys() & {
@@ -79,6 +80,7 @@ class Task:
             self._check_scoring(asked)
         self._choice_texts = [as_reply(deployment, self.request, choice) for choice in self.choices]
         self._choice_ids: list[list[int]] = []
+        self.keeps_token_ids = False
         self._answer_starts = AnswerStarts(deployment)
 
     @property
@@ -95,9 +97,12 @@ class Task:
         """Return whether each row is a draw of its own, also where two have the same prompt."""
         return bool(self.request.sampling.temperature)
 
-    def requests_for(
+    def requests_for(self, request: Request) -> RowRequests:
+        return self._score_choices(request) if self.options.probabilities else self._ask(request)
+
+    def request_of(
         self, messages: list[Message], cell_spans: tuple[tuple[int, int], ...], row_key: str, origin: str
-    ) -> RowRequests:
+    ) -> Request:
         sampling = self._asked
         if self.is_sampled and sampling.seed is not None:  # one seed would give all rows the same noise
             sampling = replace(sampling, seed=int(digest(sampling.seed, row_key), 16) % _MAX_SEED)
@@ -108,7 +113,7 @@ class Task:
             request = replace(request, prompt=messages[0].content, plain_spans=cell_spans)
         else:
             raise InputError("This model has no chat template, so it cannot read a conversation.")
-        return self._score_choices(request) if self.options.probabilities else self._ask(request)
+        return request
 
     def validate(self, result: RowResult) -> RowResult:
         """Return the result with its value or its error. A class's validators also run on stored results."""
@@ -142,7 +147,13 @@ class Task:
         [events] = yield [request]
         reply = Reply(events)
         count, limit = reply.usage.completion_tokens, self.max_tokens
-        result = RowResult(reply.text, reply.finish_reason, num_tokens=min(count or limit, limit))
+        result = RowResult(
+            reply.text,
+            reply.finish_reason,
+            num_tokens=min(count or limit, limit),
+            prompt_tokens=reply.usage.prompt_tokens,
+            token_ids=reply.token_ids if self.keeps_token_ids else None,
+        )
         if reply.finish_reason == "length" and count and count < limit:
             return result._replace(error="Cut off at the end of the context. Launch with a larger one.")
         return result
@@ -173,6 +184,7 @@ class Task:
                 sampling=Sampling(logprobs=0),
                 score_from=len(head),
                 media_chat=request.media_chat,
+                steering=steering_after(request, len(head)),
             )
             for tail in tails
         ]
@@ -180,13 +192,15 @@ class Task:
             sum(token.logprob or 0 for token in echo_in(events).tokens[len(head) :]) for events in scored
         ]
         shares = _shares(logprobs, tails)
-        return RowResult(self.choices[shares.index(max(shares))], "stop", shares)
+        return RowResult(self.choices[shares.index(max(shares))], "stop", shares, prompt_tokens=len(head))
 
     def _check_scoring(self, asked: Mapping[str, object]) -> None:
         if not 0 < len(self.choices) <= MAX_SCORED_CHOICES:
             raise InputError(
                 f"probabilities needs choices, at most {MAX_SCORED_CHOICES}.", option="probabilities"
             )
+        if (self.options.n or 1) > 1:
+            raise InputError("With probabilities, every draw would be the same.", "Leave out n.", option="n")
         if self.request.is_chat:
             without_thinking(self.request)
             if self.request.prefill:

@@ -1,17 +1,20 @@
 """This processor turns a chat or a completion request into a sequence, or refuses it."""
 
 import secrets
+from hashlib import sha256
 
 from msgspec.structs import replace
 
 from workbench.engines.base import check_prompt_size, too_long
+from workbench.engines.batching.generation.adapters import LoadedAdapters
 from workbench.engines.batching.generation.reasoning_budget import ReasoningBudget
 from workbench.engines.batching.generation.request_state import GenerationState
 from workbench.engines.batching.input_processor import InputProcessor, OnReady
 from workbench.engines.batching.multimodal import MultiModalInputs
 from workbench.engines.batching.request_state import Submission
 from workbench.engines.batching.runner import Runner
-from workbench.engines.batching.sequence import Sequence
+from workbench.engines.batching.sequence import CaptureState, Sequence
+from workbench.engines.internals import check_capture_size
 from workbench.engines.telemetry.store import Telemetry
 from workbench.engines.text.prompt_renderer import PromptRenderer, RenderedPrompt
 from workbench.engines.text.tokenizer import spell
@@ -31,6 +34,7 @@ class GenerationInputProcessor(InputProcessor):
         assert info.context
         self._context, self._mm_encoder = info.context, runner.mm_encoder
         self._runner, self._renderer = runner, _renderer_for(runner)
+        self._adapters = LoadedAdapters(runner)
         queue_names = ["plain", "large", "grammar", "background"]
         if self._mm_encoder:
             queue_names.append("media")
@@ -47,6 +51,8 @@ class GenerationInputProcessor(InputProcessor):
             return "background"
         if request.media and self._mm_encoder:
             return "media"
+        if request.adapter and request.adapter not in self._adapters:
+            return "large"
         by_size = super()._queue_for(request)
         has_grammar = request.constraint or request.callable_tools
         return "grammar" if has_grammar and by_size == "plain" else by_size
@@ -55,6 +61,8 @@ class GenerationInputProcessor(InputProcessor):
         request, stream = submission.request, submission.stream
         assert request.task == "generate"
         self._check(request)
+        if request.origin == "trial":  # stopping an adapter sends one
+            self._adapters.drop_stopped()
         rendered, tokenizer = self._renderer.render(request), self._renderer.tokenizer
         mm_inputs = self._read_media(request, rendered)
         token_ids = (
@@ -94,11 +102,31 @@ class GenerationInputProcessor(InputProcessor):
             mm_inputs=mm_inputs,
             score_from=first_scored if is_scored and first_scored < len(token_ids) else None,
         )
+        self._add_interventions(sequence, request)
         is_recorded = self._plan.options.record
         budget = self._reasoning_budget(request, rendered)
         return GenerationState(
             submission, sequence, tokenizer, rendered, matcher, budget, is_recorded=is_recorded
         )
+
+    def _add_interventions(self, sequence: Sequence, request: Request) -> None:
+        """Give a sequence its capture, steering and adapter. The last two enter the hashes of its blocks."""
+        if asked := request.capture:
+            start = max(0, asked.start + sequence.num_tokens if asked.start < 0 else asked.start)
+            num_new = (sequence.sampling.max_tokens or 0) if request.generate else 0
+            if self._info.internals:
+                check_capture_size(asked, self._info.internals, sequence.num_tokens + num_new - start)
+            sequence.capture = CaptureState(asked, start, start)
+        reply_start = 0 if sequence.score_from == 1 else sequence.num_context_tokens
+        for vector in request.steering:
+            start = reply_start if vector.start is None else vector.start
+            sequence.steering += (replace(vector, start=start),)
+            sequence.add_cache_key((start, sha256(vector.point.encode() + vector.values).digest()))
+        if adapter := request.adapter:
+            sequence.adapter = self._adapters.get(adapter)
+            sequence.add_cache_key((0, f"adapter {adapter.file}".encode()))
+        if request.has_tempered_logprobs:
+            sequence.logprob_temperature = sequence.sampling.temperature or 1
 
     def _reasoning_budget(self, request: Request, rendered: RenderedPrompt) -> ReasoningBudget | None:
         if not (request.is_chat and rendered.parser) or request.reasoning_budget is None:

@@ -47,6 +47,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         self._budget, self._may_stop = budget, not sequence.sampling.min_tokens
         self._restrict_next_token()
         self._echo: Echo | None = None
+        self._ending: FinishReason | None = None  # of a reply whose last token is still to be captured
         if request.echo:
             token_ids = list(sequence.token_ids)
             is_scored = sequence.sampling.num_alternatives is not None
@@ -66,6 +67,17 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         return self.sequence.num_preemptions
 
     def update(self, chunk: Chunk, result: list[Sampled]) -> tuple[list[int], FinishReason | None]:
+        if not (capture := self.sequence.capture):
+            return self._update(chunk, result)
+        self._events += chunk.captured
+        capture.next_position = max(capture.next_position, chunk.end)
+        if self._ending:
+            return [], self._ending if chunk.samples else None
+        # The reply's last token is captured too, which takes one more step.
+        token_ids, self._ending = self._update(chunk, result)
+        return token_ids, None if token_ids else self._ending
+
+    def _update(self, chunk: Chunk, result: list[Sampled]) -> tuple[list[int], FinishReason | None]:
         sequence, num_scored = self.sequence, len(chunk.scored_ids)
         if self._echo and sequence.scoring:
             self._add_scores(self._echo, sequence.scoring, result[:num_scored])
@@ -87,7 +99,7 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
         sequence, sampled, count = self.sequence, result[0], self.sequence.num_output_tokens + 1
         is_last = sampled.token_id in self._end_ids or count == sequence.sampling.max_tokens
         # An ending drops the images' positions, which a step in flight would still need.
-        if is_last or self._matcher or self._budget or sequence.mm_inputs:
+        if is_last or self._matcher or self._budget or sequence.mm_inputs or sequence.capture:
             return None
         return sampled.token_id, partial(self._take_token, sampled, count)
 

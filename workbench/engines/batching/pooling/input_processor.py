@@ -1,5 +1,6 @@
 """This processor tokenizes a pooling request, or refuses it. Every text is checked before any is computed."""
 
+from array import array
 from collections.abc import Iterator
 
 from workbench.engines.base import TOKENIZING, max_prompt_chars
@@ -15,13 +16,17 @@ from workbench.engines.batching.request_state import Submission
 from workbench.engines.telemetry.history import pool_trace
 from workbench.engines.telemetry.store import Telemetry
 from workbench.types.errors import ContextLengthError, InputError, suggest
+from workbench.types.events import Accepted, Finished, Pooled, Usage
 from workbench.types.plan import Plan
 from workbench.types.records import Progress, Trace
 from workbench.types.requests import PoolRequest
 
 # A tokenizer takes a hundred times a text's size, so it gets a slice at a time.
 _SLICE_TEXTS, _SLICE_CHARS = 512, 200_000
-_CUT_IT = "Split it, or set truncate to have its end cut off: in the request, or at the model's launch."
+_CUT_IT = (
+    "Split it with model.split(), or set truncate to have its end cut off: in the request, "
+    "or at the model's launch."
+)
 
 
 class PoolingInputProcessor(InputProcessor):
@@ -49,6 +54,15 @@ class PoolingInputProcessor(InputProcessor):
             if texts:  # this restarts the hang timer
                 self._telemetry.advance(Progress(TOKENIZING, len(texts), len(request.texts)))
             texts += self._runner.tokenize(some, request.query, prompt, truncate=truncate, limits=limits)
+        if not request.generate:
+            counts = array("f", (len(text.token_ids) for text in texts))
+            for event in (
+                Accepted(None),
+                Pooled(list(range(len(texts))), counts.tobytes()),
+                Finished("stop", Usage()),
+            ):
+                stream.put(event)
+            return None
         self._check_lengths(request, [len(text.token_ids) for text in texts])
         texts = [text._replace(dimensions=request.dimensions, as_logit=request.as_logits) for text in texts]
         trace = pool_trace(request) if self._plan.options.record else Trace()

@@ -13,6 +13,7 @@ from workbench.engines.runners.forward_batch import ForwardBatch
 from workbench.engines.runners.fused.layers import FusedLayers, PackedLayer
 from workbench.engines.runners.fused.recipe import CHECKED_WINDOW, Recipe
 from workbench.engines.runners.fused.tensors import StoredTensors
+from workbench.engines.runners.interventions import Interventions
 from workbench.engines.runners.kernels.cpu import jobs
 from workbench.engines.runners.kernels.cpu.attention import KVPages
 from workbench.engines.runners.kernels.cpu.linear import LinearMethod, PackedMatrix
@@ -60,7 +61,7 @@ class FusedModel:
 
     @property
     def matrices(self) -> set[PackedMatrix]:
-        return {self._embedding, self._head, *(m for layer in self._layers.layers for m in layer.matrices)}
+        return {self._embedding, self._head, *(m for layer in self.layers.layers for m in layer.matrices)}
 
     @property
     def kv_bytes(self) -> int:
@@ -68,22 +69,29 @@ class FusedModel:
 
     def __call__(self, chunks: list[Chunk]) -> Row:
         """Return a row of logits for each of the chunks' logit positions, in order."""
-        batch, layers = ForwardBatch(chunks), self._layers
+        batch, layers = ForwardBatch(chunks), self.layers
         self._pages.begin(batch)
         buffers, count = layers.begin(self._pages, batch.num_tokens), batch.num_tokens
         np.multiply(self._embedding.rows(batch.token_ids), self._embedding_scale, buffers.residual[:count])
         for kind, (frequencies, factor) in self._ropes.items():
             angles = batch.positions.astype(np.float32)[:, None] * frequencies
             buffers.rotations[kind][:count] = np.hstack([np.cos(angles), np.sin(angles)]) * factor
-        layers.run(range(len(layers.layers) - 1))
-        rows = layers.run_last(batch.wanted)
-        self._final_norm.update(residual=rows, outputs=buffers.normalized)
+        if not (step := Interventions.of(batch)):
+            layers.run(range(len(layers.layers) - 1))
+            return self._unembed(layers.run_last(batch.wanted))
+        layers.run_with(range(len(layers.layers)), step)
+        step.finish(self._unembed)
+        return self._unembed(buffers.residual[batch.wanted])
+
+    def _unembed(self, rows: Row) -> Row:
+        normalized = np.empty_like(rows)
+        self._final_norm.update(residual=rows, outputs=normalized)
         self._pool.run(self._normalizing, len(rows))
-        return self._head.apply(buffers.normalized[: len(rows)])
+        return self._head.apply(normalized)
 
     def _use(self, layers: list[PackedLayer], cache_size: CacheSize) -> None:
-        self._layers, self._pages = FusedLayers(self._pool, layers), KVPages(self._pool, cache_size)
-        self._layers.begin(self._pages, 1)
+        self.layers, self._pages = FusedLayers(self._pool, layers), KVPages(self._pool, cache_size)
+        self.layers.begin(self._pages, 1)
 
 
 def _with_short_window(layer: PackedLayer) -> PackedLayer:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from workbench.engines.runners import tensor_names
 from workbench.engines.runners.kernels.cpu.pool import Array
-from workbench.types.plan import Checkpoint
 
 # The safetensors library gives numpy no bfloat16.
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
@@ -18,14 +18,18 @@ _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 class StoredTensors:
     """StoredTensors finds tensors by the names that they had before any wrapper's."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, files: Iterable[str]) -> None:
         places: dict[str, tuple[str, int, dict[str, Any]]] = {}
-        for file in checkpoint.weights:
+        for file in files:
             with Path(file).open("rb") as opened:
                 header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
                 header.pop("__metadata__", None)
                 places |= {name: (file, opened.tell(), entry) for name, entry in header.items()}
         self._places = {plain: places[name] for name, plain in tensor_names.unwrapped(places).items()}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._places)
 
     def can_read(self, name: str) -> bool:
         return name in self._places and self._places[name][2]["dtype"] in _DTYPES

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,7 @@ from workbench.engines.batching.runner import Chunk
 from workbench.engines.runners import parity
 from workbench.engines.runners.cache_size import CacheSize
 from workbench.engines.runners.forward_batch import ForwardBatch
+from workbench.engines.runners.interventions import Interventions, Span
 from workbench.engines.runners.kernels.cpu.pool import ThreadPool
 from workbench.engines.runners.transformers.attention.backend import (
     Attention,
@@ -25,6 +27,7 @@ from workbench.engines.runners.transformers.attention.backend import (
 )
 from workbench.engines.runners.transformers.attention.kernel import KernelBackend
 from workbench.engines.runners.transformers.attention.sdpa import SdpaBackend
+from workbench.engines.runners.transformers.hooks import Hooks
 from workbench.engines.runners.transformers.layer_kinds import attention_windows, count_layers
 from workbench.engines.runners.transformers.layers.long_rope import LongRope
 from workbench.engines.runners.transformers.recurrent.mixers import Mixers, current_mixers, find_mixers, route
@@ -88,16 +91,26 @@ class PagedForward:
         self.long_rope.prepare(batch.row)
         if self.mixers:
             self.mixers.begin(batch)
-        with self.step(torch.from_numpy(batch.positions), self.backend):
+        interventions = Interventions.of(batch)
+        with (
+            self._hooks.applying(interventions) if interventions else nullcontext(),
+            self.step(torch.from_numpy(batch.positions), self.backend, interventions),
+        ):
             kept = wanted if self._can_skip_logits else None
             output = run_row(self.model, self.device, pieces, logits_to_keep=kept, use_cache=False)
         logits: Tensor = output.logits[0]
         return (logits if self._can_skip_logits else logits[wanted])[: len(batch.wanted)]
 
+    @cached_property
+    def _hooks(self) -> Hooks:
+        return Hooks(self.model)
+
     @contextmanager
-    def step(self, positions: Tensor, attention: Attention) -> Iterator[None]:
+    def step(
+        self, positions: Tensor, attention: Attention, interventions: Interventions | None = None
+    ) -> Iterator[None]:
         """Route the layers of one pass to the paged cache. Raise ValueError if any has gone its own way."""
-        step_token = current_step.set(step := Step(positions, attention, self._windows))
+        step_token = current_step.set(step := Step(positions, attention, self._windows, interventions))
         mixers_token = current_mixers.set(self.mixers)
         try:
             with sdpa_kernel(_WITHOUT_CUDNN) if self.device.type == "cuda" else nullcontext():
@@ -137,18 +150,25 @@ class NativeForward:
                     for at, token in enumerate(chunk.token_ids, chunk.start)
                 ]
             num_logits = chunk.end - min(chunk.logit_positions, default=chunk.end - 1)
-            logits = torch.cat([self._extend(chunk.block_table[0], piece, num_logits) for piece in pieces])
+            logits = torch.cat([self._extend(chunk, piece, num_logits) for piece in pieces])
             rows.append(logits[[position - chunk.end for position in chunk.logit_positions]])
         return torch.cat(rows)
 
-    def _extend(self, slot: int, piece: Piece, num_logits: int) -> Tensor:
+    @cached_property
+    def _hooks(self) -> Hooks:
+        return Hooks(self._model)
+
+    def _extend(self, chunk: Chunk, piece: Piece, num_logits: int) -> Tensor:
+        slot, (_, start, token_ids) = chunk.block_table[0], piece
         arguments = {
             self._cache_name: self._caches.get(slot),
             "logits_to_keep": num_logits if self._can_skip_logits else None,
         }
         if not self._has_vision:  # left to itself, one with vision counts on from another request's images
             arguments["position_ids"] = None
-        output = run_row(self._model, self._device, [piece], use_cache=True, **arguments)
+        step = Interventions([Span(chunk, range(start, start + len(token_ids)), 0)], len(token_ids))
+        with self._hooks.applying(step) if step.points or step.adapters else nullcontext():
+            output = run_row(self._model, self._device, [piece], use_cache=True, **arguments)
         self._caches[slot] = getattr(output, self._cache_name)
         logits: Tensor = output.logits[0, -num_logits:]
         return logits

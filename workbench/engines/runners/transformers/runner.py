@@ -12,10 +12,13 @@ from workbench.engines.batching.cache import KVCache
 from workbench.engines.batching.multimodal import MultiModalEncoder
 from workbench.engines.batching.runner import Chunk, Outcome, Runner
 from workbench.engines.runners.cores import Threads
+from workbench.engines.runners.lora import read_lora
 from workbench.engines.runners.numpy_sampler import sample_outcomes
 from workbench.engines.runners.transformers.forward import Forward
+from workbench.engines.runners.transformers.hooks import Hooks
 from workbench.engines.runners.transformers.sampler import start_sampling
 from workbench.engines.text.tokenizer import Tokenizer
+from workbench.types.internals import LOGITS, Adapter
 from workbench.types.plan import Plan
 from workbench.types.records import EngineInfo
 
@@ -33,6 +36,7 @@ class TransformersRunner(Runner):
     mm_encoder: MultiModalEncoder | None = None
     samples_on_device: bool = False
     is_asynchronous: bool = False
+    hooks: Hooks | None = None
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         return self.start(chunks)()
@@ -41,14 +45,22 @@ class TransformersRunner(Runner):
         self.threads.adjust()
         with torch.inference_mode():
             logits = self.forward(chunks)
-            if self.samples_on_device:
+            if self.samples_on_device and not any(map(_wants_logits, chunks)):
                 return start_sampling(logits, chunks)
         return lambda: sample_outcomes(logits.float().cpu().numpy(), chunks)
 
+    def load_adapter(self, adapter: Adapter) -> object:
+        assert self.hooks
+        return self.hooks.prepare(read_lora(adapter))
+
     def close(self) -> None:
         del self.forward, self.cache
-        self.mm_encoder = None
+        self.mm_encoder = self.hooks = None
         return_freed_memory(self.info.device)
+
+
+def _wants_logits(chunk: Chunk) -> bool:
+    return bool((capture := chunk.sequence.capture) and LOGITS in capture.asked.points)
 
 
 def own_threads(plan: Plan) -> Threads:

@@ -33,7 +33,11 @@ def start_sampling(logits: Tensor, chunks: list[Chunk]) -> Callable[[], list[Out
     logits, device = logits.float(), logits.device
     is_finite = logits.amax(-1).isfinite()  # NaN spreads to the maximum; -inf elsewhere only bans a token
     counts = [chunk.sequence.sampling.num_alternatives for chunk, _ in rows]
-    logprobs = None if set(counts) == {None} else logits.log_softmax(-1).clamp_(min=MIN_LOGPROB)
+    temperatures = [chunk.sequence.logprob_temperature for chunk, _ in rows]
+    tempered = (
+        logits if set(temperatures) == {1} else logits / send(temperatures, device, logits.dtype)[:, None]
+    )
+    logprobs = None if set(counts) == {None} else tempered.log_softmax(-1).clamp_(min=MIN_LOGPROB)
     token_ids = _draw(logits, {row: chunk for row, (chunk, known) in enumerate(rows) if known is None})
     if any(known is not None for _, known in rows):
         given = send([-1 if known is None else known for _, known in rows], device)

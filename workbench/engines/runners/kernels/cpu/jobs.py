@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.types.plan import BLOCK_TOKENS
 
-PACK, ROUND, LINEAR, NORM, STORE, ATTEND, CONVOLVE, RECUR = range(8)  # kinds of job
+PACK, ROUND, LINEAR, NORM, STORE, ATTEND, CONVOLVE, RECUR, LORA = range(9)  # kinds of job
 PLAIN, SILU, GELU_TANH = range(3)  # the last two multiply a gate by the other half of its panel
 
 SPAN = 8 * BLOCK_TOKENS  # attention takes keys in spans of this many, always cut at the same positions
@@ -33,6 +33,13 @@ PACK_ARGUMENTS = _record("sources source_format weights format num_inputs num_pa
 LINEAR_ARGUMENTS = _record(
     "weights format num_inputs num_outputs num_panels bias addend activation inputs rounded outputs"
 )
+
+# LORA fills the `addend` of a linear job. `tables` has the address of each row's LOW_RANK records, or 0, and
+# `order` lists the rows so that those of one adapter are adjacent.
+LORA_ARGUMENTS = _record("tables order first_part num_parts inputs num_inputs addend width")
+RANK_GROUP = 4  # a rank is padded to a multiple of this
+# `down` has a row for each rank. `up` is indexed by vector, rank and lane, and `columns` places each vector.
+LOW_RANK = _record("rank down up columns num_vectors")
 
 # It adds `update`, normalized first if it has a weight, to `residual`, and normalizes that into `outputs`.
 NORM_ARGUMENTS = _record("residual update update_weight weight outputs size", "epsilon")

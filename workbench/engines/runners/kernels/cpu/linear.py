@@ -119,6 +119,11 @@ class PackedMatrix:
         return self._weights.nbytes
 
     @property
+    def width(self) -> int:
+        """Return the number of columns in packed order, with their padding."""
+        return self._num_panels * self._panel
+
+    @property
     def layout(self) -> dict[str, object]:
         return {
             "weights": self._weights,
@@ -139,12 +144,12 @@ class PackedMatrix:
         packed[..., places] = values
         return packed
 
-    def jobs_for(self, inputs: Array, outputs: Array, room: Array) -> list[Job]:
+    def jobs_for(self, inputs: Array, outputs: Array, room: Array, addend: Array | None = None) -> list[Job]:
         """Return the jobs that multiply the rows of one buffer into those of another.
 
         They may write `formats.rounded_row_bytes` of `room` for each row.
         """
-        return self._jobs(self._arguments(inputs=inputs, outputs=outputs, rounded=room))
+        return self._jobs(self._arguments(inputs=inputs, outputs=outputs, rounded=room, addend=addend))
 
     def apply(self, rows: Array, addend: Array | None = None) -> Array:
         """Return the product for each row. A row of `addend` is added before any activation."""
@@ -164,7 +169,7 @@ class PackedMatrix:
         self._pool.run(program, len(rows))
         return outputs
 
-    def _arguments(self, **buffers: Array) -> Arguments:
+    def _arguments(self, **buffers: Array | None) -> Arguments:
         fields = {"num_outputs": self.num_outputs, "bias": self.bias, "activation": self._activation}
         return Arguments(jobs.LINEAR_ARGUMENTS, **self.layout, **fields, **buffers)
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from workbench.engines.runners.forward_batch import ForwardBatch, Window
+from workbench.engines.runners.interventions import Interventions
+from workbench.types.internals import PATTERN
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Step:
     positions: Tensor
     attention: Attention
     windows: list[Window | None]
+    interventions: Interventions | None = None
     num_layers_seen: int = 0
 
 
@@ -71,6 +74,12 @@ def paged_attention(
     queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         queries = _at_true_temperature(module, queries, step.positions.to(queries.device))
+    if step.interventions and (point := f"{PATTERN}.{module.layer_idx}") in step.interventions.points:
+        own_queries, own_keys = (part.float().cpu().numpy() for part in (queries, keys))
+        sinks = None if params.sinks is None else params.sinks.detach().float().cpu().numpy()
+        step.interventions.read_pattern(
+            point, own_queries, own_keys, scale, params.window, params.softcap, sinks
+        )
     return step.attention.attend(step.num_layers_seen - 1, queries, keys, values, params)[None], None
 
 

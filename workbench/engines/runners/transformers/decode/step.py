@@ -126,4 +126,6 @@ class FixedDecode:
 
 def _is_one_text_token(chunk: Chunk) -> bool:
     is_single = chunk.end - chunk.start == 1 == len(chunk.logit_positions)
-    return is_single and chunk.start > 0 and not chunk.sequence.mm_inputs
+    return (
+        is_single and chunk.start > 0 and not (chunk.sequence.mm_inputs or chunk.sequence.has_interventions)
+    )

@@ -98,7 +98,9 @@ class FusedLayer(PackedModule):
         rotations[:, :half], rotations[:, half:] = (
             table.numpy()[0, :, :half] for table in position_embeddings
         )
-        if self._index < len(self.shared.layers) - 1:
+        if step.interventions:
+            self.shared.run_with(range(self._index, self._index + 1), step.interventions)
+        elif self._index < len(self.shared.layers) - 1:
             self.shared.run(range(self._index, self._index + 1))
         else:
             residual[step.attention.batch.wanted] = self.shared.run_last(step.attention.batch.wanted).copy()

@@ -17,9 +17,11 @@ from workbench.engines.runners import parity
 from workbench.engines.runners.cores import Threads
 from workbench.engines.runners.info import describe
 from workbench.engines.runners.kernels.cpu.pool import ThreadPool
+from workbench.engines.runners.lora import read_lora
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.fast_paths.choice import FastPaths
 from workbench.engines.runners.transformers.forward import Forward, NativeForward, PagedForward
+from workbench.engines.runners.transformers.hooks import Hooks
 from workbench.engines.runners.transformers.layers.long_rope import LongRope, long_rope_threshold
 from workbench.engines.runners.transformers.live.monitor import Monitor, patiently
 from workbench.engines.runners.transformers.live.serial_forward import SerialForward
@@ -27,7 +29,8 @@ from workbench.engines.runners.transformers.loading.caches import cache_facts, c
 from workbench.engines.runners.transformers.loading.reference import Reference
 from workbench.engines.runners.transformers.runner import TransformersRunner, empty_device_cache
 from workbench.engines.telemetry.store import Telemetry
-from workbench.types.errors import EngineError, Failure, WorkbenchError
+from workbench.types.errors import EngineError, Failure, InputError, WorkbenchError
+from workbench.types.internals import LOGITS, Adapter
 from workbench.types.live_model import LiveModel
 from workbench.types.options import DType
 from workbench.types.plan import BLOCK_TOKENS, Plan
@@ -135,6 +138,9 @@ class SharedWeightsRunner(TransformersRunner):
             self.tokenizer = text.tokenizer  # last, since a new one tells other threads to read the rest
             self._described = (text, notes, facts, self._plan, self._kv_bytes)
 
+    def load_adapter(self, adapter: Adapter) -> object:
+        return Hooks(self._live_model.base).prepare(read_lora(adapter))
+
     def close(self) -> None:
         self._monitor.close()
         self.free_kv_cache()
@@ -169,7 +175,7 @@ class SharedWeightsRunner(TransformersRunner):
         else:
             self._mode = "paged"
         self.cache, self.is_serial, self._mode_notes = cache, self._mode == "serial", notes
-        self._cache_facts = cache_facts(forward)
+        self._cache_facts = patiently(lambda: cache_facts(forward, self._live_model.base))
         # A check that an optimizer's step ran into has shown nothing.
         if self._reading.user_code or self._mode == "paged" or not self._monitor.has_changed_since_check:
             self._chosen_for = self._reading.modules
@@ -205,6 +211,11 @@ class SharedWeightsRunner(TransformersRunner):
             raise self._failure.error()
         self._forward = self._forward or self._build()
         if isinstance(self._forward, SerialForward):
+            if any(chunk.sequence.has_interventions and not _wants_only_logits(chunk) for chunk in chunks):
+                raise InputError(
+                    "Under code of yours, a request cannot be captured, steered or adapted.",
+                    "Remove the hooks.",
+                )
             user_code = self._reading.user_code
             self._forward.depth = user_code.depth if user_code else -1
         return self._forward(chunks)
@@ -243,3 +254,10 @@ class SharedWeightsRunner(TransformersRunner):
             self._telemetry.log(traceback.format_exc())
             error = diagnose(EngineError, "The model fails as it is now", error, self._plan.engine)
         return Failure.of(error)
+
+
+def _wants_only_logits(chunk: Chunk) -> bool:
+    sequence = chunk.sequence
+    return bool(sequence.capture and sequence.capture.asked.points == (LOGITS,)) and not (
+        sequence.steering or sequence.adapter
+    )

@@ -16,6 +16,7 @@ from workbench.engines.runners.transformers.forward import (
     PagedForward,
     set_attention,
 )
+from workbench.engines.runners.transformers.hooks import Hooks
 from workbench.engines.runners.transformers.layer_kinds import attention_windows, count_layers
 from workbench.engines.runners.transformers.layers.long_rope import LongRope
 from workbench.engines.runners.transformers.loading.reference import Reference
@@ -91,8 +92,9 @@ def paged_forward(model: Any, plan: Plan, long_rope: LongRope, pool: ThreadPool 
     return forward
 
 
-def cache_facts(forward: Forward | None) -> dict[str, Any]:
-    """Return the fields of an EngineInfo that describe the cache."""
+def cache_facts(forward: Forward | None, model: Any = None) -> dict[str, Any]:
+    """Return the fields of an EngineInfo that follow from how a model runs. None stands for one at a time."""
     if not isinstance(forward, PagedForward):
-        return {"cache": "native"}
-    return {"cache": "paged", "num_states": forward.size.num_states, "window": forward.size.window}
+        return {"cache": "native", "internals": Hooks(model).internals(is_paged=False) if forward else None}
+    sizes = {"num_states": forward.size.num_states, "window": forward.size.window}
+    return {"cache": "paged", "internals": Hooks(model).internals(is_paged=True)} | sizes

@@ -17,6 +17,7 @@ from workbench.engines.runners.library_tokenizer import LibraryTokenizer
 from workbench.engines.runners.sampling import not_finite
 from workbench.engines.runners.transformers.fast_paths.choice import FastPaths
 from workbench.engines.runners.transformers.forward import PAGED_ATTENTION, PagedForward, set_attention
+from workbench.engines.runners.transformers.hooks import Hooks
 from workbench.engines.runners.transformers.layers.fused_layer import (
     FusedLayer,
     fuse_layers,
@@ -118,7 +119,7 @@ def load_runner(
         fast_paths=tuple(fast_paths.passed),
         max_frames=vision.max_frames,
         vision_error=vision.vision_error,
-        **cache_facts(forward),
+        **cache_facts(forward, model),
     )
     return TransformersRunner(
         info,
@@ -130,6 +131,7 @@ def load_runner(
         vision.mm_encoder,
         samples_on_device,
         is_asynchronous=bool(fast_paths.passed),
+        hooks=Hooks(model),
     )
 
 

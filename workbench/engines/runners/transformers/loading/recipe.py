@@ -43,7 +43,11 @@ def make_recipe(plan: Plan, telemetry: Telemetry) -> Recipe | Declined:
 
 
 def _read(model: Any, plan: Plan, telemetry: Telemetry) -> Recipe | Declined:
-    config, embedding, stored = model.config, model.get_input_embeddings(), StoredTensors(plan.checkpoint)
+    config, embedding, stored = (
+        model.config,
+        model.get_input_embeddings(),
+        StoredTensors(plan.checkpoint.weights),
+    )
     is_known = has_known_layers(model) and not getattr(config, "final_logit_softcapping", None)
     if not (is_known and all(stored.can_read(name) for name, _ in model.named_parameters())):
         return Declined(is_lasting=True)

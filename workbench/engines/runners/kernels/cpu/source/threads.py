@@ -13,7 +13,7 @@ from workbench.engines.runners.kernels.cpu.jobs import (
     REMAINING,
     YIELD_FUNCTION,
 )
-from workbench.engines.runners.kernels.cpu.source import attention, linear, packing, recurrence, rows
+from workbench.engines.runners.kernels.cpu.source import attention, linear, lora, packing, recurrence, rows
 from workbench.engines.runners.kernels.cpu.source.rows import ROWS_PER_TASK
 from workbench.engines.runners.kernels.cpu.source.simd import (
     atomic_increment,
@@ -32,7 +32,9 @@ _job_at, _pack_at, _linear_at, _norm_at, _attention_at = map(
     record_at,
     (jobs.JOB, jobs.PACK_ARGUMENTS, jobs.LINEAR_ARGUMENTS, jobs.NORM_ARGUMENTS, jobs.ATTENTION_ARGUMENTS),
 )
-_convolve_at, _recur_at = map(record_at, (jobs.CONVOLVE_ARGUMENTS, jobs.RECUR_ARGUMENTS))
+_convolve_at, _recur_at, _lora_at = map(
+    record_at, (jobs.CONVOLVE_ARGUMENTS, jobs.RECUR_ARGUMENTS, jobs.LORA_ARGUMENTS)
+)
 
 
 def main(
@@ -104,7 +106,8 @@ def _count_tasks(address: int, num_threads: int) -> int:
         return recurrence.count_convolve_tasks(_convolve_at(job.arguments), job.num_rows)
     if job.kind == jobs.RECUR:
         return job.num_rows * _recur_at(job.arguments).num_heads  # type: ignore[no-any-return]
-    return -(-job.num_rows // ROWS_PER_TASK)  # type: ignore[no-any-return]
+    rows_per_task = lora.ROWS_PER_TASK if job.kind == jobs.LORA else ROWS_PER_TASK
+    return -(-job.num_rows // rows_per_task)  # type: ignore[no-any-return]
 
 
 @kernel
@@ -120,6 +123,8 @@ def _run_task(address: int, task: int, num_tasks: int, scratch: int) -> None:
         recurrence.convolve(_convolve_at(job.arguments), task)
     elif job.kind == jobs.RECUR:
         recurrence.recur(_recur_at(job.arguments), task)
+    elif job.kind == jobs.LORA:
+        lora.run_task(_lora_at(job.arguments), job.num_rows, task, scratch)
     else:
         for row in range(task * ROWS_PER_TASK, min(job.num_rows, (task + 1) * ROWS_PER_TASK)):
             if job.kind == jobs.NORM:

@@ -1,0 +1,1 @@
+"""Score prompts, models and settings on a table, against gold labels or a reference model."""
