@@ -13,14 +13,17 @@ from benchmarks import (
     busy_cell,
     cpu_limits,
     dashboard,
+    evaluation,
     first_token,
     host,
     hybrids,
+    internals,
     llama_cpp_decode,
     memory,
     pooling,
     quantization,
     replicas,
+    rollouts,
     scaling,
     scoring,
     serving,
@@ -63,6 +66,9 @@ def _measure(
     yield from host.measure()
     yield from scaling.measure()
     yield from tables.measure()
+    yield from evaluation.measure()
+    yield from internals.measure()
+    yield from rollouts.measure()
     yield from traffic.measure()
     if vllm:
         yield from traffic.measure_against(vllm)

@@ -13,9 +13,9 @@ def test_cells_that_read_alike_have_turns_of_their_own(notebook, scripted_cell):
     book = notebook(scripted_cell, turn, turn)
     for index in (1, 2, 3, 3):
         book.run(index)
-    book.python("assert len(notes) == 4")
+    assert book.python("len(notes)") == 4
     book.run(2)
-    book.python("assert len(notes) == 2")
+    assert book.python("len(notes)") == 2
 
 
 def test_fix_shows_what_it_sent_and_its_code_can_be_copied(notebook, scripted_cell):
@@ -42,7 +42,7 @@ with answering(str):
     book.run(1)
     book.run(2)
     panel = book.page.locator(".wb-evaluation")
-    expect(panel).to_contain_text("right is better than each of the others")
+    expect(panel).to_contain_text("“right” is better than each of the others")
     panel.locator(".wb-scores").get_by_text(HOSTILE).click()
     expect(panel).to_contain_text("1 to 8 of 10")
     panel.get_by_role("button", name="Next").click()
@@ -74,10 +74,13 @@ steering = workbench.Steering(range(48), at="resid_post.0")""",
     before = tokens.evaluate_all("all => all.map(own => own.title).join()")
     lens.get_by_label("Head").select_option("3")
     book.page.wait_for_function(
-        "before => [...document.querySelectorAll('.wb-strip span')].map(own => own.title).join() !== before", arg=before
+        "before => [...document.querySelectorAll('.wb-strip span')].map(own => own.title).join() !== before",
+        arg=before,
     )
     chat = Chat(book)
     chat.root.get_by_label("Steering strength").fill("-2")
     chat.ask("Hi")
-    book.python("""texts = [model.ask("Hi", steer=at * steering, temperature=0, max_tokens=8).text for at in (-2, 1)]
-assert chat.messages[-1]["content"] == texts[0] != texts[1]""")
+    steered, unscaled = book.python(
+        "[model.ask('Hi', steer=at * steering, temperature=0, max_tokens=8).text for at in (-2, 1)]"
+    )
+    assert book.python("chat.messages[-1]['content']") == steered != unscaled

@@ -33,6 +33,14 @@ PAGES = {
         "model.requests().origin.iloc[-1] == 'http'",
     ),
     "docs/engines.md": ("", "len(workbench.models()) == 2 and not LlamaServer.__abstractmethods__"),
+    "docs/evaluation.md": (
+        f"{MODEL}\ndf = pd.DataFrame({{'review': ['Broken.', 'Lovely.'], 'label': ['yes', 'no']}})",
+        "result.summary.kl[0] > 0",
+    ),
+    "docs/internals.md": (
+        f"{MODEL}\nfrom tests.support.library import train\ntrain('MODEL', 'run/checkpoint-100')",
+        "len(rows) == 2 and model.requests().adapter.iloc[-1] == 'step-100'",
+    ),
     "docs/launching.md": (
         f"(draft := Path({SMOL!r})).symlink_to(Path('MODEL').resolve())",  # the other pages need the real one
         "not draft.unlink() and [m.name for m in workbench.models()] == "
@@ -40,7 +48,8 @@ PAGES = {
     ),
     "docs/magics.md": (
         f"{MODEL}\nnotes = 'the minutes'",
-        "'Summarize the minutes. The $5' in model.requests(texts=True).prompt.iloc[-1] and bool(reply.usage)",
+        "model.requests(texts=True).prompt.str.contains('the minutes. The $5', "
+        "regex=False).any() and len(talk) == 5",
     ),
     "docs/objects.md": (
         """

@@ -66,7 +66,9 @@ CLAIMS = {
         "along = ": ["along[0] > along[1]"],
         "steered = ": ["steered.text.nunique() == 3"],
         "preference = ": ["preference.is_monotonic_increasing and preference.is_unique"],
-        "reply = ": ["len(reply.captured['resid_post.16']) == reply.usage.prompt_tokens + len(reply.token_ids)"],
+        "reply = ": [
+            "len(reply.captured['resid_post.16']) == reply.usage.prompt_tokens + len(reply.token_ids)"
+        ],
         "lens = ": ["'Paris' in lens.text"],
     },
     "retrieval": {

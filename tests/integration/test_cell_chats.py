@@ -32,7 +32,8 @@ def test_a_cell_replaces_its_own_turn_and_run_all_gives_the_same(kernel):
         for cell_id, cell in cells.items():
             kernel.ok(cell, cell_id)
         wholes.append(kernel.value("notes"))
-    assert wholes[0] == wholes[1] and questions(kernel) == ["Brief", "One", "Two", "Two"]
+    assert wholes[0] == wholes[1]
+    assert questions(kernel) == ["Brief", "One", "Two", "Two"]
     assert kernel.value("int(model.requests().cached_tokens.iloc[-1])") >= 64
     kernel.ok(turn("Edited"), "b")
     assert questions(kernel) == ["Brief", "One", "Edited"]
@@ -78,7 +79,9 @@ def test_cells_are_sent_only_when_asked_for_and_what_was_cut_is_said(kernel):
     kernel.ok("%llm ask --max-tokens 2 Why?")
     assert "printed" not in last_prompt(kernel)
     shown = kernel.ok(f"%llm ask --max-tokens 2 --cells {number}-{number + 1} Why?")
-    assert all(part in last_prompt(kernel) for part in ("6 * 7", "printed\n42", "left out", "long  end", "Why?"))
+    assert all(
+        part in last_prompt(kernel) for part in ("6 * 7", "printed\n42", "left out", "long  end", "Why?")
+    )
     assert f"Cut to fit the context: Output of cell {number + 1}" in shown.text
     assert "printed" in shown.outputs[0]["text/html"]
     assert "No earlier cell has the number 999" in kernel.run("%llm ask --cells 999 Why?").error
@@ -92,9 +95,12 @@ def test_fix_describes_the_error_and_runs_nothing(kernel):
     shown = [kernel.ok("%llm fix") for _ in range(2)][-1]
     kernel.ok("reply.stop()")
     prompt, html = last_prompt(kernel), "".join(output["text/html"] for output in shown.outputs)
-    assert "KeyError: 'price'" in prompt and "shape (1, 1), columns 'Price' (int64)" in prompt
-    assert "987654" not in prompt and "unrelated" not in prompt
-    assert ">Copy</button>" in html and HOSTILE not in html
+    assert "KeyError: 'price'" in prompt
+    assert "shape (1, 1), columns 'Price' (int64)" in prompt
+    assert "987654" not in prompt
+    assert "unrelated" not in prompt
+    assert ">Copy</button>" in html
+    assert HOSTILE not in html
     assert not kernel.value("'has_run' in globals()")
     kernel.run("if True print(1)")
     kernel.ok("%llm fix --max-tokens 2")
@@ -103,5 +109,24 @@ def test_fix_describes_the_error_and_runs_nothing(kernel):
 
 def test_the_magic_evaluates(kernel):
     kernel.ok("rows, prompts = [{'text': 'a', 'label': 'yes'}], {'one': '{text}', 'two': '{text}?'}")
-    shown = kernel.ok("%llm evaluate --over rows --prompts prompts --gold label --choices yes,no --into result")
-    assert "cannot tell" in shown.text and kernel.value("list(result.summary.prompt)") == ["one", "two"]
+    shown = kernel.ok(
+        "%llm evaluate --over rows --prompts prompts --gold label --choices yes,no --into result"
+    )
+    assert "cannot tell" in shown.text
+    assert kernel.value("list(result.summary.prompt)") == ["one", "two"]
+
+
+def test_only_keys_are_left_out_and_a_mistyped_fix_keeps_the_error(kernel):
+    kernel.run(f"hf_tokenizer_output_dir = 'task-classification-results-2024.csv', 'hf_{'a1' * 17}'\n1 / 0")
+    assert kernel.run("%%llm fix --wrong\nWhy?").error
+    kernel.ok("%llm fix --max-tokens 2")
+    assert "hf_tokenizer_output_dir = 'task-classification-results-2024.csv', '[a key]'" in last_prompt(
+        kernel
+    )
+
+
+def test_the_table_magic_takes_a_name_and_draws(kernel):
+    kernel.ok(
+        "rows = [{'text': 'a'}]\n%llm ask --over rows --name mood --n 2 --max-tokens 2 --into moods {text}"
+    )
+    assert kernel.value("len(moods.mood)") == 2

@@ -214,7 +214,8 @@ def test_two_jobs_may_create_one_file_at_once(model, file):
 
 KEYED = {
     ChatRequest: "sampling constraint echo generate messages tools tool_choice tool_name parallel_tool_calls "
-    "chat_template_kwargs reasoning_effort reasoning_budget prefill adapter capture steering has_tempered_logprobs",
+    "chat_template_kwargs reasoning_effort reasoning_budget prefill adapter capture steering "
+    "has_tempered_logprobs",
     CompletionRequest: "sampling constraint echo generate prompt suffix add_special_tokens score_from "
     "plain_spans media_chat adapter capture steering has_tempered_logprobs",
     Sampling: "temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty "

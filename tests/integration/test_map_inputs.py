@@ -21,7 +21,12 @@ def test_each_form_of_a_table_gives_the_same(model, form):
 
 
 def test_a_template_of_messages_is_computed_once(model):
-    examples = [("system", "Rate it. " * 9), ("user", "Fine {{really}}"), ("assistant", "4"), ("user", "{text}")]
+    examples = [
+        ("system", "Rate it. " * 9),
+        ("user", "Fine {{really}}"),
+        ("assistant", "4"),
+        ("user", "{text}"),
+    ]
     template = [{"role": role, "content": content} for role, content in examples]
     prompt = faults.sent(lambda: model.map(ROWS, template, max_tokens=2))
     assert prompt.index("Fine {really}") < prompt.index("assistant\n4") < prompt.index("user\nab")
@@ -32,7 +37,9 @@ def test_named_answers_join_and_reuse_the_checkpoint(model, tmp_path):
     table, options, asked = pd.DataFrame(ROWS, index=[7, 8, 9]), {"checkpoint": tmp_path / "rows.db"}, []
     with answering(asked=asked):
         model.map(table, "<{text}>", **options)
-        joined = table.join([model.map(table, "<{text}>", name=name, **options) for name in ("loud", "again")])
+        joined = table.join(
+            [model.map(table, "<{text}>", name=name, **options) for name in ("loud", "again")]
+        )
     assert len(asked) == 3
     assert list(joined)[2:5] == ["loud", "loud_error", "loud_finish_reason"]
     assert joined.again.tolist() == ["AB", "CD", "É"]
@@ -43,15 +50,22 @@ def test_draws_are_independent_and_resume(model, tmp_path, seed):
     options = {"checkpoint": tmp_path / "rows.db", "max_tokens": 12, "seed": seed}
     few = model.map(["a", "b", "a"], "{item}", n=2, **options)
     more = model.map(["a", "b", "a"], "{item}", n=3, **options)
-    assert more.index.names[-1] == "sample" and more.answer.nunique() == 9
+    assert more.index.names[-1] == "sample"
+    assert more.answer.nunique() == 9
     assert set(few.answer) < set(more.answer)
     assert (model.requests().origin == "map").sum() == 9
 
 
 def test_split_cuts_at_paragraphs_and_then_at_sentences(model):
     text = pd.Series({"doc": "One. Two.\n\nThree is\nlong. Four is longer. Five"})
-    assert model.split(text, tokens=20).text["doc"].tolist() == ["One. Two.\n\n", "Three is\nlong. ", "Four is longer. Five"]
+    assert model.split(text, tokens=20).text["doc"].tolist() == [
+        "One. Two.\n\n",
+        "Three is\nlong. ",
+        "Four is longer. Five",
+    ]
     assert model.split("aa bb cc dd ee", tokens=9, overlap=3).text.tolist() == ["aa bb cc ", "cc dd ee"]
+    again = model.split(model.split(pl.Series(["aa bb cc"]), tokens=6).text, tokens=3)
+    assert list(again.reset_index())[1:3] == ["chunk", "subchunk"]
     with pytest.raises(WorkbenchError, match="overlap must be less"):
         model.split("a", tokens=3, overlap=3)
 

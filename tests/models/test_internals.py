@@ -91,7 +91,9 @@ def check_each_kind(model, yardstick, prompt, layer=1):
     """One step holds a plain request, and one that is steered at each kind of point."""
     size, points = yardstick.config.hidden_size, [f"{kind}.{at}" for kind in KINDS for at in (0, layer)]
     alone = model.complete(prompt, max_tokens=4, **GREEDY)
-    steered = [(f"{kind}.{layer}", vector_of(size, at), len(prompt) * (at % 2)) for at, kind in enumerate(KINDS)]
+    steered = [
+        (f"{kind}.{layer}", vector_of(size, at), len(prompt) * (at % 2)) for at, kind in enumerate(KINDS)
+    ]
     steerings = [Steering(vector, at=at, tokens="reply" if start else "all") for at, vector, start in steered]
     jobs = [(prompt, {"max_tokens": 4, "capture": points, "steer": own}) for own in (None, *steerings)]
     plain, *others = together(model, jobs)
@@ -130,19 +132,29 @@ def test_they_are_equal_wherever_the_model_runs(launch, tiny_folder, monkeypatch
 @pytest.mark.parametrize("source", [SMOL, "openai-community/gpt2"])
 def test_they_are_equal_on_real_models(launch, source):
     model = launch(source, name="real", context=512)
-    check_each_kind(model, library.Library(source).model, model.tokenize("The tide comes in twice a day, and"), 7)
+    check_each_kind(
+        model, library.Library(source).model, model.tokenize("The tide comes in twice a day, and"), 7
+    )
 
 
 def test_they_are_equal_on_the_native_cache(launch, tmp_path):
     folder, vector = tiny.save("bloom-alibi", tmp_path / "bloom"), vector_of(48, 0)
     model, yardstick = launch(folder), library.Library(folder).model
     steering = Steering(vector, at="resid_post.0")
-    check(model.complete(PROMPT, max_tokens=4, steer=steering, capture="resid_post.1", **GREEDY), yardstick, PROMPT, [("resid_post.0", vector, 0)])
+    check(
+        model.complete(PROMPT, max_tokens=4, steer=steering, capture="resid_post.1", **GREEDY),
+        yardstick,
+        PROMPT,
+        [("resid_post.0", vector, 0)],
+    )
     check(model.complete(PROMPT, max_tokens=4, **GREEDY), yardstick, PROMPT)
 
 
 def test_a_capture_is_whole_under_chunking_preemption_and_a_warm_cache(launch, tiny_folder):
-    model, yardstick = launch(tiny_folder, kv_tokens=272, context=272, max_step_tokens=64), library.Library(tiny_folder).model
+    model, yardstick = (
+        launch(tiny_folder, kv_tokens=272, context=272, max_step_tokens=64),
+        library.Library(tiny_folder).model,
+    )
     prompts, vector = [library.prompt_of(length, length) for length in (5, 40, 170)], vector_of(48, 1)
     model.complete(prompts[2], max_tokens=1)
     options = {"max_tokens": 40, "capture": ["resid_post.1", "attn_out.0"]}
@@ -179,19 +191,29 @@ def test_attention_weights_equal_the_librarys(launch, tmp_path, family):
     folder = tiny.save(family, tmp_path / family)
     reply = launch(folder, max_step_tokens=48).complete(PROMPT, max_tokens=3, capture="pattern.1", **GREEDY)
     with torch.no_grad():
-        output = library.Library(folder, "eager").model(torch.tensor([PROMPT + reply.token_ids]), output_attentions=True)
+        output = library.Library(folder, "eager").model(
+            torch.tensor([PROMPT + reply.token_ids]), output_attentions=True
+        )
     assert_close(reply.captured["pattern.1"], output.attentions[1][0])
 
 
 def test_activations_and_directions(launch, tiny_folder):
-    model, yardstick, texts = launch(tiny_folder), library.Library(tiny_folder).model, ["Calm", "Quiet " * 9, "Loud"]
+    model, yardstick, texts = (
+        launch(tiny_folder),
+        library.Library(tiny_folder).model,
+        ["Calm", "Quiet " * 9, "Loud"],
+    )
     rows = [hooked(yardstick, model.tokenize(text), ["mlp_out.1"])[0]["mlp_out.1"] for text in texts]
     for ours, theirs in zip(model.activations(texts, at="mlp_out.1", tokens="all"), rows, strict=True):
         assert_close(ours, theirs)
-    assert_close(model.activations(texts, at="mlp_out.1", tokens="mean"), np.array([own.mean(0) for own in rows]))
+    assert_close(
+        model.activations(texts, at="mlp_out.1", tokens="mean"), np.array([own.mean(0) for own in rows])
+    )
     assert_close(model.activations(texts, at="mlp_out.1"), np.array([own[-1] for own in rows]))
     calm = model.direction(texts[:2], texts[2:], at="mlp_out.1")
-    assert_close((3 * calm - calm).vector, rows[0][-1] + rows[1][-1] - 2 * rows[2][-1])
+    assert_close(
+        (sum([calm, torch.tensor(2.0) * calm]) - calm).vector, rows[0][-1] + rows[1][-1] - 2 * rows[2][-1]
+    )
     chat = [{"role": "user", "content": "Hi"}]
     assert len(model.activations([chat], at="mlp_out.1", tokens="all")[0]) == len(model.tokenize(chat))
 
@@ -202,7 +224,10 @@ def test_every_way_to_ask_is_steered_and_no_stale_row_is_reused(launch, tiny_fol
     plain, steered = (model.ask("Hi", steer=own, **options).text for own in (None, steering))
     assert plain != steered == model.batch(["Hi"], steer=steering, **options)[0].text
     for own, text in ((None, plain), (steering, steered), (0 * steering, plain), (steering, steered)):
-        assert model.map(["Hi"], "{item}", steer=own, checkpoint=tmp_path / "rows.db", **options).answer[0] == text
+        assert (
+            model.map(["Hi"], "{item}", steer=own, checkpoint=tmp_path / "rows.db", **options).answer[0]
+            == text
+        )
     compared = workbench.compare("Hi", models=[model], vary={"steer": [0 * steering, steering]}, **options)
     assert compared.text.tolist() == [plain, steered]
     assert model.score("Tide", "Hi", steer=steering).logprob[0] != model.score("Tide", "Hi").logprob[0]
@@ -235,7 +260,10 @@ def test_the_lens_is_each_layer_through_the_last_norm_and_the_head(launch, tmp_p
     model, yardstick = launch(folder), library.Library(folder, "eager").model
     panels.append(panel := workbench.inspect("Hi", model=model, lens=True, max_tokens=4, temperature=0))
     state = eventually(lambda: (own := command(panel, "nothing"))["lensGrid"] and not own["lensBusy"] and own)
-    token_ids = model.tokenize([{"role": "user", "content": "Hi"}]) + model.ask("Hi", max_tokens=4, temperature=0).token_ids
+    token_ids = (
+        model.tokenize([{"role": "user", "content": "Hi"}])
+        + model.ask("Hi", max_tokens=4, temperature=0).token_ids
+    )
     seen, logits = hooked(yardstick, token_ids, ["resid_post.0"])
     with torch.no_grad():
         early = yardstick.lm_head(yardstick.model.norm(torch.tensor(seen["resid_post.0"])))

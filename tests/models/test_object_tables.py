@@ -66,8 +66,15 @@ def test_no_row_is_reused_under_a_hook(served, model, tmp_path):
 def test_a_dataset_is_a_table_and_its_class_labels_are_names(launch, tiny_folder):
     import datasets
 
-    features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])})
-    data, model = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]}, features), launch(tiny_folder)
-    assert model.map(data.with_format("torch"), "{text}", max_tokens=3).equals(model.map(list("abc"), "{item}", max_tokens=3))
+    features = datasets.Features(
+        {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
+    )
+    data, model = (
+        datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]}, features),
+        launch(tiny_folder),
+    )
+    assert model.map(data.with_format("torch"), "{text}", max_tokens=3).equals(
+        model.map(list("abc"), "{item}", max_tokens=3)
+    )
     result = workbench.evaluate(data, "{text}", gold="label", choices=["yes", "no"], models=model)
     assert result.frame.gold.tolist() == ["yes", "no"]

@@ -188,21 +188,28 @@ def test_rollouts_have_the_trainers_logprobs_at_every_step(launch, tiny_folder, 
     trainer = trl.GRPOTrainer(
         model,
         lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
-        args=trl.GRPOConfig(tmp_path, num_generations=4, max_completion_length=6, temperature=0.7, **settings),
-        train_dataset=datasets.Dataset.from_dict({"prompt": [[{"role": "user", "content": text * 9}] for text in TEXTS]}),
+        args=trl.GRPOConfig(
+            tmp_path, num_generations=4, max_completion_length=6, temperature=0.7, **settings
+        ),
+        train_dataset=datasets.Dataset.from_dict(
+            {"prompt": [[{"role": "user", "content": text * 9}] for text in TEXTS]}
+        ),
         processing_class=tokenizer,
         peft_config=peft.LoraConfig(target_modules=["q_proj", "v_proj"]) if has_lora else None,
         rollout_func=checked,
         callbacks=[served.callback()],
     )
     trainer.train()
-    assert len(gaps) == 12 and max(gaps) < 1e-4
+    assert len(gaps) == 12
+    assert max(gaps) < 1e-4
     assert (served.requests().query("origin == 'rollout'").cached_tokens >= 48).sum() == 9
     with pytest.raises(workbench.WorkbenchError, match="would be stale"):
         launch(tiny_folder, name="files").rollouts(TEXTS, trainer)
 
 
-def test_clients_are_answered_between_steps_and_after_a_failed_training(launch, tiny_folder, tmp_path, client):
+def test_clients_are_answered_between_steps_and_after_a_failed_training(
+    launch, tiny_folder, tmp_path, client
+):
     model, tokenizer = load(tiny_folder)
     served, trainer = launch(model, tokenizer=tokenizer), plain(model, tokenizer, None, tmp_path)
     trainer.args.max_steps, calls, num_answered = 5, [], []
@@ -220,5 +227,6 @@ def test_clients_are_answered_between_steps_and_after_a_failed_training(launch, 
     trainer.add_callback(Meanwhile())
     with ThreadPoolExecutor(2) as pool, pytest.raises(MemoryError):
         trainer.train()
-    assert num_answered == [0, 1, 2] and all(call.result().usage.completion_tokens for call in calls)
+    assert num_answered == [0, 1, 2]
+    assert all(call.result().usage.completion_tokens for call in calls)
     assert served.ask("Hi", max_tokens=2).usage.completion_tokens

@@ -1,5 +1,6 @@
 """Many LoRAs on one engine, against PEFT."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import workbench
-from tests.support import SMOL, arriving_together, eventually, library, tiny
+from tests.support import SMOL, arriving_together, asked, eventually, library, tiny
 from workbench import WorkbenchError
 from workbench.api.stream import Stream
 
@@ -20,13 +21,20 @@ def save_lora(base, folder, seed, scale=1.0, **settings):
     torch.manual_seed(seed)
     yardstick = library.Library(base, "eager")
     settings = {"r": 5, "lora_alpha": 7 * scale, "target_modules": "all-linear"} | settings
-    yardstick.model = peft.get_peft_model(yardstick.model, peft.LoraConfig(init_lora_weights=False, **settings)).eval()
+    yardstick.model = peft.get_peft_model(
+        yardstick.model, peft.LoraConfig(init_lora_weights=False, **settings)
+    ).eval()
     yardstick.model.save_pretrained(folder)
     return yardstick
 
 
 def check_a_mixed_batch(base, source, folder, scale=1.0, **settings):
-    uneven = {"r": 17, "use_rslora": True, "target_modules": ["v_proj", "down_proj"], "alpha_pattern": {"v_proj": 3 * scale}}
+    uneven = {
+        "r": 17,
+        "use_rslora": True,
+        "target_modules": ["v_proj", "down_proj"],
+        "alpha_pattern": {"v_proj": 3 * scale},
+    }
     yardsticks = [
         library.Library(source, "eager"),
         save_lora(source, folder / "one", 1, scale, **settings),
@@ -74,16 +82,23 @@ def test_an_adapter_outlives_its_folder_and_its_worker(launch, tiny_folder, tmp_
     eventually(lambda: base.status == "ready" and base.pid not in (pid, None), 60)
     library.run(tuned, yardstick, [PROMPT], 4)
     base.stop()
-    assert tuned.status == "stopped" and tuned not in workbench.models()
+    assert tuned.status == "stopped"
+    assert tuned not in workbench.models()
 
 
-def test_an_adapter_has_its_own_name_and_a_new_one_replaces_it(launch, tiny_folder, tmp_path, client, endpoint):
+def test_an_adapter_has_its_own_name_and_a_new_one_replaces_it(
+    launch, tiny_folder, tmp_path, client, endpoint
+):
     base, path = launch(tiny_folder), tmp_path / "lora"
     save_lora(tiny_folder, path, 1)
     old = base.with_adapter(path)
     asked = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 6, "temperature": 0}
     served = client.chat.completions.create(model="tiny+lora", **asked).choices[0].message.content
-    assert served == old.ask("Hi", max_tokens=6, temperature=0).text != base.ask("Hi", max_tokens=6, temperature=0).text
+    assert (
+        served
+        == old.ask("Hi", max_tokens=6, temperature=0).text
+        != base.ask("Hi", max_tokens=6, temperature=0).text
+    )
     assert base.requests().adapter.tail(3).tolist()[:2] == ["tiny+lora"] * 2
     assert "Adapters" in base._repr_mimebundle_()["text/plain"]
     library.run(old, library.Library(path), [PROMPT], 2)
@@ -112,7 +127,10 @@ def test_checkpoints_are_scored_in_one_job_with_the_kl_that_torch_gives(launch, 
             head = base.tokenize([{"role": "user", "content": text}])
             token_ids = torch.tensor([head + base.ask(text, max_tokens=40, temperature=0).token_ids])
             with torch.no_grad():
-                p, q = (own(token_ids).logits[0, len(head) - 1 : -1].log_softmax(-1) for own in (original, yardstick.model))
+                p, q = (
+                    own(token_ids).logits[0, len(head) - 1 : -1].log_softmax(-1)
+                    for own in (original, yardstick.model)
+                )
             each += (p.exp() * (p - q)).sum(-1).tolist()
         assert kl == pytest.approx(sum(each) / len(each), rel=1e-3)
     assert result.frame.parts_at.notna().any()
@@ -135,3 +153,49 @@ def test_an_adapter_of_another_model_is_refused_and_harms_nothing(launch, tiny_f
         base.with_adapter(tmp_path / "lora")
     assert not [model for model in workbench.models() if "+" in model.name]
     library.run(base, library.Library(tiny_folder), [PROMPT], 4)
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json"])
+def test_an_adapters_own_end_token_ends_its_replies(launch, tiny_folder, tmp_path, file):
+    yardstick, base = save_lora(tiny_folder, tmp_path / "lora", 1), launch(tiny_folder)
+    [end_id] = yardstick.generate(tuple(PROMPT), 1)[0]
+    saved = {"eos_token_id": end_id, "eos_token": tiny.byte_tokenizer().convert_ids_to_tokens(end_id)}
+    (tmp_path / "lora" / file).write_text(json.dumps(saved))
+    assert base.with_adapter(tmp_path / "lora").complete(PROMPT, max_tokens=9, temperature=0).token_ids == [
+        end_id
+    ]
+
+
+def test_a_config_beside_an_adapter_must_be_the_models(launch, tiny_folder, tmp_path):
+    save_lora(tiny_folder, tmp_path / "lora", 1)
+    (tmp_path / "lora" / "config.json").write_text('{"rope_theta": 500000}')
+    with pytest.raises(WorkbenchError, match="rope_theta 500000"):
+        launch(tiny_folder).with_adapter(tmp_path / "lora")
+
+
+def test_stopping_an_adapter_cancels_its_requests(launch, tiny_folder, tmp_path):
+    save_lora(tiny_folder, tmp_path / "lora", 1)
+    tuned = (base := launch(tiny_folder)).with_adapter(tmp_path / "lora")
+    next(iter(tuned.stream("Hi", max_tokens=8000, ignore_eos=True)))
+    tuned.stop()
+    assert eventually(lambda: asked(base).finish_reason.dropna().tolist()) == ["cancelled"]
+
+
+def test_the_kl_follows_a_references_hook_and_ignores_where_its_rows_came_from(launch, tiny_folder, tmp_path):
+    other, model, scale = (
+        launch(tiny.save("llama", tmp_path / "other", seed=1)),
+        library.Library(tiny_folder).model,
+        [3],
+    )
+    live, stored = launch(model, tokenizer=tiny.byte_tokenizer()), {"checkpoint": tmp_path / "rows.db"}
+
+    def kl(reference, **options):
+        return workbench.evaluate(
+            ["Hi"], "{item}", models=other, reference=reference, max_tokens=20, **options
+        ).summary.kl[0]
+
+    (files := launch(tiny_folder)).map(["Hi"], "{item}", max_tokens=20, **stored)
+    assert kl(files, **stored) == pytest.approx(kl(live), rel=1e-4)
+    model.model.norm.register_forward_hook(lambda _module, _args, states: scale[0] * states)
+    before, scale[0] = kl(live), 5
+    assert kl(live) != before

@@ -49,7 +49,9 @@ class Kernel:
     def run(self, code, interrupt_when=None, cell_id=None):
         """Run a cell. It is interrupted once `interrupt_when` is true of the text of one of its outputs."""
         content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
-        request = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id} if cell_id else {})
+        request = self.client.session.msg(
+            "execute_request", content, metadata={"cellId": cell_id} if cell_id else {}
+        )
         self.client.shell_channel.send(request)
         request_id = request["msg_id"]
         result = self._results[request_id] = Result()

@@ -58,6 +58,7 @@ def take_evaluation(notebook, out):
     run_all(notebook, 4)
     panel = notebook.page.locator(".wb-evaluation")
     panel.get_by_label("Rows", exact=True).first.select_option("0")
+    expect(panel.locator(".wb-rows th")).to_have_count(4)
     panel.locator(".wb-rows tr").nth(2).click()
     expect(panel).to_contain_text("perplexity")
     in_both_themes(notebook, out, evaluation=panel)

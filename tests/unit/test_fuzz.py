@@ -43,7 +43,14 @@ def test_any_magic_line_is_read_or_refused(line):
     with mock.patch.object(magic, "warn"), suppress(InputError):
         name, options = reader._read(line, None, {})
         command = COMMANDS[name]
-        known = {command.argument, "api_key", "look_up", "filled", "notebook", *(flag.name for flag in command.flags)}
+        known = {
+            command.argument,
+            "api_key",
+            "look_up",
+            "filled",
+            "notebook",
+            *(flag.name for flag in command.flags),
+        }
         assert options.keys() <= known
 
 

@@ -14,7 +14,18 @@ from workbench.server.http import keys
 
 FORMATS = ROOT / "tests" / "formats"
 # They name a variable of the notebook, or choose among the functions behind one command.
-ONLY_IN_A_MAGIC = {"into", "object", "api_key_from", "over", "background", "model", "compare", "chat", "cells", "requests"}
+ONLY_IN_A_MAGIC = {
+    "into",
+    "object",
+    "api_key_from",
+    "over",
+    "background",
+    "model",
+    "compare",
+    "chat",
+    "cells",
+    "requests",
+}
 
 
 def as_saved_by_an_editor(name):

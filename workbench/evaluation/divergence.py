@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.api.deployment import Deployment
 from workbench.api.records.captures import Values, captured_in
+from workbench.api.reply import Reply
 from workbench.api.request_group import RequestGroup
 from workbench.api.stream import raise_unless_finished
 from workbench.api.tasks.scoring import as_reply, run_each, steering_after, tokenize
@@ -48,6 +49,7 @@ def divergences(reference: Variant, variant: Variant, rows: list[int]) -> list[D
     """Return the divergence on each row. They are stored as the variant's answers are."""
     store = RowStore(RequestGroup(variant.deployment), variant.task, memory_of(variant.deployment).rows)
     store.version_1 = None
+    store.depends_on.append(reference.deployment)
     original, live_model = reference.deployment, reference.deployment.live_model
     files = keys.model_key(original) if variant.task.options.checkpoint else (original.name, original.created)
     identity = (files, live_model and live_model.fingerprint)
@@ -79,7 +81,7 @@ def divergences(reference: Variant, variant: Variant, rows: list[int]) -> list[D
 
 
 def _compute(reference: Variant, variant: Variant, rows: list[int]) -> list[Divergence]:
-    replies = [_reply_tokens(reference, row) for row in rows]
+    replies = _reply_tokens(reference, rows)
     sides = [_Side(own, rows) for own in (reference, variant)]
     lengths = [min(len(reply), *(side.room(at) for side in sides)) for at, reply in enumerate(replies)]
     slices = [
@@ -129,12 +131,22 @@ def _logits_in(events: list[Event]) -> Values:
     return captured_in(events)[LOGITS][:-1]
 
 
-def _reply_tokens(reference: Variant, row: int) -> list[int]:
-    result = reference.results[row]
-    if result.token_ids is not None:
-        return result.token_ids
-    text = as_reply(reference.deployment, reference.task.request, result.text or "")
-    return tokenize(reference.deployment, [CompletionRequest(prompt=text, add_special_tokens=False)])[0]
+def _reply_tokens(reference: Variant, rows: list[int]) -> list[list[int]]:
+    deployment, results = reference.deployment, reference.results
+    if reference.task.options.probabilities:  # its choices were scored as texts
+        texts = (as_reply(deployment, reference.task.request, results[row].text or "") for row in rows)
+        return tokenize(
+            deployment, [CompletionRequest(prompt=text, add_special_tokens=False) for text in texts]
+        )
+    # A checkpoint keeps only the text, which may tokenize in another way than it was written.
+    unknown = [row for row in rows if results[row].token_ids is None]
+    again = iter(run_each(deployment, list(map(reference.job._request_of, unknown)), _token_ids_in))
+    return [next(again) if (own := results[row].token_ids) is None else own for row in rows]
+
+
+def _token_ids_in(events: list[Event]) -> list[int]:
+    raise_unless_finished(events[-1])
+    return Reply(events).token_ids or []
 
 
 def _kl(expected: Values, got: Values) -> float:

@@ -1,5 +1,6 @@
 """Read a table's gold labels, check them against the possible answers, and score answers by them."""
 
+import ast
 import json
 import math
 import reprlib
@@ -53,7 +54,7 @@ class Gold:
                     f"gold names {typed}, which is no column.", headers.remedy_for(str(typed)), option="gold"
                 )
             columns[field] = list(map(_cleaned, values.cells_of(headers.column(name))))
-        self._name = str(next(iter(columns)))
+        self._name, self._is_one = str(next(iter(columns))), is_one
         cells = (
             columns[self._name]
             if is_one
@@ -67,9 +68,24 @@ class Gold:
         if not self.rows:
             raise InputError(f"No row has a gold label in {self._name}.", option="gold")
 
+    def typed(self, columns: Columns) -> list[Any]:
+        """Return the labels in the schema's types, since a CSV file holds numbers and lists as text."""
+        fields = list(columns.fields)
+
+        def typed(label: Any) -> Any:
+            if not fields:
+                return _parsed(label, columns.type_of(None))
+            if isinstance(label, str) and label.lstrip().startswith("{"):
+                label = _parsed(label, "object")
+            if isinstance(label, Mapping):
+                return {name: _parsed(own, columns.type_of(name)) for name, own in label.items()}
+            return _parsed(label, columns.type_of(fields[0] if len(fields) == 1 else self._name))
+
+        return list(map(typed, self.labels))
+
     def by_field(self, columns: Columns) -> list[dict[str | None, Any]]:
         """Return each label by its field, or under None without a schema. Check that it can be answered."""
-        labels = [self._fields_of(label, list(columns.fields)) for label in self.labels]
+        labels = [self._fields_of(label, columns) for label in self.typed(columns)]
         for field in dict.fromkeys(field for label in labels for field in label):
             if field is not None and field not in columns.fields:
                 raise InputError(
@@ -81,15 +97,11 @@ class Gold:
                 self._check_choices([label.get(field) for label in labels], choices)
         return labels
 
-    def score_with(self, metric: Metric, row: int, answer: object) -> float:
-        return checked_score(metric, answer, self.labels[row], self._index[row])
-
-    def _fields_of(self, label: Any, fields: list[str]) -> dict[str | None, Any]:
-        if not fields:
+    def _fields_of(self, label: Any, columns: Columns) -> dict[str | None, Any]:
+        if not (fields := list(columns.fields)):
             return {None: label}
-        if isinstance(label, str) and label.lstrip().startswith("{"):  # as a CSV file holds an object
-            with suppress(ValueError):
-                label = json.loads(label)
+        if self._is_one and columns.type_of(self._name) == "object":
+            return {self._name: label}
         if isinstance(label, Mapping):
             return dict(label)
         if self._name in fields or len(fields) == 1:
@@ -127,6 +139,15 @@ def checked_score(metric: Metric, answer: object, gold: object, label: object) -
             f"metric gave {reprlib.repr(score)} on row {label}, which is no number.", remedy, option="metric"
         )
     return float(score)
+
+
+def _parsed(cell: Any, kind: object) -> Any:
+    """Read a text as JSON or as pandas writes a list or a dict, unless the schema wants a text."""
+    if isinstance(cell, str) and kind in ("object", "array", "number", "integer", "boolean"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError):
+                return parse(cell.strip())
+    return cell
 
 
 def _cleaned(cell: Any) -> Any:

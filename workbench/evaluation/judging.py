@@ -47,7 +47,11 @@ def by_gold(variant: Variant, gold: Gold, metric: Metric | None) -> Judged:
         for label, answer, error in zip(labels, answers, errors, strict=False)
     ]
     if metric:
-        scores = [0.0 if errors[row] else gold.score_with(metric, row, answers[row]) for row in rows]
+        typed, index = gold.typed(variant.job._columns), variant.job._prompts.index
+        scores = [
+            0.0 if errors[row] else checked_score(metric, answers[row], typed[row], index[row])
+            for row in rows
+        ]
     else:
         scores = [sum(own.values()) / max(1, len(own)) for own in hits]
     judged = Judged(variant, rows, answers, gold.labels, errors, np.array(scores))

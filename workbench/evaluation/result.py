@@ -53,9 +53,9 @@ class Evaluation:
 
     @property
     def _conclusion(self) -> str:
-        best, count = self._judged[self._best].variant.label, len(self._judged[0].rows)
+        best, count = f"“{self._judged[self._best].variant.label}”", len(self._judged[0].rows)
         unclear = [
-            own.variant.label
+            f"“{own.variant.label}”"
             for own, verdict in zip(self._judged, self.summary["verdict"], strict=True)
             if verdict == UNCLEAR
         ]

@@ -87,7 +87,7 @@ def compare(
 
 def _over(
     template: str,
-    name: str | None,
+    model_name: str | None,
     filled: Collection[str],
     over: object,
     look_up: Any,
@@ -99,7 +99,7 @@ def _over(
     from workbench.api.tasks.table.prompts import Prompts
 
     model = running.find_model(
-        name, "media" if Prompts(over, template, options, look_up).has_media else "generate"
+        model_name, "media" if Prompts(over, template, options, look_up).has_media else "generate"
     )
     look_up.warn_of_unfilled()
     note_filled(filled)

@@ -14,7 +14,7 @@ MAX_CELLS = 1000
 KEPT_CHARS = 20_000  # of each end of an output
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OVERWRITTEN = re.compile(r"[^\n\r]*\r(?!\n)")  # as by a progress bar
-_FIX = re.compile(r"^\s*(?:[\w.]+\s*=\s*)?%llm\s+fix\b", re.MULTILINE)
+_FIX = re.compile(r"^\s*(?:[\w.]+\s*=\s*)?%%?llm\s+fix\b", re.MULTILINE)
 
 
 @dataclass
@@ -120,6 +120,8 @@ class CellHistory:
             return
         if kind == "stream":
             cell.add(content["text"])
+        elif kind == "clear_output":
+            cell.start, cell.end, cell.num_dropped, cell.displays = "", "", 0, {}
         elif kind == "error":
             cell.add(f"{content['ename']}: {content['evalue']}\n")
         elif kind in ("display_data", "update_display_data", "execute_result"):

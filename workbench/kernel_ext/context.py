@@ -10,7 +10,6 @@ from workbench.api.inputs.requests import PreparedRequest
 from workbench.api.tasks.scoring import tokenize
 from workbench.kernel_ext.cell_history import CellHistory
 from workbench.kernel_ext.output import show_bundle
-from workbench.kernel_ext.variables import SECRET
 from workbench.render.cards import notes_html
 from workbench.render.page import bundle, printable
 from workbench.types.errors import ContextLengthError, InputError
@@ -20,6 +19,7 @@ _REPLY_TOKENS = 512  # are kept free, unless max_tokens says otherwise
 _CHARS_PER_TOKEN = 2.5  # for a server that cannot tokenize; code and tables have short tokens
 _UNKNOWN_CONTEXT = 8192
 _LEAST_CHARS = 80
+_KEY = re.compile(r"(?<![\w-])(?:(?:hf|ghp)_[A-Za-z0-9]{30,}|(?:sk|wb)-[\w-]{20,})")
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Context:
     notes: list[str] = field(default_factory=list)
 
     def add(self, title: str, text: str) -> None:
-        text, num_secrets = SECRET.subn("[a key]", text)
+        text, num_secrets = _KEY.subn("[a key]", text)
         if num_secrets:
             self.notes.append(f"What looks like a key is left out of: {title}.")
         if text.strip():

@@ -59,9 +59,11 @@ def _trimmed(error: BaseException, frames: list[tuple[FrameType, int]], own: lis
         where = "the notebook" if frame in own else frame.f_globals.get("__name__")
         lines.append(f"In {where}, {entry.name}, line {entry.lineno}:\n    {entry.line}\n")
     if num_left_out := len(frames) - start - len(kept):
-        lines.insert(-1, f"[… {num_left_out} more calls …]\n")
+        lines.insert(-1, f"[… calls left out: {num_left_out} …]\n")
     lines += traceback.format_exception_only(error)
-    if cause := error.__cause__:
+    inner = error.exceptions[:_MAX_FRAMES] if isinstance(error, BaseExceptionGroup) else ()
+    earlier = error.__cause__ if error.__suppress_context__ else error.__context__
+    for cause in filter(None, (*inner, earlier)):
         lines += ["It was caused by: ", *traceback.format_exception_only(cause)]
     return "".join(lines)
 

@@ -21,7 +21,7 @@ _BRACES = re.compile(r"\{\{([^{}\n]+)\}\}|\{([^{}\n]+)\}")
 _FORMAT = re.compile(r"(?:![rsa]|=|:(?!\d$|[1-9]\d+$)(?:%.+|.?[<>^]\d+\S*|\+?\d*[,_]?(?:\.\d+)?[dfegs%]?))$")
 _AMOUNT = re.compile(r"-?[\d.,]+")
 _OF_A_SECRET = re.compile(r"""(?:key|token|secret|passw(?:or)?d|auth|credentials?)['"\]]*$""", re.IGNORECASE)
-SECRET = re.compile(r"(?:sk-|hf_|wb-|ghp_)[!-~]{16,}")
+_SECRET = re.compile(r"(?:sk-|hf_|wb-|ghp_)[!-~]{16,}")
 _SHORTEST_SECRET = 16
 _SHORTEST_TYPO = 4
 
@@ -103,7 +103,7 @@ class Variables:
             return False
         name = braces[0][1:-1]
         is_long = len(value) >= _SHORTEST_SECRET or "passw" in name.lower()
-        return bool(SECRET.fullmatch(value) or (is_long and _OF_A_SECRET.search(name)))
+        return bool(_SECRET.fullmatch(value) or (is_long and _OF_A_SECRET.search(name)))
 
     def _value_of(self, inner: str) -> object:
         path = _PATH.fullmatch(inner)

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-from workbench.planning.metadata.adapter import beyond_a_plain_lora, check_adapter
+from workbench.engines.text.generation_config import read_generation
+from workbench.planning.metadata.adapter import beyond_a_plain_lora, check_adapter, doubts
 from workbench.planning.metadata.tensors import read_tensors
 from workbench.planning.sources.adapters import CONFIG, open_adapter
 from workbench.planning.sources.files import Files
 from workbench.planning.sources.source import normalize, pasted_options
 from workbench.types.errors import InputError
+from workbench.types.generation import Generation
 from workbench.types.internals import Adapter
 from workbench.types.options import HubName
 from workbench.types.plan import Checkpoint
 from workbench.types.records import Progress
 
-_TEMPLATE = "chat_template.jinja"
+_TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
 
 
 class UnmergedLora:
@@ -41,18 +44,35 @@ class UnmergedLora:
         self._files.download(on_progress)
         return self._files.checkpoint
 
-    def as_adapter(self, name: str, file: str) -> Adapter:
+    def as_adapter(self, name: str) -> Adapter:
         config, template = self._files.read_json(CONFIG), self._files.repository.find(_TEMPLATE)
-        of_tokenizer = self._files.optional_json("tokenizer_config.json").get("chat_template")
+        tokenizer = self._files.optional_json("tokenizer_config.json")
+        text = template.read_text("utf-8") if template else tokenizer.get("chat_template")
+        end = tokenizer.get("eos_token")
         return Adapter(
             name=name,
-            file=file,
+            file=self._files.checkpoint.weights[0],
             alpha=float(config.get("lora_alpha", 8)),
             alpha_pattern=tuple((config.get("alpha_pattern") or {}).items()),
             uses_rslora=bool(config.get("use_rslora")),
-            template=template.read_text("utf-8")
-            if template
-            else of_tokenizer
-            if isinstance(of_tokenizer, str)
-            else None,
+            template=text if isinstance(text, str) else None,
+            end_token=end.get("content") if isinstance(end, dict) else end,
+            generation=self._generation(),
         )
+
+    def check_against(self, base_config: dict[str, Any]) -> None:
+        """Raise InputError if a config.json beside the adapter describes another model."""
+        for doubt in doubts(self._files, base_config):
+            raise InputError(doubt.cause, doubt.remedy)
+
+    def _generation(self) -> Generation | None:
+        if not (saved := self._files.optional_json(_GENERATION)):
+            return None
+        generation = read_generation(saved, self._files.where(_GENERATION))
+        if generation.unsupported:
+            raise InputError(
+                f"Its generation config sets {generation.unsupported[0]}.",
+                "Remove that setting.",
+                option="with_adapter",
+            )
+        return generation

@@ -5,6 +5,8 @@ A point is a place in a layer, such as "resid_post.12".
 
 from msgspec import Struct
 
+from workbench.types.generation import Generation
+
 STREAM_KINDS = ("resid_pre", "attn_out", "mlp_out", "resid_post")  # each has a hidden state for each token
 PATTERN = "pattern"  # attention weights
 # Only Workbench itself asks for these two.
@@ -45,7 +47,10 @@ class Adapter(Struct, frozen=True, kw_only=True):
     alpha: float
     alpha_pattern: tuple[tuple[str, float], ...] = ()  # other alphas, by a pattern of the module's name
     uses_rslora: bool = False
-    template: str | None = None  # the chat template that was saved with it
+    # These three were saved with it, if at all.
+    template: str | None = None
+    end_token: str | None = None
+    generation: Generation | None = None
 
 
 class Internals(Struct, frozen=True, kw_only=True):

@@ -67,7 +67,8 @@ class LensView:
         )
         grid = self._shown["lensGrid"]
         if not (grid and grid["first"] <= position < grid["first"] + _COLUMNS):
-            first = max(0, min(position - _COLUMNS // 2, count - _COLUMNS))
+            num_before = 1 if choice.position is None else _COLUMNS // 2  # at first, show the reply
+            first = max(0, min(position - num_before, count - _COLUMNS))
             rows = [
                 [
                     [[(text, round(share, 4)) for text, share in own.likeliest], round(own.of_next, 4)]

@@ -1,10 +1,12 @@
 """`Model.with_adapter` adds a LoRA to a running model's engine."""
 
+import json
 import shutil
 import tempfile
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 from msgspec.structs import replace
@@ -72,9 +74,11 @@ def _add(base: Deployment, lora: UnmergedLora, name: str) -> Model:
     _check_memory(base, lora, name)
     with closing(ProgressBar(name)) as bar:
         checkpoint = lora.download(bar.show)
+    if not base.plan.options.force:
+        lora.check_against(_config_of(base))
     # A trainer overwrites and deletes its checkpoints, and a restarted worker must load the same weights.
-    copy = _copy_of(checkpoint)
-    deployment = AdapterDeployment(base, lora.as_adapter(name, copy.weights[0]), copy, lora.num_bytes)
+    adapter, copy = lora.as_adapter(name), _copy_of(checkpoint)
+    deployment = AdapterDeployment(base, replace(adapter, file=copy.weights[0]), copy, lora.num_bytes)
     trial = CompletionRequest(prompt="Hi", sampling=Sampling(max_tokens=1, temperature=0), origin="trial")
     try:
         run_each(deployment, [trial], lambda events: raise_unless_finished(events[-1]))
@@ -83,6 +87,13 @@ def _add(base: Deployment, lora: UnmergedLora, name: str) -> Model:
         deployment.stop()
         raise
     return model
+
+
+def _config_of(base: Deployment) -> dict[str, Any]:
+    if base.live_model:
+        return dict(base.live_model.base.config.to_dict())
+    file = Path(base.plan.checkpoint.folder, "config.json")
+    return json.loads(file.read_bytes()) if file.exists() else {}  # a running model outlives its files
 
 
 def _register(model: Model, old: Model | None) -> None:

@@ -181,7 +181,12 @@ def labelled_variations(
 def _labels(variations: list[dict[str, Any]]) -> list[str]:
     """Return a label for each combination of settings, which shows how its values differ from the others."""
     labels = {name: short_labels([repr(each[name]) for each in variations]) for name in variations[0]}
-    return [", ".join(f"{name}={labels[name][index]}" for name in labels) for index in range(len(variations))]
+    found = [
+        ", ".join(f"{name}={labels[name][index]}" for name in labels) for index in range(len(variations))
+    ]
+    if "steer" in labels and len(set(found)) < len(found):  # two vectors at one point print alike
+        return [f"{number}: {label}" for number, label in enumerate(found, 1)]
+    return found
 
 
 def _deployments(models: object, purpose: running.Purpose, *, is_varied: bool) -> list[Deployment]:

@@ -192,7 +192,9 @@ def to_text(value: object, where: str) -> str:
 
 
 def to_texts(given: object, where: str) -> list[str]:
-    items = [given] if isinstance(given, str) else plain(given)
+    items = (
+        [given] if isinstance(given, str) else plain(given.to_list() if hasattr(given, "to_list") else given)
+    )
     if not isinstance(items, list):
         raise InputError(
             f"{where} must be a text or a list of texts, not {reprlib.repr(given)}.", option=where

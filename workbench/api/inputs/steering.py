@@ -53,7 +53,7 @@ class Steering:
         return first
 
     def __mul__(self, strength: float) -> "Steering":
-        if not isinstance(strength, Real):
+        if not isinstance(strength := plain(strength), Real):  # type: ignore[assignment]
             return NotImplemented
         scaled = {place: vector.astype(float) * float(strength) for place, vector in self._vectors.items()}
         return _of(scaled, self._strength * float(strength))
@@ -75,6 +75,9 @@ class Steering:
         for place, vector in other._vectors.items():
             vectors[place] = vectors.get(place, 0) + vector.astype(float)
         return _of(vectors, 1)
+
+    def __radd__(self, other: int) -> "Steering":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # `sum` starts with 0
 
     def __sub__(self, other: "Steering") -> "Steering":
         return self + -other

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec.structs import replace
-
 from workbench.engines.base import NO_TEMPLATE
 from workbench.engines.batching.slot_cache import Slots
 from workbench.engines.text.chat import reply_prefix
@@ -33,7 +31,7 @@ def describe(
         adjusted.add("end_of_turn")
     if generation:
         notes = [*notes, *_generation_notes(plan, generation)]
-        fields |= {"defaults": generation.defaults, "rules": _within(generation.rules, tokenizer.vocab_size)}
+        fields |= {"defaults": generation.defaults, "rules": generation.rules.within(tokenizer.vocab_size)}
         if fields["rules"] != TokenRules():
             adjusted.add("generation_config")
     capabilities: set[Capability] = {"steps", "kv_map"}
@@ -73,17 +71,6 @@ def _generation_notes(plan: Plan, generation: Generation) -> list[str]:
             "max_tokens limits a reply."
         )
     return notes
-
-
-def _within(rules: TokenRules, vocab_size: int) -> TokenRules:
-    """Return the rules without the tokens that the model lacks, and so never writes."""
-    known = range(vocab_size)
-    return replace(
-        rules,
-        bad_words_ids=tuple(word for word in rules.bad_words_ids if word[-1] in known),
-        suppress_tokens=tuple(i for i in rules.suppress_tokens if i in known),
-        begin_suppress_tokens=tuple(i for i in rules.begin_suppress_tokens if i in known),
-    )
 
 
 def slot_notes(slots: Slots) -> list[str]:

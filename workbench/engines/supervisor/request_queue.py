@@ -84,8 +84,10 @@ class RequestQueue:
         def forget_when_ended(_: Event) -> None:
             if stream.ended and request.id in self._pending:
                 self._used_at = self._clock.now()
-                del self._pending[request.id]
+                inner = self._pending.pop(request.id).inner
                 self._budget.remove(request)
+                if inner and not inner.ended:  # its reader has failed it
+                    inner.cancel()
 
         stream = self._streams.open(request.id, partial(self.cancel, request.id))
         if stream.ended:

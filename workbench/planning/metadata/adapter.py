@@ -68,9 +68,9 @@ def num_embeddings(files: Files, tensors: dict[str, Tensor], of_base: int | None
     return None if not tensors or files.read_json(CONFIG).get("trainable_token_indices") else of_base
 
 
-def doubts(files: Files, base: Files) -> Iterator[Failure]:
+def doubts(files: Files, base_config: dict[str, Any]) -> Iterator[Failure]:
     """Yield a difference between the model's config and one that a trainer saved with the adapter."""
-    trained, launched = _shape(files.optional_json("config.json")), _shape(base.read_json("config.json"))
+    trained, launched = _shape(files.optional_json("config.json")), _shape(base_config)
     if name := next((name for name in trained if launched.get(name, trained[name]) != trained[name]), None):
         yield Failure.of(
             LaunchError(

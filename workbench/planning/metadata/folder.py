@@ -78,7 +78,7 @@ class Folder:
 
     def _doubts(self, *, with_tokenizer: bool) -> Iterator[Failure]:
         if self._adapter:
-            yield from lora.doubts(self._adapter, self._files)
+            yield from lora.doubts(self._adapter, self._files.read_json("config.json"))
         if with_tokenizer and self._tokenizer.is_here(vocabulary.FILE):
             yield from self._tokenizer_doubts
 

@@ -143,6 +143,8 @@ export default definePanel("Evaluation", (link) => {
     const what = opened.isExact ? "The prompt that the model read" : "The messages that were sent";
     prompt.replaceChildren(textPane(`${what}, for ${link.state?.variants[opened.variant]}`, opened.prompt));
     prompt.hidden = !opened.prompt;
+    const pane = prompt.querySelector(".wb-text");
+    if (pane) pane.scrollTop = pane.scrollHeight; // the row's own text comes last
   });
 
   return {

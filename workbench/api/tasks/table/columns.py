@@ -70,6 +70,10 @@ class Columns:
         listed = self._resolved(self._root if field is None else self.fields[field]).get("enum")
         return None if listed is None else list(listed)
 
+    def type_of(self, field: str | None) -> object:
+        """Return the JSON type of a field, or else of the whole answer, if the schema names one."""
+        return self._resolved(self._root if field is None else self.fields.get(field)).get("type")
+
     def _typed(self, values: list[Any], described: object) -> "pd.Series[Any]":
         """Build a typed column. If a value does not fit, such as a huge number, the dtype is object."""
         schema, given = self._resolved(described), [value for value in values if value is not None]

@@ -51,6 +51,7 @@ class RowStore:
         self._own_keys: set[str] = set()
         self._unconfirmed: list[str] = []  # stored since the server was last probed
         self.note = ""
+        self.depends_on = [deployment]  # under user code in any of these, nothing is stored or reused
 
     @property
     def version(self) -> str:
@@ -115,8 +116,7 @@ class RowStore:
 
     @property
     def _is_off(self) -> bool:
-        live_model = self._deployment.live_model
-        return live_model is not None and live_model.has_user_code
+        return any(own.live_model and own.live_model.has_user_code for own in self.depends_on)
 
     @cached_property
     def _model_key(self) -> str:

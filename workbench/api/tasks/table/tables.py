@@ -51,6 +51,8 @@ def with_last_level(index: "pd.Index[Any]", counts: Sequence[int], name: str) ->
     repeated = index.repeat(np.array(counts, int))
     levels: list[Any] = [repeated.get_level_values(level) for level in range(index.nlevels)]
     numbers = np.array([number for count in counts for number in range(count)], int)
+    while name in index.names:
+        name = f"sub{name}"
     return pd.MultiIndex.from_arrays([*levels, numbers], names=[*index.names, name])
 
 

@@ -26,6 +26,10 @@ class LoadedAdapters:
                 self.drop_stopped()
                 if adapter.template not in (None, self._runner.tokenizer.template):
                     raise InputError("It was saved with another chat template.", option="with_adapter")
+                if adapter.end_token and self._runner.tokenizer.find(adapter.end_token) is None:
+                    raise InputError(
+                        f"Its end token, {adapter.end_token}, is none of the model's.", option="with_adapter"
+                    )
                 self._by_file[adapter.file] = self._runner.load_adapter(adapter)
             return self._by_file[adapter.file]
 

@@ -20,7 +20,7 @@ from workbench.engines.text.prompt_renderer import PromptRenderer, RenderedPromp
 from workbench.engines.text.tokenizer import spell
 from workbench.types.errors import InputError
 from workbench.types.events import Accepted, Echo, Finished, Usage
-from workbench.types.generation import TokenRules
+from workbench.types.generation import Generation, TokenRules
 from workbench.types.options import Sampling
 from workbench.types.plan import Plan
 from workbench.types.requests import AnyRequest, Request, needs_model
@@ -87,15 +87,18 @@ class GenerationInputProcessor(InputProcessor):
             )
         matcher = self._renderer.matcher(request, rendered.grammar) if rendered.grammar else None
         first_scored = 1 if request.is_chat else request.score_from
+        generation = self._generation_for(request)
         sequence = Sequence(
             id=request.id,
             number=submission.number,
             token_ids=token_ids,
             sampling=_with_defaults(
-                request.sampling, self._info.defaults, room=self._context - len(token_ids)
+                request.sampling, generation.defaults, room=self._context - len(token_ids)
             ),
-            rules=None if self._info.rules == TokenRules() else self._info.rules,
-            end_ids=frozenset(i for i in rendered.end_ids if 0 <= i < tokenizer.vocab_size),
+            rules=None if generation.rules == TokenRules() else generation.rules,
+            end_ids=frozenset(
+                i for i in (*rendered.end_ids, *generation.end_ids) if 0 <= i < tokenizer.vocab_size
+            ),
             priority=request.priority,
             reuse_prefix=request.reuse_prefix and self._plan.prefix_cache,
             cache_keys=_cache_keys(request, mm_inputs),
@@ -107,6 +110,21 @@ class GenerationInputProcessor(InputProcessor):
         budget = self._reasoning_budget(request, rendered)
         return GenerationState(
             submission, sequence, tokenizer, rendered, matcher, budget, is_recorded=is_recorded
+        )
+
+    def _generation_for(self, request: Request) -> Generation:
+        """Return the model's settings, or the adapter's, whose end tokens add to the model's."""
+        of_model, tokenizer = (
+            Generation(defaults=self._info.defaults, rules=self._info.rules),
+            self._renderer.tokenizer,
+        )
+        if not (adapter := request.adapter):
+            return of_model
+        own = adapter.generation or of_model
+        end_id = tokenizer.find(adapter.end_token) if adapter.end_token else None
+        end_ids = own.end_ids if end_id is None else (*own.end_ids, end_id)
+        return replace(
+            own, end_ids=() if request.constraint else end_ids, rules=own.rules.within(tokenizer.vocab_size)
         )
 
     def _add_interventions(self, sequence: Sequence, request: Request) -> None:
