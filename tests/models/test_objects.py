@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -15,6 +16,7 @@ from tests.support import eventually, library, servers, tiny
 from tests.support.library import train
 from workbench import WorkbenchError
 from workbench.engines.runners.kernels.cpu.attention import KVPages
+from workbench.engines.runners.transformers.live import onednn_linear
 from workbench.engines.runners.transformers.live.module_view import module_view_of
 from workbench.types.requests import EngineCommand
 
@@ -258,3 +260,20 @@ def test_a_quantized_model_with_an_adapter_trains_and_is_served(serve, tmp_path)
     with served.paused():
         _step(model.train())
     assert served.score("some text").logprob[0] != before
+
+
+def test_large_layers_are_multiplied_in_place_and_follow_their_weights(serve, tmp_path, monkeypatch):
+    sizes = {"intermediate_size": 1400, "mlp_bias": True, "initializer_range": 0.05}
+    yardstick = library.Library(tiny.save("llama", tmp_path / "wide", sizes=sizes))
+    served, before, multiply = (
+        serve(yardstick.model),
+        state_of(yardstick.model),
+        mock.Mock(wraps=onednn_linear._multiply),
+    )
+    monkeypatch.setattr(onednn_linear, "_multiply", multiply)
+    check(served, yardstick)
+    assert multiply.called
+    assert state_of(yardstick.model) == before
+    for parameter in yardstick.model.model.layers[0].mlp.parameters():
+        parameter.data.add_(0.05 * torch.randn_like(parameter))
+    check(served, yardstick)

@@ -1,5 +1,6 @@
 """This processor turns a chat or a completion request into a sequence, or refuses it."""
 
+import dataclasses
 import secrets
 from hashlib import sha256
 
@@ -88,6 +89,7 @@ class GenerationInputProcessor(InputProcessor):
         matcher = self._renderer.matcher(request, rendered.grammar) if rendered.grammar else None
         first_scored = 1 if request.is_chat else request.score_from
         generation = self._generation_for(request)
+        rendered = dataclasses.replace(rendered, end_ids=rendered.end_ids.union(generation.end_ids))
         sequence = Sequence(
             id=request.id,
             number=submission.number,
@@ -96,9 +98,7 @@ class GenerationInputProcessor(InputProcessor):
                 request.sampling, generation.defaults, room=self._context - len(token_ids)
             ),
             rules=None if generation.rules == TokenRules() else generation.rules,
-            end_ids=frozenset(
-                i for i in (*rendered.end_ids, *generation.end_ids) if 0 <= i < tokenizer.vocab_size
-            ),
+            end_ids=frozenset(i for i in rendered.end_ids if 0 <= i < tokenizer.vocab_size),
             priority=request.priority,
             reuse_prefix=request.reuse_prefix and self._plan.prefix_cache,
             cache_keys=_cache_keys(request, mm_inputs),
