@@ -95,7 +95,7 @@ def measure() -> Iterator[Result]:
             except Exception as error:
                 print(f"| TRL's {mode} does not run here: {error!r:.200} | | | |")
                 continue
-            pairs = [(_seconds(theirs), _seconds(ours)) for _ in range(3)]
+            pairs = [(_seconds(theirs), _seconds(ours)) for _ in range(5)]
             yield ratio_of(
                 f"Rollouts, against TRL's {mode}",
                 pairs,

@@ -36,11 +36,13 @@ class Stamp:
         hooks = nn.modules.module
         self.parts: list[object] = [*hooks._global_forward_pre_hooks, *hooks._global_forward_hooks]
         self.tensors: list[Tensor] = []
-        for module in model.modules():
-            forward = vars(module).get("forward") or type(module).forward
-            self.parts += (id(module), id(forward), switches(module))
-            self.parts += (*module._forward_pre_hooks, *module._forward_hooks)
-            self.tensors += _weights(module)
+        for module in all_modules(model):
+            state = vars(module)
+            self.parts += (id(module), id(state.get("forward") or type(module).forward), switches(module))
+            if state["_forward_pre_hooks"] or state["_forward_hooks"]:
+                self.parts += (*state["_forward_pre_hooks"], *state["_forward_hooks"])
+            if state["_parameters"] or state["_buffers"]:
+                self.tensors += _weights(module)
         self.parts += map(Tensor.data_ptr, self.tensors)
         self._versions = self._read_versions()
         self.parts += self._versions
@@ -161,10 +163,22 @@ def _weights(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *saved) if tensor is not None]
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """List the modules for each step's check. `modules()` takes several times as long, as it names each."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 def switches(module: nn.Module) -> str:
-    state = vars(module)
+    if (state := vars(module)).keys().isdisjoint(_SWITCHES):
+        return ""
     values = [state[name] for name in _SWITCHES if name in state]
-    return repr((values, [])) if values else ""  # in the form that stored checkpoints have hashed
+    return repr((values, []))  # in the form that stored checkpoints have hashed
 
 
 def _sums(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import traceback
 
 from torch import nn
 
-from workbench.engines.runners.transformers.live.changes import switches
+from workbench.engines.runners.transformers.live.changes import all_modules, switches
 from workbench.types.live_model import LiveModel
 
 _POLL_S = 0.005
@@ -39,7 +39,7 @@ class AdapterWatch:
 
 
 def _read(model: nn.Module) -> set[str]:
-    return set(map(switches, model.modules()))
+    return set(map(switches, all_modules(model)))
 
 
 def _is_trl_running() -> bool:
