@@ -54,7 +54,7 @@ def _trainer(folder: str, *, is_served: bool, **settings: Any) -> trl.GRPOTraine
         per_device_train_batch_size=_GROUP * _PROMPTS,
         **quiet | settings,
     )
-    prompts = [[{"role": "user", "content": f"Tell me about {thing}."}] for thing in _THINGS]
+    prompts = [[{"role": "user", "content": f"Describe {thing} in one sentence."}] for thing in _THINGS]
     trainer = trl.GRPOTrainer(
         model,
         _is_one_sentence,
@@ -110,9 +110,12 @@ def train() -> Iterator[Result]:
         trainer = _trainer(folder, is_served=True, max_completion_length=32, max_steps=30, learning_rate=1e-3)
         trainer.train()
     rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
-    pair = mean(rewards[-5:]), max(mean(rewards[:5]), 1 / (5 * _GROUP * _PROMPTS))
+    pair = mean(rewards[-5:]), mean(rewards[:5])
     yield ratio_of(
-        "A format reward in GRPO's steps 26 to 30, against 1 to 5", [pair], "{:.2f} against {:.2f}"
+        "A format reward in GRPO's steps 26 to 30, against 1 to 5",
+        [pair],
+        "{:.2f} against {:.2f}",
+        at_least=1,
     )
 
 

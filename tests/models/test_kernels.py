@@ -14,6 +14,7 @@ from workbench.engines.runners.kernels.cpu.linear import LinearMethod
 from workbench.engines.runners.kernels.cpu.pool import Arguments, Program
 from workbench.engines.runners.kernels.cpu.target import Target
 from workbench.engines.runners.transformers.layers.kernel_linear import as_stored
+from workbench.engines.runners.transformers.live.unpacked_linear import use_kernels
 
 ACTIVATIONS = {jobs.SILU: functional.silu, jobs.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh")}
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -60,6 +61,43 @@ def test_any_product_equals_torchs(threads, quantize):
                 expected = ACTIVATIONS[activation](expected[:, :width]) * expected[:, width:]
             torch.testing.assert_close(torch.from_numpy(found), expected, atol=3e-5, rtol=1e-5)
         assert np.array_equal(matrix.apply(rows[-1:].numpy())[0], outputs[-1]), "alone as in company"
+
+
+@pytest.mark.colab
+@torch.no_grad()
+def test_any_product_on_unpacked_weights_equals_torchs(threads):
+    for seed in range(60):
+        rng, _ = random.Random(seed), torch.manual_seed(seed)
+        size, width = rng.choice([7, 16, 48, 528]), rng.choice([1, 5, 6, 31, 97, 600])
+        count, layer = rng.choice([0, 1, 2, 3, 5, 13, 64, 65, 150]), torch.nn.Linear(size, width, seed % 2)
+        rows = torch.randn(count, size)
+        expected = layer(rows)
+        use_kernels(layer, threads)
+        torch.testing.assert_close(found := layer(rows[None])[0], expected, atol=1e-5, rtol=1e-5)
+        if count and size != 7:
+            assert torch.equal(layer(rows[-1]), found[-1]), "alone as in company"
+            arguments = Arguments(
+                jobs.UNPACKED_ARGUMENTS,
+                weights=stored(layer.weight),
+                bias=None if layer.bias is None else stored(layer.bias),
+                num_inputs=size,
+                num_outputs=width,
+                inputs=stored(rows),
+                outputs=(outputs := guarded(count * width)),
+            )
+            threads.run(Program([(jobs.UNPACKED, arguments)]), count)
+            assert np.array_equal(outputs, found.flatten())
+
+
+@torch.no_grad()
+def test_weights_that_the_kernel_cannot_read_are_left_to_torch(threads):
+    layer, rows = torch.nn.Linear(32, 32), torch.randn(3, 32)
+    use_kernels(layer, threads)
+    layer.weight.data = layer.weight.data.T
+    torch.testing.assert_close(layer(rows), rows @ layer.weight.T + layer.bias)
+    with pytest.raises(RuntimeError, match="shapes"):
+        layer(rows[:, :16])
+    torch.testing.assert_close(layer.double()(rows.double()), rows.double() @ layer.weight.T + layer.bias)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -15,8 +15,9 @@ import workbench
 from tests.support import eventually, library, servers, tiny
 from tests.support.library import train
 from workbench import WorkbenchError
+from workbench.engines.runners.kernels.cpu import jobs
 from workbench.engines.runners.kernels.cpu.attention import KVPages
-from workbench.engines.runners.transformers.live import onednn_linear
+from workbench.engines.runners.kernels.cpu.pool import ThreadPool
 from workbench.engines.runners.transformers.live.module_view import module_view_of
 from workbench.types.requests import EngineCommand
 
@@ -262,17 +263,13 @@ def test_a_quantized_model_with_an_adapter_trains_and_is_served(serve, tmp_path)
     assert served.score("some text").logprob[0] != before
 
 
-def test_large_layers_are_multiplied_in_place_and_follow_their_weights(serve, tmp_path, monkeypatch):
-    sizes = {"intermediate_size": 1400, "mlp_bias": True, "initializer_range": 0.05}
+def test_layers_are_multiplied_in_place_and_follow_their_weights(serve, tmp_path):
+    sizes = {"intermediate_size": 1408, "mlp_bias": True, "initializer_range": 0.05}
     yardstick = library.Library(tiny.save("llama", tmp_path / "wide", sizes=sizes))
-    served, before, multiply = (
-        serve(yardstick.model),
-        state_of(yardstick.model),
-        mock.Mock(wraps=onednn_linear._multiply),
-    )
-    monkeypatch.setattr(onednn_linear, "_multiply", multiply)
-    check(served, yardstick)
-    assert multiply.called
+    served, before = serve(yardstick.model), state_of(yardstick.model)
+    with mock.patch.object(ThreadPool, "run", autospec=True, side_effect=ThreadPool.run) as run:
+        check(served, yardstick)
+    assert any(jobs.UNPACKED in call.args[1].records["kind"] for call in run.mock_calls)
     assert state_of(yardstick.model) == before
     for parameter in yardstick.model.model.layers[0].mlp.parameters():
         parameter.data.add_(0.05 * torch.randn_like(parameter))

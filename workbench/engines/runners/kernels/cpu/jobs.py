@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.types.plan import BLOCK_TOKENS
 
-PACK, ROUND, LINEAR, NORM, STORE, ATTEND, CONVOLVE, RECUR, LORA = range(9)  # kinds of job
+PACK, ROUND, LINEAR, NORM, STORE, ATTEND, CONVOLVE, RECUR, LORA, UNPACKED = range(10)  # kinds of job
 PLAIN, SILU, GELU_TANH = range(3)  # the last two multiply a gate by the other half of its panel
 
 SPAN = 8 * BLOCK_TOKENS  # attention takes keys in spans of this many, always cut at the same positions
@@ -33,6 +33,9 @@ PACK_ARGUMENTS = _record("sources source_format weights format num_inputs num_pa
 LINEAR_ARGUMENTS = _record(
     "weights format num_inputs num_outputs num_panels bias addend activation inputs rounded outputs"
 )
+
+# UNPACKED reads float32 `weights` with a row for each output. `num_inputs` is a multiple of a vector's lanes.
+UNPACKED_ARGUMENTS = _record("weights bias num_inputs num_outputs inputs outputs")
 
 # LORA fills the `addend` of a linear job. `tables` has the address of each row's LOW_RANK records, or 0, and
 # `order` lists the rows so that those of one adapter are adjacent.

@@ -52,6 +52,10 @@ class Arguments:
                 value = address(value)
             self._record[name] = value.address if isinstance(value, Arguments) else value or 0
 
+    def replace(self, *fields: int) -> None:
+        """Set all fields in their order, which is quicker than `update`. It keeps nothing alive."""
+        self._record[0] = fields
+
     def release(self, *names: str) -> None:
         """Let go of arrays that are replaced before the next run."""
         for name in names:

@@ -24,8 +24,8 @@ from workbench.engines.runners.transformers.forward import Forward, NativeForwar
 from workbench.engines.runners.transformers.hooks import Hooks
 from workbench.engines.runners.transformers.layers.long_rope import LongRope, long_rope_threshold
 from workbench.engines.runners.transformers.live.monitor import Monitor, patiently
-from workbench.engines.runners.transformers.live.onednn_linear import use_onednn
 from workbench.engines.runners.transformers.live.serial_forward import SerialForward
+from workbench.engines.runners.transformers.live.unpacked_linear import use_kernels
 from workbench.engines.runners.transformers.loading.caches import cache_facts, choose_cache, paged_forward
 from workbench.engines.runners.transformers.loading.reference import Reference
 from workbench.engines.runners.transformers.runner import TransformersRunner, empty_device_cache
@@ -226,7 +226,7 @@ class SharedWeightsRunner(TransformersRunner):
             return SerialForward(self._live_model)
         view = self._monitor.module_view()
         if self._pool:
-            use_onednn(view)
+            use_kernels(view, self._pool)
         if self._mode == "paged":
             return paged_forward(
                 view, self._plan, LongRope(view), self._pool if self._has_kernel_attention else None

@@ -69,6 +69,7 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
             2: lambda _, a, b: (result(*parameters), lower),
             3: lambda _, a, b, c: (result(*parameters), lower),
             4: lambda _, a, b, c, d: (result(*parameters), lower),
+            8: lambda _, a, b, c, d, e, f, g, h: (result(*parameters), lower),
             10: lambda _, a, b, c, d, e, f, g, h, i, j: (result(*parameters), lower),
         }
         return intrinsic(typing[len(parameters)])  # numba reads the number of operands off the function

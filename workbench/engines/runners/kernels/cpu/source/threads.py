@@ -13,7 +13,15 @@ from workbench.engines.runners.kernels.cpu.jobs import (
     REMAINING,
     YIELD_FUNCTION,
 )
-from workbench.engines.runners.kernels.cpu.source import attention, linear, lora, packing, recurrence, rows
+from workbench.engines.runners.kernels.cpu.source import (
+    attention,
+    linear,
+    lora,
+    packing,
+    recurrence,
+    rows,
+    unpacked,
+)
 from workbench.engines.runners.kernels.cpu.source.rows import ROWS_PER_TASK
 from workbench.engines.runners.kernels.cpu.source.simd import (
     atomic_increment,
@@ -32,8 +40,8 @@ _job_at, _pack_at, _linear_at, _norm_at, _attention_at = map(
     record_at,
     (jobs.JOB, jobs.PACK_ARGUMENTS, jobs.LINEAR_ARGUMENTS, jobs.NORM_ARGUMENTS, jobs.ATTENTION_ARGUMENTS),
 )
-_convolve_at, _recur_at, _lora_at = map(
-    record_at, (jobs.CONVOLVE_ARGUMENTS, jobs.RECUR_ARGUMENTS, jobs.LORA_ARGUMENTS)
+_convolve_at, _recur_at, _lora_at, _unpacked_at = map(
+    record_at, (jobs.CONVOLVE_ARGUMENTS, jobs.RECUR_ARGUMENTS, jobs.LORA_ARGUMENTS, jobs.UNPACKED_ARGUMENTS)
 )
 
 
@@ -100,6 +108,8 @@ def _count_tasks(address: int, num_threads: int) -> int:
         return _pack_at(job.arguments).num_panels  # type: ignore[no-any-return]
     if job.kind == jobs.LINEAR:
         return linear.count_tasks(_linear_at(job.arguments), job.num_rows, num_threads)
+    if job.kind == jobs.UNPACKED:
+        return unpacked.count_tasks(_unpacked_at(job.arguments), job.num_rows, num_threads)
     if job.kind == jobs.ATTEND:
         return attention.count_tasks(_attention_at(job.arguments), job.num_rows, num_threads)
     if job.kind == jobs.CONVOLVE:
@@ -117,6 +127,8 @@ def _run_task(address: int, task: int, num_tasks: int, scratch: int) -> None:
         packing.run_task(_pack_at(job.arguments), task, scratch)
     elif job.kind == jobs.LINEAR:
         linear.run_task(_linear_at(job.arguments), job.num_rows, task, num_tasks, scratch)
+    elif job.kind == jobs.UNPACKED:
+        unpacked.run_task(_unpacked_at(job.arguments), job.num_rows, task, num_tasks, scratch)
     elif job.kind == jobs.ATTEND:
         attention.run_task(_attention_at(job.arguments), job.num_rows, task, num_tasks, scratch)
     elif job.kind == jobs.CONVOLVE:
