@@ -12,6 +12,7 @@ from workbench import Steering, WorkbenchError
 from workbench.api.inputs.requests import prepare_completion
 from workbench.api.stream import Stream
 from workbench.engines import internals
+from workbench.engines.batching import capture_cache
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": True}
 KINDS = ("resid_pre", "attn_out", "mlp_out", "resid_post")
@@ -164,6 +165,39 @@ def test_a_capture_is_whole_under_chunking_preemption_and_a_warm_cache(launch, t
     for prompt, reply in zip(prompts, replies, strict=True):
         check(reply, yardstick, prompt, [("resid_post.0", vector, len(prompt))])
     assert held_blocks(model) == []
+
+
+def test_a_capture_skips_the_blocks_that_were_captured_alike(launch, tiny_folder, monkeypatch):
+    model, yardstick = launch(tiny_folder, max_step_tokens=40), library.Library(tiny_folder).model
+    vector, both = vector_of(48, 3), ["resid_post.1", "mlp_out.0"]
+
+    def cached(prompt, points, additions=(), **options):
+        reply = model.complete(prompt, max_tokens=3, capture=points, **GREEDY, **options)
+        check(reply, yardstick, prompt, additions)
+        return reply.usage.cached_tokens
+
+    assert cached(PROMPT, both) == 0
+    assert cached(PROMPT, both) >= 32  # a block that two steps shared is captured again
+    assert cached(PROMPT, both) == cached(PROMPT, both[0]) == 64
+    assert cached(PROMPT[:64], both) == 48
+    assert cached([*PROMPT[:20], *library.prompt_of(30, 9)], both) == 16
+    assert cached(PROMPT, [*both, "attn_out.1"]) == 0
+    for _ in range(2):
+        cached(PROMPT, both, [("resid_pre.0", vector, 0)], steer=Steering(vector, at="resid_pre.0"))
+    monkeypatch.setattr(capture_cache, "_MAX_BYTES", 4 * 48 * 16)
+    cached(library.prompt_of(40, 5), both)
+    assert cached(PROMPT, both) == 0
+
+
+def test_a_capture_follows_an_objects_weights(launch, tiny_folder):
+    yardstick = library.Library(tiny_folder).model
+    model = launch(yardstick, tokenizer=tiny.byte_tokenizer())
+    for _ in range(2):
+        first, second = (model.complete(PROMPT, max_tokens=2, capture="resid_post.1", **GREEDY) for _ in "ab")
+        assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 64)
+        check(first, yardstick, PROMPT)
+        check(second, yardstick, PROMPT)
+        yardstick.model.layers[0].mlp.up_proj.weight.data.mul_(2)
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2-hybrid"])

@@ -1,7 +1,5 @@
 """The paged cache manages KV memory as hashed, reference-counted blocks."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -61,7 +59,7 @@ class PagedCache(KVCache):
             return
         table = self._tables[sequence.id]
         for index in range(len(table.hashes), num_tokens // self.pool.block_tokens):
-            digest = self._next_hash(sequence, table.hashes)
+            digest = sequence.block_hash(index, self.pool.block_tokens)
             table.hashes.append(digest)
             self._register(digest, table.blocks[index])
             if sequence.scoring:
@@ -109,8 +107,8 @@ class PagedCache(KVCache):
         table = BlockTable()
         if not sequence.reuse_prefix:
             return table
-        for _ in range(sequence.num_reusable_tokens // self.pool.block_tokens):
-            digest = self._next_hash(sequence, table.hashes)
+        for index in range(sequence.num_reusable_tokens // self.pool.block_tokens):
+            digest = sequence.block_hash(index, self.pool.block_tokens)
             if digest not in self._block_by_hash:
                 break
             table.hashes.append(digest)
@@ -149,18 +147,6 @@ class PagedCache(KVCache):
     def _register(self, digest: bytes, block: int) -> None:
         if digest not in self._block_by_hash:
             self._block_by_hash[digest], self._hash_by_block[block] = block, digest
-
-    def _next_hash(self, sequence: Sequence, earlier: list[bytes]) -> bytes:
-        """Hash the block after `earlier`. Hashes are chained, since a token's KV depends on all before it."""
-        if len(earlier) < len(sequence.block_hashes):
-            return sequence.block_hashes[len(earlier)]
-        start = len(earlier) * self.pool.block_tokens
-        end = start + self.pool.block_tokens
-        keys = [key for key in sequence.cache_keys if start <= key[0] < end]
-        parent = earlier[-1] if earlier else bytes(32)
-        tokens = array("q", sequence.token_ids[start:end]).tobytes()
-        sequence.block_hashes.append(hashlib.sha256(parent + tokens + repr(keys).encode()).digest())
-        return sequence.block_hashes[len(earlier)]
 
     def _free_blocks(self, sequence: Sequence, keep: int) -> None:
         blocks = self._tables[sequence.id].blocks

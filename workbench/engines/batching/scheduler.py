@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from workbench.engines.batching.background_budget import BackgroundBudget
 from workbench.engines.batching.cache import KVCache
+from workbench.engines.batching.capture_cache import CaptureCache
 from workbench.engines.batching.interface import SchedulerInterface, SchedulerOutput
 from workbench.engines.batching.ngram_proposer import NgramProposer
 from workbench.engines.batching.runner import Chunk, Proposer, Runner
@@ -51,7 +52,7 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         self.running: list[Sequence] = []  # by rank, as is waiting
         self.waiting: list[Sequence] = []
         self.background_budget = BackgroundBudget(max_step_tokens)
-        self._cache = cache
+        self._cache, self._captures = cache, CaptureCache(cache.pool.block_tokens)
         self._last_step = (0, 0.0)  # its tokens, and when it was scheduled
         self._max_batch = max_batch
         self._step_limit = StepLimit(max_step_tokens)
@@ -77,6 +78,7 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
             self._step_limit.reset()
         if self._became_long(sequence):
             sequence.add_cache_key(_LONG)
+        self._captures.recall(sequence)
         insort(self.waiting, sequence, key=_RANK)
 
     def remove(self, sequence: Sequence, *, reusable: bool = True) -> None:
@@ -126,6 +128,8 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
 
     def record(self, chunk: Chunk, new_token_ids: list[int]) -> None:
         sequence = chunk.sequence
+        if chunk.captured:
+            self._captures.remember(chunk)
         sequence.num_computed_tokens = chunk.end
         sequence.token_ids += new_token_ids
         if sequence.draft and self._proposers:
@@ -155,11 +159,12 @@ class Scheduler(SchedulerInterface[Sequence, Chunk]):
         for sequence in preempted:
             self.preempt(sequence, reusable=False)
         self._cache.clear()
+        self._captures = CaptureCache(self._cache.pool.block_tokens)
         for sequence in self.waiting:
             if sequence.scoring:  # the weights may change, and all scores must come from the same
                 sequence.scoring.scores.clear()
             if sequence.capture and not sequence.num_output_tokens:
-                sequence.capture.next_position = sequence.capture.start
+                sequence.capture.next_position, sequence.capture.recalled = sequence.capture.start, []
         return preempted
 
     def adapt_to(self, runner: Runner) -> None:

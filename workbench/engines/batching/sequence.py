@@ -1,10 +1,13 @@
 """A Sequence is the scheduler's view of a generation request."""
 
+import hashlib
+from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.engines.batching.multimodal import MultiModalInputs
 from workbench.engines.batching.prompt_scores import PromptScores
+from workbench.types.events import Captured
 from workbench.types.generation import TokenRules
 from workbench.types.internals import Capture, SteeringVector
 from workbench.types.options import Sampling
@@ -18,6 +21,7 @@ class CaptureState:
     start: int
     next_position: int
     keys: dict[int, Any] = field(default_factory=dict)  # so far, of each layer whose pattern is wanted
+    recalled: list[Captured] = field(default_factory=list)  # from the cache, and not yet sent
 
 
 @dataclass(eq=False, kw_only=True)
@@ -107,6 +111,16 @@ class Sequence:
     def add_cache_key(self, key: tuple[int, bytes]) -> None:
         self.cache_keys.append(key)
         self.block_hashes = []
+
+    def block_hash(self, index: int, block_tokens: int) -> bytes:
+        """Hash a whole block. Hashes are chained, since a token's KV depends on all before it."""
+        while len(self.block_hashes) <= index:
+            start = len(self.block_hashes) * block_tokens
+            keys = [key for key in self.cache_keys if start <= key[0] < start + block_tokens]
+            parent = self.block_hashes[-1] if start else bytes(32)
+            tokens = array("q", self.token_ids[start : start + block_tokens]).tobytes()
+            self.block_hashes.append(hashlib.sha256(parent + tokens + repr(keys).encode()).digest())
+        return self.block_hashes[index]
 
     def chunk_end(self, start: int, budget: int) -> int:
         """Return where a chunk from `start` ends. An image that attends in both directions stays whole."""

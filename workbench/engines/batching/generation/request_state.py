@@ -69,7 +69,8 @@ class GenerationState(RequestState[Sequence, Chunk, list[Sampled]]):
     def update(self, chunk: Chunk, result: list[Sampled]) -> tuple[list[int], FinishReason | None]:
         if not (capture := self.sequence.capture):
             return self._update(chunk, result)
-        self._events += chunk.captured
+        self._events += [*capture.recalled, *chunk.captured]
+        capture.recalled = []
         capture.next_position = max(capture.next_position, chunk.end)
         if self._ending:
             return [], self._ending if chunk.samples else None
