@@ -35,20 +35,20 @@ def _seconds(model: workbench.Model, num_rows: int, *, by_map: bool = False) -> 
     return time.perf_counter() - started
 
 
-def _against_map(model: workbench.Model, num_rows: int, title: str) -> Result:
+def _against_map(model: workbench.Model, num_rows: int, num_pairs: int, title: str) -> Result:
     _seconds(model, 20)
-    pairs = [(_seconds(model, num_rows), _seconds(model, num_rows, by_map=True)) for _ in range(3)]
+    pairs = [(_seconds(model, num_rows), _seconds(model, num_rows, by_map=True)) for _ in range(num_pairs)]
     measure = f"An evaluation of three prompts on {num_rows:,} rows, against its `map` calls, {title}"
     return ratio_of(measure, pairs, "{:.1f} s against {:.1f}", at_most=1.1)
 
 
 def measure() -> Iterator[Result]:
     model = workbench.launch(SMOL, device="cpu")
-    yield _against_map(model, 100, "SmolLM2-135M")
+    yield _against_map(model, 100, 9, "SmolLM2-135M")
     model.stop()
     with TemporaryDirectory() as folder:
         model = workbench.launch(tiny.save("llama", Path(folder) / "tiny"), device="cpu")
-        yield _against_map(model, 1000, "a tiny model")
+        yield _against_map(model, 1000, 3, "a tiny model")
         pairs = [(_seconds(model, 10_000) / 10, _seconds(model, 1000)) for _ in range(2)]
         yield ratio_of(
             "Its time for a row of 10,000, against one of 1,000",

@@ -124,7 +124,7 @@ def _of_vllm(vllm: Path, port: int, prompts: list[str], folder: Path) -> tuple[f
     switches = ["--skip-chat-template", "--ignore-eos", "--save-result", "--disable-tqdm"]
     command = [vllm, "bench", "serve", *switches, *(f"--{name}={value}" for name, value in flags.items())]
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    subprocess.run(command, check=True, capture_output=True, env=os.environ | quiet, cwd=ROOT)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | quiet, cwd=ROOT)
     result = json.loads((folder / "result.json").read_text())
     assert result["completed"] == len(prompts)
     return result["median_ttft_ms"], result["output_throughput"]
