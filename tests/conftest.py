@@ -22,6 +22,7 @@ _SLOW = {
     "browser",
     "browser_inside",
     "browser_mishaps",
+    "browser_work",
     "examples",
     "notebooks",
     "equivalence",
