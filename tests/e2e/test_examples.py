@@ -106,6 +106,8 @@ def examples(page):
 def kernel(tmp_path_factory, tiny_folder, tiny_gguf, vision_folder):
     home = tmp_path_factory.mktemp("home")
     short = tiny.save("llama", home / "MODEL", sizes=SHORT)
+    settings = json.loads((file := short / "generation_config.json").read_text())
+    file.write_text(json.dumps(settings | {"max_new_tokens": 40}))  # so that a conversation can go on
     for name in ("SmolLM2-360M-Instruct", "SmolLM2-1.7B-Instruct"):
         shutil.copytree(short, home / "HuggingFaceTB" / name)
     vision = shutil.copytree(vision_folder, home / "HuggingFaceTB" / "SmolVLM-256M-Instruct")

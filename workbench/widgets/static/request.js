@@ -17,7 +17,7 @@ function marked(parts) {
 }
 
 /** @param {string} label */
-function textPane(label) {
+function scrollingPane(label) {
   return h("div", { class: "wb-pane", role: "group", tabindex: "0", "aria-label": label });
 }
 
@@ -38,11 +38,11 @@ export function requestView(link) {
     kind,
     key: swatch(`part-${kind}`, label),
   }));
-  const prompt = textPane("Prompt");
+  const prompt = scrollingPane("Prompt");
   const note = h("div", { class: "wb-why" });
   const excerpts = h("div", { class: "wb-excerpts" });
-  const raw = textPane("Raw output");
-  const parsed = textPane("Parsed output");
+  const raw = scrollingPane("Raw output");
+  const parsed = scrollingPane("Parsed output");
   const rawColumn = h("div", {}, heading("Raw output"), raw);
   const parsedColumn = h("div", {}, heading("Parsed"), parsed);
   const element = h(
