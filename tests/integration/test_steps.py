@@ -1,5 +1,6 @@
 """The engine core overlaps its own work with an asynchronous runner's, and survives a lack of memory."""
 
+import hashlib
 import random
 from unittest import mock
 
@@ -8,7 +9,6 @@ import pytest
 from tests.support import arriving_together, eventually, faults, held_blocks
 from tests.support.scripted_runner import ScriptedRunner
 from workbench.api.stream import Stream
-from workbench.engines.batching import paged_cache
 from workbench.engines.batching.generation.request_state import GenerationState
 from workbench.types.errors import EngineError
 from workbench.types.requests import EngineCommand
@@ -135,6 +135,6 @@ def test_a_request_that_no_step_has_room_for_fails_alone(start):
 
 def test_a_waiting_prompt_is_hashed_once(start):
     model = start("m", kv_tokens=256)
-    with mock.patch.object(paged_cache, "hashlib", wraps=paged_cache.hashlib) as hashlib:
+    with mock.patch.object(hashlib, "sha256", wraps=hashlib.sha256) as sha256:
         complete(model, [("x" * 160 + letter * 50, {"max_tokens": 30}) for letter in "ab"])
-    assert hashlib.sha256.call_count <= 2 * 256 // 16
+    assert sha256.call_count <= 2 * 256 // 16

@@ -1,5 +1,6 @@
 """Captures, steerings and the lens, against plain hooks on the library's model."""
 
+import shutil
 from contextlib import ExitStack
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 import torch
 
 import workbench
-from tests.support import SMOL, arriving_together, command, eventually, held_blocks, library, tiny
+from tests.support import ROOT, SMOL, arriving_together, command, eventually, held_blocks, library, tiny
 from workbench import Steering, WorkbenchError
 from workbench.api.inputs.requests import prepare_completion
 from workbench.api.stream import Stream
+from workbench.api.tasks.table import checkpoint_1
 from workbench.engines import internals
 from workbench.engines.batching import capture_cache
 
@@ -265,6 +267,15 @@ def test_every_way_to_ask_is_steered_and_no_stale_row_is_reused(launch, tiny_fol
     compared = workbench.compare("Hi", models=[model], vary={"steer": [0 * steering, steering]}, **options)
     assert compared.text.tolist() == [plain, steered]
     assert model.score("Tide", "Hi", steer=steering).logprob[0] != model.score("Tide", "Hi").logprob[0]
+
+
+def test_a_steered_job_takes_no_row_of_format_1(launch, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_1, "model_key", lambda _: "any")
+    model, steering = launch(tiny_folder), Steering(vector_of(48, 4), at="resid_post.0")
+    for steer in (None, steering):
+        file = shutil.copy(ROOT / "tests/formats/checkpoint-1.db", tmp_path / f"{steer is None}.db")
+        model.map(["a"], "<{item}>", system="Shout.", checkpoint=file, steer=steer)
+        assert model.last_map._results.counts["reused"] == (steer is None)
 
 
 def test_what_is_wrong_is_refused_by_name_before_any_work(launch, tiny_folder, monkeypatch):

@@ -162,9 +162,10 @@ def test_a_chat_keeps_its_images_through_editing_saving_and_loading(model, answe
 
 def test_the_inspector_branches_with_the_image_in_view(model, panels):
     panels.append(panel := workbench.inspect("Well?", images=noise(1), max_tokens=6, ignore_eos=True))
-    root = eventually(lambda: panel._branch.ending and panel._branch)
+    branches = panel._branches
+    root = eventually(lambda: branches.current.ending and branches.current)
     command(panel, "branch", position=2, rank=1, **{"from": 0})
-    branch = eventually(lambda: panel._branch is not root and panel._branch.ending and panel._branch)
+    branch = eventually(lambda: branches.current is not root and branches.current.ending and branches.current)
     assert branch.ending == "length"
     assert branch.usage.cached_tokens > 80  # which the tokens without their image would not find
 

@@ -15,7 +15,6 @@ from workbench.render.evaluation import ScoreRow, evaluation_card, scores_html
 from workbench.render.page import Bundle, stylesheet
 from workbench.types.errors import WorkbenchError
 from workbench.types.events import Echo
-from workbench.types.requests import new_request_id
 from workbench.widgets import assets
 from workbench.widgets.branch_set import BranchSet
 from workbench.widgets.panel import Panel
@@ -122,7 +121,7 @@ class EvaluationPanel(Panel):
             )
             self._opened["prompt"] = "\n\n".join(messages)
             request = replace(request, priority=0, sampling=replace(request.sampling, logprobs=_ALTERNATIVES))
-            self._prompt = deployment.submit(replace(only_tokenizing(request), id=new_request_id()))
+            self._prompt = deployment.submit(only_tokenizing(request))
         except WorkbenchError as error:
             self._opened["error"] = str(error)
             return

@@ -16,7 +16,7 @@ from workbench.engines.text.tool_formats import FORMATS
 from workbench.types.errors import InputError, UnavailableError
 from workbench.types.events import Echo, Event
 from workbench.types.options import Sampling
-from workbench.types.requests import ChatRequest, CompletionRequest, Request
+from workbench.types.requests import ChatRequest, CompletionRequest, Request, new_request_id
 
 Tokenizing = Generator[list[Request], list[list[Event]], list[int]]  # it is sent the events of its requests
 
@@ -32,7 +32,15 @@ _ENDING_TOKENS = 20  # enough for a tag that is spelled in bytes
 
 def only_tokenizing(request: Request) -> Request:
     """Return a copy of a request that only echoes its prompt's tokens, and generates nothing."""
-    return replace(request, echo=True, generate=False, constraint=None, capture=None, sampling=Sampling())
+    return replace(
+        request,
+        id=new_request_id(),
+        echo=True,
+        generate=False,
+        constraint=None,
+        capture=None,
+        sampling=Sampling(),
+    )
 
 
 def echo_in(events: list[Event]) -> Echo:

@@ -1,7 +1,6 @@
 """Report a prompt's token ids and log-probabilities, as vLLM's return_token_ids and prompt_logprobs do."""
 
 from fastapi import Request as HttpRequest
-from msgspec.structs import replace
 
 from workbench.api.deployment import Deployment
 from workbench.api.tasks.answer_start import only_tokenizing
@@ -11,7 +10,7 @@ from workbench.server.tokens import fetch_echo
 from workbench.types.errors import InputError
 from workbench.types.events import Token
 from workbench.types.options import Sampling
-from workbench.types.requests import CompletionRequest, Request, new_request_id
+from workbench.types.requests import CompletionRequest, Request
 
 
 def check_prompt_details(deployment: Deployment, body: Body) -> None:
@@ -32,7 +31,7 @@ async def prompt_details(http: HttpRequest, deployment: Deployment, body: Body, 
     """
     if not body.return_token_ids and body.prompt_logprobs is None:
         return {}
-    tokenizing = replace(only_tokenizing(request), id=new_request_id())
+    tokenizing = only_tokenizing(request)
     token_ids = (await fetch_echo(http, deployment, tokenizing)).token_ids or []
     details: Json = {"prompt_token_ids": token_ids} if body.return_token_ids else {}
     if body.prompt_logprobs is not None:

@@ -98,6 +98,8 @@ class Version1Rows:
         assert deployment.info
         if deployment.info.adjustments or (task.is_sampled and sampling.seed is not None):
             return False  # with a seed, all rows had the same noise
+        if task.request.steering:  # no row of this version had one
+            return False
         if plan.is_quantized_by_kernels:  # it was by bitsandbytes
             return False
         if plan.remote:  # only asking again can show that the server has the same weights
