@@ -46,7 +46,8 @@ def test_flags_and_python_arguments_have_the_same_names(command):
     positional = {name for line in lines if "(" in line for name in re.findall(r"\w+", line)}
     flags = {flag.name for flag in COMMANDS[command].flags}
     assert flags - keywords - positional <= ONLY_IN_A_MAGIC | ({"models"} if command == "bench" else set())
-    assert keywords - flags == ({"api_key"} if command == "attach" else set())  # a cell would keep the key
+    # A cell would keep the key, and a table job refuses logprobs.
+    assert keywords - flags == {"attach": {"api_key"}, "evaluate": {"logprobs"}}.get(command, set())
 
 
 @pytest.mark.parametrize("read", [lambda name: (FORMATS / name).read_bytes(), as_saved_by_an_editor])
