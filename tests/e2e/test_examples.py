@@ -105,11 +105,11 @@ def examples(page):
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory, tiny_folder, tiny_gguf, vision_folder):
     home = tmp_path_factory.mktemp("home")
-    short = tiny.save("llama", home / "MODEL", sizes={"max_position_embeddings": 2048})
-    settings = json.loads((file := short / "generation_config.json").read_text())
+    model = tiny.save("llama", home / "MODEL", sizes={"max_position_embeddings": 2048})
+    settings = json.loads((file := model / "generation_config.json").read_text())
     file.write_text(json.dumps(settings | {"max_new_tokens": 40}))  # so that a conversation can go on
     for name in ("SmolLM2-360M-Instruct", "SmolLM2-1.7B-Instruct"):
-        shutil.copytree(short, home / "HuggingFaceTB" / name)
+        shutil.copytree(model, home / "HuggingFaceTB" / name)
     vision = shutil.copytree(vision_folder, home / "HuggingFaceTB" / "SmolVLM-256M-Instruct")
     text = json.loads((vision / "config.json").read_text())["text_config"]
     checkpoints.edit_config(vision, text_config=text | SHORT)

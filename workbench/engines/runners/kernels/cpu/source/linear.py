@@ -36,7 +36,7 @@ from workbench.engines.runners.kernels.cpu.source.simd import (
 GROUP_BYTES = tuple(formats.num_bytes(own, GROUP * PANEL) for own in range(len(formats.BITS)))
 _DEPTH = 4 * GROUP  # this many rows of a panel stay in the nearest cache, while all tiles use them
 _MAX_ROWS = 24 * TILE_ROWS  # of one task
-_TASKS_PER_THREAD = 6  # so that a slow thread leaves little to wait for
+TASKS_PER_THREAD = 6  # so that a slow thread leaves little to wait for
 _AHEAD_BYTES = 4096
 _SUM_STRIDE = 4 * PANEL
 _TINY, _SMALLEST_STEP = float32(1e-30), float32(1 / 32767)
@@ -47,7 +47,7 @@ def count_tasks(arguments: Arguments, num_rows: int, num_threads: int) -> int:
     num_runs = (
         arguments.num_panels
         if num_rows > TILE_ROWS
-        else min(arguments.num_panels, _TASKS_PER_THREAD * num_threads)
+        else min(arguments.num_panels, TASKS_PER_THREAD * num_threads)
     )
     return -(-num_rows // _MAX_ROWS) * num_runs
 

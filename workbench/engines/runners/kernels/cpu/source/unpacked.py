@@ -6,6 +6,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 
+from workbench.engines.runners.kernels.cpu.source.linear import TASKS_PER_THREAD
 from workbench.engines.runners.kernels.cpu.source.simd import (
     FLOATS,
     I64,
@@ -24,14 +25,13 @@ from workbench.engines.runners.kernels.cpu.source.tiles import VECTORS, plus, pr
 
 _HEIGHT, _WIDTH = VECTORS, TILE_ROWS  # the rows and outputs whose sums fill the registers
 _MAX_ROWS = 64  # of one task, so that they stay in the cache
-_TASKS_PER_THREAD = 6
 _LEAST_PRODUCTS = 2**18  # of a job that is worth sharing
 
 
 @kernel
 def count_tasks(arguments: Arguments, num_rows: int, num_threads: int) -> int:
     is_small = num_rows * arguments.num_inputs * arguments.num_outputs < _LEAST_PRODUCTS
-    return -(-num_rows // _MAX_ROWS) * (1 if is_small else _TASKS_PER_THREAD * num_threads)
+    return -(-num_rows // _MAX_ROWS) * (1 if is_small else TASKS_PER_THREAD * num_threads)
 
 
 @kernel
